@@ -1,0 +1,1 @@
+"""Verdicts, minimal sets and statistics: tables in, tables out."""

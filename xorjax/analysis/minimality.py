@@ -1,0 +1,99 @@
+"""The smallest models, the minimal sets of components, and how sure each of those claims is."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from xorjax.analysis.prover import Proof
+from xorjax.analysis.verdicts import Finding
+
+
+@dataclass(frozen=True)
+class RuledOut:
+    """What became of some cells that no run solved."""
+
+    claims: tuple[tuple[str, int], ...]
+    """Each argument, with the number of cells that it proves impossible."""
+    not_found: int
+
+    @classmethod
+    def of(cls, proofs: Iterable[Proof | None]) -> "RuledOut":
+        counts = Counter(proof and proof.claim for proof in proofs)
+        not_found = counts.pop(None, 0)
+        return cls(tuple((str(claim), count) for claim, count in counts.most_common()), not_found)
+
+    @property
+    def impossible(self) -> int:
+        return sum(count for _, count in self.claims)
+
+
+@dataclass(frozen=True)
+class MinimalSet:
+    """Switches that suffice under one scoring, while no subset of them solved at any width."""
+
+    smallest: Finding
+    subsets: RuledOut
+    is_proved: bool
+    """Whether every subset is in the study, and each of their cells is proved impossible."""
+
+
+@dataclass(frozen=True)
+class Minimality:
+    """The answers for one task."""
+
+    findings: tuple[Finding, ...]
+    smallest: Finding | None
+    smaller: RuledOut
+    """The cells with fewer parameters than `smallest`, or all the cells if nothing solved."""
+    sets: tuple[MinimalSet, ...]
+    front: tuple[Finding, ...]
+    """By size, each cell that succeeds more often than every cell of at most its size."""
+
+    @property
+    def models(self) -> list[Finding]:
+        chosen = [self.smallest, *(minimal.smallest for minimal in self.sets)]
+        return list({finding.cell.id: finding for finding in chosen if finding}.values())
+
+
+def by_task(findings: Iterable[Finding]) -> list[Minimality]:
+    tasks: dict[Any, list[Finding]] = defaultdict(list)
+    for finding in findings:
+        tasks[finding.cell.table, finding.cell.task.confidence].append(finding)
+    return [minimality(group) for group in tasks.values()]
+
+
+def minimality(findings: Sequence[Finding]) -> Minimality:
+    solved = sorted((finding for finding in findings if finding.witness), key=_simplicity)
+    size = solved[0].cell.model.num_params if solved else float("inf")
+    smaller = RuledOut.of(finding.proof for finding in findings if finding.cell.model.num_params < size)
+
+    front: list[Finding] = []
+    for finding in sorted(solved, key=lambda f: (f.cell.model.num_params, -f.table.success_rate)):
+        if finding.table.success_rate > (front[-1].table.success_rate if front else 0):
+            front.append(finding)
+    return Minimality(tuple(findings), next(iter(solved), None), smaller, _minimal_sets(findings, solved), tuple(front))
+
+
+def _simplicity(finding: Finding) -> tuple[Any, ...]:
+    model = finding.cell.model
+    extras = model.positional_encoding + model.softmax + model.layer_norm
+    return model.num_params, extras, -finding.table.success_rate, model.scoring, model.d_k, finding.cell.id
+
+
+def _minimal_sets(findings: Sequence[Finding], solved: Sequence[Finding]) -> tuple[MinimalSet, ...]:
+    def parts(finding: Finding) -> frozenset[str]:
+        # With the scoring as one more element, sets under different scorings never hold each other.
+        return frozenset((finding.cell.model.scoring, *finding.cell.model.switches_on))
+
+    sufficient: dict[frozenset[str], Finding] = {}
+    for finding in solved:
+        sufficient.setdefault(parts(finding), finding)
+    sets = []
+    for own, smallest in sufficient.items():
+        below = [finding for finding in findings if parts(finding) < own]
+        if not any(finding.witness for finding in below):
+            is_whole = len({parts(f) for f in below if not f.cell.model.frozen}) == 2 ** (len(own) - 1) - 1
+            subsets = RuledOut.of(finding.proof for finding in below)
+            sets.append(MinimalSet(smallest, subsets, is_whole and not subsets.not_found))
+    return tuple(sets)

@@ -1,0 +1,95 @@
+"""A cell's verdict, from its runs, its second try and its proof."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from scipy.special import betaincinv
+
+from xorjax.analysis.prover import Proof
+from xorjax.errors import SoundnessError
+from xorjax.runs import Runs
+from xorjax.study.cell import Cell
+
+Verdict = Literal["solved", "impossible", "not_found"]
+
+
+def success_interval(successes: int, trials: int) -> tuple[float, float]:
+    """The exact (Clopper-Pearson) two-sided 95% interval."""
+    low = betaincinv(successes, trials - successes + 1, 0.025) if successes else 0.0
+    high = betaincinv(successes + 1, trials - successes, 0.975) if successes < trials else 1.0
+    return float(low), float(high)
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A cell's runs, in the order of their seeds. `best` keeps its curves even where `runs` does not."""
+
+    cell: Cell
+    runs: Runs
+    best: Runs
+
+    @cached_property
+    def solved_seeds(self) -> int:
+        return int(self.runs["solved"].sum())
+
+    @property
+    def success_rate(self) -> float:
+        return self.solved_seeds / len(self.runs)
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return success_interval(self.solved_seeds, len(self.runs))
+
+    @property
+    def first_seed(self) -> int | None:
+        return int(self.runs["seed"][self.runs["solved"].argmax()]) if self.solved_seeds else None
+
+
+@dataclass(frozen=True)
+class Finding:
+    """All that is known of one cell."""
+
+    table: Trained
+    proof: Proof | None = None
+    second_try: tuple[Trained, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.proof and self.witness:
+            raise SoundnessError(
+                f"internal error: seed {self.witness.first_seed} solves a cell that was proved impossible "
+                f"({self.proof.reason}). Trust no verdict of this release, and please report it: {self.cell}"
+            )
+
+    @property
+    def cell(self) -> Cell:
+        return self.table.cell
+
+    @cached_property
+    def witness(self) -> Trained | None:
+        """The training whose best run solves the task."""
+        if self.table.solved_seeds:
+            return self.table
+        return max((t for t in self.second_try if t.solved_seeds), key=lambda t: t.best["score"][0], default=None)
+
+    @property
+    def witness_source(self) -> Literal["table", "search", ""]:
+        return "" if not self.witness else "table" if self.witness is self.table else "search"
+
+    @property
+    def verdict(self) -> Verdict:
+        return "solved" if self.witness else "impossible" if self.proof else "not_found"
+
+    @property
+    def reason(self) -> str:
+        if self.proof:
+            return self.proof.reason
+        seeds, retries = len(self.table.runs), sum(len(t.runs) for t in self.second_try)
+        if self.table.solved_seeds:
+            return f"{self.table.solved_seeds} of {seeds} seeds solved it"
+        if self.witness:
+            solved = sum(t.solved_seeds for t in self.second_try)
+            return f"0 of {seeds} seeds solved it, but {solved} of {retries} runs with other starts and rates did"
+        retried = f", nor did {retries} runs with other starts and rates" if retries else ""
+        bound = f"its success rate is below {self.table.interval[1]:.1%} (95% interval)"
+        return f"0 of {seeds} seeds solved it{retried}; {bound}"

@@ -1,0 +1,45 @@
+"""`xorjax minimal`."""
+
+from enum import StrEnum
+from typing import Annotated
+
+from typer import Argument, Option
+
+from xorjax.cli.options import TASK_HELP, Device, Label, Quiet, Seeds, Steps
+from xorjax.errors import InputError
+from xorjax.minimal import fit
+from xorjax.report.words import printable
+from xorjax.store.checkpoint import check_destination
+from xorjax.sweep.options import as_folder
+
+
+class Granularity(StrEnum):
+    component = "component"
+    tensor = "tensor"
+
+
+def minimal(
+    name: Annotated[str | None, Argument(metavar="[TASK]", help=f"{TASK_HELP} Default: xor.")] = None,
+    task: Annotated[str | None, Option(metavar="T", help="The same as TASK.")] = None,
+    granularity: Annotated[
+        Granularity, Option(help="Turn off whole components, or freeze single tensors too.")
+    ] = Granularity.component,
+    label: Label = None,
+    seeds: Seeds = None,
+    steps: Steps = None,
+    out: Annotated[str | None, Option(metavar="DIR", help="Save the model to this folder.")] = None,
+    device: Device = None,
+    quiet: Quiet = False,
+) -> None:
+    """Find the smallest model that solves a task, and say why nothing smaller does."""
+    given = [value for value in (name, task) if value is not None] or ["xor"]
+    if len(given) > 1:
+        raise InputError("give the task once: as an argument, or with --task")
+    if out is not None:
+        check_destination(as_folder(out))
+    model = fit(
+        given[0], granularity=granularity.value, seeds=seeds, steps=steps, label=label, device=device, quiet=quiet
+    )
+    print(model.explain())
+    if out is not None:
+        print(printable(f"\nSaved to {model.save(out)}"))

@@ -1,0 +1,13 @@
+"""The options that several commands share."""
+
+from typing import Annotated
+
+from typer import Option
+
+Seeds = Annotated[int | None, Option(metavar="N", min=1, help="Train seeds 0 to N-1.")]
+Steps = Annotated[int | None, Option(metavar="N", min=1, help="Training steps for each run.")]
+Label = Annotated[str | None, Option(metavar="COLUMN", help="The CSV column that holds the label. Default: the last.")]
+Device = Annotated[str | None, Option(metavar="cpu|gpu|tpu", help="Default: the best that is present.")]
+Quiet = Annotated[bool, Option("--quiet", help="Show no progress.")]
+
+TASK_HELP = "A truth table: xor, xnor, and, or, parity:3, majority:3, table:0110, or a CSV file."

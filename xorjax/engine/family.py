@@ -1,0 +1,90 @@
+"""What the engine needs to know of a model family."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
+
+import jax
+import numpy as np
+import optax
+from jax import Array
+from numpy.typing import NDArray
+
+from xorjax.runs import Runs
+
+Tree = Any
+Metrics = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Rough figures for one run. They shape the plan, and are never measured, so that plans repeat."""
+
+    seconds: float
+    """Training time on one CPU core."""
+    compile_seconds: float
+    working_bytes: int
+    """Held while the run trains."""
+    param_bytes: int
+    cpu_lanes: int
+    """How many runs a CPU core trains side by side at its best."""
+
+
+class Outputs(NamedTuple):
+    """What training gives back for each run."""
+
+    params: Tree
+    curves: Metrics
+    metrics: Metrics
+
+
+class Family(Hashable, Protocol):
+    """The static side of a group of cells: it selects compiled code. What varies by run is in `traced`.
+
+    The methods that are traced are written for one run, and the engine vmaps them. If `broadcasts` is set,
+    all but `init` and `trainable` instead take arrays with a trailing run axis.
+    """
+
+    broadcasts: ClassVar[bool]
+    specialisable: ClassVar[tuple[str, ...]]
+    """Traced model fields that make the code faster when they are fixed, best first."""
+
+    @classmethod
+    def covering(cls, cells: Sequence[Any]) -> Self:
+        """The leanest family that can train all of these cells, which share their `static_key`."""
+
+    @property
+    def steps(self) -> int: ...
+
+    @property
+    def cost(self) -> Cost: ...
+
+    def data(self) -> Tree:
+        """NumPy arrays that every run of the group reads."""
+
+    def traced(self, cell: Any, seeds: NDArray[np.uint32]) -> Tree:
+        """NumPy arrays that describe these runs of one cell, with the runs on their first axis."""
+
+    def init(self, key: Array, traced: Tree) -> Tree: ...
+
+    def trainable(self, traced: Tree) -> Tree:
+        """Booleans that broadcast against the parameters."""
+
+    def optimiser(self, traced: Tree) -> optax.GradientTransformation: ...
+
+    def batch(self, key: Array, step: Array, traced: Tree, data: Tree) -> Tree: ...
+
+    def loss(self, params: Tree, batch: Tree, traced: Tree) -> Array: ...
+
+    def monitor(self, params: Tree, traced: Tree, data: Tree) -> Metrics:
+        """One point of the learning curves."""
+
+    def evaluate(self, params: Tree, traced: Tree, data: Tree) -> Metrics:
+        """The final figures that are computed on the device."""
+
+    def records(self, cell: Any, seeds: NDArray[Any], outputs: Outputs) -> Runs:
+        """One cell's outputs, with the runs on the first axis, as they are stored."""
+
+
+def for_each_seed(settings: Tree, seeds: NDArray[np.uint32]) -> Tree:
+    return jax.tree.map(lambda value: np.broadcast_to(value, (len(seeds), *value.shape)), settings)

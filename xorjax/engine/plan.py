@@ -1,0 +1,145 @@
+"""Chooses how runs are grouped, batched and split into calls."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xorjax.engine.block_family import BlockFamily
+from xorjax.engine.devices import Hardware
+from xorjax.engine.family import Family
+from xorjax.errors import InputError
+from xorjax.runs import curve_stride
+from xorjax.study.cell import BlockCell, Cell
+
+FAMILIES: dict[type, type[Family]] = {BlockCell: BlockFamily}
+
+# By the families' estimates. A call cannot be interrupted and shows no progress, so none should be longer.
+_CALL_SECONDS = 30
+# How many CPU cores an accelerator is taken to be worth. A guess: it only sets the length of a call.
+_ACCELERATOR_CORES = 100
+# Fixing a flag saves about a third of a group's time, so it pays once a part trains for three compiles' time.
+_SPECIALISE_AFTER_COMPILES = 3
+
+
+@dataclass(frozen=True)
+class Job:
+    cell: Cell
+    seeds: NDArray[np.uint32]
+
+
+@dataclass(frozen=True)
+class Shape:
+    """All that a group contributes to compiled code. In each call a device trains `chunks` of `lanes` runs."""
+
+    family: Family
+    stride: int
+    lanes: int
+    chunks: int
+
+
+@dataclass(frozen=True)
+class Program:
+    """Groups that are compiled together and called `calls` times."""
+
+    shapes: tuple[Shape, ...]
+    jobs: tuple[tuple[Job, ...], ...]
+    calls: int
+    bytes_per_call: int
+
+    @property
+    def runs(self) -> int:
+        return sum(map(_count, self.jobs))
+
+
+@dataclass(frozen=True)
+class _Group:
+    family: Family
+    jobs: tuple[Job, ...]
+    stride: int
+
+    @property
+    def kept_bytes(self) -> int:
+        """A run's inputs and outputs, which stay for the whole call, on the device and on the host."""
+        return 2 * (4 * self.family.cost.param_bytes + 8 * (self.family.steps // self.stride + 2))
+
+    @property
+    def seconds(self) -> float:
+        return _count(self.jobs) * self.family.cost.seconds
+
+
+def make_plan(jobs: Sequence[Job], hardware: Hardware, every_step: bool = False) -> list[Program]:
+    """One program and one call if all the runs fit; otherwise a program a group, each called repeatedly."""
+    groups = []
+    for static in _split((job for job in jobs if len(job.seeds)), lambda job: (type(job.cell), job.cell.static_key)):
+        family_type = FAMILIES[type(static[0].cell)]
+        fields = family_type.specialisable if hardware.platform == "cpu" else ()
+        for part in _specialised(family_type, static, fields):
+            family = family_type.covering([job.cell for job in part])
+            groups.append(_Group(family, part, curve_stride(family.steps, every_step)))
+
+    programs = [_program(group, hardware) for group in groups]
+    total_bytes = sum(program.bytes_per_call for program in programs)
+    is_short = sum(group.seconds for group in groups) <= _seconds_per_call(hardware)
+    if programs and is_short and total_bytes <= hardware.memory and all(p.calls == 1 for p in programs):
+        shapes = tuple(program.shapes[0] for program in programs)
+        return [Program(shapes, tuple(group.jobs for group in groups), 1, total_bytes)]
+    return programs
+
+
+def _count(jobs: Iterable[Job]) -> int:
+    return sum(len(job.seeds) for job in jobs)
+
+
+def _split(jobs: Iterable[Job], key: Callable[[Job], Hashable]) -> list[tuple[Job, ...]]:
+    parts: dict[Any, list[Job]] = defaultdict(list)
+    for job in jobs:
+        parts[key(job)].append(job)
+    return [tuple(part) for part in parts.values()]
+
+
+def _specialised(family_type: type[Family], jobs: tuple[Job, ...], fields: Sequence[str]) -> list[tuple[Job, ...]]:
+    """Masks win for few runs and static code for many: splits by one field after another while that pays."""
+    if not fields:
+        return [jobs]
+    parts = _split(jobs, lambda job: getattr(job.cell.model, fields[0]))
+    cost = family_type.covering([job.cell for job in jobs]).cost
+    if _count(jobs) * cost.seconds / len(parts) < _SPECIALISE_AFTER_COMPILES * cost.compile_seconds:
+        return [jobs]
+    return [piece for part in parts for piece in _specialised(family_type, part, fields[1:])]
+
+
+def _seconds_per_call(hardware: Hardware) -> float:
+    return _CALL_SECONDS * len(hardware.devices) * (1 if hardware.platform == "cpu" else _ACCELERATOR_CORES)
+
+
+def _program(group: _Group, hardware: Hardware) -> Program:
+    cost, devices = group.family.cost, len(hardware.devices)
+    run_bytes = cost.working_bytes + group.kept_bytes
+    budget = hardware.memory // devices
+    if run_bytes > budget:
+        raise InputError(
+            f"one run on each of {devices} device(s) needs about {run_bytes * devices / 2**20:,.2f} MiB, "
+            f"which is more than the memory budget of {hardware.memory / 2**20:,.2f} MiB; raise --memory"
+        )
+    per_device = math.ceil(_count(group.jobs) / devices)
+    affordable = max(1, int(_seconds_per_call(hardware) / devices / cost.seconds))
+
+    if hardware.platform == "cpu" and group.family.broadcasts:
+        # A full chunk even for few runs: narrower ones vectorise worse, and would round differently.
+        lanes = min(cost.cpu_lanes, budget // run_bytes)
+    else:
+        most = min(cost.cpu_lanes if hardware.platform == "cpu" else affordable, budget // run_bytes)
+        lanes = math.ceil(per_device / math.ceil(per_device / most))
+
+    needed = math.ceil(per_device / lanes)
+    fitting = (budget - lanes * cost.working_bytes) // (lanes * group.kept_bytes)
+    calls = math.ceil(needed / max(1, min(fitting, affordable // lanes)))
+    chunks = math.ceil(needed / calls)
+    bytes_per_call = devices * lanes * (cost.working_bytes + chunks * group.kept_bytes)
+    calls = math.ceil(_count(group.jobs) / (devices * lanes * chunks))
+    return Program((Shape(group.family, group.stride, lanes, chunks),), (group.jobs,), calls, bytes_per_call)

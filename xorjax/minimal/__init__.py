@@ -1,0 +1,84 @@
+"""Finds, saves and loads the smallest model that solves a task."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from xorjax.errors import InputError
+from xorjax.minimal.model import Model
+from xorjax.minimal.request import block_study, config_settings, task_name, with_initial_weights
+from xorjax.report.progress import Progress
+from xorjax.store.checkpoint import load_checkpoint
+from xorjax.sweep.options import PathLike, as_folder
+
+__all__ = ["Model", "fit", "load", "save"]
+
+
+def fit(
+    task: PathLike | tuple[Any, Any] = "xor",
+    *,
+    config: Mapping[str, Any] | PathLike | None = None,
+    init: Mapping[str, Any] | None = None,
+    granularity: Literal["component", "tensor"] = "component",
+    seeds: int | Sequence[int] | None = None,
+    steps: int | None = None,
+    learning_rate: float | None = None,
+    confidence: float | None = None,
+    label: str | None = None,
+    device: str | None = None,
+    quiet: bool = True,
+) -> Model:
+    """Searches for the smallest block that solves a truth table, or trains the one that `config` describes.
+
+    Args:
+        task: A name such as "xor", "parity:3" or "table:0110", the path of a CSV file, or arrays `(X, y)`.
+        config: One model's settings, as a dict, JSON text or a JSON file. Switches left out are on.
+            The best seed is returned even if none solved, and `model.solved` is then false.
+        init: Initial values by tensor name, for a single run of `config`. Other tensors start as usual.
+        granularity: Whether the search turns off whole components, or freezes single tensors too.
+        seeds: A count, or the seeds themselves. By default 64, and with `init` seed 0 alone.
+        confidence: The probability that every row must give its true label. By default 0.9.
+        label: The CSV column that holds the label. By default the last.
+        device: "cpu", "gpu" or "tpu". By default, the best that is present.
+        quiet: Whether to keep progress off standard error.
+
+    Raises:
+        InputError: Before any training, for a bad task, setting or device.
+        NoModelFound: If a search finds nothing. The message says what was ruled out.
+    """
+    if granularity not in ("component", "tensor"):
+        raise InputError(f"granularity {granularity!r}: choose 'component' or 'tensor'")
+    if config is not None and granularity == "tensor":
+        raise InputError("granularity='tensor' is a search, so it takes no config; to freeze tensors, set 'frozen'")
+    if init is not None and config is None:
+        raise InputError("init needs a config, which says what model the weights belong to")
+    settings = None if config is None else config_settings(config)
+    seeds = 1 if seeds is None and init is not None else seeds
+    options = {"seeds": seeds, "steps": steps, "learning_rate": learning_rate, "confidence": confidence, "label": label}
+    study = block_study(task_name(task), settings, {key: value for key, value in options.items() if value is not None})
+    cell = study.cells[0] if init is None else with_initial_weights(study.cells[0], init)
+
+    from xorjax.engine.devices import find_hardware
+    from xorjax.minimal import search
+    from xorjax.sweep.trainer import Trainer
+
+    trainer = Trainer(find_hardware(device), Progress(quiet), every_step=True)
+    if settings is not None:
+        return search.fit_cell(cell, study.seeds, trainer, "scoring" in cell.model.model_fields_set)
+    return (search.search_tensors if granularity == "tensor" else search.search_components)(study, trainer)
+
+
+def save(model: Model, path: PathLike) -> Path:
+    """The same as `model.save(path)`."""
+    if not isinstance(model, Model):
+        raise InputError(f"save takes a model and then a path, but its first argument is a {type(model).__name__}")
+    return model.save(path)
+
+
+def load(path: PathLike) -> Model:
+    """Opens a saved model.
+
+    Raises:
+        CheckpointError: If it is missing, damaged, or from a newer release.
+    """
+    return Model._restored(*load_checkpoint(as_folder(path)))

@@ -1,0 +1,18 @@
+"""The models, as Flax Linen modules with their configs."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from xorjax.models.block import AttentionBlock, ComponentMasks
+    from xorjax.models.block_config import BlockConfig
+
+__all__ = ["AttentionBlock", "BlockConfig", "ComponentMasks"]
+_HOMES = {"AttentionBlock": "block", "ComponentMasks": "block", "BlockConfig": "block_config"}
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, so that a study can be validated against the configs without loading JAX.
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""What a reader sees: tables, terminal screens and progress."""

@@ -1,0 +1,116 @@
+"""The screen that a sweep of the block ends with."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from xorjax.analysis.minimality import Minimality
+from xorjax.analysis.verdicts import Finding
+from xorjax.models import block_float64
+from xorjax.models.block_config import SWITCHES, BlockConfig
+from xorjax.report.explain import describe, smaller_sentence
+from xorjax.report.words import aligned, counted, label_text, rate_cells, wrapped
+from xorjax.study.document import read_document
+from xorjax.study.study import Study, Variant, build_study
+from xorjax.tasks.truth_table import row_text
+
+_MAX_ROWS = 40
+_LETTERS = dict(zip(SWITCHES, "WBPSN", strict=True))
+_LEGEND = "parts: " + ", ".join(f"{letter} {name}" for name, letter in _LETTERS.items())
+_BUILT_IN_COLUMNS = ("case", "scoring", "d_k", *SWITCHES)
+
+
+def block_lines(
+    study: Study, findings: Mapping[str, Finding], tasks: Sequence[Minimality], model_names: Mapping[str, str]
+) -> list[str]:
+    title, variants = _variants_to_show(study)
+    lines = [title, *_cell_lines(variants, findings), _LEGEND, ""] if variants else []
+    if len(tasks) > 1:
+        return lines + _task_lines(tasks) + ([] if variants else [_LEGEND])
+    return lines + minimality_lines(tasks[0], model_names)
+
+
+def _variants_to_show(study: Study) -> tuple[str, Sequence[Variant]]:
+    """All of a small study. Of a large one, the reference cases, if it holds each exactly once."""
+    if len(study.variants) <= _MAX_ROWS:
+        return "Cells", study.variants
+    reference = build_study(read_document("xor-reference")).variants
+    matches = [[own for own in study.variants if own.cell.model == case.cell.model] for case in reference]
+    if any(len(found) != 1 for found in matches):
+        return "", ()
+    named = [Variant({"case": case.labels["case"]}, own.cell) for case, (own,) in zip(reference, matches, strict=True)]
+    return "The reference study's nine cases", named
+
+
+def _cell_lines(variants: Sequence[Variant], findings: Mapping[str, Finding]) -> list[str]:
+    own = [column for column in variants[0].labels if column == "case" or column not in _BUILT_IN_COLUMNS]
+    rows = variants[0].cell.table.rows
+    is_small = len(rows) <= 4 and all(variant.cell.table.rows == rows for variant in variants)
+    outputs = " ".join(f"P({row_text(row)})".ljust(6) for row in rows) if is_small else "worst P(label)"
+    table = [[*own, "scoring", "d_k", "parts", "params", "solved", "95%", "first", outputs, "verdict"]]
+    for variant in variants:
+        finding = findings[variant.cell.id]
+        trained, model = finding.table, variant.cell.model
+        run = trained.runs[trained.runs["solved"]][0] if trained.solved_seeds else trained.best[0]
+        if run["diverged"]:
+            shown = "diverged"
+        elif is_small:
+            ones = block_float64.probabilities(model, model.unflatten(run["params"]), variant.cell.table.tokens)
+            shown = " ".join(f"{p:.4f}" for p in ones)
+        else:
+            shown = f"{run['metrics']['min_probability']:.4f}"
+        first = "-" if trained.first_seed is None else str(trained.first_seed)
+        verdict = finding.verdict + (" (2nd try)" if finding.witness_source == "search" else "")
+        labels = [label_text(variant.labels[column]) for column in own]
+        table.append([*labels, *_model_cells(model), *rate_cells(trained), first, shown, verdict])
+    note = "first: the first seed that solved. The probabilities are that seed's, or else the best seed's."
+    return [*aligned(table, "<" * len(own) + "<><>>>><<"), note]
+
+
+def _model_cells(model: BlockConfig) -> list[str]:
+    parts = "".join(letter if getattr(model, name) else "-" for name, letter in _LETTERS.items())
+    return [model.scoring, str(model.d_k), parts, str(model.num_params)]
+
+
+def minimality_lines(task: Minimality, model_names: Mapping[str, str]) -> list[str]:
+    if task.smallest is None:
+        return ["No cell solved the task.", *wrapped(smaller_sentence(task.smaller, "in this study"))]
+    model = task.smallest.cell.model
+    lines = [
+        *wrapped(f"Smallest successful model: {counted(model.num_params, 'parameter')} ({describe(model)})."),
+        *wrapped(smaller_sentence(task.smaller, "of this study with fewer")),
+        "",
+    ]
+    return lines + set_lines(task, model_names)
+
+
+def set_lines(task: Minimality, model_names: Mapping[str, str]) -> list[str]:
+    table: list[list[Any]] = [["needs", "scoring", "d_k", "params", "solved", "any subset", "saved as"]]
+    for minimal in task.sets:
+        model, subsets = minimal.smallest.cell.model, minimal.subsets
+        sureness = "impossible" if minimal.is_proved else "not found" if subsets.not_found else "not all tried"
+        needs = " + ".join(model.switches_on).replace("positional_encoding", "position") or "nothing"
+        solved = rate_cells(minimal.smallest.table)[0] if minimal.smallest.table.solved_seeds else "2nd try"
+        saved = model_names.get(minimal.smallest.cell.id, "")
+        table.append([needs, model.scoring, str(model.d_k), str(model.num_params), solved, sureness, saved])
+        if not model.switches_on:
+            table[-1][5] = "-"
+    columns = 7 if model_names else 6
+    front = ", ".join(f"{f.cell.model.num_params}: {f.table.success_rate:.0%}" for f in task.front)
+    return [
+        "Minimal sets of components (any one of them suffices)",
+        *aligned([row[:columns] for row in table], "<<>>><<"),
+        *(wrapped(f"Best success rate by number of parameters: {front}") if front else []),
+    ]
+
+
+def _task_lines(tasks: Sequence[Minimality]) -> list[str]:
+    table = [["task", "scoring", "d_k", "parts", "params", "solved", "95%", "smaller cells", "undecided"]]
+    for task in tasks[:_MAX_ROWS]:
+        cell, smaller = task.findings[0].cell, task.smaller
+        name = cell.table.name + (f" at {cell.task.confidence}" if cell.task.confidence != 0.9 else "")
+        found = [*_model_cells(task.smallest.cell.model), *rate_cells(task.smallest.table)] if task.smallest else []
+        sureness = f"{smaller.not_found} not found" if smaller.not_found else "impossible" if smaller.claims else "none"
+        undecided = sum(finding.verdict == "not_found" for finding in task.findings)
+        table.append([name, *(found or ["-"] * 6), sureness, f"{undecided}/{len(task.findings)}"])
+    more = [f"... and {len(tasks) - _MAX_ROWS} more"] if len(tasks) > _MAX_ROWS else []
+    return ["The smallest successful model of each task", *aligned(table, "<<><>>><>"), *more]

@@ -1,0 +1,56 @@
+"""Small pieces of wording that several screens share."""
+
+import math
+import textwrap
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from rich.cells import cell_len
+
+if TYPE_CHECKING:
+    from xorjax.analysis.verdicts import Trained
+
+WIDTH = 100
+
+
+def printable(text: str) -> str:
+    """A user's text with its control characters spelt out, so that it cannot drive the terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.3g} ms"
+    return f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:.1f} min"
+
+
+def wrapped(text: str, first: str = "", rest: str = "") -> list[str]:
+    return textwrap.wrap(text, WIDTH, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False)
+
+
+def aligned(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
+    """Columns two spaces apart. `sides` has `<` or `>` for each column."""
+    cells = [[printable(cell).replace("\n", " ") for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+
+    def padded(cell: str, width: int, side: str) -> str:
+        gap = " " * (width - cell_len(cell))
+        return cell + gap if side == "<" else gap + cell
+
+    return ["  ".join(map(padded, row, widths, sides)).rstrip() for row in cells]
+
+
+def label_text(value: Any) -> str:
+    if isinstance(value, tuple):
+        return " ".join(map(str, value)) or "-"
+    return str(value).lower() if isinstance(value, bool) else "-" if value is None else str(value)
+
+
+def rate_cells(trained: "Trained") -> list[str]:
+    """Solved seeds, and the 95% interval of the success rate, rounded outwards."""
+    low, high = trained.interval
+    return [f"{trained.solved_seeds}/{len(trained.runs)}", f"{math.floor(100 * low)}-{math.ceil(100 * high)}%"]

@@ -1,0 +1,48 @@
+"""The record of a run, which the engine writes, the store keeps and the analysis reads."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Runs = NDArray[np.void]
+"""One cell's runs as a structured array: `seed`, `diverged`, `solved`, `score` (higher is better),
+`metrics[name]`, `curves[name]` and the flat `params`."""
+
+CURVE_INTERVALS = 20
+
+
+def make_runs(fields: Mapping[str, Any]) -> Runs:
+    """A structured array from arrays with the runs on their first axis, or dicts of such arrays."""
+    columns = {name: make_runs(value) if isinstance(value, dict) else value for name, value in fields.items()}
+    count = len(next(iter(columns.values())))
+    runs = np.empty(count, [(name, column.dtype, column.shape[1:]) for name, column in columns.items()])
+    for name, column in columns.items():
+        runs[name] = column
+    return runs
+
+
+def merge_runs(parts: Sequence[Runs]) -> Runs:
+    """Each seed once, in order."""
+    runs = np.concatenate(parts)
+    return runs[np.unique(runs["seed"], return_index=True)[1]]
+
+
+def without_curves(runs: Runs) -> Runs:
+    return make_runs({name: runs[name] for name in runs.dtype.names or () if name != "curves"})
+
+
+def best_run(runs: Runs) -> Runs:
+    """The run with the highest score, a solved one if there is any, as a copy of length 1."""
+    score = np.where(runs["diverged"], -np.inf, runs["score"])
+    return runs[np.lexsort((-score, ~runs["solved"]))[:1]]
+
+
+def curve_stride(steps: int, every_step: bool = False) -> int:
+    return 1 if every_step else -(-steps // CURVE_INTERVALS)
+
+
+def curve_steps(steps: int, stride: int) -> NDArray[np.int64]:
+    """How many steps were done at each point of a curve. The last point is the trained model."""
+    return np.append(np.arange(0, steps, stride), steps)

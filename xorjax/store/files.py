@@ -1,0 +1,64 @@
+"""Writes that a kill or a full disk leaves whole or not at all, and the versioned JSON files."""
+
+import json
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from xorjax.errors import InputError
+
+FORMAT_VERSION = 1
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file to write, which takes the place of `path` only once it is complete and on disk."""
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        with partial.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps(content, indent=2).encode() + b"\n")
+
+
+def read_versioned(path: Path, kind: str, error: type[InputError] = InputError) -> dict[str, Any]:
+    """A JSON file that xorjax wrote as that kind of thing, in a format that this release reads."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as cause:
+        raise error(f"{path} is damaged or unreadable: {cause}") from None
+    version = content.get("format_version") if isinstance(content, dict) else None
+    if type(version) is int and version > FORMAT_VERSION:
+        raise error(
+            f"{path} has format version {version}, from a newer xorjax; "
+            f"this release reads up to version {FORMAT_VERSION}. Upgrade xorjax."
+        )
+    if type(version) is not int or version < 1 or content.get("kind") != kind:
+        raise error(f"{path} is damaged, or is not that of a {kind}")
+    return dict(content)
+
+
+def check_writable(folder: Path) -> None:
+    """Makes the folder and tries a write, since permission bits do not tell of a read-only or full disk."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        probe = folder / f".probe.{secrets.token_hex(4)}.partial"
+        try:
+            probe.write_bytes(b"\0")
+        finally:
+            probe.unlink(missing_ok=True)
+    except FileExistsError:
+        raise InputError(f"cannot write to {folder}: it is a file, not a folder") from None
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {error.strerror}") from None

@@ -1,0 +1,51 @@
+"""The output folder: claims it without harm to what is there, and keeps a second writer out."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from xorjax.errors import InputError
+from xorjax.store.files import FORMAT_VERSION, check_writable, read_versioned, write_json
+
+STORE = "store"
+MODELS = "models"
+_KIND = "xorjax output folder"
+_MARKER = "xorjax.json"
+_WRITTEN = ("runs.csv", "cells.csv", "manifest.json", MODELS)
+
+
+def check_folder(folder: Path) -> None:
+    """Refuses a folder in which a sweep would replace files that it did not write."""
+    marker = folder / STORE / _MARKER
+    try:
+        if marker.exists():
+            read_versioned(marker, _KIND)
+            return
+        taken = [name for name in _WRITTEN if os.path.lexists(folder / name)]
+        # Hidden files there are what a kill before the marker was written leaves.
+        taken += [STORE] if (folder / STORE).is_file() or any((folder / STORE).glob("[!.]*")) else []
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {error.strerror}") from None
+    if taken:
+        raise InputError(f"{folder} holds {', '.join(taken)}, which xorjax did not write; choose another folder")
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    check_folder(folder)
+    check_writable(folder)
+    check_writable(folder / STORE)
+    lock = FileLock(folder / STORE / ".lock")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"another sweep is writing to {folder}; wait for it, or choose another folder") from None
+    try:
+        if not (folder / STORE / _MARKER).exists():
+            write_json(folder / STORE / _MARKER, {"kind": _KIND, "format_version": FORMAT_VERSION})
+        yield
+    finally:
+        lock.release()

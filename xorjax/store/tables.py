@@ -1,0 +1,27 @@
+"""Writes result tables as CSV that is safe to open in a spreadsheet."""
+
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from xorjax.store.files import replacing
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+
+
+def write_csv(path: Path, table: pd.DataFrame) -> None:
+    written = table.copy(deep=False)
+    for name, column in table.items():
+        if pd.api.types.is_bool_dtype(column) or not pd.api.types.is_numeric_dtype(column):
+            written[name] = column.map({value: _as_text(value) for value in column.dropna().unique().tolist()})
+    with replacing(path) as file:
+        written.to_csv(file, index=False, lineterminator="\n", encoding="utf-8", errors="backslashreplace")
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS):
+        return f"'{value}"
+    return str(value)

@@ -1,0 +1,61 @@
+"""Finds and parses study files, and the `--set` values that override them."""
+
+import os
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from xorjax.errors import InputError, suggestion
+from xorjax.study.text import is_file, read_text
+
+
+@dataclass(frozen=True)
+class Document:
+    """A study as written. Its relative paths start from `folder`."""
+
+    name: str
+    source: str
+    content: dict[str, Any]
+    folder: Path = Path()
+
+
+def bundled_studies() -> dict[str, Path]:
+    in_wheel, in_checkout = Path(__file__).parent / "bundled", Path(__file__).parents[2] / "sweeps"
+    folder = in_wheel if in_wheel.is_dir() else in_checkout
+    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
+
+
+def read_document(study: str | os.PathLike[str]) -> Document:
+    """The bundled study of that name, or else the TOML file at that path."""
+    bundled, source = bundled_studies(), os.fspath(study)
+    path = bundled[study] if isinstance(study, str) and study in bundled else Path(source).expanduser()
+    if not is_file(path):
+        raise InputError(f"{source!r} is neither a file nor a bundled study. {suggestion(path.stem, bundled)}")
+    try:
+        return Document(path.stem, source, tomllib.loads(read_text(path)), path.parent)
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{source} is not valid TOML: {error}") from None
+
+
+def parse_assignment(text: str) -> tuple[str, Any]:
+    """`KEY=VALUE` with a TOML value. Quotes and a list's brackets may be left out, as shells eat them."""
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not (key and equals and value):
+        raise InputError(f"--set {text!r}: expected KEY=VALUE, as in --set d_k=2")
+    return key, _parse_value(value)
+
+
+def _parse_value(text: str) -> Any:
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        pass
+    if text in ("True", "False"):
+        return text == "True"
+    if "," in text or (text.startswith("[") and text.endswith("]")):
+        return [_parse_value(item.strip()) for item in text.strip("[]").split(",")]
+    try:
+        return float(text) if "." in text else text
+    except ValueError:
+        return text

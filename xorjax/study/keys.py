@@ -1,0 +1,85 @@
+"""The keys of a study: dotted (`model.d_k`), or short where that is unambiguous."""
+
+import difflib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar, get_origin
+
+from pydantic import ValidationError
+
+from xorjax.errors import InputError, suggestion
+from xorjax.fields import Config
+
+SECTIONS = ("task", "model", "train")
+_ALIASES = {"task": "task.name", "D_k": "model.d_k"}
+
+C = TypeVar("C", bound=Config)
+
+
+@dataclass(frozen=True)
+class Keys:
+    """The fields that a study may set, given the config class of each of its sections."""
+
+    classes: Mapping[str, type[Config]]
+
+    @cached_property
+    def dotted(self) -> list[str]:
+        return [f"{section}.{name}" for section, cls in self.classes.items() for name in cls.model_fields]
+
+    def _ending_in(self, name: str) -> list[str]:
+        return [key for key in self.dotted if key.partition(".")[2] == name]
+
+    def resolve(self, key: str, place: str) -> str:
+        """The dotted form of a key, or an error that suggests the nearest."""
+        key = _ALIASES.get(key, key).replace(".D_k", ".d_k")
+        matches = [key] if key in self.dotted else self._ending_in(key)
+        if len(matches) == 1:
+            return matches[0]
+        if matches:
+            raise InputError(f"{place}: {key!r} is ambiguous; write {' or '.join(matches)}")
+        section, _, name = key.rpartition(".")
+        names = [dotted.partition(".")[2] for dotted in self.dotted]
+        for nearest in difflib.get_close_matches(name.lower(), names, n=1):
+            home = self._ending_in(nearest)[0]
+            meant = home if section else self.column(home)
+            raise InputError(f"{place}: unknown key {key!r}. Did you mean {meant!r}?")
+        raise InputError(f"{place}: unknown key {key!r}. {suggestion(key, self.dotted)}")
+
+    def column(self, dotted: str) -> str:
+        name = dotted.partition(".")[2]
+        return name if name != "name" and len(self._ending_in(name)) == 1 else dotted
+
+    def is_axis(self, dotted: str, value: Any) -> bool:
+        """Whether a value lists several settings. For a field that is itself a list, that takes a list of lists."""
+        section, _, name = dotted.partition(".")
+        if get_origin(self.classes[section].model_fields[name].annotation) is tuple:
+            return isinstance(value, list) and any(isinstance(item, list | tuple) for item in value)
+        return isinstance(value, list)
+
+
+def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """TOML reads `model.d_k = 2` as nested tables; this gives the dotted keys back."""
+    for key, value in table.items():
+        if not prefix and key in SECTIONS and isinstance(value, Mapping):
+            yield from flatten(value, f"{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def validated(cls: type[C], values: Mapping[str, Any], section: str) -> C:
+    try:
+        return cls.model_validate(dict(values))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        if not problem["loc"]:
+            raise InputError(f"{section}: {message}") from None
+        key = f"{section}.{problem['loc'][0]}"
+        if problem["type"] == "missing":
+            raise InputError(f"{key} is required") from None
+        raise InputError(f"{key} = {shown(problem['input'])}: {message}") from None
+
+
+def shown(value: Any) -> str:
+    return str(value).lower() if isinstance(value, bool) else repr(value)[:80]

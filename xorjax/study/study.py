@@ -1,0 +1,196 @@
+"""Validates a study and expands it to cells."""
+
+import functools
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from xorjax.errors import InputError, suggestion
+from xorjax.study.cell import Cell
+from xorjax.study.document import Document
+from xorjax.study.keys import SECTIONS, Keys, flatten, shown
+from xorjax.study.kinds import CellBuilder, from_working_folder
+
+MAX_CELLS = 2**16
+MAX_RUNS = 2**22
+MAX_SEED = 2**32 - 1
+DEFAULT_SEEDS = 32
+
+_TOP_LEVEL = ("description", "seeds", "second_try", *SECTIONS, "grid", "case")
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A row of the table: a cell, and the values of the varied fields that name it."""
+
+    labels: Mapping[str, Any]
+    cell: Cell
+
+
+@dataclass(frozen=True)
+class Study:
+    name: str
+    seeds: tuple[int, ...]
+    variants: tuple[Variant, ...]
+    second_try: bool
+    resolved: Mapping[str, Any]
+    """The study with its overrides and defaults filled in, laid out as a study file."""
+
+    @property
+    def cells(self) -> list[Cell]:
+        """Each distinct cell once. Two named cases may be the same cell."""
+        return list({variant.cell.id: variant.cell for variant in self.variants}.values())
+
+
+def build_study(document: Document, overrides: Mapping[str, Any] | None = None) -> Study:
+    """An override replaces the key wherever the study sets it. A list makes it an axis of the grid."""
+    try:
+        return _build(document, dict(flatten(plain(overrides or {}))))
+    except InputError as error:
+        raise InputError(f"{document.source}: {error}") from None
+
+
+def plain(value: Any) -> Any:
+    """NumPy values, ranges, tuples and paths from a Python caller, as a study file would give them."""
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        if len(value) > MAX_RUNS:
+            raise InputError(f"a list of {len(value):,} values is past the limit of {MAX_RUNS:,} runs")
+        return [plain(item) for item in value]
+    if isinstance(value, Path):
+        return str(value)
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _build(document: Document, overrides: dict[str, Any]) -> Study:
+    content = document.content | {k: overrides.pop(k) for k in ("seeds", "second_try") if k in overrides}
+    _check_layout(content)
+    written = dict(flatten({section: content.get(section, {}) for section in SECTIONS}))
+    written_grid = dict(flatten(content.get("grid", {})))
+    names, written_cases = _named_cases(content.get("case", []))
+
+    builder = CellBuilder(document.folder)
+    keys = builder.keys
+    base = _resolved(written, keys, "")
+    grid = _resolved(written_grid, keys, "[grid]")
+    cases = [_resolved(case, keys, f"case {name!r}") for name, case in zip(names, written_cases, strict=True)]
+    _check_axes(base, grid, cases, keys)
+
+    for key, value in _resolved(overrides, keys, "override").items():
+        cases = [{k: v for k, v in case.items() if k != key} for case in cases]
+        value = from_working_folder(key, value)
+        if keys.is_axis(key, value) or key in grid:
+            grid[key] = value if keys.is_axis(key, value) else [value]
+        else:
+            base[key] = value
+
+    seeds = _seeds(content.get("seeds", DEFAULT_SEEDS))
+    _check_size(grid, len(cases), len(seeds))
+    variants = _expand(builder, base, grid, dict(zip(names, cases, strict=True)) or {None: {}})
+    second_try = content.get("second_try", True)
+    resolved = {
+        "seeds": len(seeds) if seeds == tuple(range(len(seeds))) else list(seeds),
+        "second_try": second_try,
+        **_shared_settings(variants),
+        "grid": grid,
+        "case": [{"name": name, **case} for name, case in zip(names, cases, strict=True)],
+    }
+    return Study(document.name, seeds, variants, second_try, resolved)
+
+
+def _check_layout(content: Mapping[str, Any]) -> None:
+    for key, value in content.items():
+        if key not in _TOP_LEVEL:
+            raise InputError(f"unknown top-level key {key!r}. {suggestion(key, _TOP_LEVEL)}")
+        if key in (*SECTIONS, "grid") and not isinstance(value, dict):
+            raise InputError(f"{key} must be a table, headed [{key}]")
+    cases = content.get("case", [])
+    if not (isinstance(cases, list) and all(isinstance(case, dict) for case in cases)):
+        raise InputError("each case must be a table, headed [[case]]")
+    if not isinstance(content.get("second_try", True), bool):
+        raise InputError(f"second_try = {shown(content['second_try'])}: should be true or false")
+
+
+def _named_cases(cases: list[dict[str, Any]]) -> tuple[list[str], list[dict[str, Any]]]:
+    names: dict[str, None] = {}
+    for number, case in enumerate(cases, 1):
+        name = str(case.get("name", number))
+        if name in names:
+            raise InputError(f"two cases are named {name!r}")
+        names[name] = None
+    return list(names), [{key: value for key, value in flatten(case) if key != "name"} for case in cases]
+
+
+def _resolved(table: Mapping[str, Any], keys: Keys, place: str) -> dict[str, Any]:
+    resolved: dict[str, Any] = {}
+    for key, value in table.items():
+        dotted = keys.resolve(key, place or f"[{key.partition('.')[0]}]")
+        if dotted in resolved:
+            raise InputError(f"{place or 'the study'} sets {dotted} twice")
+        resolved[dotted] = value
+    return resolved
+
+
+def _check_axes(base: dict[str, Any], grid: dict[str, Any], cases: list[dict[str, Any]], keys: Keys) -> None:
+    for key, values in grid.items():
+        if values != [] and not keys.is_axis(key, values):
+            raise InputError(f"[grid] {key} = {shown(values)}: should be a list of the values to try")
+        if any(key in case for case in cases):
+            raise InputError(f"{key} is set both in [grid] and in a [[case]]")
+    for key, value in itertools.chain(base.items(), *(case.items() for case in cases)):
+        if keys.is_axis(key, value):
+            raise InputError(f"{key} = {shown(value)}: a list of values to try belongs under [grid]")
+
+
+def _seeds(value: Any) -> tuple[int, ...]:
+    if type(value) is int and value >= 1:
+        if value > MAX_RUNS:
+            raise InputError(f"seeds = {value:,} is past the limit of {MAX_RUNS:,} runs")
+        return tuple(range(value))
+    if isinstance(value, list) and value and all(type(seed) is int and 0 <= seed <= MAX_SEED for seed in value):
+        return tuple(sorted(set(value)))
+    raise InputError(f"seeds = {shown(value)}: should be a count of 1 or more, or a list of seeds from 0 to {MAX_SEED}")
+
+
+def _check_size(grid: Mapping[str, list[Any]], cases: int, seeds: int) -> None:
+    for key, values in grid.items():
+        if not values:
+            raise InputError(f"{key} = []: lists no value to try")
+    cells = max(cases, 1) * math.prod(map(len, grid.values()))
+    if cells > MAX_CELLS:
+        raise InputError(f"{cells:,} cells are past the limit of {MAX_CELLS:,}")
+    if cells * seeds > MAX_RUNS:
+        raise InputError(f"{cells:,} cells x {seeds:,} seeds are past the limit of {MAX_RUNS:,} runs")
+
+
+def _expand(
+    builder: CellBuilder, base: dict[str, Any], grid: dict[str, list[Any]], cases: Mapping[Any, dict[str, Any]]
+) -> tuple[Variant, ...]:
+    varied = dict.fromkeys(itertools.chain(grid, *cases.values()))
+    columns = {builder.keys.column(key): key.split(".") for key in varied}
+    variants: dict[tuple[Any, ...], Variant] = {}
+    for point in itertools.product(*grid.values()):
+        for name, case in cases.items():
+            try:
+                cell = builder.cell(base | dict(zip(grid, point, strict=True)) | case)
+            except InputError as error:
+                raise InputError(str(error) if name is None else f"case {name!r}: {error}") from None
+            labels = {} if name is None else {"case": name}
+            for column, path in columns.items():
+                labels[column] = functools.reduce(lambda owner, field: getattr(owner, field, None), path, cell)
+            # Keyed by validated values, so that `[0.001, 1e-3]` is one cell.
+            variants.setdefault(tuple(labels.values()), Variant(labels, cell))
+    return tuple(variants.values())
+
+
+def _shared_settings(variants: tuple[Variant, ...]) -> dict[str, dict[str, Any]]:
+    shared = {}
+    for section in SECTIONS:
+        configs = dict.fromkeys(getattr(variant.cell, section) for variant in variants)
+        first, *others = (config.model_dump(mode="json") for config in configs)
+        shared[section] = {k: v for k, v in first.items() if all(other.get(k) == v for other in others)}
+    return shared

@@ -1,0 +1,43 @@
+"""Runs a study. `python -m xorjax.sweep` is the same from the command line."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from xorjax.sweep.options import PathLike, as_folder, load_study, parse_memory
+from xorjax.sweep.results import Results
+
+__all__ = ["Results", "run"]
+
+
+def run(
+    study: PathLike | Mapping[str, Any] = "xor-all",
+    *,
+    seeds: int | Sequence[int] | None = None,
+    steps: int | None = None,
+    task: PathLike | None = None,
+    settings: Mapping[str, Any] | None = None,
+    out: PathLike | None = None,
+    device: str | None = None,
+    memory: str | int | None = None,
+    quiet: bool = False,
+) -> Results:
+    """Trains every cell of a study over its seeds, and gives each cell a verdict.
+
+    Args:
+        study: A bundled study's name, the path of a TOML file, or a dict laid out like one.
+        seeds: A count, or the seeds themselves. Like `steps` and `task`, it overrides the study.
+        settings: Further overrides, as `--set` gives them: `{"d_k": [1, 2], "learning_rate": 0.1}`.
+        out: The output folder. Runs that it holds already are reused. With None, nothing is written.
+        device: "cpu", "gpu" or "tpu". By default, the best that is present.
+        memory: The budget for the arrays of one call, as bytes or as text such as "2G".
+        quiet: Whether to keep progress off standard error.
+
+    Raises:
+        InputError: Before any training, for a bad study, value, device or folder.
+    """
+    checked = load_study(study, settings, seeds=seeds, steps=steps, task=task)
+    folder, budget = None if out is None else as_folder(out), parse_memory(memory)
+
+    from xorjax.sweep.pipeline import run_study
+
+    return run_study(checked, folder, device, budget, quiet)

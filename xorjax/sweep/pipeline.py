@@ -1,0 +1,96 @@
+"""A validated study in, results and an output folder out."""
+
+import dataclasses
+import re
+import time
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from xorjax.analysis.minimality import by_task
+from xorjax.engine.devices import find_hardware
+from xorjax.minimal.selection import chosen_model
+from xorjax.report.block_screen import block_lines
+from xorjax.report.frames import cells_frame, runs_frame
+from xorjax.report.progress import Progress
+from xorjax.report.screen import sweep_screen
+from xorjax.report.words import counted, printable
+from xorjax.store.files import FORMAT_VERSION, write_json
+from xorjax.store.folder import MODELS, STORE, check_folder, claimed
+from xorjax.store.tables import write_csv
+from xorjax.study.cell import BlockCell, BlockTrain, TableTask
+from xorjax.study.study import Study
+from xorjax.sweep.examine import examine
+from xorjax.sweep.results import Results
+from xorjax.sweep.trainer import Trainer
+from xorjax.tasks.truth_table import is_table_name
+
+_NAME_PARTS = {"positional_encoding": "position", "layer_norm": "norm"}
+
+
+def run_study(study: Study, out: Path | None, device: str | None, memory: int | None, quiet: bool) -> Results:
+    start = time.perf_counter()
+    trainer = Trainer(find_hardware(device, memory), Progress(quiet), out and out / STORE)
+    with claimed(out) if out else nullcontext():
+        findings = examine(study.cells, study.seeds, trainer, study.second_try)
+        tasks = by_task(findings.values())
+        names = {finding.cell.id: _model_name(finding.cell) for task in tasks for finding in task.models}
+        models = {names[f.cell.id]: chosen_model(f, task) for task in tasks for f in task.models}
+        runs, cells = runs_frame(study, findings), cells_frame(study, findings, tasks, names)
+        if out:
+            with trainer.progress.stage(f"Writing the tables and {counted(len(models), 'model')}"):
+                write_csv(out / "runs.csv", runs)
+                write_csv(out / "cells.csv", cells)
+                for name, model in models.items():
+                    model.save(out / MODELS / name)
+        manifest = _manifest(study, trainer, list(models), time.perf_counter() - start)
+        if out:
+            write_json(out / "manifest.json", manifest)
+    screen = sweep_screen(study, findings, block_lines(study, findings, tasks, names if out else {}), manifest, out)
+    return Results(runs, cells, models, manifest, out, screen)
+
+
+def describe_plan(study: Study, out: Path, device: str | None, memory: int | None) -> str:
+    """What `run_study` would train, without training or writing anything."""
+    check_folder(out)
+    trainer = Trainer(find_hardware(device, memory), Progress(quiet=True), out / STORE)
+    programs, stored = trainer.plan(study.cells, study.seeds)
+    peak = max((program.bytes_per_call for program in programs), default=0)
+    lines = [
+        f"{study.name}: {counted(len(study.variants), 'cell')} x {counted(len(study.seeds), 'seed')}",
+        f"{counted(sum(program.runs for program in programs), 'run')} to train, "
+        f"{sum(map(len, stored.runs.values())):,} already in {out}",
+        f"{counted(len(programs), 'program')}, {counted(sum(program.calls for program in programs), 'call')}, "
+        f"on {trainer.hardware.description}",
+        f"memory: about {peak / 2**20:,.1f} MiB of arrays in a call, of {trainer.hardware.memory / 2**20:,.1f} MiB allowed",
+    ]
+    return printable("\n".join(lines))
+
+
+def _model_name(cell: BlockCell) -> str:
+    """Different cells get different names, so a later study in the same folder replaces no other's model."""
+    model = cell.model
+    task = re.sub(r"[^a-z0-9-]+", "", cell.table.name.lower())[:24]
+    parts = "-".join(_NAME_PARTS.get(name, name) for name in model.switches_on) or "bare"
+    is_told_by_name = (
+        is_table_name(cell.task.name)
+        and len(task) < 24
+        and not model.frozen
+        and (cell.train, cell.task.confidence) == (BlockTrain(), TableTask().confidence)
+    )
+    return f"{task}-{model.scoring}-d{model.d_k}-{parts}" + ("" if is_told_by_name else f"-{cell.id[:8]}")
+
+
+def _manifest(study: Study, trainer: Trainer, models: Sequence[str], seconds: float) -> dict[str, Any]:
+    timings = {purpose: dataclasses.asdict(spent) for purpose, spent in trainer.timings.items()}
+    return {
+        "format_version": FORMAT_VERSION,
+        "name": study.name,
+        "study": study.resolved,
+        "data": dict(cell.data_digest for cell in study.cells),
+        **trainer.provenance,
+        "reused_from": trainer.reused_from,
+        "timings": {**timings, "total_seconds": seconds},
+        "models": models,
+    }

@@ -1,0 +1,1 @@
+"""Tasks: pure data, with no knowledge of models, studies or files."""
