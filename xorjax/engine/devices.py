@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,7 +48,7 @@ def find_hardware(platform: str | None = None, memory: int | None = None) -> Har
 
 def _use_every_core() -> None:
     """One CPU device a core, unless the caller has chosen a count or has started JAX already."""
-    is_chosen = re.search("xla_force_host_platform_device_count", os.environ.get("XLA_FLAGS", ""))
+    is_chosen = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
     if is_chosen or jax.config.values["jax_num_cpu_devices"] > 0:
         return
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -95,7 +95,7 @@ def _count(jobs: Iterable[Job]) -> int:
     return sum(len(job.seeds) for job in jobs)
 
 
-def _split(jobs: Iterable[Job], key: Callable[[Job], Hashable]) -> list[tuple[Job, ...]]:
+def _split(jobs: Iterable[Job], key: Callable[[Job], Any]) -> list[tuple[Job, ...]]:
     parts: dict[Any, list[Job]] = defaultdict(list)
     for job in jobs:
         parts[key(job)].append(job)

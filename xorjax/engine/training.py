@@ -5,7 +5,6 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.experimental.xla_metadata import set_xla_metadata
 
@@ -64,6 +63,6 @@ def _train(family: Family, stride: int, data: Tree, params: Tree, trainable: Tre
         point = family.monitor(state[0], traced, data)
         return jax.lax.fori_loop(start, jnp.minimum(start + stride, family.steps), step, state), point
 
-    starts = curve_steps(family.steps, stride).astype(np.int32)
+    starts = jnp.asarray(curve_steps(family.steps, stride), jnp.int32)
     (params, _), curves = jax.lax.scan(monitor_then_train, (params, optimiser.init(params)), starts)
     return Outputs(params, curves, family.evaluate(params, traced, data))

@@ -38,7 +38,7 @@ def search_components(study: Study, trainer: Trainer) -> Model:
     task = minimality(list(examine(study.cells, study.seeds, trainer, study.second_try).values()))
     if task.smallest is None:
         raise _nothing_found(study, task.smaller, _scope(study))
-    return smallest_model(task.smallest, task.smaller, _scope(study), ["", *set_lines(task, {})])
+    return smallest_model(task.smallest, task.smaller, _scope(study), ["", *set_lines(task)])
 
 
 def search_tensors(study: Study, trainer: Trainer) -> Model:

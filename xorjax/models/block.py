@@ -51,19 +51,20 @@ def forward(
     positions = np.sin(np.arange(x.shape[TOKENS])).astype(dtype).reshape(1, -1, 1, 1)
     x = _switch(masks.positional_encoding, lambda x: x + positions, x)
 
-    # Keys and values are affine in the scalar x_j, so neither is ever built:
-    # q k_j = (q w_k) x_j + q b_k,  and  sum_j a_j v_j = w_v sum_j a_j x_j + b_v sum_j a_j.
+    # Expanding k and v algebraically is faster, but rounds b_k's and b_v's gradients differently, and that
+    # doubles the success rate of cells in which the two start tied (docs/xor.md).
     q = (p["w_q"] * x[:, :1] + p["b_q"]) * d_k**-0.5
+    k = p["w_k"] * x + p["b_k"]
+    v = p["w_v"] * x + p["b_v"]
     if scoring == "dot":
-        scores = _sum(q * p["w_k"], FEATURES) * x + _sum(q * p["b_k"], FEATURES)
-        a = _switch(masks.softmax, lambda s: _softmax(s, TOKENS), scores)
+        a = _switch(masks.softmax, lambda s: _softmax(s, TOKENS), _sum(q * k, FEATURES))
     else:
-        scores = (q * p["w_k"]) * x + q * p["b_k"]
-        a = _switch(masks.softmax, lambda s: _softmax(_only(is_feature, s, -np.inf), FEATURES), scores)
-    y = p["w_v"] * _sum(a * x, TOKENS) + p["b_v"] * _sum(a, TOKENS)
+        a = _switch(masks.softmax, lambda s: _softmax(_only(is_feature, s, -np.inf), FEATURES), q * k)
+    y = _sum(a * v, TOKENS)
 
     def layer_norm(y: Array) -> Array:
-        centred = _only(is_feature, y - _sum(y, FEATURES) * (1 / d_k), 0.0)
+        # Where the norm is off it sees zeros: an overflow inside it would put NaN in the gradient even if unused.
+        centred = _only(is_feature & _each_run(masks.layer_norm), y - _sum(y, FEATURES) * (1 / d_k), 0.0)
         variance = _sum(centred * centred, FEATURES) * (1 / d_k)
         return centred * jax.lax.rsqrt(variance + NORM_EPSILON) * p["gain"] + p["offset"]
 
@@ -79,14 +80,12 @@ def _switch(flag: Any, part: Callable[[Array], Array], x: Array) -> Array:
     """`part(x)` where the flag is on, and `x` where it is off."""
     if isinstance(flag, bool):
         return part(x) if flag else x
-    # A part that is off sees zeros: an overflow inside it would put NaN in the gradient even if unused.
-    is_on = _each_run(flag)
-    return jnp.where(is_on, part(jnp.where(is_on, x, 0)), x)
+    return jnp.where(_each_run(flag), part(x), x)
 
 
-def _only(is_feature: Any, x: Array, padding: float) -> Array:
-    is_unpadded = isinstance(is_feature, np.ndarray) and is_feature.all()
-    return x if is_unpadded else jnp.where(is_feature, x, padding)
+def _only(keep: Any, x: Array, elsewhere: float) -> Array:
+    keeps_all = isinstance(keep, np.ndarray) and keep.all()
+    return x if keeps_all else jnp.where(keep, x, elsewhere)
 
 
 def _sum(x: Array, axis: int) -> Array:

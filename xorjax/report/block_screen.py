@@ -1,7 +1,6 @@
 """The screen that a sweep of the block ends with."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from xorjax.analysis.minimality import Minimality
 from xorjax.analysis.verdicts import Finding
@@ -19,14 +18,12 @@ _LEGEND = "parts: " + ", ".join(f"{letter} {name}" for name, letter in _LETTERS.
 _BUILT_IN_COLUMNS = ("case", "scoring", "d_k", *SWITCHES)
 
 
-def block_lines(
-    study: Study, findings: Mapping[str, Finding], tasks: Sequence[Minimality], model_names: Mapping[str, str]
-) -> list[str]:
+def block_lines(study: Study, findings: Mapping[str, Finding], tasks: Sequence[Minimality]) -> list[str]:
     title, variants = _variants_to_show(study)
     lines = [title, *_cell_lines(variants, findings), _LEGEND, ""] if variants else []
     if len(tasks) > 1:
         return lines + _task_lines(tasks) + ([] if variants else [_LEGEND])
-    return lines + minimality_lines(tasks[0], model_names)
+    return lines + _minimality_lines(tasks[0])
 
 
 def _variants_to_show(study: Study) -> tuple[str, Sequence[Variant]]:
@@ -71,7 +68,7 @@ def _model_cells(model: BlockConfig) -> list[str]:
     return [model.scoring, str(model.d_k), parts, str(model.num_params)]
 
 
-def minimality_lines(task: Minimality, model_names: Mapping[str, str]) -> list[str]:
+def _minimality_lines(task: Minimality) -> list[str]:
     if task.smallest is None:
         return ["No cell solved the task.", *wrapped(smaller_sentence(task.smaller, "in this study"))]
     model = task.smallest.cell.model
@@ -80,25 +77,22 @@ def minimality_lines(task: Minimality, model_names: Mapping[str, str]) -> list[s
         *wrapped(smaller_sentence(task.smaller, "of this study with fewer")),
         "",
     ]
-    return lines + set_lines(task, model_names)
+    return lines + set_lines(task)
 
 
-def set_lines(task: Minimality, model_names: Mapping[str, str]) -> list[str]:
-    table: list[list[Any]] = [["needs", "scoring", "d_k", "params", "solved", "any subset", "saved as"]]
+def set_lines(task: Minimality) -> list[str]:
+    table = [["needs", "scoring", "d_k", "params", "solved", "any subset"]]
     for minimal in task.sets:
-        model, subsets = minimal.smallest.cell.model, minimal.subsets
+        trained, subsets = minimal.smallest.table, minimal.subsets
+        model = minimal.smallest.cell.model
         sureness = "impossible" if minimal.is_proved else "not found" if subsets.not_found else "not all tried"
-        needs = " + ".join(model.switches_on).replace("positional_encoding", "position") or "nothing"
-        solved = rate_cells(minimal.smallest.table)[0] if minimal.smallest.table.solved_seeds else "2nd try"
-        saved = model_names.get(minimal.smallest.cell.id, "")
-        table.append([needs, model.scoring, str(model.d_k), str(model.num_params), solved, sureness, saved])
-        if not model.switches_on:
-            table[-1][5] = "-"
-    columns = 7 if model_names else 6
+        solved = rate_cells(trained)[0] if trained.solved_seeds else "2nd try"
+        needs, sureness = (" + ".join(model.switches_on), sureness) if model.switches_on else ("nothing", "-")
+        table.append([needs, model.scoring, str(model.d_k), str(model.num_params), solved, sureness])
     front = ", ".join(f"{f.cell.model.num_params}: {f.table.success_rate:.0%}" for f in task.front)
     return [
         "Minimal sets of components (any one of them suffices)",
-        *aligned([row[:columns] for row in table], "<<>>><<"),
+        *aligned(table, "<<>>><"),
         *(wrapped(f"Best success rate by number of parameters: {front}") if front else []),
     ]
 

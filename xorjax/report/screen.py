@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from xorjax.analysis.verdicts import Finding
-from xorjax.report.words import counted, duration, printable
+from xorjax.report.words import counted, duration, printable, wrapped
 from xorjax.study.study import Study
 
 
@@ -30,9 +30,12 @@ def sweep_screen(
         *body,
     ]
     if out is not None:
+        names = manifest["models"]
+        models = ", ".join(f"models/{name}" for name in names) if len(names) <= 6 else f"{len(names)} models in models/"
         lines += [
             "",
-            f"Written to {out}: cells.csv, runs.csv, manifest.json" + (", models/" if manifest["models"] else ""),
+            f"Written to {out}:",
+            *wrapped(f"cells.csv, runs.csv, manifest.json, {models}".strip(", "), "  ", "  "),
         ]
     return printable("\n".join(lines))
 

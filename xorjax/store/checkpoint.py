@@ -4,7 +4,6 @@ A save writes its arrays under a new name and then switches the index, so a kill
 old model or the new one.
 """
 
-import functools
 import hashlib
 import json
 import logging
@@ -12,6 +11,8 @@ import re
 import secrets
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -39,10 +40,9 @@ def check_destination(folder: Path) -> str | None:
 def save_checkpoint(folder: Path, description: dict[str, Any], arrays: dict[str, Any]) -> None:
     """`arrays` is a tree of NumPy arrays. Other files in the folder are left alone."""
     check_destination(folder)
-    # Orbax never sees the user's path: it reads `[`, `*` and `?` as a pattern, and silently loses data there.
-    with tempfile.TemporaryDirectory() as scratch:
-        _orbax().save(Path(scratch, "arrays").absolute(), arrays)
-        files = _read_files(Path(scratch, "arrays"))
+    with _orbax() as (orbax, scratch):
+        orbax.save(scratch, arrays)
+        files = _read_files(scratch)
 
     name = f"arrays-{secrets.token_hex(4)}"
     index = {"kind": _KIND, "format_version": FORMAT_VERSION, "xorjax": __version__, **description, "arrays": name}
@@ -72,9 +72,9 @@ def load_checkpoint(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         raise CheckpointError(f"cannot read the model at {folder}: {error}") from None
     if digest != _digest(index, files):
         raise CheckpointError(f"the model at {folder} is damaged: its files do not match their digest")
-    with tempfile.TemporaryDirectory() as scratch:
-        _write_files(Path(scratch, "arrays"), files)
-        return index, _orbax().load(Path(scratch, "arrays").absolute())
+    with _orbax() as (orbax, scratch):
+        _write_files(scratch, files)
+        return index, orbax.load(scratch)
 
 
 def _read_files(folder: Path) -> dict[str, bytes]:
@@ -96,11 +96,18 @@ def _digest(index: dict[str, Any], files: dict[str, bytes]) -> str:
     return "sha256:" + hashlib.sha256(json.dumps([index, hashes], sort_keys=True).encode()).hexdigest()
 
 
-@functools.cache
-def _orbax() -> Any:
-    # Importing Orbax adds a root log handler, which would disable the caller's own `logging.basicConfig`.
-    handlers = logging.root.handlers[:]
-    from orbax.checkpoint import v1
+@contextmanager
+def _orbax() -> Iterator[tuple[Any, Path]]:
+    """Orbax, and a scratch path for it.
 
-    logging.root.handlers[:] = handlers
-    return v1
+    It never sees the user's path, since it reads `[`, `*` and `?` as a pattern and silently loses data there.
+    The root log handler that it adds is removed, since that would disable the caller's `logging.basicConfig`.
+    """
+    handlers = logging.root.handlers[:]
+    try:
+        from orbax.checkpoint import v1
+
+        with tempfile.TemporaryDirectory() as scratch:
+            yield v1, Path(scratch, "arrays").absolute()
+    finally:
+        logging.root.handlers[:] = handlers

@@ -1,6 +1,5 @@
 """Validates a study and expands it to cells."""
 
-import functools
 import itertools
 import math
 from collections.abc import Mapping
@@ -180,8 +179,8 @@ def _expand(
             except InputError as error:
                 raise InputError(str(error) if name is None else f"case {name!r}: {error}") from None
             labels = {} if name is None else {"case": name}
-            for column, path in columns.items():
-                labels[column] = functools.reduce(lambda owner, field: getattr(owner, field, None), path, cell)
+            for column, (section, field) in columns.items():
+                labels[column] = getattr(getattr(cell, section), field, None)
             # Keyed by validated values, so that `[0.001, 1e-3]` is one cell.
             variants.setdefault(tuple(labels.values()), Variant(labels, cell))
     return tuple(variants.values())

@@ -3,7 +3,6 @@
 import csv
 import io
 import re
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -61,7 +60,7 @@ def parse_bit_rows(text: str, source: str) -> BitRows:
     # Two pasted or appended exports repeat their header.
     body = [(number, cells) for number, cells in lines[start:] if cells != above]
 
-    columns = _data_columns(body, above)
+    columns = _data_columns(body, above, source)
     names = tuple(_cell(above, column) for column in columns)
     values = [[_value(cells, column, number, source) for column in columns] for number, cells in body]
     for column, seen in zip(columns, zip(*values, strict=True), strict=True):
@@ -110,12 +109,16 @@ def _is_data(cells: list[str]) -> bool:
     return len(bits) == len(filled) or any(len(cell) > 1 or cell.isdigit() for cell in bits)
 
 
-def _data_columns(body: list[_Line], above: list[str]) -> list[int]:
-    """Every column but the empty ones with no name, and a first one that only numbers the rows."""
-    used = Counter(column for _, cells in body for column, cell in enumerate(cells) if cell)
+def _data_columns(body: list[_Line], above: list[str], source: str) -> list[int]:
+    """The columns but for empty margins, spacers that the header leaves unnamed, and one that numbers the rows."""
+    filled = [{column for column, cell in enumerate(cells) if cell} for _, cells in body]
+    used = sorted(set().union(*filled))
     named = {column for column, cell in enumerate(above) if cell}
-    is_header = named >= set(sorted(used)[1:])
-    columns = sorted(set(used) | (named if is_header and len(used) > 1 else set()))
+    for (number, _), own in zip(body, filled, strict=True):
+        if max(own) > max(len(body[0][1]) - 1, *named, 0):
+            raise InputError(f"{source}, line {number} has more columns than line {body[0][0]}")
+    is_header = len(named) > 1 and named >= set(used[1:])
+    columns = sorted({*used, *named}) if is_header else list(range(used[0], used[-1] + 1))
     first = [_cell(cells, columns[0]) for _, cells in body]
     is_count = first in ([str(i + start) for i in range(len(body))] for start in (0, 1))
     is_unnamed = is_header and columns[0] not in named and all(cell.isdecimal() for cell in first)

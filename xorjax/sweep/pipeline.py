@@ -8,8 +8,11 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from xorjax.analysis.minimality import by_task
 from xorjax.engine.devices import find_hardware
+from xorjax.engine.plan import Job, make_plan
 from xorjax.minimal.selection import chosen_model
 from xorjax.report.block_screen import block_lines
 from xorjax.report.frames import cells_frame, runs_frame
@@ -32,6 +35,8 @@ _NAME_PARTS = {"positional_encoding": "position", "layer_norm": "norm"}
 def run_study(study: Study, out: Path | None, device: str | None, memory: int | None, quiet: bool) -> Results:
     start = time.perf_counter()
     trainer = Trainer(find_hardware(device, memory), Progress(quiet), out and out / STORE)
+    # Planning refuses a run that cannot fit in memory, and should do so before the folder is made.
+    make_plan([Job(cell, np.zeros(1, np.uint32)) for cell in study.cells], trainer.hardware)
     with claimed(out) if out else nullcontext():
         findings = examine(study.cells, study.seeds, trainer, study.second_try)
         tasks = by_task(findings.values())
@@ -47,7 +52,7 @@ def run_study(study: Study, out: Path | None, device: str | None, memory: int | 
         manifest = _manifest(study, trainer, list(models), time.perf_counter() - start)
         if out:
             write_json(out / "manifest.json", manifest)
-    screen = sweep_screen(study, findings, block_lines(study, findings, tasks, names if out else {}), manifest, out)
+    screen = sweep_screen(study, findings, block_lines(study, findings, tasks), manifest, out)
     return Results(runs, cells, models, manifest, out, screen)
 
 
@@ -63,7 +68,8 @@ def describe_plan(study: Study, out: Path, device: str | None, memory: int | Non
         f"{sum(map(len, stored.runs.values())):,} already in {out}",
         f"{counted(len(programs), 'program')}, {counted(sum(program.calls for program in programs), 'call')}, "
         f"on {trainer.hardware.description}",
-        f"memory: about {peak / 2**20:,.1f} MiB of arrays in a call, of {trainer.hardware.memory / 2**20:,.1f} MiB allowed",
+        f"memory: about {peak / 2**20:,.1f} MiB of arrays in a call, "
+        f"of {trainer.hardware.memory / 2**20:,.1f} MiB allowed",
     ]
     return printable("\n".join(lines))
 

@@ -1,0 +1,73 @@
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.helpers import all_configs, block_cell
+from xorjax import InputError
+from xorjax.engine.compiling import sharded_training
+from xorjax.engine.devices import Hardware, find_hardware
+from xorjax.engine.plan import Job, make_plan
+from xorjax.engine.running import _jobs_of_call, arguments
+
+CELLS = [block_cell(config) for config in all_configs()]
+
+
+def hardware(platform="cpu", devices=2, memory=2**32):
+    return Hardware((SimpleNamespace(platform=platform),) * devices, memory)
+
+
+def jobs(seeds, cells=CELLS):
+    return [Job(cell, np.arange(seeds, dtype=np.uint32)) for cell in cells]
+
+
+@given(
+    st.sampled_from(["cpu", "gpu", "tpu"]),
+    st.integers(1, 8),
+    st.integers(17, 32),
+    st.lists(st.integers(0, 300), min_size=1, max_size=9),
+    st.sampled_from([10, 1000, 300_000]),
+)
+def test_a_plan_holds_each_run_once_within_the_budget(platform, devices, log_memory, counts, steps):
+    configs = all_configs()[::29]
+    wanted = [
+        Job(block_cell(c, steps=steps), np.arange(n, dtype=np.uint32)) for c, n in zip(configs, counts, strict=False)
+    ]
+    planned = []
+    for program in make_plan(wanted, hardware(platform, devices, 2**log_memory)):
+        assert program.bytes_per_call <= 2**log_memory
+        for index in range(program.calls):
+            for shape, group in zip(program.shapes, _jobs_of_call(program, devices, index), strict=True):
+                assert 0 < sum(len(job.seeds) for job in group) <= devices * shape.chunks * shape.lanes
+                planned += [(job.cell.id, seed) for job in group for seed in job.seeds]
+    assert sorted(planned) == sorted((job.cell.id, seed) for job in wanted for seed in job.seeds)
+
+
+def test_more_runs_get_more_specialised_code_in_the_same_single_call():
+    (few,), (many,) = make_plan(jobs(64), hardware()), make_plan(jobs(512), hardware())
+    assert (len(few.shapes), few.calls, len(many.shapes), many.calls) == (2, 1, 8, 1)
+
+
+def test_a_run_that_cannot_fit_is_refused():
+    with pytest.raises(InputError, match="raise --memory"):
+        make_plan(jobs(1), hardware(memory=100))
+
+
+def test_an_absent_device_is_an_error():
+    absent = "gpu" if jax.default_backend() == "tpu" else "tpu"
+    with pytest.raises(InputError, match=f"finds no {absent.upper()}"):
+        find_hardware(absent)
+
+
+@pytest.mark.parametrize(("platform", "target"), [("tpu", "tpu"), ("gpu", "cuda")])
+def test_the_table_lowers_for_accelerators_as_one_call_in_float32(platform, target):
+    (program,) = make_plan(jobs(64), hardware(platform))
+    function = sharded_training(program.shapes, jax.devices("cpu"))
+    text = jax.export.export(function, platforms=[target])(*arguments(program, 2, 0)).mlir_module()
+    assert program.calls == 1
+    assert "stablehlo.while" in text
+    # The block has no matrix product for an accelerator to round, and nothing in a lower precision.
+    assert not any(word in text for word in ("dot_general", "convolution", "bf16", "xf16", "xla_cpu"))

@@ -1,0 +1,41 @@
+import itertools
+import subprocess
+import sys
+
+import jax
+import numpy as np
+
+from xorjax.engine.devices import Hardware
+from xorjax.models import BlockConfig
+from xorjax.models.block_config import SWITCHES
+from xorjax.report.progress import Progress
+from xorjax.study.cell import BlockCell, BlockTrain, TableTask
+from xorjax.sweep.trainer import Trainer
+from xorjax.tasks.truth_table import named_table
+
+XOR_TOKENS = np.array([[-1, -1], [-1, 1], [1, -1], [1, 1]], np.float64)
+XOR_LABELS = np.array([0, 1, 1, 0])
+FIVE_PARAMETERS = {"d_k": 1, "weights": False, "positional_encoding": False, "softmax": False, "layer_norm": False}
+
+
+def all_configs():
+    return [
+        BlockConfig(scoring=scoring, d_k=d_k, **dict(zip(SWITCHES, switches, strict=True)))
+        for scoring in ("dot", "featurewise")
+        for d_k in (1, 2, 3, 4)
+        for switches in itertools.product((False, True), repeat=5)
+    ]
+
+
+def block_cell(model, task="xor", init=(), **train):
+    return BlockCell(TableTask(name=task), model, BlockTrain(**train), named_table(task), init)
+
+
+def cpu_trainer(devices=2, memory=2**32, every_step=False):
+    return Trainer(Hardware(tuple(jax.devices("cpu")[:devices]), memory), Progress(quiet=True), every_step=every_step)
+
+
+def python(*arguments, **options):
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, check=False, **options
+    )

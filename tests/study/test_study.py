@@ -1,0 +1,126 @@
+import pytest
+
+from tests.helpers import all_configs
+from xorjax import InputError
+from xorjax.study.document import bundled_studies, parse_assignment, read_document
+from xorjax.study.study import build_study
+
+
+def study_of(folder, text, overrides=None, encoding="utf-8"):
+    (folder / "study.toml").write_bytes(text.encode(encoding))
+    return build_study(read_document(folder / "study.toml"), overrides)
+
+
+def labels(study):
+    return [tuple(variant.labels.values()) for variant in study.variants]
+
+
+def test_xor_all_is_the_whole_table():
+    study = build_study(read_document("xor-all"))
+    assert {cell.model for cell in study.cells} == set(all_configs())
+    assert (len(study.variants), study.seeds) == (256, tuple(range(64)))
+
+
+@pytest.mark.parametrize("name", bundled_studies())
+def test_bundled_studies_are_valid_and_described(name):
+    document = read_document(name)
+    assert document.content["description"]
+    assert len(build_study(document).cells) > 1
+
+
+def test_each_cell_and_seed_appears_once(tmp_path):
+    study = study_of(tmp_path, "seeds = [3, 1, 3]\n[grid]\nlearning_rate = [0.001, 1e-3, 1, 1.0]\nmodel.d_k = [2, 2]")
+    assert (labels(study), study.seeds) == ([(0.001, 2), (1.0, 2)], (1, 3))
+    assert list(study.variants[0].labels) == ["learning_rate", "d_k"]
+
+
+def test_cases_are_crossed_with_the_grid_and_fill_in_defaults(tmp_path):
+    text = '[grid]\nd_k = [1, 2]\n[[case]]\nname = "whole"\n[[case]]\nname = "plain"\nsoftmax = false'
+    expected = [("whole", 1, True), ("plain", 1, False), ("whole", 2, True), ("plain", 2, False)]
+    assert labels(study_of(tmp_path, text)) == expected
+
+
+def test_an_override_wins_wherever_the_key_is_set(tmp_path):
+    text = '[grid]\nd_k = [1, 2]\n[[case]]\nname = "a"\nbias = false'
+    study = study_of(tmp_path, text, {"d_k": 3, "model.bias": True, "steps": [5, 6], "frozen": ["w_q"]})
+    found = [(c.model.d_k, c.model.bias, c.train.steps, c.model.frozen) for c in study.cells]
+    assert found == [(3, True, 5, ("w_q",)), (3, True, 6, ("w_q",))]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_study_saved_on_windows(tmp_path, encoding):
+    assert labels(study_of(tmp_path, "# é\r\n[grid]\r\nd_k = [1, 2]\r\n", encoding=encoding)) == [(1,), (2,)]
+
+
+def test_a_file_lies_beside_its_study_but_an_overriding_one_beside_the_user(tmp_path, monkeypatch):
+    (tmp_path / "here").mkdir()
+    (tmp_path / "t.csv").write_text("0,1\n1,0\n")
+    (tmp_path / "here" / "t.csv").write_text("0,0\n1,1\n")
+    monkeypatch.chdir(tmp_path / "here")
+    assert study_of(tmp_path, '[task]\nname = "t.csv"').cells[0].table.code == "10"
+    assert study_of(tmp_path, "", {"task": "t.csv"}).cells[0].table.code == "01"
+
+
+def test_an_id_follows_what_decides_the_result_and_nothing_else(tmp_path):
+    def cell_id(**overrides):
+        return study_of(tmp_path, "", overrides).cells[0].id
+
+    assert cell_id() == cell_id(task="table:0110") == cell_id(d_k=4, learning_rate=1e-2, seeds=3)
+    changes = [{}, {"task": "and"}, {"d_k": 3}, {"steps": 9}, {"confidence": 0.8}, {"weight_decay": 0.1}]
+    assert len({cell_id(**change) for change in changes}) == len(changes)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[model]\nd_k = 0", "model.d_k = 0: should be greater than or equal to 1"),
+        ("[model]\nd_k = true", "model.d_k = true: should be a valid integer"),
+        ("[model]\nsofmax = false", "Did you mean 'model.softmax'"),
+        ("[grid]\nsofmax = [false]", "Did you mean 'softmax'"),
+        ("[model]\nsteps = 5", "Did you mean 'train.steps'"),
+        ('[model]\nsoftmax = "false"', "should be a valid boolean"),
+        ('[model]\nscoring = "cosine"', "'dot' or 'featurewise'"),
+        ('[model]\nfrozen = ["wq"]', "Did you mean 'w_q'"),
+        ("[model]\nd_k = [1, 2]", r"belongs under \[grid\]"),
+        ("[train]\nlearning_rate = nan", "finite"),
+        ("[task]\nconfidence = 0.5", "greater than 0.5"),
+        ('[task]\nname = "absent.csv"', "cannot read .*absent.csv"),
+        ("[grid]\nd_k = []", "no value"),
+        ("[grid]\nd_k = 2", "should be a list"),
+        ("[grid]\nd_k = [1]\nmodel.d_k = [2]", "twice"),
+        ("[grid]\nd_k = [1]\n[[case]]\nd_k = 2", "both in"),
+        ('[[case]]\nname = "a"\n[[case]]\nname = "a"', "two cases"),
+        ('[[case]]\nname = "a"\nd_k = 0', "case 'a': model.d_k"),
+        ("[case]\nd_k = 1", r"\[\[case\]\]"),
+        ("seeds = 0", "seeds = 0"),
+        ("seeds = [-1]", "seeds = "),
+        ("seeds = 1000000000000", "limit"),
+        ("sedes = 1", "Did you mean 'seeds'"),
+        ("model = 1", "must be a table"),
+        ("seeds = 1\n[model", "not valid TOML"),
+        (f"[grid]\nsteps = {list(range(1, 300))}\nlearning_rate = {list(range(1, 300))}", "cells are past the limit"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_bad_studies_name_the_file_and_the_cause(tmp_path, text, message):
+    with pytest.raises(InputError, match=message) as error:
+        study_of(tmp_path, text)
+    assert "study.toml" in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("k=2", 2),
+        ("k = 1e-3", 0.001),
+        ("k=.5", 0.5),
+        ("k=False", False),
+        ("k=dot", "dot"),
+        ("k=table:0011", "table:0011"),
+        ("k=my.csv", "my.csv"),
+        ("k=1,2", [1, 2]),
+        ("k=[dot,featurewise]", ["dot", "featurewise"]),
+    ],
+)
+def test_set_values(text, value):
+    assert parse_assignment(text) == ("k", value)
