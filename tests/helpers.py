@@ -9,7 +9,8 @@ from xorjax.engine.devices import Hardware
 from xorjax.models import BlockConfig
 from xorjax.models.block_config import SWITCHES
 from xorjax.report.progress import Progress
-from xorjax.study.cell import BlockCell, BlockTrain, TableTask
+from xorjax.study.block_cell import BlockCell, BlockTrain, TableTask
+from xorjax.sweep.options import load_study
 from xorjax.sweep.trainer import Trainer
 from xorjax.tasks.truth_table import named_table
 
@@ -39,3 +40,14 @@ def python(*arguments, **options):
     return subprocess.run(
         [sys.executable, *map(str, arguments)], capture_output=True, text=True, check=False, **options
     )
+
+
+def transformer_cells(model=(), train=(), task=(), **grid):
+    """A tiny study's cells."""
+    study = {
+        "task": {"name": "reverse", "min_length": 2, "length": 4, "train_size": 200, "test_size": 20} | dict(task),
+        "model": {"kind": "encoder", "layers": 1, "d_model": 8, "heads": 2, "d_ff": 16} | dict(model),
+        "train": {"steps": 20, "batch_size": 8, "warmup": 2} | dict(train),
+        "grid": grid,
+    }
+    return load_study(study, None).cells

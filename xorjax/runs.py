@@ -10,7 +10,10 @@ Runs = NDArray[np.void]
 """One cell's runs as a structured array: `seed`, `diverged`, `solved`, `score` (higher is better),
 `metrics[name]`, `curves[name]` and the flat `params`."""
 
+MAX_STEPS = 10_000_000
 CURVE_INTERVALS = 20
+STEP_LOSS = "step_loss"
+"""The one curve with a point for every step, which only `fit` asks for."""
 
 
 def make_runs(fields: Mapping[str, Any]) -> Runs:
@@ -39,10 +42,6 @@ def best_run(runs: Runs) -> Runs:
     return runs[np.lexsort((-score, ~runs["solved"]))[:1]]
 
 
-def curve_stride(steps: int, every_step: bool = False) -> int:
-    return 1 if every_step else -(-steps // CURVE_INTERVALS)
-
-
-def curve_steps(steps: int, stride: int) -> NDArray[np.int64]:
+def curve_steps(steps: int) -> NDArray[np.int64]:
     """How many steps were done at each point of a curve. The last point is the trained model."""
-    return np.append(np.arange(0, steps, stride), steps)
+    return np.append(np.arange(0, steps, -(-steps // CURVE_INTERVALS)), steps)

@@ -51,7 +51,7 @@ def witnessed():
         config = whole.training_only(tuple(rng.choice(whole.tensors, rng.integers(0, 5), replace=False)))
         pairs += [(config, params, num_inputs) for params in random_witnesses(config, num_inputs, rng, 2)]
 
-    for task, num_inputs in (("xor", 2), ("parity:3", 3)):
+    for task, num_inputs in (("xor", 2), ("majority:3", 3)):
         cells = [block_cell(config, task, learning_rate=0.03, init_noise=0.5, steps=400) for config in configs]
         for trained in cpu_trainer().train(cells, range(8), "table").values():
             pairs.append((trained.cell.model, trained.cell.model.unflatten(trained.best["params"][0]), num_inputs))
@@ -66,7 +66,7 @@ def first_false_proof(witnessed):
 def test_the_prover_never_refutes_a_table_that_the_cell_computes(witnessed):
     codes = collections.Counter(table.code for _, table in witnessed)
     assert all(codes["".join(bits)] >= 20 for bits in itertools.product("01", repeat=4))
-    assert codes["01101001"] >= 5
+    assert sum(len(code) == 8 and "-" not in code for code in codes) >= 100
     assert first_false_proof(witnessed) is None
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from xorjax.analysis.prover import Proof
 from xorjax.analysis.verdicts import Finding
+from xorjax.models.block_config import BlockConfig
 
 
 @dataclass(frozen=True)
@@ -59,24 +60,27 @@ class Minimality:
 def by_task(findings: Iterable[Finding]) -> list[Minimality]:
     tasks: dict[Any, list[Finding]] = defaultdict(list)
     for finding in findings:
-        tasks[finding.cell.table, finding.cell.task.confidence].append(finding)
+        tasks[finding.cell.goal].append(finding)
     return [minimality(group) for group in tasks.values()]
 
 
 def minimality(findings: Sequence[Finding]) -> Minimality:
     solved = sorted((finding for finding in findings if finding.witness), key=_simplicity)
-    size = solved[0].cell.model.num_params if solved else float("inf")
-    smaller = RuledOut.of(finding.proof for finding in findings if finding.cell.model.num_params < size)
+    size = solved[0].cell.num_params if solved else float("inf")
+    smaller = RuledOut.of(finding.proof for finding in findings if finding.cell.num_params < size)
 
     front: list[Finding] = []
-    for finding in sorted(solved, key=lambda f: (f.cell.model.num_params, -f.table.success_rate)):
+    for finding in sorted(solved, key=lambda f: (f.cell.num_params, -f.table.success_rate)):
         if finding.table.success_rate > (front[-1].table.success_rate if front else 0):
             front.append(finding)
-    return Minimality(tuple(findings), next(iter(solved), None), smaller, _minimal_sets(findings, solved), tuple(front))
+    sets = _minimal_sets(findings, solved) if solved and isinstance(solved[0].cell.model, BlockConfig) else ()
+    return Minimality(tuple(findings), next(iter(solved), None), smaller, sets, tuple(front))
 
 
 def _simplicity(finding: Finding) -> tuple[Any, ...]:
     model = finding.cell.model
+    if not isinstance(model, BlockConfig):
+        return finding.cell.num_params, -finding.table.success_rate, -finding.table.best["score"][0], finding.cell.id
     extras = model.positional_encoding + model.softmax + model.layer_norm
     return model.num_params, extras, -finding.table.success_rate, model.scoring, model.d_k, finding.cell.id
 

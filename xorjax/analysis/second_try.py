@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 
-from xorjax.study.cell import BlockCell
+from xorjax.study.block_cell import BlockCell
 from xorjax.study.study import MAX_SEED
 
 _LEARNING_RATES = (0.01, 0.03, 0.1)

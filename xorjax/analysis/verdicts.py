@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 from scipy.special import betaincinv
 
 from xorjax.analysis.prover import Proof
 from xorjax.errors import SoundnessError
 from xorjax.runs import Runs
-from xorjax.study.cell import Cell
 
 Verdict = Literal["solved", "impossible", "not_found"]
 
@@ -25,7 +24,8 @@ def success_interval(successes: int, trials: int) -> tuple[float, float]:
 class Trained:
     """A cell's runs, in the order of their seeds. `best` keeps its curves even where `runs` does not."""
 
-    cell: Cell
+    cell: Any
+    """A `BlockCell` or a `TransformerCell`."""
     runs: Runs
     best: Runs
 
@@ -62,7 +62,7 @@ class Finding:
             )
 
     @property
-    def cell(self) -> Cell:
+    def cell(self) -> Any:
         return self.table.cell
 
     @cached_property

@@ -19,7 +19,7 @@ class Granularity(StrEnum):
 
 
 def minimal(
-    name: Annotated[str | None, Argument(metavar="[TASK]", help=f"{TASK_HELP} Default: xor.")] = None,
+    name: Annotated[str | None, Argument(metavar="[TASK]", help=f"{TASK_HELP} Or a study. Default: xor.")] = None,
     task: Annotated[str | None, Option(metavar="T", help="The same as TASK.")] = None,
     granularity: Annotated[
         Granularity, Option(help="Turn off whole components, or freeze single tensors too.")

@@ -10,4 +10,7 @@ Label = Annotated[str | None, Option(metavar="COLUMN", help="The CSV column that
 Device = Annotated[str | None, Option(metavar="cpu|gpu|tpu", help="Default: the best that is present.")]
 Quiet = Annotated[bool, Option("--quiet", help="Show no progress.")]
 
-TASK_HELP = "A truth table: xor, xnor, and, or, parity:3, majority:3, table:0110, or a CSV file."
+TASK_HELP = (
+    "A truth table: xor, xnor, and, or, parity:3, majority:3, table:0110, or a CSV file. "
+    "For Transformers, also a generated task or file.py:function."
+)

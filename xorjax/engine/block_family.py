@@ -12,11 +12,11 @@ import optax
 from jax import Array
 from numpy.typing import NDArray
 
-from xorjax.engine.family import Cost, Metrics, Outputs, Tree, for_each_seed
+from xorjax.engine.family import Cost, Metrics, Outputs, Tree, for_each_seed, unit_draws
 from xorjax.models import block, block_float64
 from xorjax.models.block_config import NEUTRAL, TENSORS, Scoring
 from xorjax.runs import Runs, make_runs
-from xorjax.study.cell import BlockCell
+from xorjax.study.block_cell import BlockCell
 from xorjax.tasks.truth_table import Row
 
 _FORWARD_FLAGS = ("d_k", "positional_encoding", "softmax", "layer_norm")
@@ -39,6 +39,7 @@ class BlockFamily:
     """The flags on which all the cells agree, which therefore need no mask."""
     decays: bool
 
+    average_last: ClassVar[int] = 1
     broadcasts: ClassVar[bool] = True
     specialisable: ClassVar[tuple[str, ...]] = ("d_k", "softmax", "layer_norm")
 
@@ -89,7 +90,7 @@ class BlockFamily:
                 if name not in given:
                     spread[real] = half_width * train.init_scale if half_width else train.init_noise
                 trains[real] = 1
-        draws = _unit_draws(seeds.tobytes(), self.width)[:, [TENSORS.index(name) for name in self.tensors]]
+        draws = _feature_draws(seeds.tobytes(), self.width)[:, [TENSORS.index(name) for name in self.tensors]]
         # `head_b` is the last tensor and a scalar, so cutting the tail drops its padding.
         initial = (centre + spread * draws).reshape(len(seeds), -1)[:, : self._size]
         settings = {
@@ -101,12 +102,6 @@ class BlockFamily:
         }
         return {"initial": initial.astype(np.float32), **for_each_seed(settings, seeds)}
 
-    def init(self, key: Array, traced: Tree) -> Array:
-        return traced["initial"]
-
-    def trainable(self, traced: Tree) -> Array:
-        return traced["trains"]
-
     def optimiser(self, traced: Tree) -> optax.GradientTransformation:
         return optax.chain(
             optax.scale_by_adam(),
@@ -116,7 +111,7 @@ class BlockFamily:
             optax.scale(-traced["learning_rate"]),
         )
 
-    def batch(self, key: Array, step: Array, traced: Tree, data: Tree) -> Tree:
+    def batch(self, step: Array, traced: Tree, data: Tree) -> Tree:
         return ()
 
     def loss(self, params: Array, batch: Tree, traced: Tree) -> Array:
@@ -166,14 +161,10 @@ class BlockFamily:
 
 
 @functools.lru_cache(maxsize=4)
-def _unit_draws(seeds: bytes, width: int) -> NDArray[np.float64]:
-    """Uniform in [-1, 1), of shape (seeds, tensors, width). A feature's draws do not depend on the width.
-
-    Drawn on the host: JAX's generator takes longer to compile than the whole table takes to train, and
-    PCG64's raw stream is the same in every release and on every device.
-    """
-    bits = [np.random.PCG64(seed).random_raw((width, len(TENSORS))) for seed in np.frombuffer(seeds, np.uint32)]
-    return np.swapaxes(np.array(bits), 1, 2) / 2.0**63 - 1
+def _feature_draws(seeds: bytes, width: int) -> NDArray[np.float64]:
+    """Of shape (seeds, tensors, width). A feature's draws do not depend on the width, so nor on padding."""
+    draws = [unit_draws(seed, (width, len(TENSORS))) for seed in np.frombuffer(seeds, np.uint32).tolist()]
+    return np.swapaxes(np.array(draws), 1, 2)
 
 
 @jax.custom_jvp

@@ -15,11 +15,13 @@ PRECISION = "highest"
 
 _CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
 # YNNPACK's reductions are several times slower on the block's tiny axes, and cannot go inside one kernel.
-_NO_LIBRARY_KERNELS: dict[str, Any] = {"xla_cpu_experimental_ynn_fusion_type": ""}
+_BROADCAST_OPTIONS: dict[str, Any] = {"xla_cpu_experimental_ynn_fusion_type": ""}
+# A product with a transpose folded into it misses YNNPACK, and attention's gradients then loop over tiny matrices.
+_MATRIX_OPTIONS: dict[str, Any] = {"xla_disable_hlo_passes": "transpose-folding"}
 
 
 def sharded_training(shapes: Sequence[Shape], devices: Sequence[Any], tuned: bool = False) -> Any:
-    """A jitted function of `(data, runs)`, a tuple entry for each group. `runs` is (seeds, traced), with
+    """A jitted function of `(data, runs)`, a tuple entry for each group. `runs` holds the traced settings, with
     leading axes (chunks over all devices, lanes). Each device trains its share of every group's chunks."""
 
     def train_all(data: Tree, runs: Tree) -> tuple[Outputs, ...]:
@@ -27,7 +29,7 @@ def sharded_training(shapes: Sequence[Shape], devices: Sequence[Any], tuned: boo
             return tuple(map(train_group, shapes, data, runs))
 
     def train_group(shape: Shape, data: Tree, runs: Tree) -> Outputs:
-        return jax.lax.map(lambda chunk: train_chunk(shape.family, shape.stride, tuned, data, *chunk), runs)
+        return jax.lax.map(lambda chunk: train_chunk(shape.family, shape.every_step, tuned, data, chunk), runs)
 
     mesh = Mesh(devices, ("runs",), axis_types=(AxisType.Auto,))
     whole, split = PartitionSpec(), PartitionSpec("runs")
@@ -45,7 +47,7 @@ def compile_training(shapes: tuple[Shape, ...], devices: tuple[Any, ...], exampl
 def _compile(shapes: tuple[Shape, ...], devices: tuple[Any, ...], structure: Any, types: tuple[Any, ...]) -> Any:
     arguments = jax.tree.unflatten(structure, types)
     if devices[0].platform == "cpu":
-        wanted = _CPU_OPTIONS | (_NO_LIBRARY_KERNELS if any(s.family.broadcasts for s in shapes) else {})
+        wanted = _CPU_OPTIONS | (_BROADCAST_OPTIONS if shapes[0].family.broadcasts else _MATRIX_OPTIONS)
         options = {name: value for name, value in wanted.items() if _is_accepted(name, value, devices[0])}
         try:
             return sharded_training(shapes, devices, tuned=True).lower(*arguments).compile(options)

@@ -33,7 +33,7 @@ class Cost:
 class Outputs(NamedTuple):
     """What training gives back for each run."""
 
-    params: Tree
+    params: Any
     curves: Metrics
     metrics: Metrics
 
@@ -42,7 +42,7 @@ class Family(Hashable, Protocol):
     """The static side of a group of cells: it selects compiled code. What varies by run is in `traced`.
 
     The methods that are traced are written for one run, and the engine vmaps them. If `broadcasts` is set,
-    all but `init` and `trainable` instead take arrays with a trailing run axis.
+    they instead take arrays with a trailing run axis.
     """
 
     broadcasts: ClassVar[bool]
@@ -57,29 +57,31 @@ class Family(Hashable, Protocol):
     def steps(self) -> int: ...
 
     @property
+    def average_last(self) -> int:
+        """The trained model is the mean of the parameters at this many last points of the curves."""
+
+    @property
     def cost(self) -> Cost: ...
 
     def data(self) -> Tree:
         """NumPy arrays that every run of the group reads."""
 
     def traced(self, cell: Any, seeds: NDArray[np.uint32]) -> Tree:
-        """NumPy arrays that describe these runs of one cell, with the runs on their first axis."""
+        """NumPy arrays that describe these runs of one cell, with the runs on their first axis.
 
-    def init(self, key: Array, traced: Tree) -> Tree: ...
-
-    def trainable(self, traced: Tree) -> Tree:
-        """Booleans that broadcast against the parameters."""
+        Among them are `initial`, each run's parameters as one vector, and `trains`, which marks those that train.
+        """
 
     def optimiser(self, traced: Tree) -> optax.GradientTransformation: ...
 
-    def batch(self, key: Array, step: Array, traced: Tree, data: Tree) -> Tree: ...
+    def batch(self, step: Array, traced: Tree, data: Tree) -> Tree: ...
 
-    def loss(self, params: Tree, batch: Tree, traced: Tree) -> Array: ...
+    def loss(self, params: Array, batch: Tree, traced: Tree) -> Array: ...
 
-    def monitor(self, params: Tree, traced: Tree, data: Tree) -> Metrics:
+    def monitor(self, params: Array, traced: Tree, data: Tree) -> Metrics:
         """One point of the learning curves."""
 
-    def evaluate(self, params: Tree, traced: Tree, data: Tree) -> Metrics:
+    def evaluate(self, params: Array, traced: Tree, data: Tree) -> Metrics:
         """The final figures that are computed on the device."""
 
     def records(self, cell: Any, seeds: NDArray[Any], outputs: Outputs) -> Runs:
@@ -88,3 +90,12 @@ class Family(Hashable, Protocol):
 
 def for_each_seed(settings: Tree, seeds: NDArray[np.uint32]) -> Tree:
     return jax.tree.map(lambda value: np.broadcast_to(value, (len(seeds), *value.shape)), settings)
+
+
+def unit_draws(seed: int | tuple[int, ...], shape: int | tuple[int, ...]) -> NDArray[np.float64]:
+    """Uniform in [-1, 1), for initial weights. A longer draw starts with the shorter one.
+
+    Drawn on the host: JAX's generator takes longer to compile than the XOR table takes to train, and
+    PCG64's raw stream is the same in every release and for every device.
+    """
+    return np.random.PCG64(seed).random_raw(shape) / 2.0**63 - 1

@@ -12,11 +12,14 @@ from numpy.typing import NDArray
 from xorjax.engine.block_family import BlockFamily
 from xorjax.engine.devices import Hardware
 from xorjax.engine.family import Family
+from xorjax.engine.transformer_family import TransformerFamily
 from xorjax.errors import InputError
-from xorjax.runs import curve_stride
-from xorjax.study.cell import BlockCell, Cell
+from xorjax.runs import CURVE_INTERVALS
+from xorjax.study.block_cell import BlockCell
+from xorjax.study.kinds import Cell
+from xorjax.study.transformer_cell import TransformerCell
 
-FAMILIES: dict[type, type[Family]] = {BlockCell: BlockFamily}
+FAMILIES: dict[type, type[Family]] = {BlockCell: BlockFamily, TransformerCell: TransformerFamily}
 
 # By the families' estimates. A call cannot be interrupted and shows no progress, so none should be longer.
 _CALL_SECONDS = 30
@@ -37,7 +40,7 @@ class Shape:
     """All that a group contributes to compiled code. In each call a device trains `chunks` of `lanes` runs."""
 
     family: Family
-    stride: int
+    every_step: bool
     lanes: int
     chunks: int
 
@@ -60,12 +63,12 @@ class Program:
 class _Group:
     family: Family
     jobs: tuple[Job, ...]
-    stride: int
+    every_step: bool
 
     @property
     def kept_bytes(self) -> int:
         """A run's inputs and outputs, which stay for the whole call, on the device and on the host."""
-        return 2 * (4 * self.family.cost.param_bytes + 8 * (self.family.steps // self.stride + 2))
+        return 2 * (4 * self.family.cost.param_bytes + 8 * (CURVE_INTERVALS + self.every_step * self.family.steps))
 
     @property
     def seconds(self) -> float:
@@ -80,7 +83,7 @@ def make_plan(jobs: Sequence[Job], hardware: Hardware, every_step: bool = False)
         fields = family_type.specialisable if hardware.platform == "cpu" else ()
         for part in _specialised(family_type, static, fields):
             family = family_type.covering([job.cell for job in part])
-            groups.append(_Group(family, part, curve_stride(family.steps, every_step)))
+            groups.append(_Group(family, part, every_step))
 
     programs = [_program(group, hardware) for group in groups]
     total_bytes = sum(program.bytes_per_call for program in programs)
@@ -142,4 +145,4 @@ def _program(group: _Group, hardware: Hardware) -> Program:
     chunks = math.ceil(needed / calls)
     bytes_per_call = devices * lanes * (cost.working_bytes + chunks * group.kept_bytes)
     calls = math.ceil(_count(group.jobs) / (devices * lanes * chunks))
-    return Program((Shape(group.family, group.stride, lanes, chunks),), (group.jobs,), calls, bytes_per_call)
+    return Program((Shape(group.family, group.every_step, lanes, chunks),), (group.jobs,), calls, bytes_per_call)

@@ -12,7 +12,7 @@ from xorjax.engine.devices import Hardware
 from xorjax.engine.family import Outputs, Tree
 from xorjax.engine.plan import Job, Program, Shape
 from xorjax.runs import Runs
-from xorjax.study.cell import Cell
+from xorjax.study.kinds import Cell
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,8 @@ def _jobs_of_call(program: Program, devices: int, index: int) -> Iterator[list[J
 
 
 def _packed(shape: Shape, jobs: Sequence[Job], devices: int) -> Tree:
-    """Seeds and settings for whole chunks. The spare lanes repeat earlier runs, whose copies are dropped."""
-    runs = [(job.seeds, shape.family.traced(job.cell, job.seeds)) for job in jobs]
+    """Traced settings for whole chunks. The spare lanes repeat earlier runs, whose copies are dropped."""
+    runs = [shape.family.traced(job.cell, job.seeds) for job in jobs]
     grid = (devices * shape.chunks, shape.lanes)
     return jax.tree.map(lambda *parts: np.resize(np.concatenate(parts), grid + parts[0].shape[1:]), *runs)
 

@@ -1,12 +1,14 @@
 """Finds, saves and loads the smallest model that solves a task."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 from xorjax.errors import InputError
-from xorjax.minimal.model import Model
-from xorjax.minimal.request import block_study, config_settings, task_name, with_initial_weights
+from xorjax.minimal.block_model import BlockModel
+from xorjax.minimal.model import DESCRIBED, Model
+from xorjax.minimal.request import config_settings, given_study, is_study, task_study, with_initial_weights
+from xorjax.minimal.transformer_model import TransformerModel
 from xorjax.report.progress import Progress
 from xorjax.store.checkpoint import load_checkpoint
 from xorjax.sweep.options import PathLike, as_folder
@@ -15,7 +17,7 @@ __all__ = ["Model", "fit", "load", "save"]
 
 
 def fit(
-    task: PathLike | tuple[Any, Any] = "xor",
+    task: PathLike | tuple[Any, Any] | Mapping[str, Any] | Callable[..., Any] = "xor",
     *,
     config: Mapping[str, Any] | PathLike | None = None,
     init: Mapping[str, Any] | None = None,
@@ -28,15 +30,18 @@ def fit(
     device: str | None = None,
     quiet: bool = True,
 ) -> Model:
-    """Searches for the smallest block that solves a truth table, or trains the one that `config` describes.
+    """Searches for the smallest model that solves a task, or trains the one that `config` describes.
 
     Args:
         task: A name such as "xor", "parity:3" or "table:0110", the path of a CSV file, or arrays `(X, y)`.
+            Or a study (a bundled name, a TOML file or a dict), whose smallest successful model is returned.
+            With a Transformer's `config`, also a generated task's name or a task function.
         config: One model's settings, as a dict, JSON text or a JSON file. Switches left out are on.
             The best seed is returned even if none solved, and `model.solved` is then false.
+            With a study, these settings override the study's.
         init: Initial values by tensor name, for a single run of `config`. Other tensors start as usual.
         granularity: Whether the search turns off whole components, or freezes single tensors too.
-        seeds: A count, or the seeds themselves. By default 64, and with `init` seed 0 alone.
+        seeds: A count, or the seeds themselves. By default 64 for the block, 4 for a Transformer, and 1 with `init`.
         confidence: The probability that every row must give its true label. By default 0.9.
         label: The CSV column that holds the label. By default the last.
         device: "cpu", "gpu" or "tpu". By default, the best that is present.
@@ -50,12 +55,15 @@ def fit(
         raise InputError(f"granularity {granularity!r}: choose 'component' or 'tensor'")
     if config is not None and granularity == "tensor":
         raise InputError("granularity='tensor' is a search, so it takes no config; to freeze tensors, set 'frozen'")
+    if is_study(task) and (init is not None or granularity == "tensor"):
+        raise InputError("a study says itself which cells to search, so it takes neither init nor granularity")
     if init is not None and config is None:
         raise InputError("init needs a config, which says what model the weights belong to")
     settings = None if config is None else config_settings(config)
     seeds = 1 if seeds is None and init is not None else seeds
     options = {"seeds": seeds, "steps": steps, "learning_rate": learning_rate, "confidence": confidence, "label": label}
-    study = block_study(task_name(task), settings, {key: value for key, value in options.items() if value is not None})
+    options = {key: value for key, value in options.items() if value is not None}
+    study = (given_study if is_study(task) else task_study)(task, settings, options)
     cell = study.cells[0] if init is None else with_initial_weights(study.cells[0], init)
 
     from xorjax.engine.devices import find_hardware
@@ -63,8 +71,10 @@ def fit(
     from xorjax.sweep.trainer import Trainer
 
     trainer = Trainer(find_hardware(device), Progress(quiet), every_step=True)
+    if is_study(task):
+        return search.search_study(study, trainer)
     if settings is not None:
-        return search.fit_cell(cell, study.seeds, trainer, "scoring" in cell.model.model_fields_set)
+        return search.fit_cell(cell, study.seeds, trainer)
     return (search.search_tensors if granularity == "tensor" else search.search_components)(study, trainer)
 
 
@@ -81,4 +91,6 @@ def load(path: PathLike) -> Model:
     Raises:
         CheckpointError: If it is missing, damaged, or from a newer release.
     """
-    return Model._restored(*load_checkpoint(as_folder(path)))
+    description, arrays = load_checkpoint(as_folder(path))
+    family = BlockModel if description["config"]["kind"] == "block" else TransformerModel
+    return family._restored(description, **{name: description[name] for name in DESCRIBED}, **arrays)

@@ -10,19 +10,20 @@ from typing import Any
 import numpy as np
 
 from xorjax.errors import InputError, suggestion
-from xorjax.models.block_config import NEUTRAL, TENSORS, BlockConfig
-from xorjax.study.cell import BlockCell
-from xorjax.study.document import Document, read_document
+from xorjax.fields import Config
+from xorjax.models.block_config import NEUTRAL, TENSORS
+from xorjax.study.block_cell import BlockCell
+from xorjax.study.document import Document, bundled_studies, read_document
+from xorjax.study.kinds import Cell
 from xorjax.study.study import Study, build_study, plain
 from xorjax.study.text import read_text
+from xorjax.sweep.options import load_study
 from xorjax.tasks.truth_table import table_from_arrays
-
-_DEFAULT_SEEDS = 64
 
 
 def config_settings(config: Any) -> dict[str, Any]:
-    """From a dict, a `BlockConfig`, JSON text, or the path of a JSON file."""
-    if isinstance(config, BlockConfig):
+    """From a dict, a model's config, JSON text, or the path of a JSON file."""
+    if isinstance(config, Config):
         return config.model_dump(mode="json")
     if isinstance(config, str | os.PathLike):
         is_text = isinstance(config, str) and config.lstrip().startswith("{")
@@ -35,24 +36,45 @@ def config_settings(config: Any) -> dict[str, Any]:
     return dict(plain(config))
 
 
-def task_name(task: Any) -> str:
+def is_study(task: Any) -> bool:
+    if isinstance(task, str | os.PathLike):
+        return task in bundled_studies() or os.fspath(task).lower().endswith(".toml")
+    return isinstance(task, Mapping)
+
+
+def given_study(study: Any, config: Mapping[str, Any] | None, options: Mapping[str, Any]) -> Study:
+    checked = load_study(study, config, **options)
+    if len({cell.goal for cell in checked.cells}) > 1:
+        raise InputError(
+            "fit returns one model, but this study has several tasks; choose one with config={'task': ...}"
+        )
+    return checked
+
+
+def _task_setting(task: Any) -> Any:
     if isinstance(task, str | os.PathLike):
         return os.fspath(task)
     if isinstance(task, tuple | list) and len(task) == 2:
         return f"table:{table_from_arrays(*task).code}"
-    raise InputError(f"a task is a name, the path of a file, or a pair (X, y), not {type(task).__name__}")
+    if callable(task):
+        return task
+    raise InputError(f"a task is a name, a path, a pair (X, y) or a function, not {type(task).__name__}")
 
 
-def block_study(task: str, config: Mapping[str, Any] | None, options: Mapping[str, Any]) -> Study:
-    """The one cell of `config`, or with no config the whole table."""
-    content = read_document("xor-all").content if config is None else {"seeds": _DEFAULT_SEEDS}
-    study = build_study(Document("fit", "fit", content), {"task": task, **(config or {}), **options})
+def task_study(task: Any, config: Mapping[str, Any] | None, options: Mapping[str, Any]) -> Study:
+    """The one cell of `config`, or with no config the block's whole table."""
+    document = Document("fit", "fit", read_document("xor-all").content if config is None else {})
+    study = build_study(document, {"task": _task_setting(task), **(config or {}), **options})
     if config is not None and len(study.variants) > 1:
         raise InputError("config describes one model, so it takes no lists; use xorjax.sweep.run for a grid")
-    return study
+    if "seeds" in options or "seeds" in (config or {}):
+        return study
+    return dataclasses.replace(study, seeds=tuple(range(64 if isinstance(study.cells[0], BlockCell) else 4)))
 
 
-def with_initial_weights(cell: BlockCell, init: Any) -> BlockCell:
+def with_initial_weights(cell: Cell, init: Any) -> BlockCell:
+    if not isinstance(cell, BlockCell):
+        raise InputError("init is for the block only")
     if not isinstance(init, Mapping):
         raise InputError(f"init must be a dict from tensor names to values, not {type(init).__name__}")
     model, given = cell.model, {}

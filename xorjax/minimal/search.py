@@ -1,20 +1,24 @@
-"""The ways in which `fit` trains: one given cell, the whole table, or tensor by tensor."""
+"""The ways in which `fit` trains: one given cell, a study, the whole table, or tensor by tensor."""
 
 import dataclasses
 import itertools
+import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from xorjax.analysis.minimality import RuledOut, minimality
 from xorjax.analysis.prover import Proof, prove_by_structure
 from xorjax.analysis.verdicts import Finding
 from xorjax.errors import NoModelFound
 from xorjax.minimal.model import Model
-from xorjax.minimal.selection import model_of, smallest_model
+from xorjax.minimal.selection import chosen_model, model_of, smallest_model
 from xorjax.models.block_config import BlockConfig
 from xorjax.report.block_screen import set_lines
 from xorjax.report.explain import claim_lines, smaller_sentence
 from xorjax.report.words import wrapped
-from xorjax.study.cell import BlockCell
+from xorjax.study.block_cell import BlockCell
+from xorjax.study.kinds import Cell
 from xorjax.study.study import Study
 from xorjax.sweep.examine import examine
 from xorjax.sweep.trainer import Trainer
@@ -29,9 +33,26 @@ _SCORING_NOTE = (
 )
 
 
-def fit_cell(cell: BlockCell, seeds: Sequence[int], trainer: Trainer, names_scoring: bool) -> Model:
+def fit_cell(cell: Cell, seeds: Sequence[int], trainer: Trainer) -> Model:
     (finding,) = examine([cell], seeds, trainer, second_try=False).values()
-    return model_of(finding, [] if finding.witness or names_scoring else wrapped(_SCORING_NOTE))
+    lacks_scoring = isinstance(cell, BlockCell) and "scoring" not in cell.model.model_fields_set
+    return model_of(finding, wrapped(_SCORING_NOTE) if lacks_scoring and not finding.witness else [])
+
+
+def search_study(study: Study, trainer: Trainer) -> Model:
+    """Trains one compiled group after another, smallest first, and skips what is larger than a success."""
+    groups: dict[Any, list[Cell]] = defaultdict(list)
+    for cell in sorted(study.cells, key=lambda cell: cell.num_params):
+        groups[cell.static_key].append(cell)
+    findings: list[Finding] = []
+    for group in groups.values():
+        size = min((finding.cell.num_params for finding in findings if finding.witness), default=math.inf)
+        cells = [cell for cell in group if cell.num_params <= size]
+        findings += examine(cells, study.seeds, trainer, study.second_try).values()
+    task = minimality(findings)
+    if task.smallest is None:
+        raise _nothing_found(study, task.smaller, "of the study")
+    return chosen_model(task.smallest, task)
 
 
 def search_components(study: Study, trainer: Trainer) -> Model:
@@ -46,7 +67,7 @@ def search_tensors(study: Study, trainer: Trainer) -> Model:
     refuted: list[tuple[int, Proof]] = []
     findings: list[Finding] = []
     scope = _scope(study)
-    for proofs, wave in _waves(study.cells):
+    for proofs, wave in _waves([cell for cell in study.cells if isinstance(cell, BlockCell)]):
         refuted += proofs
         findings += examine(wave, study.seeds, trainer, study.second_try, only_smaller=True).values()
         smallest = minimality(findings).smallest
@@ -88,10 +109,10 @@ def _choices(model: BlockConfig, size: int) -> Iterator[BlockConfig]:
 
 
 def _scope(study: Study) -> str:
-    return f"of width up to {max(cell.model.d_k for cell in study.cells)}"
+    return f"of width up to {max(cell.model.d_k or 0 for cell in study.cells)}"
 
 
 def _nothing_found(study: Study, ruled_out: RuledOut, scope: str) -> NoModelFound:
     advice = ["More seeds or steps may find one."] if ruled_out.not_found else []
-    lines = [f"no block solved {study.cells[0].task_name}.", smaller_sentence(ruled_out, scope), *advice]
+    lines = [f"no model solved {study.cells[0].task_name}.", smaller_sentence(ruled_out, scope), *advice]
     return NoModelFound("\n".join([*wrapped(" ".join(lines)), *claim_lines(ruled_out)]))

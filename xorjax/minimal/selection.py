@@ -1,31 +1,39 @@
 """Turns a finding into a model, with the note that says how it was chosen."""
 
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 
 from xorjax.analysis.minimality import Minimality, RuledOut
 from xorjax.analysis.verdicts import Finding
+from xorjax.minimal.block_model import BlockModel
 from xorjax.minimal.model import Model
+from xorjax.minimal.transformer_model import TransformerModel, task_description
 from xorjax.report.explain import claim_lines, smaller_sentence
 from xorjax.report.words import counted, wrapped
-from xorjax.runs import curve_steps, curve_stride
+from xorjax.runs import STEP_LOSS, curve_steps
+from xorjax.study.block_cell import BlockCell
 
 
 def model_of(finding: Finding, note: Sequence[str] = (), proved_minimal: bool = False) -> Model:
     """The witness, or the best seed of a cell that has none."""
     trained = finding.witness or finding.table
     cell, run = trained.cell, trained.best[0]
-    steps, losses = cell.train.steps, run["curves"]["loss"]
-    stride = curve_stride(steps, every_step=len(losses) == steps + 1)
-    return Model(
-        cell,
-        params={name: tensor.copy() for name, tensor in cell.model.unflatten(run["params"]).items()},
-        seed=int(run["seed"]),
-        solved=bool(run["solved"]),
-        losses=losses[:-1].copy(),
-        loss_steps=curve_steps(steps, stride)[:-1],
-        proved_minimal=proved_minimal,
-        note="\n".join([*wrapped(_outcome(finding)), *note]),
-    )
+    steps, is_dense = cell.train.steps, STEP_LOSS in run["curves"].dtype.names
+    shared: dict[str, Any] = {
+        "params": {name: tensor.copy() for name, tensor in cell.unflatten(run["params"]).items()},
+        "seed": int(run["seed"]),
+        "solved": bool(run["solved"]),
+        "metrics": {name: float(run["metrics"][name]) for name in run["metrics"].dtype.names},
+        "losses": run["curves"][STEP_LOSS].copy() if is_dense else run["curves"]["loss"][:-1].copy(),
+        "loss_steps": np.arange(steps) if is_dense else curve_steps(steps)[:-1],
+        "proved_minimal": proved_minimal,
+        "note": "\n".join([*wrapped(_outcome(finding)), *note]),
+    }
+    if isinstance(cell, BlockCell):
+        return BlockModel(_cell=cell, **shared)
+    return TransformerModel(_config=cell.model, _train=cell.train, _task=task_description(cell), **shared)
 
 
 def smallest_model(finding: Finding, smaller: RuledOut, scope: str, more: Sequence[str] = ()) -> Model:

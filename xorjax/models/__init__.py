@@ -6,9 +6,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from xorjax.models.block import AttentionBlock, ComponentMasks
     from xorjax.models.block_config import BlockConfig
+    from xorjax.models.transformer_config import TransformerConfig
+    from xorjax.models.transformer_module import Transformer
 
-__all__ = ["AttentionBlock", "BlockConfig", "ComponentMasks"]
-_HOMES = {"AttentionBlock": "block", "ComponentMasks": "block", "BlockConfig": "block_config"}
+__all__ = ["AttentionBlock", "BlockConfig", "ComponentMasks", "Transformer", "TransformerConfig"]
+_HOMES = {
+    "AttentionBlock": "block",
+    "ComponentMasks": "block",
+    "BlockConfig": "block_config",
+    "Transformer": "transformer_module",
+    "TransformerConfig": "transformer_config",
+}
 
 
 def __getattr__(name: str) -> Any:

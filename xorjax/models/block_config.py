@@ -6,8 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, field_validator
 
-from xorjax.errors import suggestion
-from xorjax.fields import TRACED, Config
+from xorjax.fields import TRACED, Config, known_names
 
 MAX_WIDTH = 64
 NORM_EPSILON = 1e-5
@@ -42,13 +41,7 @@ class BlockConfig(Config):
     @field_validator("frozen", mode="before")
     @classmethod
     def _known_tensors_in_order(cls, names: Any) -> tuple[str, ...]:
-        names = names.split() if isinstance(names, str) else names
-        if not isinstance(names, list | tuple):
-            raise ValueError("should be a list of tensor names")
-        for name in names:
-            if name not in TENSORS:
-                raise ValueError(f"unknown tensor {name!r}. {suggestion(str(name), TENSORS)}")
-        return tuple(name for name in TENSORS if name in names)
+        return known_names(names, TENSORS, "tensor")
 
     @property
     def tensors(self) -> tuple[str, ...]:

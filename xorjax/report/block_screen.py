@@ -7,12 +7,11 @@ from xorjax.analysis.verdicts import Finding
 from xorjax.models import block_float64
 from xorjax.models.block_config import SWITCHES, BlockConfig
 from xorjax.report.explain import describe, smaller_sentence
-from xorjax.report.words import aligned, counted, label_text, rate_cells, wrapped
+from xorjax.report.words import MAX_ROWS, aligned, counted, label_text, rate_cells, wrapped
 from xorjax.study.document import read_document
 from xorjax.study.study import Study, Variant, build_study
 from xorjax.tasks.truth_table import row_text
 
-_MAX_ROWS = 40
 _LETTERS = dict(zip(SWITCHES, "WBPSN", strict=True))
 _LEGEND = "parts: " + ", ".join(f"{letter} {name}" for name, letter in _LETTERS.items())
 _BUILT_IN_COLUMNS = ("case", "scoring", "d_k", *SWITCHES)
@@ -28,7 +27,7 @@ def block_lines(study: Study, findings: Mapping[str, Finding], tasks: Sequence[M
 
 def _variants_to_show(study: Study) -> tuple[str, Sequence[Variant]]:
     """All of a small study. Of a large one, the reference cases, if it holds each exactly once."""
-    if len(study.variants) <= _MAX_ROWS:
+    if len(study.variants) <= MAX_ROWS:
         return "Cells", study.variants
     reference = build_study(read_document("xor-reference")).variants
     matches = [[own for own in study.variants if own.cell.model == case.cell.model] for case in reference]
@@ -40,26 +39,26 @@ def _variants_to_show(study: Study) -> tuple[str, Sequence[Variant]]:
 
 def _cell_lines(variants: Sequence[Variant], findings: Mapping[str, Finding]) -> list[str]:
     own = [column for column in variants[0].labels if column == "case" or column not in _BUILT_IN_COLUMNS]
-    rows = variants[0].cell.table.rows
-    is_small = len(rows) <= 4 and all(variant.cell.table.rows == rows for variant in variants)
+    shown_findings = [findings[variant.cell.id] for variant in variants]
+    rows = shown_findings[0].cell.table.rows
+    is_small = len(rows) <= 4 and all(finding.cell.table.rows == rows for finding in shown_findings)
     outputs = " ".join(f"P({row_text(row)})".ljust(6) for row in rows) if is_small else "worst P(label)"
-    table = [[*own, "scoring", "d_k", "parts", "params", "solved", "95%", "first", outputs, "verdict"]]
-    for variant in variants:
-        finding = findings[variant.cell.id]
-        trained, model = finding.table, variant.cell.model
+    table = [[*own, "scoring", "d_k", "parts", "params", "solved", "95%", "seed", outputs, "verdict"]]
+    for variant, finding in zip(variants, shown_findings, strict=True):
+        trained, model = finding.table, finding.cell.model
         run = trained.runs[trained.runs["solved"]][0] if trained.solved_seeds else trained.best[0]
         if run["diverged"]:
             shown = "diverged"
         elif is_small:
-            ones = block_float64.probabilities(model, model.unflatten(run["params"]), variant.cell.table.tokens)
+            ones = block_float64.probabilities(model, model.unflatten(run["params"]), finding.cell.table.tokens)
             shown = " ".join(f"{p:.4f}" for p in ones)
         else:
             shown = f"{run['metrics']['min_probability']:.4f}"
         first = "-" if trained.first_seed is None else str(trained.first_seed)
-        verdict = finding.verdict + (" (2nd try)" if finding.witness_source == "search" else "")
+        verdict = "2nd try" if finding.witness_source == "search" else finding.verdict
         labels = [label_text(variant.labels[column]) for column in own]
         table.append([*labels, *_model_cells(model), *rate_cells(trained), first, shown, verdict])
-    note = "first: the first seed that solved. The probabilities are that seed's, or else the best seed's."
+    note = "seed: the first seed that solved. The probabilities are that seed's, or else the best seed's."
     return [*aligned(table, "<" * len(own) + "<><>>>><<"), note]
 
 
@@ -99,12 +98,12 @@ def set_lines(task: Minimality) -> list[str]:
 
 def _task_lines(tasks: Sequence[Minimality]) -> list[str]:
     table = [["task", "scoring", "d_k", "parts", "params", "solved", "95%", "smaller cells", "undecided"]]
-    for task in tasks[:_MAX_ROWS]:
+    for task in tasks[:MAX_ROWS]:
         cell, smaller = task.findings[0].cell, task.smaller
         name = cell.table.name + (f" at {cell.task.confidence}" if cell.task.confidence != 0.9 else "")
         found = [*_model_cells(task.smallest.cell.model), *rate_cells(task.smallest.table)] if task.smallest else []
         sureness = f"{smaller.not_found} not found" if smaller.not_found else "impossible" if smaller.claims else "none"
         undecided = sum(finding.verdict == "not_found" for finding in task.findings)
         table.append([name, *(found or ["-"] * 6), sureness, f"{undecided}/{len(task.findings)}"])
-    more = [f"... and {len(tasks) - _MAX_ROWS} more"] if len(tasks) > _MAX_ROWS else []
+    more = [f"... and {len(tasks) - MAX_ROWS} more"] if len(tasks) > MAX_ROWS else []
     return ["The smallest successful model of each task", *aligned(table, "<<><>>><>"), *more]

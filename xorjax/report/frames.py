@@ -1,5 +1,6 @@
-"""The tables of `runs.csv` and `cells.csv`, as pandas frames."""
+"""The tables of `runs.csv`, `cells.csv` and `curves.csv`, as pandas frames."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import pandas as pd
 
 from xorjax.analysis.minimality import Minimality
 from xorjax.analysis.verdicts import Finding
+from xorjax.runs import curve_steps
 from xorjax.study.study import Study
 
 
@@ -22,7 +24,9 @@ def _labels(study: Study) -> pd.DataFrame:
 def runs_frame(study: Study, findings: Mapping[str, Finding]) -> pd.DataFrame:
     tables = [findings[variant.cell.id].table.runs for variant in study.variants]
     columns = {name: np.concatenate([runs[name] for runs in tables]) for name in ("seed", "diverged", "solved")}
-    metrics = pd.DataFrame(np.concatenate([runs["metrics"] for runs in tables]))
+    # Cells may differ in their test lengths, and so in their metrics.
+    alike = itertools.groupby((runs["metrics"] for runs in tables), key=lambda metrics: metrics.dtype)
+    metrics = pd.concat([pd.DataFrame(np.concatenate(list(group))) for _, group in alike], ignore_index=True)
     labels = _labels(study)
     return (
         labels.loc[labels.index.repeat(len(study.seeds))]
@@ -34,6 +38,17 @@ def runs_frame(study: Study, findings: Mapping[str, Finding]) -> pd.DataFrame:
         )
         .join(metrics)
     )
+
+
+def curves_frame(study: Study, findings: Mapping[str, Finding]) -> pd.DataFrame:
+    """The learning curves: a row for each cell, seed and point."""
+    frames = []
+    for index, variant in enumerate(study.variants):
+        runs, steps = findings[variant.cell.id].table.runs, curve_steps(variant.cell.train.steps)
+        points = {"seed": np.repeat(runs["seed"], len(steps)).astype(np.int64), "step": np.tile(steps, len(runs))}
+        points |= {name: runs["curves"][name].ravel() for name in runs["curves"].dtype.names or ()}
+        frames.append(pd.DataFrame(points, index=np.full(len(runs) * len(steps), index)))
+    return _labels(study).join(pd.concat(frames)).reset_index(drop=True)
 
 
 def cells_frame(

@@ -35,7 +35,7 @@ def sweep_screen(
         lines += [
             "",
             f"Written to {out}:",
-            *wrapped(f"cells.csv, runs.csv, manifest.json, {models}".strip(", "), "  ", "  "),
+            *wrapped(", ".join([*manifest["tables"], "manifest.json", models]).strip(", "), "  ", "  "),
         ]
     return printable("\n".join(lines))
 

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from xorjax.analysis.verdicts import Trained
 
 WIDTH = 100
+MAX_ROWS = 40
 
 
 def printable(text: str) -> str:
@@ -33,7 +34,7 @@ def wrapped(text: str, first: str = "", rest: str = "") -> list[str]:
 
 
 def aligned(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
-    """Columns two spaces apart. `sides` has `<` or `>` for each column."""
+    """Columns two spaces apart, or one where the table would be too wide. `sides` has `<` or `>` for each column."""
     cells = [[printable(cell).replace("\n", " ") for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
 
@@ -41,7 +42,8 @@ def aligned(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
         gap = " " * (width - cell_len(cell))
         return cell + gap if side == "<" else gap + cell
 
-    return ["  ".join(map(padded, row, widths, sides)).rstrip() for row in cells]
+    separator = "  " if sum(widths) + 2 * (len(widths) - 1) <= WIDTH else " "
+    return [separator.join(map(padded, row, widths, sides)).rstrip() for row in cells]
 
 
 def label_text(value: Any) -> str:

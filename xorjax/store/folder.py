@@ -14,7 +14,7 @@ STORE = "store"
 MODELS = "models"
 _KIND = "xorjax output folder"
 _MARKER = "xorjax.json"
-_WRITTEN = ("runs.csv", "cells.csv", "manifest.json", MODELS)
+_WRITTEN = ("runs.csv", "cells.csv", "curves.csv", "manifest.json", MODELS)
 
 
 def check_folder(folder: Path) -> None:

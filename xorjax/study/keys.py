@@ -12,7 +12,7 @@ from xorjax.errors import InputError, suggestion
 from xorjax.fields import Config
 
 SECTIONS = ("task", "model", "train")
-_ALIASES = {"task": "task.name", "D_k": "model.d_k"}
+_ALIASES = {"task": "task.name", "D_k": "model.d_k", "optimizer": "optimiser", "train.optimizer": "optimiser"}
 
 C = TypeVar("C", bound=Config)
 

@@ -1,6 +1,7 @@
 """Validates a study and expands it to cells."""
 
 import itertools
+import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from xorjax.errors import InputError, suggestion
-from xorjax.study.cell import Cell
 from xorjax.study.document import Document
 from xorjax.study.keys import SECTIONS, Keys, flatten, shown
-from xorjax.study.kinds import CellBuilder, from_working_folder
+from xorjax.study.kinds import Cell, CellBuilder, builder_for, from_working_folder
 
 MAX_CELLS = 2**16
 MAX_RUNS = 2**22
@@ -72,7 +72,8 @@ def _build(document: Document, overrides: dict[str, Any]) -> Study:
     written_grid = dict(flatten(content.get("grid", {})))
     names, written_cases = _named_cases(content.get("case", []))
 
-    builder = CellBuilder(document.folder)
+    overrides = {key: from_working_folder(key, value) for key, value in overrides.items()}
+    builder = builder_for([written, written_grid, *written_cases], overrides, document.folder)
     keys = builder.keys
     base = _resolved(written, keys, "")
     grid = _resolved(written_grid, keys, "[grid]")
@@ -81,7 +82,6 @@ def _build(document: Document, overrides: dict[str, Any]) -> Study:
 
     for key, value in _resolved(overrides, keys, "override").items():
         cases = [{k: v for k, v in case.items() if k != key} for case in cases]
-        value = from_working_folder(key, value)
         if keys.is_axis(key, value) or key in grid:
             grid[key] = value if keys.is_axis(key, value) else [value]
         else:
@@ -98,7 +98,11 @@ def _build(document: Document, overrides: dict[str, Any]) -> Study:
         "grid": grid,
         "case": [{"name": name, **case} for name, case in zip(names, cases, strict=True)],
     }
-    return Study(document.name, seeds, variants, second_try, resolved)
+    return Study(document.name, seeds, variants, second_try, json.loads(json.dumps(resolved, default=_function_name)))
+
+
+def _function_name(task: Any) -> str:
+    return str(getattr(task, "__name__", "task"))
 
 
 def _check_layout(content: Mapping[str, Any]) -> None:
@@ -182,7 +186,7 @@ def _expand(
             for column, (section, field) in columns.items():
                 labels[column] = getattr(getattr(cell, section), field, None)
             # Keyed by validated values, so that `[0.001, 1e-3]` is one cell.
-            variants.setdefault(tuple(labels.values()), Variant(labels, cell))
+            variants.setdefault((cell.id, *labels.values()), Variant(labels, cell))
     return tuple(variants.values())
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from xorjax.errors import InputError, suggestion
-from xorjax.study.text import read_text
-from xorjax.tasks.truth_table import Row, TruthTable, check_num_inputs, table_from_rows
+from xorjax.study.text import is_file, read_text
+from xorjax.tasks.truth_table import Row, TruthTable, check_num_inputs, is_table_name, named_table, table_from_rows
 
 _WORDS = {"true": 1, "false": 0, "yes": 1, "no": 0, "t": 1, "f": 0, "y": 1, "n": 0}
 _NUMBER = re.compile(r"([+-]?[01])(?:[.,]0*)?(?:e[+-]?0+)?")
@@ -22,6 +22,20 @@ class BitRows:
     header: tuple[str, ...] | None
     lines: tuple[int, ...]
     rows: tuple[Row, ...]
+
+
+def names_a_file(name: str, folder: Path) -> bool:
+    return not is_table_name(name) and ("." in name or "/" in name or is_file(folder / name))
+
+
+def load_table(name: str, label: str | None, folder: Path) -> TruthTable:
+    """The truth table of that name, or the one in that file."""
+    if names_a_file(name, folder):
+        return read_table(folder / Path(name).expanduser(), label)
+    table = named_table(name)
+    if label is not None:
+        raise InputError(f"label = {label!r} names a column of a file, but the task is {name!r}")
+    return table
 
 
 def read_table(path: Path, label: str | None = None) -> TruthTable:

@@ -1,6 +1,6 @@
 """Runs a study. `python -m xorjax.sweep` is the same from the command line."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from xorjax.sweep.options import PathLike, as_folder, load_study, parse_memory
@@ -14,7 +14,7 @@ def run(
     *,
     seeds: int | Sequence[int] | None = None,
     steps: int | None = None,
-    task: PathLike | None = None,
+    task: PathLike | Callable[..., Any] | None = None,
     settings: Mapping[str, Any] | None = None,
     out: PathLike | None = None,
     device: str | None = None,

@@ -8,7 +8,8 @@ from xorjax.analysis.prover import prove, prove_by_structure
 from xorjax.analysis.second_try import retry_cells, retry_seeds
 from xorjax.analysis.verdicts import Finding
 from xorjax.report.words import counted
-from xorjax.study.cell import Cell
+from xorjax.study.block_cell import BlockCell
+from xorjax.study.kinds import Cell
 from xorjax.sweep.trainer import Trainer
 
 
@@ -17,6 +18,9 @@ def examine(
 ) -> dict[str, Finding]:
     """With `only_smaller`, no effort goes into cells at least as large as one that solved."""
     trained = trainer.train(cells, seeds, "table")
+    if not all(isinstance(cell, BlockCell) for cell in cells):
+        # Proofs and the second try are for the block alone.
+        return {cell_id: Finding(table) for cell_id, table in trained.items()}
     solved_sizes = (table.cell.num_params for table in trained.values() if table.solved_seeds and only_smaller)
     limit = min(solved_sizes, default=math.inf)
 

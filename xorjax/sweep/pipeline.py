@@ -3,7 +3,6 @@
 import dataclasses
 import re
 import time
-from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -15,14 +14,16 @@ from xorjax.engine.devices import find_hardware
 from xorjax.engine.plan import Job, make_plan
 from xorjax.minimal.selection import chosen_model
 from xorjax.report.block_screen import block_lines
-from xorjax.report.frames import cells_frame, runs_frame
+from xorjax.report.frames import cells_frame, curves_frame, runs_frame
 from xorjax.report.progress import Progress
 from xorjax.report.screen import sweep_screen
+from xorjax.report.transformer_screen import transformer_lines
 from xorjax.report.words import counted, printable
 from xorjax.store.files import FORMAT_VERSION, write_json
 from xorjax.store.folder import MODELS, STORE, check_folder, claimed
 from xorjax.store.tables import write_csv
-from xorjax.study.cell import BlockCell, BlockTrain, TableTask
+from xorjax.study.block_cell import BlockCell, BlockTrain, TableTask
+from xorjax.study.kinds import Cell
 from xorjax.study.study import Study
 from xorjax.sweep.examine import examine
 from xorjax.sweep.results import Results
@@ -42,18 +43,22 @@ def run_study(study: Study, out: Path | None, device: str | None, memory: int | 
         tasks = by_task(findings.values())
         names = {finding.cell.id: _model_name(finding.cell) for task in tasks for finding in task.models}
         models = {names[f.cell.id]: chosen_model(f, task) for task in tasks for f in task.models}
-        runs, cells = runs_frame(study, findings), cells_frame(study, findings, tasks, names)
+        is_block = isinstance(study.cells[0], BlockCell)
+        tables = {"cells.csv": cells_frame(study, findings, tasks, names), "runs.csv": runs_frame(study, findings)}
+        # The block's curves stay in the store: as a table they would be twenty times the size of runs.csv.
+        tables |= {} if is_block else {"curves.csv": curves_frame(study, findings)}
         if out:
             with trainer.progress.stage(f"Writing the tables and {counted(len(models), 'model')}"):
-                write_csv(out / "runs.csv", runs)
-                write_csv(out / "cells.csv", cells)
+                for name, table in tables.items():
+                    write_csv(out / name, table)
                 for name, model in models.items():
                     model.save(out / MODELS / name)
-        manifest = _manifest(study, trainer, list(models), time.perf_counter() - start)
+        manifest = _manifest(study, trainer, time.perf_counter() - start) | {"tables": [*tables], "models": [*models]}
         if out:
             write_json(out / "manifest.json", manifest)
-    screen = sweep_screen(study, findings, block_lines(study, findings, tasks), manifest, out)
-    return Results(runs, cells, models, manifest, out, screen)
+    body = (block_lines if is_block else transformer_lines)(study, findings, tasks)
+    screen = sweep_screen(study, findings, body, manifest, out)
+    return Results(tables["runs.csv"], tables["cells.csv"], tables.get("curves.csv"), models, manifest, out, screen)
 
 
 def describe_plan(study: Study, out: Path, device: str | None, memory: int | None) -> str:
@@ -74,10 +79,12 @@ def describe_plan(study: Study, out: Path, device: str | None, memory: int | Non
     return printable("\n".join(lines))
 
 
-def _model_name(cell: BlockCell) -> str:
+def _model_name(cell: Cell) -> str:
     """Different cells get different names, so a later study in the same folder replaces no other's model."""
+    task = re.sub(r"[^a-z0-9_-]+", "", cell.task_name.rpartition(".py:")[2].lower())[:24]
+    if not isinstance(cell, BlockCell):
+        return f"{task}-{cell.model.kind}-{cell.num_params}-{cell.id[:8]}"
     model = cell.model
-    task = re.sub(r"[^a-z0-9-]+", "", cell.table.name.lower())[:24]
     parts = "-".join(_NAME_PARTS.get(name, name) for name in model.switches_on) or "bare"
     is_told_by_name = (
         is_table_name(cell.task.name)
@@ -88,15 +95,15 @@ def _model_name(cell: BlockCell) -> str:
     return f"{task}-{model.scoring}-d{model.d_k}-{parts}" + ("" if is_told_by_name else f"-{cell.id[:8]}")
 
 
-def _manifest(study: Study, trainer: Trainer, models: Sequence[str], seconds: float) -> dict[str, Any]:
+def _manifest(study: Study, trainer: Trainer, seconds: float) -> dict[str, Any]:
+    data = dict.fromkeys((cell.task_name, cell.data_digest) for cell in study.cells)
     timings = {purpose: dataclasses.asdict(spent) for purpose, spent in trainer.timings.items()}
     return {
         "format_version": FORMAT_VERSION,
         "name": study.name,
         "study": study.resolved,
-        "data": dict(cell.data_digest for cell in study.cells),
+        "data": [{"task": task, "digest": digest} for task, digest in data],
         **trainer.provenance,
         "reused_from": trainer.reused_from,
         "timings": {**timings, "total_seconds": seconds},
-        "models": models,
     }

@@ -16,6 +16,8 @@ class Results:
     """A row for each cell and seed, as in `runs.csv`."""
     cells: "pd.DataFrame"
     """A row for each cell, as in `cells.csv`."""
+    curves: "pd.DataFrame | None"
+    """For Transformers, a row for each cell, seed and point of the learning curves, as in `curves.csv`."""
     models: dict[str, Any]
     """The successful minimal models, by their names under `models/`."""
     manifest: dict[str, Any]

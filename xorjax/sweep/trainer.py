@@ -20,7 +20,7 @@ from xorjax.report.progress import Progress
 from xorjax.report.words import counted
 from xorjax.runs import Runs, best_run, merge_runs, without_curves
 from xorjax.store.shards import Stored, append_shard, read_shards
-from xorjax.study.cell import Cell
+from xorjax.study.kinds import Cell
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "z3-solver")
 

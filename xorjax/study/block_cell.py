@@ -1,18 +1,17 @@
-"""A cell: everything but the seed that decides a run's result."""
+"""A cell of a block study: everything but the seed that decides a run's result."""
 
-import hashlib
-import json
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field
 
-from xorjax.fields import TRACED, Config
+from xorjax.fields import TRACED, Config, digest
 from xorjax.models.block_config import BlockConfig
+from xorjax.runs import MAX_STEPS
 from xorjax.tasks.truth_table import TruthTable
-
-MAX_STEPS = 10_000_000
 
 
 class TableTask(Config):
@@ -63,21 +62,22 @@ class BlockCell:
         return self.table.name
 
     @property
-    def data_digest(self) -> tuple[str, str]:
-        return self.task.name + (f" ({self.task.label})" if self.task.label else ""), digest(self.table.code)
+    def goal(self) -> tuple[Any, ...]:
+        """Equal for the cells that compete at the same thing."""
+        return self.table, self.task.confidence
+
+    @property
+    def data_digest(self) -> str:
+        return digest(self.table.code)
 
     @property
     def num_params(self) -> int:
         return self.model.num_params
 
+    def unflatten(self, flat: NDArray[np.float32]) -> dict[str, NDArray[np.float32]]:
+        return self.model.unflatten(flat)
+
     @property
     def static_key(self) -> tuple[Any, ...]:
         """Equal for the cells that can share compiled code. A table's labels are traced, its rows are not."""
         return self.table.rows, self.model.static_values(), self.train.static_values()
-
-
-Cell = BlockCell
-
-
-def digest(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:24]

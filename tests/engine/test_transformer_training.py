@@ -1,0 +1,168 @@
+import re
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from tests.helpers import cpu_trainer, transformer_cells
+from xorjax.engine.compiling import sharded_training
+from xorjax.engine.devices import Hardware
+from xorjax.engine.optimisers import SCHEDULES, learning_rate, make_optimiser
+from xorjax.engine.plan import Job, make_plan
+from xorjax.engine.running import arguments
+from xorjax.engine.scoring import token_f1, token_losses
+from xorjax.engine.transformer_family import TransformerFamily
+from xorjax.runs import STEP_LOSS
+
+SEEDS = np.arange(2, dtype=np.uint32)
+# Between them, these turn every traced switch both ways.
+SWITCHED = [
+    {"norm": "pre", "positions": "learned", "tie_embeddings": False, "dropout": 0.2, "feed_forward": False},
+    {"norm": "none", "positions": "rope", "bias": False, "softmax": False, "score_scale": "none", "frozen": ["v"]},
+    {"norm_type": "rms", "positions": "alibi", "residual": False, "score_scale": "log_n", "attention_dropout": 0.1},
+    {"positions": "start"},
+    {},
+]
+
+
+def loss_and_gradient(family, cell):
+    traced = jax.tree.map(lambda x: x[0], family.traced(cell, SEEDS))
+    loss, flat = _loss_and_gradient(family, traced)
+    trained = {name: flat[family._spans[name]] for name, tensor in cell.tensors.items() if tensor.trains}
+    return loss, trained, np.broadcast_to(traced["trains"], flat.shape).sum()
+
+
+def _unjitted(family, traced):
+    return jax.value_and_grad(family.loss)(traced["initial"], family.batch(jnp.int32(3), traced, family.data()), traced)
+
+
+_loss_and_gradient = jax.jit(_unjitted, static_argnums=0)
+
+
+def test_a_masked_cell_computes_what_the_model_built_without_its_parts_computes():
+    cells = [transformer_cells({"kind": "encoder_decoder"} | settings)[0] for settings in SWITCHED]
+    shared = TransformerFamily.covering(cells)
+    assert {name for name, _ in shared.fixed} == {"weight_decay", "clip_norm", "label_smoothing"}
+    for cell in cells:
+        masked, alone = loss_and_gradient(shared, cell), loss_and_gradient(TransformerFamily.covering([cell]), cell)
+        assert masked[2] == alone[2] == cell.num_params
+        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-3, atol=1e-4), masked[:2], alone[:2])
+
+
+@pytest.fixture(scope="module")
+def cells():
+    train = {"steps": 100, "weight_decay": 0.3, "clip_norm": 1.0, "average_last": 3}
+    frozen = [[], ["q", "k", "embedding"]]
+    return transformer_cells({"dropout": 0.1}, train, frozen=frozen, learning_rate=[0.01, 1e30])
+
+
+@pytest.fixture(scope="module")
+def results(cells):
+    with jax.debug_key_reuse(True):
+        return cpu_trainer(every_step=True).train(cells, range(4), "table")
+
+
+def test_frozen_tensors_keep_their_bits_under_weight_decay_and_averaging(cells, results):
+    cell, family = cells[2], TransformerFamily.covering(cells)
+    initial, trained = family.traced(cell, SEEDS)["initial"][1], cell.unflatten(results[cell.id].runs["params"][1])
+    for name, tensor in cell.tensors.items():
+        if tensor.spread:
+            assert np.array_equal(trained[name].ravel(), initial[family._spans[name]]) != tensor.trains, name
+    assert cells[0].num_params - cell.num_params == 2 * (8 * 8 + 8) + 14 * 8
+
+
+def test_a_nan_stays_in_its_run_and_order_changes_nothing(cells, results):
+    assert [results[cell.id].runs["diverged"].tolist() for cell in cells] == [[False] * 4, [True] * 4] * 2
+    calm = [
+        type(cell)(cell.task, cell.model, cell.train.model_copy(update={"learning_rate": 0.02}), cell.data)
+        for cell in cells[1::2]
+    ]
+    again = cpu_trainer(every_step=True).train([*calm, *cells[2::-2]], [3, 10, 11, 12], "table")
+    for cell in cells[::2]:
+        assert again[cell.id].runs[0].tobytes() == results[cell.id].runs[3].tobytes()
+
+
+def test_a_run_alone_on_one_device_has_the_same_early_losses(cells, results):
+    best = results[cells[0].id].best[0]
+    alone = cpu_trainer(devices=1, every_step=True).train(cells[:1], [best["seed"]], "table")[cells[0].id].best[0]
+    np.testing.assert_allclose(alone["curves"][STEP_LOSS][:10], best["curves"][STEP_LOSS][:10], rtol=1e-3)
+    assert best["curves"]["loss"][-1] < best["curves"]["loss"][0] - 0.3
+
+
+def test_batches_and_dropout_change_by_step_and_seed_but_not_by_cell(cells):
+    family = TransformerFamily.covering(cells)
+
+    def batch(cell, seed, step):
+        traced = jax.tree.map(lambda x: jnp.asarray(x[seed]), family.traced(cell, SEEDS))
+        examples, streams = family.batch(jnp.int32(step), traced, family.data())
+        return str(examples.tokens), str(streams)
+
+    assert batch(cells[0], 0, 0) == batch(cells[3], 0, 0)
+    for variants in zip(*(batch(cells[0], seed, step) for seed in (0, 1) for step in (0, 1)), strict=True):
+        assert len(set(variants)) == 4
+
+
+@pytest.mark.parametrize(("platform", "target"), [("tpu", "tpu"), ("gpu", "cuda")])
+def test_it_lowers_for_accelerators_at_highest_precision_in_a_size_that_more_cells_do_not_change(platform, target):
+    def lowered(rates):
+        cells = transformer_cells({"kind": "encoder_decoder"}, {"beam": 2}, softmax=[True, False], learning_rate=rates)
+        (program,) = make_plan(
+            [Job(c, SEEDS) for c in cells], Hardware((SimpleNamespace(platform=platform),) * 2, 2**33)
+        )
+        function = sharded_training(program.shapes, jax.devices("cpu"))
+        return jax.export.export(function, platforms=[target])(*arguments(program, 2, 0)).mlir_module()
+
+    text = lowered([0.1])
+    products = re.findall(r"stablehlo.dot_general.*", text)
+    assert products
+    assert all("precision = [HIGHEST, HIGHEST]" in product for product in products)
+    assert lowered([0.01 * (i + 1) for i in range(16)]).count("stablehlo.") == text.count("stablehlo.")
+
+
+def test_a_presets_schedule_is_the_papers():
+    (cell,) = transformer_cells({"preset": "base", "d_model": 512}, {"warmup": 4000})
+    settings = {
+        "learning_rate": cell.train.learning_rate,
+        "warmup": 4000.0,
+        "schedule": SCHEDULES.index(cell.train.schedule),
+    }
+    for step in (1, 2000, 4000, 100_000):
+        expected = 512**-0.5 * min(step**-0.5, step * 4000**-1.5)
+        assert learning_rate(settings, 100_000, jnp.int32(step - 1)) == pytest.approx(expected, rel=1e-5)
+    assert (cell.train.label_smoothing, cell.train.beam, cell.model.dropout) == (0.1, 4, 0.1)
+
+
+@pytest.mark.parametrize(
+    ("name", "schedule", "peer"),
+    [
+        (
+            "adam",
+            "cosine",
+            optax.adamw(lambda t: optax.cosine_decay_schedule(0.1, 6)(t), 0.8, 0.9, 1e-6, weight_decay=0.2),
+        ),
+        ("lion", "linear", optax.lion(optax.linear_schedule(0.1, 0, 6), 0.8, 0.9, weight_decay=0.2)),
+        ("sgd", "constant", optax.chain(optax.trace(0.8), optax.add_decayed_weights(0.2), optax.scale(-0.1))),
+    ],
+)
+def test_optimisers_and_schedules_match_optaxs_own(name, schedule, peer):
+    numbers = {"learning_rate": 0.1, "warmup": 0.0, "beta1": 0.8, "beta2": 0.9, "epsilon": 1e-6, "weight_decay": 0.2}
+    ours = make_optimiser(name, numbers | {"clip_norm": 2.0, "schedule": SCHEDULES.index(schedule)}, 6, True)
+    ends = []
+    for optimiser in (ours, optax.chain(optax.clip_by_global_norm(2.0), peer)):
+        params = jnp.ones(4)
+        state = optimiser.init(params)
+        for grads in np.random.default_rng(0).normal(size=(6, 4)).astype(np.float32):
+            updates, state = optimiser.update(jnp.asarray(grads), state, params)
+            params += updates
+        ends.append(params)
+    np.testing.assert_allclose(*ends, rtol=1e-4)
+
+
+def test_smoothing_and_f1():
+    logits, targets = jnp.array([[0.0, 1, 3], [2, 0, 0]]), jnp.array([6, 0])
+    expected = optax.softmax_cross_entropy(logits[0], optax.smooth_labels(jnp.array([0.0, 0, 1]), 0.1))
+    np.testing.assert_allclose(token_losses(logits, targets, range(4, 7), 0.1), [expected, 0], rtol=1e-5)
+    assert token_f1(jnp.array([4, 4, 5, 3, 0]), jnp.array([5, 4, 6, 6, 3]), range(3, 7)) == pytest.approx(4 / 7)

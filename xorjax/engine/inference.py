@@ -1,0 +1,54 @@
+"""Runs a trained Transformer on new inputs."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from xorjax.engine.compiling import PRECISION
+from xorjax.models.decoding import decode
+from xorjax.models.transformer import Network
+from xorjax.models.transformer_config import Architecture, Flags
+from xorjax.tasks.encoding import padded
+
+_BATCH_TOKENS = 4096
+Prompt = tuple[list[int], list[int]]
+
+
+def probabilities(network: Network, prompts: Sequence[Prompt]) -> Iterator[NDArray[np.float32]]:
+    """For each prompt, the distribution over the outputs at each of its positions."""
+    for (_, tokens), result in zip(prompts, _each(network, prompts, 0, None), strict=True):
+        yield result[: len(tokens)]
+
+
+def continuations(
+    network: Network, prompts: Sequence[Prompt], room: int, beam: tuple[int, float]
+) -> Iterator[NDArray[Any]]:
+    """For each prompt, the ids that it decodes to, at most `room` of them. `beam` is (width, length penalty)."""
+    for (_, tokens), result in zip(prompts, _each(network, prompts, room, beam), strict=True):
+        yield result[len(tokens) - 1 :][:room]
+
+
+def _each(network: Network, prompts: Sequence[Prompt], room: int, beam: tuple[int, float] | None) -> Iterator[Any]:
+    if not prompts:
+        return
+    sources, tokens = (padded(rows) for rows in zip(*prompts, strict=True))
+    tokens = np.pad(tokens, ((0, 0), (0, max(room - 1, 0))))
+    size = min(len(prompts), max(1, _BATCH_TOKENS // (sources.shape[1] + tokens.shape[1])))
+    for start in range(0, len(prompts), size):
+        # The last batch wraps round, so that it needs no compile of its own.
+        rows = np.arange(start, start + size) % len(prompts)
+        results = _run(network.sizes, network.flags, beam, network.params, sources[rows], tokens[rows])
+        yield from np.asarray(results)[: len(prompts) - start]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _run(sizes: Architecture, flags: Flags, beam: Any, params: Mapping[str, Any], sources: Any, tokens: Any) -> Any:
+    network = Network(sizes, flags, params)
+    with jax.default_matmul_precision(PRECISION):
+        if beam is None:
+            return jax.nn.softmax(jax.vmap(network.logits)(sources, tokens))
+        return jax.vmap(lambda source, prompt: decode(network, source, prompt, *beam))(sources, tokens)

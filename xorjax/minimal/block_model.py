@@ -1,0 +1,73 @@
+"""A trained block."""
+
+import dataclasses
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from xorjax.errors import InputError
+from xorjax.minimal.model import Model
+from xorjax.models import block_float64
+from xorjax.models.block_config import BlockConfig
+from xorjax.report.explain import describe, equation_lines, prediction_lines, weight_lines
+from xorjax.study.block_cell import BlockCell, BlockTrain, TableTask
+from xorjax.tasks.truth_table import as_bits, named_table
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class BlockModel(Model):
+    _cell: BlockCell
+
+    @classmethod
+    def _restored(cls, description: dict[str, Any], params: dict[str, Any], **shared: Any) -> Self:
+        task, config = description["task"], BlockConfig(**description["config"])
+        table = dataclasses.replace(named_table(f"table:{task['table']}"), name=task["name"])
+        settings = TableTask(name=task["name"], confidence=task["confidence"])
+        cell = BlockCell(settings, config, BlockTrain(**description["train"]), table)
+        return cls(_cell=cell, params={name: np.asarray(params[name]) for name in config.tensors}, **shared)
+
+    def _description(self) -> dict[str, Any]:
+        cell = self._cell
+        return {
+            "config": cell.model.model_dump(mode="json"),
+            "task": {"name": cell.table.name, "table": cell.table.code, "confidence": cell.task.confidence},
+            "train": cell.train.model_dump(mode="json"),
+        }
+
+    @property
+    def config(self) -> dict[str, Any]:
+        config = self._cell.model
+        return config.model_dump(mode="json", exclude={"kind"} if config.frozen else {"kind", "frozen"})
+
+    @property
+    def num_params(self) -> int:
+        return self._cell.num_params
+
+    @property
+    def num_inputs(self) -> int:
+        return self._cell.table.num_inputs
+
+    def predict_proba(self, X: ArrayLike) -> NDArray[np.float64]:
+        """P(label 1) for each row of bits, which may be 0/1, -1/1 or booleans."""
+        bits = as_bits(X, "X")
+        if bits.ndim != 2 or bits.shape[1] != self.num_inputs:
+            raise InputError(f"expected X of shape (rows, {self.num_inputs}), got {bits.shape}")
+        with np.errstate(invalid="ignore"):
+            return block_float64.probabilities(self._cell.model, self.params, 2.0 * bits - 1)
+
+    def predict(self, X: ArrayLike) -> NDArray[np.int64]:
+        """The likelier label, 0 or 1, for each row."""
+        return (self.predict_proba(X) > 0.5).astype(np.int64)
+
+    def _sections(self) -> dict[str, list[str]]:
+        config = self._cell.model
+        with np.errstate(invalid="ignore"):
+            return {
+                "Weights": weight_lines(config, self.params),
+                "Equation": equation_lines(config, self.params),
+                "Predictions": prediction_lines(config, self.params, self._cell.table),
+            }
+
+    def _summary(self) -> tuple[str, str]:
+        return "block", describe(self._cell.model)

@@ -1,0 +1,137 @@
+"""Finds the task that a Transformer study names, and makes its examples."""
+
+import functools
+import inspect
+import runpy
+import traceback
+import typing
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import create_model
+
+from xorjax.errors import InputError, suggestion
+from xorjax.study.table_file import load_table, names_a_file
+from xorjax.study.text import is_file
+from xorjax.study.transformer_cell import SequenceTask
+from xorjax.tasks.examples import MAX_LENGTH, Splits, SplitSizes, listed_splits, sampled_splits
+from xorjax.tasks.registry import TASKS
+from xorjax.tasks.truth_table import is_table_name
+
+_SAMPLED_TRAIN_SIZE = 20_000
+_OPTION_TYPES = (bool, int, float, str)
+
+
+@dataclass(frozen=True)
+class TaskSource:
+    name: str
+    function: Callable[..., Any] | None
+    """None for a truth table."""
+    folder: Path
+
+    @functools.cached_property
+    def _parameters(self) -> dict[str, inspect.Parameter]:
+        found = inspect.signature(self.function).parameters.values() if self.function else ()
+        return {p.name: p for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+
+    @functools.cached_property
+    def options(self) -> dict[str, Any]:
+        """The function's own parameters, as pydantic fields. Each has the type of its annotation or its default."""
+        fields = {}
+        for name, parameter in self._parameters.items():
+            if name in ("rng", "length"):
+                continue
+            if hasattr(SequenceTask, name) or name in SequenceTask.model_fields or name.startswith("_"):
+                raise InputError(f"task {self.name!r}: the parameter name {name!r} is taken; rename it")
+            known = (kind for kind in (parameter.annotation, type(parameter.default)) if kind in _OPTION_TYPES)
+            default = ... if parameter.default is parameter.empty else parameter.default
+            fields[name] = (next(known, typing.Union[*_OPTION_TYPES]), default)
+        return fields
+
+    @functools.cached_property
+    def config_class(self) -> type[SequenceTask]:
+        return create_model("Task", __base__=SequenceTask, **self.options)
+
+    def splits(self, task: SequenceTask) -> Splits:
+        try:
+            splits = self._table_splits(task) if self.function is None else self._generated(self.function, task)
+        except InputError as error:
+            raise InputError(f"task {self.name!r}: {error}") from None
+        except Exception as error:
+            raise InputError(f"task {self.name!r} failed: {_failure(error)}") from error
+        for name, split in splits.items():
+            if not split:
+                raise InputError(
+                    f"task {self.name!r} has too few different inputs: its split {name!r} is empty. "
+                    "Change length, test_lengths or held_out"
+                )
+        return splits
+
+    def _table_splits(self, task: SequenceTask) -> Splits:
+        """A truth table asks what a model can represent, so all of its rows train, and all are tested."""
+        if task.length or task.min_length or task.test_lengths or task.train_size:
+            raise InputError("a truth table takes no lengths and no train_size")
+        table = load_table(self.name, task.label, self.folder)
+        return {name: list(zip(table.rows, table.labels, strict=True)) for name in ("train", "validation", "test")}
+
+    def _generated(self, function: Callable[..., Any], task: SequenceTask) -> Splits:
+        if task.label is not None:
+            raise InputError("label names a column of a file, and this task is not one")
+        options = {name: getattr(task, name) for name in self.options}
+        sizes = SplitSizes(task.train_size, task.test_size, task.held_out, task.test_lengths, task.data_seed)
+        own = self._parameters.get("length")
+        length = task.length or (own.default if own and own.default is not own.empty else None)
+        if own and length is None:
+            raise InputError("it needs task.length")
+        if length and (task.min_length or 1) > length:
+            raise InputError(f"min_length = {task.min_length} is above length = {length}")
+
+        def call(length: int | None, **rng: Any) -> Any:
+            return function(**rng, **options, **({"length": length} if own else {}))
+
+        if "rng" not in self._parameters:
+            longest = MAX_LENGTH if own or not length else length
+            return listed_splits(call(length), range(task.min_length or 0, longest + 1), sizes)
+        if not own and (task.length or task.min_length or task.test_lengths):
+            raise InputError("lengths are set, but its function has no parameter `length`")
+        lengths = range(task.min_length or length or 1, (length or 1) + 1)
+        return sampled_splits(lambda rng, n: call(n, rng=rng), lengths, sizes, task.train_size or _SAMPLED_TRAIN_SIZE)
+
+
+def find_task(name: Any, folder: Path) -> TaskSource:
+    """From a generated task's name, `file.py:function`, a truth table, or a function itself."""
+    if callable(name):
+        return TaskSource(getattr(name, "__name__", "task"), name, folder)
+    if not isinstance(name, str):
+        raise InputError(f"task.name = {name!r}: should be a name")
+    if name in TASKS:
+        return TaskSource(name, TASKS[name], folder)
+    file, colon, function = name.rpartition(".py:")
+    if colon:
+        return TaskSource(name, _function_in(folder / Path(f"{file}.py").expanduser(), function), folder)
+    if name.endswith(".py"):
+        raise InputError(f"task {name!r}: name the function too, as in {name}:my_task")
+    if is_table_name(name) or names_a_file(name, folder):
+        return TaskSource(name, None, folder)
+    raise InputError(f"unknown task {name!r}. {suggestion(name, [*TASKS, 'xor', 'file.py:function'])}")
+
+
+def _function_in(path: Path, name: str) -> Callable[..., Any]:
+    if not is_file(path):
+        raise InputError(f"cannot read {path}: there is no such file")
+    try:
+        names = runpy.run_path(str(path))
+    except Exception as error:
+        raise InputError(f"{path} failed: {_failure(error)}") from error
+    functions = {key: value for key, value in names.items() if callable(value) and not key.startswith("__")}
+    if name not in functions:
+        raise InputError(f"{path} has no function {name!r}. {suggestion(name, functions)}")
+    return functions[name]
+
+
+def _failure(error: Exception) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    place = "" if isinstance(error, SyntaxError) else f" ({Path(frame.filename).name}, line {frame.lineno})"
+    return f"{type(error).__name__}: {error}{place}"

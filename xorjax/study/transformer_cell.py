@@ -1,0 +1,140 @@
+"""A cell of a Transformer study, and its `[task]` and `[train]`."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, field_validator, model_validator
+
+from xorjax.fields import TRACED, Config, digest
+from xorjax.models.transformer_config import Architecture, Rate, Tensor, TransformerConfig, count_params
+from xorjax.runs import CURVE_INTERVALS, MAX_STEPS
+from xorjax.tasks.encoding import Dataset
+from xorjax.tasks.examples import MAX_LENGTH, MAX_LISTED
+
+METRICS = ("accuracy", "exact_match", "token_f1", "nll", "perplexity")
+LOWER_IS_BETTER = ("nll", "perplexity")
+
+Length = Annotated[int, Field(ge=1, le=MAX_LENGTH)]
+Count = Annotated[int, Field(ge=1, le=MAX_LISTED)]
+
+
+class SequenceTask(Config):
+    """A task function's own options are further fields, in a subclass that is made from its signature."""
+
+    name: str = "copy"
+    label: str | None = None
+    length: Length | None = None
+    min_length: Length | None = None
+    test_lengths: tuple[Length, ...] = ()
+    train_size: Count | None = None
+    test_size: Count = 500
+    held_out: Annotated[float, Field(ge=0.01, le=0.99)] = 0.2
+    data_seed: int = 0
+    metric: str = "exact_match"
+    threshold: float = 0.99
+    """A run has solved the task when `metric` is at least this on the test data, or at most for a loss."""
+
+    @field_validator("test_lengths", mode="before")
+    @classmethod
+    def _as_tuple(cls, lengths: Any) -> Any:
+        is_listed = isinstance(lengths, list) and all(type(length) is int for length in lengths)
+        return tuple(sorted(set(lengths))) if is_listed else (lengths,) if type(lengths) is int else lengths
+
+    @model_validator(mode="after")
+    def _metric_is_measured(self) -> Self:
+        if self.metric not in self.metrics:
+            raise ValueError(f"metric = {self.metric!r}: choose from {', '.join(self.metrics)}")
+        if self.lower_is_better and "threshold" not in self.model_fields_set:
+            raise ValueError(f"metric = {self.metric!r} needs a threshold: the highest value that counts as solved")
+        if not self.lower_is_better and not 0 < self.threshold <= 1:
+            raise ValueError(f"threshold = {self.threshold}: {self.metric} is a share, from 0 to 1")
+        return self
+
+    @property
+    def metrics(self) -> list[str]:
+        return [*METRICS, *(f"{name}_at_{length}" for length in self.test_lengths for name in METRICS)]
+
+    @property
+    def lower_is_better(self) -> bool:
+        return self.metric.startswith(LOWER_IS_BETTER)
+
+
+class TransformerTrain(Config):
+    steps: Annotated[int, Field(ge=1, le=MAX_STEPS)] = 1000
+    batch_size: Count = 32
+    optimiser: Literal["adam", "sgd", "lion"] = "adam"
+    learning_rate: Annotated[float, TRACED, Field(gt=0)] = 0.003
+    schedule: Annotated[Literal["constant", "linear", "cosine", "inverse_sqrt"], TRACED] = "cosine"
+    warmup: Annotated[int, TRACED, Field(ge=0, le=MAX_STEPS)] = 100
+    beta1: Annotated[Rate, TRACED] = 0.9
+    beta2: Annotated[Rate, TRACED] = 0.98
+    epsilon: Annotated[float, TRACED, Field(gt=0)] = 1e-9
+    weight_decay: Annotated[float, TRACED, Field(ge=0)] = 0.0
+    clip_norm: Annotated[float, TRACED, Field(ge=0)] = 0.0
+    label_smoothing: Annotated[Rate, TRACED] = 0.0
+    average_last: Annotated[int, Field(ge=1, le=CURVE_INTERVALS)] = 1
+    beam: Annotated[int, Field(ge=1, le=1024)] = 1
+    length_penalty: Annotated[float, TRACED, Field(ge=0)] = 0.6
+
+
+def paper_training(model: TransformerConfig, given: dict[str, Any]) -> dict[str, Any]:
+    """A preset's `[train]`: the paper's recipe, under the settings that the study gives."""
+    warmup = given.get("warmup", 4000)
+    peak = (model.d_model * (max(warmup, 1) if isinstance(warmup, int) else 1)) ** -0.5
+    recipe = {"schedule": "inverse_sqrt", "warmup": warmup, "learning_rate": peak, "label_smoothing": 0.1}
+    return recipe | {"beam": 4, "average_last": 5} | given
+
+
+@dataclass(frozen=True)
+class TransformerCell:
+    task: SequenceTask
+    model: TransformerConfig
+    train: TransformerTrain
+    data: Dataset
+
+    @cached_property
+    def sizes(self) -> Architecture:
+        layout = self.data.layout
+        return self.model.architecture(layout.vocabulary_size, self.data.longest, layout.output_ids)
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        return self.model.tensors(self.sizes)
+
+    @cached_property
+    def id(self) -> str:
+        # Defaults are left out, so a field added later does not change the ids in existing stores.
+        model, train = (config.model_dump(exclude_defaults=True) for config in (self.model, self.train))
+        return digest({"data": self.data.digest, "solved": self.goal[1:], "model": model, "train": train})
+
+    @property
+    def goal(self) -> tuple[Any, ...]:
+        """Equal for the cells that compete at the same thing."""
+        task = self.task.model_dump(exclude={"metric", "threshold"})
+        return repr(task), self.task.metric, self.task.threshold
+
+    @property
+    def task_name(self) -> str:
+        return self.task.name
+
+    @property
+    def data_digest(self) -> str:
+        return self.data.digest
+
+    @property
+    def num_params(self) -> int:
+        return count_params(self.tensors)
+
+    def unflatten(self, flat: NDArray[np.float32]) -> dict[str, NDArray[np.float32]]:
+        parts = np.split(flat, np.cumsum([tensor.size for tensor in self.tensors.values()])[:-1])
+        return {
+            name: part.reshape(tensor.shape) for (name, tensor), part in zip(self.tensors.items(), parts, strict=True)
+        }
+
+    @property
+    def static_key(self) -> tuple[Any, ...]:
+        """Equal for the cells that can share compiled code."""
+        return self.data, self.sizes, self.train.static_values()

@@ -1,0 +1,148 @@
+"""Collects a task function's examples into splits that share no input."""
+
+import hashlib
+import itertools
+import random
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from xorjax.errors import InputError
+
+MAX_LISTED = 1_000_000
+MAX_LENGTH = 4096
+MAX_TOKENS = 50_000_000
+# A sampler that gives this many known inputs in a row has next to nothing new left.
+_PATIENCE = 2000
+
+Token = str | int
+Input = tuple[Token, ...]
+Output = Token | tuple[Token | None, ...]
+"""A label; or a sequence; or, if it holds None, one entry for each input token, with None where nothing is asked."""
+Example = tuple[Input, Output]
+Splits = dict[str, list[Example]]
+"""`train`, `validation`, `test`, and `at_N` for each test length N."""
+
+
+@dataclass(frozen=True)
+class SplitSizes:
+    train: int | None
+    test: int
+    held_out: float
+    test_lengths: tuple[int, ...]
+    seed: int
+
+
+def sampled_splits(
+    sample: Callable[[random.Random, int], Any], lengths: range, sizes: SplitSizes, train: int
+) -> Splits:
+    """An input's split follows from its hash, so no input can be in two, however often it is drawn."""
+    seen = _Seen()
+
+    def fill(wanted: Mapping[str, int], lengths: Sequence[int], split_of: Callable[[Input], str]) -> Splits:
+        rng = random.Random(f"{sizes.seed} {list(wanted)}")
+        splits: Splits = {name: [] for name in wanted}
+        stale = 0
+        while stale < _PATIENCE and any(len(splits[name]) < size for name, size in wanted.items()):
+            example = checked_example(sample(rng, rng.choice(lengths)))
+            name = split_of(example[0])
+            is_used = len(splits[name]) < wanted[name] and seen.add(example)
+            if is_used:
+                splits[name].append(example)
+            stale = 0 if is_used else stale + 1
+        return splits
+
+    wanted = {"train": train, "validation": sizes.test, "test": sizes.test}
+    splits = fill(wanted, lengths, lambda tokens: _split_at(_place(tokens, sizes.seed), sizes.held_out))
+    trained = {tokens for name in ("train", "validation") for tokens, _ in splits[name]}
+    for length in sizes.test_lengths:
+        seen.keep_only(trained)
+        splits |= fill({f"at_{length}": sizes.test}, [length], lambda _, name=f"at_{length}": name)  # type: ignore[misc]
+    return splits
+
+
+def listed_splits(listed: Iterable[Any], lengths: range, sizes: SplitSizes) -> Splits:
+    """For a task that lists all of its examples. An example's length is its output's, or for a label its input's."""
+    seen = _Seen()
+    examples = [checked_example(item) for item in itertools.islice(listed, MAX_LISTED + 1)]
+    if len(examples) > MAX_LISTED:
+        raise InputError(f"it lists more than the limit of {MAX_LISTED:,} examples")
+    shuffled = sorted(filter(seen.add, examples), key=lambda example: _place(example[0], sizes.seed))
+
+    def length(example: Example) -> int:
+        return len(example[1] if isinstance(example[1], tuple) else example[0])
+
+    within = [example for example in shuffled if length(example) in lengths]
+    splits: Splits = {"train": [], "validation": [], "test": []}
+    for rank, example in enumerate(within):
+        splits[_split_at(rank / len(within), sizes.held_out)].append(example)
+    unused = splits["test"] + [example for example in shuffled if length(example) not in lengths]
+    splits |= {f"at_{size}": [example for example in unused if length(example) == size] for size in sizes.test_lengths}
+    return {name: split[: sizes.train if name == "train" else sizes.test] for name, split in splits.items()}
+
+
+def _place(tokens: Input, seed: int) -> float:
+    return int.from_bytes(hashlib.blake2b(repr((seed, tokens)).encode(), digest_size=6).digest()) / 2**48
+
+
+def _split_at(place: float, held_out: float) -> str:
+    return "test" if place < held_out / 2 else "validation" if place < held_out else "train"
+
+
+class _Seen:
+    def __init__(self) -> None:
+        self._outputs: dict[Input, Output] = {}
+        self._tokens = 0
+
+    def add(self, example: Example) -> bool:
+        """Whether the input is new."""
+        tokens, output = example
+        is_new = tokens not in self._outputs
+        if self._outputs.setdefault(tokens, output) != output:
+            raise InputError(f"the input {list(tokens)} has two outputs: {self._outputs[tokens]!r} and {output!r}")
+        self._tokens += is_new * len(tokens)
+        if self._tokens > MAX_TOKENS:
+            raise InputError(f"its examples are past the limit of {MAX_TOKENS:,} tokens")
+        return is_new
+
+    def keep_only(self, inputs: set[Input]) -> None:
+        self._outputs = {tokens: self._outputs[tokens] for tokens in inputs}
+
+
+def checked_example(item: Any) -> Example:
+    if not (isinstance(item, tuple | list) and len(item) == 2):
+        raise InputError(f"an example must be a pair (input, output), not {repr(item)[:80]}")
+    tokens, output = as_tokens(item[0]), _plain(item[1])
+    if not isinstance(output, list | tuple):
+        return tokens, _token(output)
+    outputs = tuple(None if token is None else _token(token) for token in output)
+    if None in outputs and (len(outputs) != len(tokens) or set(outputs) == {None}):
+        raise InputError(f"an output with None needs an entry for each input token, not all None: {repr(item)[:200]}")
+    _check_length(outputs)
+    return tokens, outputs
+
+
+def as_tokens(value: Any) -> Input:
+    """A list of tokens, or text with spaces between them."""
+    value = value.split() if isinstance(value, str) else _plain(value)
+    if not isinstance(value, list | tuple):
+        raise InputError(f"an input must be a list of tokens, not {repr(value)[:80]}")
+    _check_length(value)
+    return tuple(map(_token, value))
+
+
+def _check_length(tokens: Sequence[Any]) -> None:
+    if len(tokens) > MAX_LENGTH:
+        raise InputError(f"a sequence of {len(tokens):,} tokens is past the limit of {MAX_LENGTH:,}")
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _token(value: Any) -> Token:
+    if type(value) in (int, str):
+        return value
+    if isinstance(value := _plain(value), int | str):
+        return value if isinstance(value, str) else int(value)
+    raise InputError(f"a token must be text or a whole number, not {repr(value)[:80]}")
