@@ -52,6 +52,7 @@ def test_any_ordinary_file_reads_as_the_clean_one(
         "a;b;y\n0,0;0,0;1,0\n0,0;1,0;1,0\n1,0;0,0;0,0\n1,0;1,0;1,0\n",
         "| a | b | y |\n|---|---|---|\n| 0 | 0 | 1 |\n| 0 | 1 | 1 |\n| 1 | 0 | 0 |\n| 1 | 1 | 1 |\n",
         "a,b,y\n0,0,1\n0,1,1\na,b,y\n1,0,0\n1,1,1\n1,1,1\n",
+        "```csv\n# a comment\n\uff10,0,1\n0,1,1\n1,0,0\n1,1,1\n```\n",
         "입력1,입력2,출력\n0,0,1\n0,1,1\n1,0,0\n1,1,1\n",
     ],
 )
@@ -73,6 +74,8 @@ def test_the_label_column_can_be_named(tmp_path):
         ("0,1,1\n1,0\n", None, "line 2: column 3 is empty"),
         ("0,0,0\n0,1,1\n1,0,1,1\n1,1,0\n", None, "line 3 has more columns"),
         ("0,x,1\n1,0,1\n", None, "line 1: column 2 holds 'x'"),
+        ("a,b,y\n#DIV/0!,0,1\n1,0,1\n", None, "line 2: column 1 holds '#DIV/0!'"),
+        ("0,1,1\n#N/A,0,1\n", None, "line 2: column 1 holds '#N/A'"),
         ("0,1,1\n1,2,1\n", None, "line 2: column 2 holds '2'"),
         ("0,1,1\n-1,1,1\n", None, r"both 0 \(line 1\) and -1 \(line 2\)"),
         ("0,0,0,0,0,0,0,0,0,1\n", None, "9 inputs; a truth table has from 1 to 8"),

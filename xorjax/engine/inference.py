@@ -1,5 +1,7 @@
 """Runs a trained Transformer on new inputs."""
 
+import collections
+import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -30,6 +32,18 @@ def continuations(
     """For each prompt, the ids that it decodes to, at most `room` of them. `beam` is (width, length penalty)."""
     for (_, tokens), result in zip(prompts, _each(network, prompts, room, beam), strict=True):
         yield result[len(tokens) - 1 :][:room]
+
+
+def traced_attention(network: Network, source: list[int], tokens: list[int]) -> dict[str, dict[str, Any]]:
+    """Each attention's arrays on one example, in the order in which the network runs them."""
+
+    def run(params: Mapping[str, Any]) -> Any:
+        trace: dict[str, dict[str, Any]] = {}
+        with jax.default_matmul_precision(PRECISION):
+            dataclasses.replace(network, params=params, trace=trace).logits(padded([source]), padded([tokens]))
+        return collections.OrderedDict(trace)
+
+    return dict(jax.tree.map(lambda x: np.asarray(x)[0], jax.jit(run)(network.params)))
 
 
 def _each(network: Network, prompts: Sequence[Prompt], room: int, beam: tuple[int, float] | None) -> Iterator[Any]:

@@ -138,7 +138,7 @@ class TransformerFamily:
         return make_optimiser(self.optimiser_name, self._resolved(traced), self.steps, traced["trains"])
 
     def batch(self, step: Array, traced: Tree, data: Tree) -> tuple[Arrays, Array]:
-        """Examples, and the stream for their dropout. Both follow from the seed and the step alone, so cells are paired."""
+        """Examples, and the stream for their dropout. Both follow from the seed and step alone, which pairs cells."""
         train, stream = data["splits"]["train"], noise.substream(traced["seed"], step)
         if self.batch_size < len(train.tokens):
             rows = noise.random_bits(noise.substream(stream, "rows"), (self.batch_size,)) % np.uint32(len(train.tokens))

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xorjax.errors import InputError
+from xorjax.minimal.inspection import Attention
 from xorjax.minimal.model import Model
 from xorjax.models.transformer_config import Architecture, TransformerConfig, count_params
 from xorjax.report.words import aligned, counted, label_text
@@ -35,6 +36,7 @@ def task_description(cell: TransformerCell) -> dict[str, Any]:
         "longest": cell.data.longest,
         "longest_output": max(int((split.targets != PAD).sum(1).max()) for split in splits),
         "table_inputs": cell.data.table_inputs,
+        "example": [[i for i in array[0].tolist() if i != PAD] for array in cell.data.splits["test"][:2]],
     }
 
 
@@ -101,15 +103,38 @@ class TransformerModel(Model):
             return [
                 [classes[best] for best in row.argmax(1)] for row in inference.probabilities(self._network(), prompts)
             ]
+        return [[classes[token - FIRST_TOKEN] for token in ids] for ids in self._continuations(prompts)]
 
-        results: dict[int, list[Token]] = {}
+    def attention(self, x: Any = None) -> dict[str, Attention]:
+        """Each attention, by a name such as "decoder.0.cross", on one input and the model's own answer to it.
+
+        With no input, on the first test example and its true answer.
+        """
+        from xorjax.engine import inference
+
+        layout = self._layout
+        source, tokens = self._task["example"] if x is None else self._prompts([x])[0]
+        if x is not None and layout.form == "sequence":
+            (said,) = self._continuations([(source, tokens)])
+            tokens = tokens + said[: self._room(source, tokens) - 1]
+        sides = {"encoder": layout.names(source or tokens), "decoder": layout.names(tokens)}
+        attentions = {}
+        for name, arrays in inference.traced_attention(self._network(), source, tokens).items():
+            stack, _, kind = name.split(".")
+            attentions[name] = Attention(sides[stack], sides["encoder" if kind == "cross" else stack], **arrays)
+        return attentions
+
+    def _continuations(self, prompts: list[tuple[list[int], list[int]]]) -> list[list[int]]:
+        from xorjax.engine import inference
+
+        results: dict[int, list[int]] = {}
         # The room to answer in depends on the input alone, so that a prediction does not depend on its neighbours.
         rooms = [self._room(*prompt) for prompt in prompts]
         for room, group in itertools.groupby(sorted(range(len(prompts)), key=rooms.__getitem__), rooms.__getitem__):
             indices, beam = list(group), (self._train.beam, self._train.length_penalty)
             decoded = inference.continuations(self._network(), [prompts[i] for i in indices], room, beam)
             for i, ids in zip(indices, decoded, strict=True):
-                results[i] = [classes[token - FIRST_TOKEN] for token in ids if token > END]
+                results[i] = [int(token) for token in ids if token > END]
         return [results[i] for i in range(len(prompts))]
 
     def _room(self, source: list[int], tokens: list[int]) -> int:

@@ -35,6 +35,8 @@ class Network:
     """Dropout's random stream, or None for no dropout."""
     is_padded: bool = True
     """False promises that no token is PAD, which saves the masks."""
+    trace: dict[str, dict[str, Any]] | None = None
+    """If given, each attention leaves its q, k, v and weights here, under its name."""
 
     def logits(self, source: Int[Array, "*batch source"], tokens: Int[Array, "*batch tokens"]) -> Array:
         """Of shape (*batch, tokens, outputs). Only an encoder-decoder reads `source`."""
@@ -131,6 +133,8 @@ class Network:
     def _attend(self, name: str, q: Heads, k: Heads, v: Heads, visible: Array, logit_bias: Array | None) -> States:
         weigh = partial(attention_weights, flags=self.flags, logit_bias=logit_bias)
         weights = jax.vmap(weigh)(q, k, jnp.broadcast_to(visible, (len(q), q.shape[2], k.shape[2])))
+        if self.trace is not None:
+            self.trace[name] = {"q": q, "k": k, "v": v, "weights": weights}
         weights = noise.dropout(weights, self.flags.attention_dropout, self.stream, f"{name}.weights")
         return self._dense(f"{name}.o", (weights @ v).swapaxes(1, 2).reshape(-1, self.sizes.heads * self.sizes.d_v))
 

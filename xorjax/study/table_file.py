@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -94,11 +95,12 @@ def _split(text: str, delimiter: str, source: str) -> list[_Line]:
         lines = [(reader.line_num, [cell.strip().strip("\u200b") for cell in cells]) for cells in reader]
     except csv.Error as error:
         raise InputError(f"{source}, line {reader.line_num}: {error}") from None
-    return [
-        (number, cells)
-        for number, cells in lines
-        if "".join(cells).strip("-:=+") and not (cells[0].startswith("#") and cells[0] != "#")
-    ]
+    return [(number, cells) for number, cells in lines if "".join(cells).strip("-:=+") and not _is_aside(cells[0])]
+
+
+def _is_aside(first_cell: str) -> bool:
+    """A comment or a code fence. A spreadsheet's `#N/A` or `###` is a faulty value, and a lone `#` a column's name."""
+    return first_cell.startswith(("#", "```")) and not re.fullmatch(r"#|#{3,}|#[A-Z/0]+[!?]|#N/A", first_cell)
 
 
 def _count_bits(lines: list[_Line]) -> tuple[int, int]:
@@ -108,7 +110,7 @@ def _count_bits(lines: list[_Line]) -> tuple[int, int]:
 
 
 def _bit(cell: str) -> int | None:
-    cell = cell.lower().replace("\u2212", "-").replace("\u2013", "-").strip("'")
+    cell = unicodedata.normalize("NFKC", cell).lower().replace("\u2212", "-").replace("\u2013", "-").strip("'")
     number = _NUMBER.fullmatch(cell)
     return int(number[1]) if number else _WORDS.get(cell)
 

@@ -51,6 +51,10 @@ class Layout:
         """Keyed by text, so that a typed "7" is the task's 7."""
         return {str(token): i for i, token in enumerate(self.outputs + self.other_inputs, FIRST_TOKEN)}
 
+    def names(self, ids: Iterable[int]) -> list[str]:
+        known = ["<pad>", "<unknown>", "<mark>", "<end>", *self.ids]
+        return [known[i] for i in ids]
+
     def prompt(self, tokens: Input) -> tuple[list[int], list[int]]:
         """The source, and the tokens up to where the model first answers."""
         ids = [self.ids.get(str(token), UNKNOWN) for token in tokens]
