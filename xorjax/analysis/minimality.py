@@ -82,7 +82,8 @@ def _simplicity(finding: Finding) -> tuple[Any, ...]:
     if not isinstance(model, BlockConfig):
         return finding.cell.num_params, -finding.table.success_rate, -finding.table.best["score"][0], finding.cell.id
     extras = model.positional_encoding + model.softmax + model.layer_norm
-    return model.num_params, extras, -finding.table.success_rate, model.scoring, model.d_k, finding.cell.id
+    # Scoring before success: at width 1 the two can be one function, whose rates differ only by this CPU's rounding.
+    return model.num_params, extras, model.scoring, -finding.table.success_rate, model.d_k, finding.cell.id
 
 
 def _minimal_sets(findings: Sequence[Finding], solved: Sequence[Finding]) -> tuple[MinimalSet, ...]:
