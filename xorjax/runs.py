@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 Runs = NDArray[np.void]
 """One cell's runs as a structured array: `seed`, `diverged`, `solved`, `score` (higher is better),
-`metrics[name]`, `curves[name]` and the flat `params`."""
+`metrics[name]`, `curves[name]` the flat `params`, and on the user's own data the `answers` to the test."""
 
 MAX_STEPS = 10_000_000
 CURVE_INTERVALS = 20
@@ -30,10 +30,6 @@ def merge_runs(parts: Sequence[Runs]) -> Runs:
     """Each seed once, in order."""
     runs = np.concatenate(parts)
     return runs[np.unique(runs["seed"], return_index=True)[1]]
-
-
-def without_curves(runs: Runs) -> Runs:
-    return make_runs({name: runs[name] for name in runs.dtype.names or () if name != "curves"})
 
 
 def best_run(runs: Runs) -> Runs:

@@ -40,6 +40,9 @@ class BlockFamily:
     decays: bool
 
     average_last: ClassVar[int] = 1
+    keeps_best: ClassVar[bool] = False
+    team: ClassVar[int] = 1
+    buckets: ClassVar[int] = 1
     broadcasts: ClassVar[bool] = True
     specialisable: ClassVar[tuple[str, ...]] = ("d_k", "softmax", "layer_norm")
 
@@ -111,7 +114,10 @@ class BlockFamily:
             optax.scale(-traced["learning_rate"]),
         )
 
-    def batch(self, step: Array, traced: Tree, data: Tree) -> Tree:
+    def bucket(self, step: Array) -> Array:
+        return jnp.zeros_like(step)
+
+    def batch(self, step: Array, traced: Tree, data: Tree, bucket: int = 0) -> Tree:
         return ()
 
     def loss(self, params: Array, batch: Tree, traced: Tree) -> Array:

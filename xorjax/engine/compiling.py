@@ -1,15 +1,17 @@
-"""Builds and compiles the function that one call of a program runs."""
+"""Builds and compiles the functions that a program calls."""
 
 import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.sharding import AxisType, Mesh, PartitionSpec
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from xorjax.engine.family import Outputs, Tree
+from xorjax.engine.cache import with_cache
+from xorjax.engine.family import TEAM, Tree
 from xorjax.engine.plan import Shape
-from xorjax.engine.training import train_chunk
+from xorjax.engine.training import run_stage
 
 PRECISION = "highest"
 
@@ -18,26 +20,44 @@ _CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
 _BROADCAST_OPTIONS: dict[str, Any] = {"xla_cpu_experimental_ynn_fusion_type": ""}
 # A product with a transpose folded into it misses YNNPACK, and attention's gradients then loop over tiny matrices.
 _MATRIX_OPTIONS: dict[str, Any] = {"xla_disable_hlo_passes": "transpose-folding"}
+_WHOLE, _SPLIT = PartitionSpec(), PartitionSpec("runs")
 
 
-def sharded_training(shapes: Sequence[Shape], devices: Sequence[Any], tuned: bool = False) -> Any:
-    """A jitted function of `(data, runs)`, a tuple entry for each group. `runs` holds the traced settings, with
-    leading axes (chunks over all devices, lanes). Each device trains its share of every group's chunks."""
+def mesh_of(shapes: Sequence[Shape], devices: Sequence[Any]) -> Mesh:
+    """Each row is a team of devices that train the same runs, each on a part of the batch."""
+    grid = np.array(devices).reshape(-1, shapes[0].family.team)
+    return Mesh(grid, ("runs", TEAM), axis_types=(AxisType.Auto,) * 2)
 
-    def train_all(data: Tree, runs: Tree) -> tuple[Outputs, ...]:
+
+def placed(tree: Tree, mesh: Mesh, is_split: bool) -> Tree:
+    """NumPy arrays on the devices. Every host has them whole, and gives its own devices their parts."""
+    sharding = NamedSharding(mesh, _SPLIT if is_split else _WHOLE)
+    return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, sharding, lambda index: x[index]), tree)
+
+
+def sharded_training(shapes: Sequence[Shape], devices: Sequence[Any], tuned: bool = False, stage: str = "whole") -> Any:
+    """A jitted function of `(data, runs, states, numbers)`, which gives `(states, results)`.
+
+    All but `numbers` have a tuple entry for each group. `runs` holds the traced settings, with leading axes
+    (chunks over all teams, lanes). Each team trains its share of every group's chunks.
+    """
+
+    def train_all(data: Tree, runs: Tree, states: Tree, numbers: Tree) -> Tree:
+        def train_group(shape: Shape, data: Tree, runs: Tree, state: Tree) -> Tree:
+            train = functools.partial(run_stage, stage, shape.family, shape.every_step, tuned, data, numbers)
+            return jax.lax.map(lambda chunk: train(*chunk), (runs, state))
+
         with jax.default_matmul_precision(PRECISION):
-            return tuple(map(train_group, shapes, data, runs))
+            return tuple(zip(*map(train_group, shapes, data, runs, states or [None] * len(shapes)), strict=True))
 
-    def train_group(shape: Shape, data: Tree, runs: Tree) -> Outputs:
-        return jax.lax.map(lambda chunk: train_chunk(shape.family, shape.every_step, tuned, data, chunk), runs)
-
-    mesh = Mesh(devices, ("runs",), axis_types=(AxisType.Auto,))
-    whole, split = PartitionSpec(), PartitionSpec("runs")
-    return jax.jit(jax.shard_map(train_all, mesh=mesh, in_specs=(whole, split), out_specs=split, check_vma=False))
+    mesh, specs = mesh_of(shapes, devices), (_WHOLE, _SPLIT, _SPLIT, _WHOLE)
+    sharded = jax.shard_map(train_all, mesh=mesh, in_specs=specs, out_specs=_SPLIT, check_vma=False)
+    whole, split = NamedSharding(mesh, _WHOLE), NamedSharding(mesh, _SPLIT)
+    return jax.jit(sharded, in_shardings=(whole, split, split, whole), out_shardings=split)
 
 
-def compile_training(shapes: tuple[Shape, ...], devices: tuple[Any, ...], example: Tree) -> Any:
-    """Compiles for arguments like `example`. Programs are kept, so that a repeated `fit` does not compile."""
+def compile_training(shapes: tuple[Shape, ...], devices: tuple[Any, ...], example: Tree) -> dict[str, Any]:
+    """The stages by name, for data and runs like `example`. They are kept, so a repeated `fit` does not compile."""
     leaves, structure = jax.tree.flatten(example)
     types = tuple(jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype)) for leaf in leaves)
     return _compile(shapes, devices, structure, types)
@@ -45,23 +65,39 @@ def compile_training(shapes: tuple[Shape, ...], devices: tuple[Any, ...], exampl
 
 @functools.lru_cache(maxsize=16)
 def _compile(shapes: tuple[Shape, ...], devices: tuple[Any, ...], structure: Any, types: tuple[Any, ...]) -> Any:
-    arguments = jax.tree.unflatten(structure, types)
+    inputs = jax.tree.unflatten(structure, types)
+    stages: dict[str, Any] = {"whole": (None, ())}
+    if shapes[0].is_long:
+        state, _ = jax.eval_shape(sharded_training(shapes, devices, stage="start"), *inputs, None, ())
+        stages = {
+            "start": (None, ()),
+            "observe": (state, (np.float32(0),)),
+            "advance": (state, (np.int32(0), np.int32(0))),
+            "finish": (state, ()),
+        }
+    return {
+        stage: with_cache(functools.partial(_compile_stage, shapes, devices, stage, (*inputs, *rest)))
+        for stage, rest in stages.items()
+    }
+
+
+def _compile_stage(shapes: tuple[Shape, ...], devices: tuple[Any, ...], stage: str, arguments: Tree) -> Any:
     if devices[0].platform == "cpu":
         wanted = _CPU_OPTIONS | (_BROADCAST_OPTIONS if shapes[0].family.broadcasts else _MATRIX_OPTIONS)
-        options = {name: value for name, value in wanted.items() if _is_accepted(name, value, devices[0])}
+        options = {name: value for name, value in wanted.items() if _is_accepted(name, value)}
         try:
-            return sharded_training(shapes, devices, tuned=True).lower(*arguments).compile(options)
+            return sharded_training(shapes, devices, True, stage).lower(*arguments).compile(options)
         except jax.errors.JaxRuntimeError:
             # The tuning leans on XLA's internals. Where a release refuses it, only speed is lost.
             pass
-    return sharded_training(shapes, devices).lower(*arguments).compile()
+    return sharded_training(shapes, devices, False, stage).lower(*arguments).compile()
 
 
 @functools.cache
-def _is_accepted(name: str, value: Any, device: Any) -> bool:
+def _is_accepted(name: str, value: Any) -> bool:
     """XLA's options come and go between releases, and an unknown one is an error."""
     try:
-        with jax.default_device(device):
+        with jax.default_device(jax.local_devices(backend="cpu")[0]):
             jax.jit(lambda x: x).lower(0.0).compile({name: value})
     except jax.errors.JaxRuntimeError:
         return False

@@ -1,12 +1,15 @@
 """Finds the devices to train on."""
 
 import contextlib
+import math
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import jax
 
+from xorjax.engine.cluster import from_leader, is_joined
 from xorjax.errors import InputError
 
 PLATFORMS = ("cpu", "gpu", "tpu")
@@ -18,7 +21,7 @@ _MAX_CPU_DEVICES = 64
 class Hardware:
     devices: tuple[Any, ...]
     memory: int
-    """Bytes that the arrays of one call may take, over all the devices."""
+    """The budget in bytes: for the process on a CPU, and for all the accelerators together."""
 
     @property
     def platform(self) -> str:
@@ -30,23 +33,33 @@ class Hardware:
 
 
 def find_hardware(platform: str | None = None, memory: int | None = None) -> Hardware:
-    """The local devices of that platform, or of the best one present. An absent platform is an error."""
+    """The devices of that platform, or of the best one present. An absent platform is an error."""
     if platform not in (None, *PLATFORMS):
         raise InputError(f"device {platform!r}: choose from {', '.join(PLATFORMS)}")
-    _use_every_core()
+    use_every_core()
     try:
-        devices = tuple(jax.local_devices(backend=platform))
+        devices = tuple(jax.devices(platform) if is_joined() else jax.local_devices(backend=platform))
     except RuntimeError:
         if platform is None:
             raise
         raise InputError(
             f"device {platform!r}: JAX finds no {platform.upper()} here, only {jax.default_backend()}"
         ) from None
-    limits = [(device.memory_stats() or {}).get("bytes_limit", 0) for device in devices]
-    return Hardware(devices, memory or sum(limits) // 2 or _DEFAULT_CPU_MEMORY)
+    limit = (jax.local_devices(backend=platform)[0].memory_stats() or {}).get("bytes_limit", 0)
+    return Hardware(devices, memory or from_leader(len(devices) * limit // 2 or _cpu_memory()))
 
 
-def _use_every_core() -> None:
+def _cpu_memory() -> int:
+    """Half of the machine's memory or of its container's, in whole powers of two so that plans repeat."""
+    limits = []
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    with contextlib.suppress(OSError, ValueError):
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return 2 ** round(math.log2(min(limits) / 2)) if limits else _DEFAULT_CPU_MEMORY
+
+
+def use_every_core() -> None:
     """One CPU device a core, unless the caller has chosen a count or has started JAX already."""
     is_chosen = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
     if is_chosen or jax.config.values["jax_num_cpu_devices"] > 0:

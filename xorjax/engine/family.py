@@ -12,6 +12,9 @@ from numpy.typing import NDArray
 
 from xorjax.runs import Runs
 
+TEAM = "team"
+"""The mesh axis of the devices that share each batch of a run."""
+
 Tree = Any
 Metrics = dict[str, Array]
 
@@ -28,6 +31,10 @@ class Cost:
     param_bytes: int
     cpu_lanes: int
     """How many runs a CPU core trains side by side at its best."""
+    max_team: int = 1
+    """How many devices can share one run's batch with profit."""
+    shared_bytes: int = 0
+    """The data set, of which each device has a copy."""
 
 
 class Outputs(NamedTuple):
@@ -61,6 +68,20 @@ class Family(Hashable, Protocol):
         """The trained model is the mean of the parameters at this many last points of the curves."""
 
     @property
+    def keeps_best(self) -> bool:
+        """Whether the trained model is instead the one at the lowest point of the curve `validation_nll`."""
+
+    @property
+    def team(self) -> int:
+        """How many devices share each batch. Their losses and gradients are added."""
+
+    @property
+    def buckets(self) -> int:
+        """How many shapes a batch may have."""
+
+    def bucket(self, step: Array) -> Array: ...
+
+    @property
     def cost(self) -> Cost: ...
 
     def data(self) -> Tree:
@@ -74,7 +95,7 @@ class Family(Hashable, Protocol):
 
     def optimiser(self, traced: Tree) -> optax.GradientTransformation: ...
 
-    def batch(self, step: Array, traced: Tree, data: Tree) -> Tree: ...
+    def batch(self, step: Array, traced: Tree, data: Tree, bucket: int = 0) -> Tree: ...
 
     def loss(self, params: Array, batch: Tree, traced: Tree) -> Array: ...
 

@@ -37,13 +37,15 @@ def continuations(
 def traced_attention(network: Network, source: list[int], tokens: list[int]) -> dict[str, dict[str, Any]]:
     """Each attention's arrays on one example, in the order in which the network runs them."""
 
-    def run(params: Mapping[str, Any]) -> Any:
+    def run(params: Mapping[str, Any], *example: Any) -> Any:
         trace: dict[str, dict[str, Any]] = {}
         with jax.default_matmul_precision(PRECISION):
-            dataclasses.replace(network, params=params, trace=trace).logits(padded([source]), padded([tokens]))
+            dataclasses.replace(network, params=params, trace=trace).logits(*example)
         return collections.OrderedDict(trace)
 
-    return dict(jax.tree.map(lambda x: np.asarray(x)[0], jax.jit(run)(network.params)))
+    return dict(
+        jax.tree.map(lambda x: np.asarray(x)[0], jax.jit(run)(network.params, padded([source]), padded([tokens])))
+    )
 
 
 def _each(network: Network, prompts: Sequence[Prompt], room: int, beam: tuple[int, float] | None) -> Iterator[Any]:

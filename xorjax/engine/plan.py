@@ -1,5 +1,6 @@
 """Chooses how runs are grouped, batched and split into calls."""
 
+import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -21,7 +22,7 @@ from xorjax.study.transformer_cell import TransformerCell
 
 FAMILIES: dict[type, type[Family]] = {BlockCell: BlockFamily, TransformerCell: TransformerFamily}
 
-# By the families' estimates. A call cannot be interrupted and shows no progress, so none should be longer.
+# By the families' estimates. Compiled code cannot be interrupted, shows no progress and saves nothing.
 _CALL_SECONDS = 30
 # How many CPU cores an accelerator is taken to be worth. A guess: it only sets the length of a call.
 _ACCELERATOR_CORES = 100
@@ -37,12 +38,14 @@ class Job:
 
 @dataclass(frozen=True)
 class Shape:
-    """All that a group contributes to compiled code. In each call a device trains `chunks` of `lanes` runs."""
+    """All that a group contributes to compiled code. In each call a team trains `chunks` of `lanes` runs."""
 
     family: Family
     every_step: bool
     lanes: int
     chunks: int
+    is_long: bool
+    """Whether even one chunk takes too long for a compiled call, so that the host must drive it."""
 
 
 @dataclass(frozen=True)
@@ -51,12 +54,19 @@ class Program:
 
     shapes: tuple[Shape, ...]
     jobs: tuple[tuple[Job, ...], ...]
+    teams: int
     calls: int
     bytes_per_call: int
 
-    @property
-    def runs(self) -> int:
-        return sum(map(_count, self.jobs))
+    def jobs_of_call(self, index: int) -> list[list[Job]]:
+        """For each group."""
+        groups = []
+        for shape, jobs in zip(self.shapes, self.jobs, strict=True):
+            size = self.teams * shape.chunks * shape.lanes
+            offsets = np.cumsum([0] + [len(job.seeds) for job in jobs]) - index * size
+            inside = np.flatnonzero((offsets[1:] > 0) & (offsets[:-1] < size))
+            groups.append([Job(jobs[i].cell, jobs[i].seeds[max(0, -offsets[i]) : size - offsets[i]]) for i in inside])
+        return groups
 
 
 @dataclass(frozen=True)
@@ -75,8 +85,12 @@ class _Group:
         return _count(self.jobs) * self.family.cost.seconds
 
 
-def make_plan(jobs: Sequence[Job], hardware: Hardware, every_step: bool = False) -> list[Program]:
-    """One program and one call if all the runs fit; otherwise a program a group, each called repeatedly."""
+def make_plan(jobs: Sequence[Job], hardware: Hardware, every_step: bool = False, held: int = 0) -> list[Program]:
+    """One program and one call if all the runs fit; otherwise a program a group, each called repeatedly.
+
+    `held` is the memory that is taken already. The calls get the rest, or a quarter of the budget if that is more.
+    """
+    room = max(hardware.memory - held, hardware.memory // 4)
     groups = []
     for static in _split((job for job in jobs if len(job.seeds)), lambda job: (type(job.cell), job.cell.static_key)):
         family_type = FAMILIES[type(static[0].cell)]
@@ -85,12 +99,13 @@ def make_plan(jobs: Sequence[Job], hardware: Hardware, every_step: bool = False)
             family = family_type.covering([job.cell for job in part])
             groups.append(_Group(family, part, every_step))
 
-    programs = [_program(group, hardware) for group in groups]
+    programs = [_program(group, hardware, room) for group in groups]
     total_bytes = sum(program.bytes_per_call for program in programs)
     is_short = sum(group.seconds for group in groups) <= _seconds_per_call(hardware)
-    if programs and is_short and total_bytes <= hardware.memory and all(p.calls == 1 for p in programs):
+    is_plain = all(p.calls == 1 and p.teams == len(hardware.devices) and not p.shapes[0].is_long for p in programs)
+    if programs and is_short and is_plain and total_bytes <= room:
         shapes = tuple(program.shapes[0] for program in programs)
-        return [Program(shapes, tuple(group.jobs for group in groups), 1, total_bytes)]
+        return [Program(shapes, tuple(group.jobs for group in groups), len(hardware.devices), 1, total_bytes)]
     return programs
 
 
@@ -120,29 +135,37 @@ def _seconds_per_call(hardware: Hardware) -> float:
     return _CALL_SECONDS * len(hardware.devices) * (1 if hardware.platform == "cpu" else _ACCELERATOR_CORES)
 
 
-def _program(group: _Group, hardware: Hardware) -> Program:
-    cost, devices = group.family.cost, len(hardware.devices)
-    run_bytes = cost.working_bytes + group.kept_bytes
-    budget = hardware.memory // devices
-    if run_bytes > budget:
+def _program(group: _Group, hardware: Hardware, room: int) -> Program:
+    family: Any = group.family
+    cost, devices, runs = family.cost, len(hardware.devices), _count(group.jobs)
+    # Devices that would have no run of their own help with the others' batches.
+    team = max(
+        n for n in range(1, devices + 1) if devices % n == 0 and n <= max(1, min(devices // runs, cost.max_team))
+    )
+    if team > 1:
+        family = dataclasses.replace(family, team=team)
+        cost = family.cost
+    teams, run_bytes = devices // team, cost.working_bytes + group.kept_bytes
+    if (least := devices * (run_bytes + cost.shared_bytes)) > hardware.memory:
         raise InputError(
-            f"one run on each of {devices} device(s) needs about {run_bytes * devices / 2**20:,.2f} MiB, "
+            f"one run on each of {devices} device(s) needs about {least / 2**20:,.2f} MiB, "
             f"which is more than the memory budget of {hardware.memory / 2**20:,.2f} MiB; raise --memory"
         )
-    per_device = math.ceil(_count(group.jobs) / devices)
-    affordable = max(1, int(_seconds_per_call(hardware) / devices / cost.seconds))
+    budget = max(room // devices - cost.shared_bytes, run_bytes)
+    per_team = math.ceil(runs / teams)
+    affordable = int(_seconds_per_call(hardware) / teams / cost.seconds)
 
-    if hardware.platform == "cpu" and group.family.broadcasts:
+    if hardware.platform == "cpu" and family.broadcasts:
         # A full chunk even for few runs: narrower ones vectorise worse, and would round differently.
         lanes = min(cost.cpu_lanes, budget // run_bytes)
     else:
-        most = min(cost.cpu_lanes if hardware.platform == "cpu" else affordable, budget // run_bytes)
-        lanes = math.ceil(per_device / math.ceil(per_device / most))
+        most = min(cost.cpu_lanes if hardware.platform == "cpu" else per_team, budget // run_bytes)
+        lanes = math.ceil(per_team / math.ceil(per_team / most))
 
-    needed = math.ceil(per_device / lanes)
+    needed = math.ceil(per_team / lanes)
     fitting = (budget - lanes * cost.working_bytes) // (lanes * group.kept_bytes)
     calls = math.ceil(needed / max(1, min(fitting, affordable // lanes)))
     chunks = math.ceil(needed / calls)
-    bytes_per_call = devices * lanes * (cost.working_bytes + chunks * group.kept_bytes)
-    calls = math.ceil(_count(group.jobs) / (devices * lanes * chunks))
-    return Program((Shape(group.family, group.every_step, lanes, chunks),), (group.jobs,), calls, bytes_per_call)
+    bytes_per_call = devices * (cost.shared_bytes + lanes * (cost.working_bytes + chunks * group.kept_bytes))
+    shape = Shape(family, group.every_step, lanes, chunks, is_long=affordable < lanes)
+    return Program((shape,), (group.jobs,), teams, math.ceil(runs / (teams * lanes * chunks)), bytes_per_call)

@@ -1,19 +1,18 @@
 """A Transformer's loss and metrics."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from xorjax.engine.family import Metrics
+from xorjax.engine.family import TEAM, Metrics
 from xorjax.models.decoding import decode
 from xorjax.models.switching import may_be_on
 from xorjax.models.transformer import Network
+from xorjax.models.transformer_config import Architecture
 from xorjax.tasks.encoding import END, FIRST_TOKEN, PAD, Arrays
-
-_EVALUATION_ELEMENTS = 2**18
 
 
 def token_losses(logits: Array, targets: Array, ids: range, smoothing: Any = 0.0) -> Array:
@@ -32,10 +31,19 @@ def token_f1(said: Array, targets: Array, ids: range) -> Array:
     return jnp.where(total > 0, 2 * jnp.minimum(ours, theirs).sum() / total, 1)
 
 
-def score_split(network: Network, split: Arrays, beam: int | None = None, length_penalty: Any = 0.0) -> Metrics:
-    """Accuracy and NLL are per asked token, given the true tokens before it. With a `beam`, exact match and F1
-    are those of the decoded output; without, of the likeliest token at each asked position."""
+class Decoding(NamedTuple):
+    beam: int
+    length_penalty: Any
+    length: int
+    """Outputs may grow to this total length, or to that of the longest example beside them if that is more."""
+
+
+def score_split(network: Network, split: Sequence[Arrays], team: int = 1, decoding: Decoding | None = None) -> Metrics:
+    """Accuracy and NLL are per asked token, given the true tokens before it. With `decoding`, exact match and F1
+    are those of the decoded output, which is also given as `answers`; without, of the likeliest token at each
+    asked position."""
     ids = network.sizes.output_ids
+    decodes = decoding is not None and END in ids
 
     def score(example: Arrays) -> Metrics:
         source, tokens, targets = map(jnp.asarray, example)
@@ -46,24 +54,42 @@ def score_split(network: Network, split: Arrays, beam: int | None = None, length
             "accuracy": (is_asked & (said == targets)).sum(),
             "nll": token_losses(logits, targets, ids).sum(),
         }
-        if beam and END in ids:
+        if decoding and decodes:
             prompt = jnp.where(jnp.arange(len(tokens)) <= is_asked.argmax(), tokens, PAD)
-            said = decode(network, source, prompt, beam, length_penalty)
-        return counts | {"exact_match": (said == targets).all(), "token_f1": token_f1(said, targets, ids)}
+            prompt, targets = (jnp.pad(x, (0, max(decoding.length - len(x), 0))) for x in (prompt, targets))
+            said = decode(network, source, prompt, decoding.beam, decoding.length_penalty)
+        answers = {"answers": jnp.pad(said, (0, max(decoding.length - len(said), 0)))} if decoding else {}
+        return counts | answers | {"exact_match": (said == targets).all(), "token_f1": token_f1(said, targets, ids)}
 
-    length = split.source.shape[1] + split.tokens.shape[1]
-    elements = length * (network.sizes.heads * length + network.sizes.d_ff + len(ids)) * (beam or 1)
-    each = _in_batches(score, split, max(1, _EVALUATION_ELEMENTS // elements))
+    def score_bucket(bucket: Arrays) -> Metrics:
+        length = bucket.source.shape[1] + bucket.tokens.shape[1]
+        elements = length * (network.sizes.heads * length + network.sizes.d_ff + len(ids))
+        elements *= decoding.beam if decoding and decodes else 1
+        return _in_batches(score, bucket, max(1, evaluation_elements(network.sizes) // elements), team)
+
+    each = jax.tree.map(lambda *parts: jnp.concatenate(parts), *map(score_bucket, split))
     metrics = {name: each[name].sum(dtype=jnp.float32) / each["asked"].sum() for name in ("accuracy", "nll")}
     metrics |= {name: each[name].mean(dtype=jnp.float32) for name in ("exact_match", "token_f1")}
-    return metrics | {"perplexity": jnp.exp(metrics["nll"])}
+    return metrics | {"perplexity": jnp.exp(metrics["nll"])} | ({"answers": each["answers"]} if decoding else {})
 
 
-def _in_batches(function: Callable[[Arrays], Metrics], split: Arrays, most: int) -> Metrics:
+def evaluation_elements(sizes: Architecture) -> int:
+    """The activations of one batch of evaluation: few enough for the cache, but enough to repay reading the weights."""
+    return max(2**18, 16 * sizes.d_model * (sizes.d_ff + len(sizes.output_ids)))
+
+
+def _in_batches(function: Callable[[Arrays], Metrics], split: Arrays, most: int, team: int) -> Metrics:
     """`lax.map` with a batch size would compile the model a second time for the remainder; this pads instead."""
     count = len(split.tokens)
-    batches = -(-count // most)
-    size = -(-count // batches)
-    order = jnp.arange(batches * size).reshape(batches, size) % count
-    results = jax.lax.map(jax.vmap(function), jax.tree.map(lambda x: jnp.asarray(x)[order], split))
-    return {name: values.ravel()[:count] for name, values in results.items()}
+    batches = -(-count // (most * team))
+    size = -(-count // (batches * team))
+    order = jnp.arange(batches * team * size).reshape(batches, team, size) % count
+
+    def on_batch(rows: Array) -> Metrics:
+        own = rows[jax.lax.axis_index(TEAM) if team > 1 else 0]
+        results = jax.vmap(function)(jax.tree.map(lambda x: jnp.asarray(x)[own], split))
+        # After every batch, since XLA ends the process when one device waits long for another.
+        return jax.lax.all_gather(results, TEAM, tiled=True) if team > 1 else results
+
+    results = jax.lax.map(on_batch, order)
+    return {name: values.reshape(-1, *values.shape[2:])[:count] for name, values in results.items()}

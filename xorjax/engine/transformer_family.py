@@ -13,17 +13,21 @@ import optax
 from jax import Array
 from numpy.typing import NDArray
 
+from xorjax.engine.batches import Batch, batch_shapes, bucket_at, draw_batch
 from xorjax.engine.family import Cost, Metrics, Outputs, Tree, for_each_seed, unit_draws
 from xorjax.engine.optimisers import SCHEDULES, make_optimiser
-from xorjax.engine.scoring import score_split, token_losses
+from xorjax.engine.scoring import Decoding, evaluation_elements, score_split, token_losses
+from xorjax.engine.text_metrics import text_metrics
 from xorjax.models import noise
 from xorjax.models.transformer import Network
 from xorjax.models.transformer_config import Architecture, Flags
-from xorjax.runs import Runs, make_runs
+from xorjax.runs import Runs, curve_steps, make_runs
 from xorjax.study.transformer_cell import TransformerCell
-from xorjax.tasks.encoding import PAD, Arrays, Dataset
+from xorjax.tasks.encoding import Dataset, spread_sample
 
 _CURVE_EXAMPLES = 128
+# A device's part of a step must outweigh adding up the gradients.
+_SHARED_STEP_SECONDS = 1e-3
 _CURVES = ("nll", "accuracy", "exact_match")
 _OPTIONAL = ("weight_decay", "clip_norm", "label_smoothing")
 _NUMBERS = ("learning_rate", "warmup", "beta1", "beta2", "epsilon", "length_penalty", *_OPTIONAL)
@@ -45,10 +49,12 @@ class TransformerFamily:
     batch_size: int
     optimiser_name: str
     average_last: int
+    keeps_best: bool
     beam: int
     fixed: tuple[tuple[str, Any], ...]
     """The switches on which all the cells agree, and the rates that are zero in all: these need no mask."""
     all_train: bool
+    team: int = 1
 
     broadcasts: ClassVar[bool] = False
     specialisable: ClassVar[tuple[str, ...]] = ("feed_forward", "norm", "positions", "softmax", "residual")
@@ -63,9 +69,10 @@ class TransformerFamily:
             sizes=first.sizes,
             shapes=tuple(sorted(shapes.items())),
             steps=first.train.steps,
-            batch_size=min(first.train.batch_size, len(first.data.splits["train"].tokens)),
+            batch_size=first.train.batch_size,
             optimiser_name=first.train.optimiser,
             average_last=first.train.average_last,
+            keeps_best=first.train.checkpoint == "best",
             beam=first.train.beam,
             fixed=tuple((name, settings[0][name]) for name, seen in values.items() if seen in ({True}, {False})),
             all_train=all(len(cell.tensors) == len(shapes) and not cell.model.frozen for cell in cells),
@@ -81,34 +88,43 @@ class TransformerFamily:
         return max(span.stop for span in self._spans.values())
 
     @property
+    def buckets(self) -> int:
+        return len(self.dataset.splits["train"])
+
+    @property
     def cost(self) -> Cost:
-        sizes, train = self.sizes, self.dataset.splits["train"]
-        length = max(train.source.shape[1], train.tokens.shape[1])
+        sizes, dataset = self.sizes, self.dataset
         layers = sizes.encoder_layers + sizes.decoder_layers * (1.5 if sizes.encoder_layers else 1)
-        per_token = layers * (10 * sizes.d_model + 2 * sizes.d_ff + 4 * sizes.heads * length) + 2 * len(
-            sizes.output_ids
-        )
-        activations = int(self.batch_size * length * per_token)
-        evaluation = 2**19 + 4 * self.beam * sizes.heads * self.dataset.longest**2
-        step_seconds = 2e-9 * activations + self._size * (8e-11 * self.batch_size * length + 5e-9)
+        step_seconds, activations = 5e-9 * self._size, 1
+        for rows, source, tokens, share in batch_shapes(dataset, self.batch_size):
+            length = max(source, tokens)
+            per_token = layers * (10 * sizes.d_model + 2 * sizes.d_ff + 4 * sizes.heads * length)
+            own = int(rows * length * (per_token + 2 * len(sizes.output_ids)))
+            activations = max(activations, own)
+            step_seconds += share * (2e-9 * own + 8e-11 * self._size * rows * length)
+        evaluation = 2 * evaluation_elements(sizes) + 4 * self.beam * sizes.heads * dataset.longest**2
+        answers = len(dataset.shown) * dataset.longest
         return Cost(
             seconds=self.steps * step_seconds,
-            compile_seconds=2 + 2 * layers,
-            working_bytes=4 * (2 * max(activations, evaluation) + 6 * self._size),
-            param_bytes=4 * self._size,
+            compile_seconds=(2 + 2 * layers) * (1 + self.buckets) / 2,
+            working_bytes=4 * (2 * max(activations // self.team, evaluation) + 8 * self._size),
+            param_bytes=4 * (self._size + answers // 4),
             cpu_lanes=max(1, min(16, 400_000 // activations)),
+            max_team=min(self.batch_size, int(step_seconds / _SHARED_STEP_SECONDS)),
+            shared_bytes=sum(array.nbytes for array in jax.tree.leaves(dataset.splits)),
         )
 
     def data(self) -> Tree:
         splits = self.dataset.splits
-        count = min(_CURVE_EXAMPLES, *(len(splits[name].tokens) for name in ("train", "validation")))
+        count = min(_CURVE_EXAMPLES, self.dataset.count("train"), self.dataset.count("validation"))
 
         def stacked(*arrays: NDArray[np.int32]) -> NDArray[np.int32]:
             width = max(array.shape[1] for array in arrays)
-            return np.stack([np.pad(array[:count], ((0, 0), (0, width - array.shape[1]))) for array in arrays])
+            return np.stack([np.pad(array, ((0, 0), (0, width - array.shape[1]))) for array in arrays])
 
         # One shape for both, so that the model is compiled once for the curves.
-        return {"splits": splits, "curves": jax.tree.map(stacked, splits["train"], splits["validation"])}
+        samples = [spread_sample(self.dataset, name, count) for name in ("train", "validation")]
+        return {"splits": splits, "curves": jax.tree.map(stacked, *samples[: 1 if self.keeps_best else 2])}
 
     def traced(self, cell: TransformerCell, seeds: NDArray[np.uint32]) -> Tree:
         initial, trains, spans = np.zeros((len(seeds), self._size), np.float32), np.zeros(self._size, bool), self._spans
@@ -137,57 +153,70 @@ class TransformerFamily:
     def optimiser(self, traced: Tree) -> optax.GradientTransformation:
         return make_optimiser(self.optimiser_name, self._resolved(traced), self.steps, traced["trains"])
 
-    def batch(self, step: Array, traced: Tree, data: Tree) -> tuple[Arrays, Array]:
-        """Examples, and the stream for their dropout. Both follow from the seed and step alone, which pairs cells."""
-        train, stream = data["splits"]["train"], noise.substream(traced["seed"], step)
-        if self.batch_size < len(train.tokens):
-            rows = noise.random_bits(noise.substream(stream, "rows"), (self.batch_size,)) % np.uint32(len(train.tokens))
-            train = jax.tree.map(lambda x: jnp.asarray(x)[rows], train)
-        return train, stream
+    def bucket(self, step: Array) -> Array:
+        return bucket_at(self.dataset, self.batch_size, step)
 
-    def loss(self, params: Array, batch: tuple[Any, Array], traced: Tree) -> Array:
-        (source, tokens, targets), stream = batch
-        is_padded = not all(array.all() for array in self.dataset.splits["train"][:2])
-        network = dataclasses.replace(self._network(params, traced), stream=stream, is_padded=is_padded)
+    def batch(self, step: Array, traced: Tree, data: Tree, bucket: int = 0) -> Batch:
+        train, stream = data["splits"]["train"][bucket], noise.substream(traced["seed"], step)
+        return draw_batch(train, self.batch_size, self.dataset.window, self.team, stream)
+
+    def loss(self, params: Array, batch: Batch, traced: Tree) -> Array:
+        source, tokens, targets = batch.examples
+        network = dataclasses.replace(
+            self._network(params, traced), stream=batch.stream, part=batch.part, is_padded=self.dataset.is_padded
+        )
         logits = network.logits(source, tokens).reshape(targets.size, -1)
         losses = token_losses(logits, targets.ravel(), self.sizes.output_ids, self._resolved(traced)["label_smoothing"])
-        return losses.sum() / (targets != PAD).sum()
+        return losses.sum() / batch.asked
 
     def monitor(self, params: Array, traced: Tree, data: Tree) -> Metrics:
         network = self._network(params, traced)
-        both = jax.lax.map(lambda split: score_split(network, split), data["curves"])
-        return {"loss": both["nll"][0]} | {f"validation_{name}": both[name][1] for name in _CURVES}
+        sampled = jax.lax.map(lambda sample: score_split(network, [sample], self.team), data["curves"])
+        validation = jax.tree.map(lambda x: x[-1], sampled)
+        if self.keeps_best:
+            validation = score_split(network, data["splits"]["validation"], self.team)
+        return {"loss": sampled["nll"][0]} | {f"validation_{name}": validation[name] for name in _CURVES}
 
     def evaluate(self, params: Array, traced: Tree, data: Tree) -> Metrics:
-        network, splits = self._network(params, traced), data["splits"]
-        metrics = {
-            f"validation_{name}": value
-            for name, value in score_split(network, splits["validation"]).items()
-            if name in _CURVES
-        }
-        for split in splits.keys() - {"train", "validation"}:
-            scores = score_split(network, splits[split], self.beam, traced["settings"]["length_penalty"])
+        network, splits, dataset = self._network(params, traced), data["splits"], self.dataset
+        metrics = {}
+        if not self.keeps_best:
+            validation = score_split(network, splits["validation"], self.team)
+            metrics = {f"validation_{name}": validation[name] for name in _CURVES}
+        # Were the room to answer in set by a bucket's own outputs, it would tell the model how long they are.
+        length = dataset.longest if dataset.shown or len(splits["test"]) > 1 else 0
+        for split in sorted(splits.keys() - {"train", "validation"}):
+            own_length = max(bucket.tokens.shape[1] for bucket in splits[split]) if split != "test" else length
+            decoding = Decoding(self.beam, traced["settings"]["length_penalty"], own_length)
+            scores = score_split(network, splits[split], self.team, decoding)
+            answers = scores.pop("answers")
             metrics |= {name if split == "test" else f"{name}_{split}": value for name, value in scores.items()}
+            if dataset.shown:
+                metrics["answers"] = answers.max(1, keepdims=True) if dataset.layout.form == "label" else answers
         return metrics
 
     def records(self, cell: TransformerCell, seeds: NDArray[np.uint32], outputs: Outputs) -> Runs:
-        spans, task = self._spans, cell.task
+        spans, task, curves = self._spans, cell.task, outputs.curves
         params = np.concatenate([outputs.params[:, spans[name]] for name in cell.tensors], axis=1)
-        loss = outputs.curves["loss"][:, -1]
-        diverged = ~np.isfinite(params).all(1) | ~np.isfinite(loss)
-        names = [*task.metrics, *(f"validation_{name}" for name in _CURVES)]
-        measured = {"loss": loss} | {name: outputs.metrics[name] for name in names}
-        metrics = {name: np.where(diverged, np.float32("nan"), values) for name, values in measured.items()}
-        # The metrics are float32 shares such as 495/500, which must not miss 0.99 by a rounding.
-        margin = (metrics[task.metric] - task.threshold) * (-1 if task.lower_is_better else 1)
+        diverged = ~np.isfinite(params).all(1) | ~np.isfinite(curves["loss"][:, -1])
+        answers: Tree = {"answers": outputs.metrics["answers"]} if cell.data.shown else {}
+        found = outputs.metrics | (text_metrics(cell, *answers.values()) if answers else {})
+        names = ["loss", *task.metrics, *(f"validation_{name}" for name in _CURVES)]
+        if self.keeps_best:
+            best = np.arange(len(seeds)), np.nan_to_num(curves["validation_nll"], nan=np.inf).argmin(1)
+            found |= {name: curves[name][best] for name in names if name in curves}
+            found["best_step"], names = curve_steps(self.steps)[best[1]].astype(np.float32), [*names, "best_step"]
+        found = {"loss": curves["loss"][:, -1]} | found
+        metrics = {name: np.where(diverged, np.float32("nan"), found[name]) for name in names}
         return make_runs(
             {
                 "seed": seeds,
                 "diverged": diverged,
-                "solved": margin >= -2e-7,
+                "solved": task.is_met_by(metrics[task.metric]),
                 "score": -metrics["validation_nll"],
                 "metrics": metrics,
-                "curves": outputs.curves,
+                "curves": curves,
                 "params": params,
+                **answers,
             }
         )

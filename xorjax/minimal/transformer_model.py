@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 def task_description(cell: TransformerCell) -> dict[str, Any]:
     """All that a model must remember of its task in order to predict."""
-    splits = cell.data.splits.values()
+    splits = [bucket for split in cell.data.splits.values() for bucket in split]
     return {
         "name": cell.task_name,
         "settings": cell.task.model_dump(mode="json"),
@@ -36,7 +36,7 @@ def task_description(cell: TransformerCell) -> dict[str, Any]:
         "longest": cell.data.longest,
         "longest_output": max(int((split.targets != PAD).sum(1).max()) for split in splits),
         "table_inputs": cell.data.table_inputs,
-        "example": [[i for i in array[0].tolist() if i != PAD] for array in cell.data.splits["test"][:2]],
+        "example": [[i for i in array[0].tolist() if i != PAD] for array in cell.data.splits["test"][0][:2]],
     }
 
 

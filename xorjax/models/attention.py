@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from xorjax.models.layers import product
 from xorjax.models.switching import switch
 from xorjax.models.transformer_config import Flags
 
@@ -19,7 +20,7 @@ def attention_weights(
     q = switch(flags.scale_by_width, lambda q: q * q.shape[-1] ** -0.5, q)
     # n counts the keys that this query sees, so neither padding nor the future can change it.
     q = switch(flags.scale_by_length, lambda q: q * jnp.log(visible.sum(-1, q.dtype).clip(1))[None, :, None], q)
-    scores = jnp.einsum("hqd,hkd->hqk", q, k)
+    scores = product(q, k.mT)
     if logit_bias is not None:
         scores += logit_bias
     return switch(

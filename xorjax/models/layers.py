@@ -1,6 +1,6 @@
-"""ReLU and normalisation, with gradients that need only their outputs.
+"""Small operations with gradients that suit XLA's CPU backend.
 
-JAX's own rules keep the inputs too, and XLA's CPU backend recomputes those in every kernel that reads them.
+JAX's own rules for ReLU and normalisation keep their inputs, which XLA recomputes in every kernel that reads them.
 """
 
 import jax
@@ -34,3 +34,18 @@ def to_unit_rms(x: Array) -> Array:
 
 
 to_unit_rms.defvjp(_scaled, _scaled_backward)
+
+
+@jax.custom_vjp
+def product(a: Array, b: Array) -> Array:
+    """`a @ b` for stacks of small matrices."""
+    return a @ b
+
+
+def _product_backward(kept: tuple[Array, Array], grads: Array) -> tuple[Array, Array]:
+    # JAX's own rule contracts over rows, which misses the fast kernel. Transposing the narrower array is cheaper.
+    a, b = kept
+    return grads @ b.mT, a.mT @ grads if a.shape[-1] <= grads.shape[-1] else (grads.mT @ a).mT
+
+
+product.defvjp(lambda a, b: (a @ b, (a, b)), _product_backward)

@@ -28,14 +28,18 @@ def substream(stream: Array, tag: Array | str) -> Array:
     return _mix(_mix(stream + np.uint32(0x9E3779B9)) ^ number)
 
 
-def random_bits(stream: Array, shape: tuple[int, ...]) -> Array:
-    return _mix(_mix(jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)) ^ stream)
+def random_bits(stream: Array, shape: tuple[int, ...], part: Any = 0) -> Array:
+    """That `part` of a longer draw, so that the bits do not depend on how many devices share a batch."""
+    counters = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+    if may_be_on(part):
+        counters += jnp.asarray(part, jnp.uint32) * np.uint32(counters.size)
+    return _mix(_mix(counters) ^ stream)
 
 
-def dropout(x: Array, rate: Any, stream: Array | None, site: str) -> Array:
+def dropout(x: Array, rate: Any, stream: Array | None, site: str, part: Any = 0) -> Array:
     """With no stream, as in evaluation, nothing is dropped."""
     if stream is None or not may_be_on(rate):
         return x
     # 24 bits, so that the comparison is exact in float32.
-    draws = (random_bits(substream(stream, site), x.shape) >> 8).astype(jnp.int32).astype(jnp.float32)
+    draws = (random_bits(substream(stream, site), x.shape, part) >> 8).astype(jnp.int32).astype(jnp.float32)
     return jnp.where(draws >= rate * 2**24, x * (1 / (1 - rate)), 0)

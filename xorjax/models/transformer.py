@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from xorjax.models import noise, positions
 from xorjax.models.attention import attention_weights
-from xorjax.models.layers import relu, to_unit_rms
+from xorjax.models.layers import product, relu, to_unit_rms
 from xorjax.models.switching import may_be_on, switch
 from xorjax.models.transformer_config import Architecture, Flags
 from xorjax.tasks.encoding import PAD
@@ -33,6 +33,8 @@ class Network:
     params: Mapping[str, Array]
     stream: Array | None = None
     """Dropout's random stream, or None for no dropout."""
+    part: Any = 0
+    """Which part of a batch this is, where devices share one."""
     is_padded: bool = True
     """False promises that no token is PAD, which saves the masks."""
     trace: dict[str, dict[str, Any]] | None = None
@@ -104,11 +106,12 @@ class Network:
             if may_be_on(flag):
                 x += flag * jnp.asarray(table(length, width), x.dtype)[at][None]
         x = switch(self.flags.learned, lambda x: x + self.params[f"{stack}.positions"][at][None], x)
-        return noise.dropout(x.reshape(-1, width), self.flags.dropout, self.stream, stack)
+        return noise.dropout(x.reshape(-1, width), self.flags.dropout, self.stream, stack, self.part)
 
     def _sublayer(self, name: str, body: Callable[[str, States], States], x: States) -> States:
         norm = partial(self._norm, f"{name}.norm")
-        y = noise.dropout(body(name, switch(self.flags.pre_norm, norm, x)), self.flags.dropout, self.stream, name)
+        y = body(name, switch(self.flags.pre_norm, norm, x))
+        y = noise.dropout(y, self.flags.dropout, self.stream, name, self.part)
         return switch(self.flags.post_norm, norm, switch(self.flags.residual, lambda y: x + y, y))
 
     def _attend_to_self(self, at: Array, visible: Array, cache: Cache, name: str, x: States) -> States:
@@ -135,8 +138,9 @@ class Network:
         weights = jax.vmap(weigh)(q, k, jnp.broadcast_to(visible, (len(q), q.shape[2], k.shape[2])))
         if self.trace is not None:
             self.trace[name] = {"q": q, "k": k, "v": v, "weights": weights}
-        weights = noise.dropout(weights, self.flags.attention_dropout, self.stream, f"{name}.weights")
-        return self._dense(f"{name}.o", (weights @ v).swapaxes(1, 2).reshape(-1, self.sizes.heads * self.sizes.d_v))
+        weights = noise.dropout(weights, self.flags.attention_dropout, self.stream, f"{name}.weights", self.part)
+        mixed = product(weights, v).swapaxes(1, 2)
+        return self._dense(f"{name}.o", mixed.reshape(-1, self.sizes.heads * self.sizes.d_v))
 
     def _feed_forward(self, name: str, x: States) -> States:
         hidden = self._dense(f"{name}.in", x)

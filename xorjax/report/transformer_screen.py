@@ -63,7 +63,7 @@ def _naming_columns(variants: Sequence[Variant]) -> list[str]:
 
 def _metrics_to_show(cell: TransformerCell) -> list[str]:
     base = cell.task.metric.partition("_at_")[0]
-    others = [f"{base}_at_{length}" for length in cell.task.test_lengths] or ["accuracy", "nll"]
+    others = [f"{base}_at_{length}" for length in getattr(cell.task, "test_lengths", ())] or ["accuracy", "nll"]
     return [base, *others]
 
 

@@ -3,27 +3,26 @@
 import json
 import secrets
 import time
-import zipfile
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from xorjax.runs import Runs, merge_runs
+from xorjax.runs import Runs
 from xorjax.store.files import replacing
+from xorjax.store.resuming import DAMAGE
 
 _PROVENANCE = "provenance"
 
 
 @dataclass(frozen=True)
-class Stored:
+class Shard:
+    path: Path
     runs: dict[str, Runs]
-    provenance: list[dict[str, Any]]
-    """Where and how each shard that holds some of these runs was trained."""
-    damaged: list[Path]
+    provenance: dict[str, Any] | None
+    """Where and how it was trained, or None if the shard is damaged."""
 
 
 def append_shard(store: Path, runs: Mapping[str, Runs], provenance: Mapping[str, Any]) -> None:
@@ -32,24 +31,17 @@ def append_shard(store: Path, runs: Mapping[str, Runs], provenance: Mapping[str,
         np.savez(file, **entries)
 
 
-def read_shards(store: Path, cell_ids: Iterable[str], seeds: Iterable[int]) -> Stored:
-    """The stored runs of these cells and seeds. Where a run is there twice, the older one counts."""
+def read_shards(store: Path, cell_ids: Iterable[str], seeds: Iterable[int]) -> Iterator[Shard]:
+    """The stored runs of these cells and seeds, oldest first, and one shard at a time: together they may not fit."""
     wanted, wanted_seeds = set(cell_ids), np.fromiter(seeds, np.uint32)
-    parts: dict[str, list[Runs]] = defaultdict(list)
-    provenance, damaged = [], []
     for path in sorted(store.glob("*.npz")):
         try:
-            # The zip's checksums catch flipped bits.
             with path.open("rb") as file, np.load(file) as shard:
                 entries = {cell_id: shard[cell_id] for cell_id in wanted.intersection(shard.files)}
                 origin = json.loads(shard[_PROVENANCE].item())
-        except (zipfile.BadZipFile, OSError, ValueError, EOFError, KeyError, NotImplementedError, RuntimeError):
-            damaged.append(path)
+        except DAMAGE:
+            yield Shard(path, {}, None)
             continue
         entries = {cell_id: runs[np.isin(runs["seed"], wanted_seeds)] for cell_id, runs in entries.items()}
-        for cell_id, runs in entries.items():
-            if len(runs):
-                parts[cell_id].append(runs)
-        if any(map(len, entries.values())):
-            provenance.append(origin)
-    return Stored({cell_id: merge_runs(runs) for cell_id, runs in parts.items()}, provenance, damaged)
+        if entries := {cell_id: runs for cell_id, runs in entries.items() if len(runs)}:
+            yield Shard(path, entries, origin)

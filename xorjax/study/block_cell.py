@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,6 +43,7 @@ class BlockCell:
     table: TruthTable
     init: tuple[tuple[str, tuple[float, ...]], ...] = ()
     """Initial values that the user gave, by tensor."""
+    notes: ClassVar[tuple[str, ...]] = ()
 
     @cached_property
     def id(self) -> str:

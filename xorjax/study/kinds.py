@@ -7,15 +7,17 @@ from typing import Any, Protocol
 from pydantic import create_model
 
 from xorjax.errors import InputError, suggestion
+from xorjax.fields import Config
 from xorjax.models.block_config import BlockConfig
 from xorjax.models.transformer_config import TransformerConfig
 from xorjax.study.block_cell import BlockCell, BlockTrain, TableTask
 from xorjax.study.keys import Keys, validated
+from xorjax.study.own_data.examples import InMemory
+from xorjax.study.own_data.settings import FILE_KEYS, OWN_TASKS
 from xorjax.study.table_file import load_table, names_a_file
-from xorjax.study.task_source import TaskSource, find_task
-from xorjax.study.transformer_cell import SequenceTask, TransformerCell, TransformerTrain, paper_training
-from xorjax.tasks.encoding import Dataset, encode
-from xorjax.tasks.examples import Splits
+from xorjax.study.task_source import OwnSource, TaskSource, find_task
+from xorjax.study.transformer_cell import SCORING, SequenceTask, TransformerCell, TransformerTrain, paper_training
+from xorjax.tasks.encoding import Corpus, Dataset, encode
 from xorjax.tasks.registry import TASKS
 from xorjax.tasks.truth_table import TruthTable, is_table_name
 
@@ -38,7 +40,12 @@ def builder_for(tables: Sequence[Mapping[str, Any]], overrides: Mapping[str, Any
     def named(*keys: str) -> list[Any]:
         return list(_values([overrides], keys)) or list(_values(tables, keys))
 
-    kinds = named("kind", "model.kind") or ["encoder_decoder" if named("preset", "model.preset") else "block"]
+    tasks = named("task", "name", "task.name")
+    has_files = named(*FILE_KEYS, *(f"task.{key}" for key in FILE_KEYS))
+    is_own = any(isinstance(task, InMemory) or (isinstance(task, str) and task in OWN_TASKS) for task in tasks)
+    if has_files and not is_own:
+        raise InputError(f"with a train_file, task.name must say what to learn from it: {', '.join(OWN_TASKS)}")
+    kinds = named("kind", "model.kind") or ["encoder_decoder" if is_own or named("preset", "model.preset") else "block"]
     for kind in kinds:
         if kind not in _KINDS:
             raise InputError(f"model.kind = {kind!r}. {suggestion(str(kind), _KINDS)}")
@@ -46,7 +53,7 @@ def builder_for(tables: Sequence[Mapping[str, Any]], overrides: Mapping[str, Any
         return _BlockBuilder(folder)
     if "block" in kinds:
         raise InputError("the block and Transformers take different settings, so they need separate studies")
-    return _TransformerBuilder(named("task", "name", "task.name"), folder)
+    return _TransformerBuilder(tasks, folder)
 
 
 def _values(tables: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> Iterator[Any]:
@@ -56,11 +63,12 @@ def _values(tables: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> Iterato
 
 def from_working_folder(key: str, value: Any) -> Any:
     """A file named in an override lies relative to where the user is, not to the study file."""
-    if key not in ("task", "name", "task.name"):
+    is_data = key.removeprefix("task.") in FILE_KEYS
+    if not (is_data or key in ("task", "name", "task.name")):
         return value
     if isinstance(value, list):
         return [from_working_folder(key, item) for item in value]
-    is_file = isinstance(value, str) and value not in TASKS and names_a_file(value, Path())
+    is_file = isinstance(value, str) and (is_data or (value not in TASKS | OWN_TASKS and names_a_file(value, Path())))
     return str(Path(value).expanduser().absolute()) if is_file else value
 
 
@@ -78,7 +86,8 @@ class _BlockBuilder:
 
     def cell(self, settings: Mapping[str, Any]) -> BlockCell:
         name = settings.get("task.name")
-        if callable(name) or (isinstance(name, str) and (name in TASKS or ".py:" in name) and not is_table_name(name)):
+        is_named = isinstance(name, str) and (name in TASKS | OWN_TASKS or ".py:" in name) and not is_table_name(name)
+        if is_named or callable(name) or isinstance(name, InMemory):
             raise InputError(
                 "the block takes truth tables only; for this task set kind to one of " + ", ".join(_KINDS[1:])
             )
@@ -94,15 +103,15 @@ class _BlockBuilder:
 class _TransformerBuilder:
     def __init__(self, task_names: Sequence[Any], folder: Path) -> None:
         self._folder = folder
-        self._sources: dict[Any, TaskSource] = {}
-        self._splits: dict[Any, Splits] = {}
+        self._sources: dict[Any, TaskSource | OwnSource] = {}
+        self._corpora: dict[Any, Corpus] = {}
         self._datasets: dict[Any, Dataset] = {}
-        sources = [self._source(name) for name in task_names or [SequenceTask().name]]
-        options = {name: field for source in sources for name, field in source.options.items()}
-        any_task = create_model("AnyTask", __base__=SequenceTask, **options)
+        classes = [self._source(name).config_class for name in task_names or [SequenceTask().name]]
+        fields: Any = {name: (f.annotation, None) for cls in classes for name, f in cls.model_fields.items()}
+        any_task = create_model("AnyTask", __base__=Config, **fields)
         self.keys = Keys({"task": any_task, "model": TransformerConfig, "train": TransformerTrain})
 
-    def _source(self, name: Any) -> TaskSource:
+    def _source(self, name: Any) -> TaskSource | OwnSource:
         if repr(name) not in self._sources:
             self._sources[repr(name)] = find_task(name, self._folder)
         return self._sources[repr(name)]
@@ -112,20 +121,20 @@ class _TransformerBuilder:
         source = self._source(given.get("name", SequenceTask().name))
         # In a study of several tasks, an option goes to those that have it.
         own = {key: value for key, value in given.items() if key in source.config_class.model_fields}
-        task = validated(source.config_class, own | {"name": source.name}, "task")
-        model = validated(TransformerConfig, _section(settings, "model"), "model")
+        task: Any = validated(source.config_class, own | {"name": source.name}, "task")
+        kind = {"kind": OWN_TASKS[source.name]} if isinstance(source, OwnSource) else {}
+        model = validated(TransformerConfig, kind | _section(settings, "model"), "model")
         training = _section(settings, "train")
         train = validated(TransformerTrain, paper_training(model, training) if model.preset else training, "train")
 
-        examples = (source, repr(task.model_dump(exclude={"metric", "threshold"})))
-        if examples not in self._splits:
-            self._splits[examples] = source.splits(task)
+        examples = (source, repr(task.model_dump(exclude=SCORING)))
+        if examples not in self._corpora:
+            self._corpora[examples] = source.corpus(task)
         layout = (examples, model.kind, model.readout)
         if layout not in self._datasets:
             try:
-                self._datasets[layout] = encode(
-                    self._splits[examples], model.kind, model.readout == "first", source.function is None
-                )
+                corpus = self._corpora[examples]
+                self._datasets[layout] = encode(corpus, model.kind, model.readout == "first", task.buckets)
             except InputError as error:
                 raise InputError(f"task {source.name!r}: {error}") from None
         return TransformerCell(task, model, train, self._datasets[layout])

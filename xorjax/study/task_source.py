@@ -13,15 +13,35 @@ from typing import Any
 from pydantic import create_model
 
 from xorjax.errors import InputError, suggestion
+from xorjax.study.own_data.examples import InMemory, own_corpus
+from xorjax.study.own_data.settings import OWN_TASKS, OwnTask
 from xorjax.study.table_file import load_table, names_a_file
 from xorjax.study.text import is_file
 from xorjax.study.transformer_cell import SequenceTask
+from xorjax.tasks.encoding import Corpus
 from xorjax.tasks.examples import MAX_LENGTH, Splits, SplitSizes, listed_splits, sampled_splits
 from xorjax.tasks.registry import TASKS
 from xorjax.tasks.truth_table import is_table_name
 
 _SAMPLED_TRAIN_SIZE = 20_000
 _OPTION_TYPES = (bool, int, float, str)
+OWN_DATA_HINT = (
+    "A file as the task is a truth table; for text, set the task to classification, pairs or text, and train_file"
+)
+
+
+@dataclass(frozen=True)
+class OwnSource:
+    name: str
+    folder: Path
+    given: InMemory | None = None
+    config_class = OwnTask
+
+    def corpus(self, task: Any) -> Corpus:
+        try:
+            return own_corpus(task, self.folder, self.given)
+        except InputError as error:
+            raise InputError(f"task {self.name!r}: {error}") from None
 
 
 @dataclass(frozen=True)
@@ -54,7 +74,7 @@ class TaskSource:
     def config_class(self) -> type[SequenceTask]:
         return create_model("Task", __base__=SequenceTask, **self.options)
 
-    def splits(self, task: SequenceTask) -> Splits:
+    def corpus(self, task: Any) -> Corpus:
         try:
             splits = self._table_splits(task) if self.function is None else self._generated(self.function, task)
         except InputError as error:
@@ -67,13 +87,16 @@ class TaskSource:
                     f"task {self.name!r} has too few different inputs: its split {name!r} is empty. "
                     "Change length, test_lengths or held_out"
                 )
-        return splits
+        return Corpus(splits, is_table=self.function is None)
 
     def _table_splits(self, task: SequenceTask) -> Splits:
         """A truth table asks what a model can represent, so all of its rows train, and all are tested."""
         if task.length or task.min_length or task.test_lengths or task.train_size:
             raise InputError("a truth table takes no lengths and no train_size")
-        table = load_table(self.name, task.label, self.folder)
+        try:
+            table = load_table(self.name, task.label, self.folder)
+        except InputError as error:
+            raise InputError(f"{error}. {OWN_DATA_HINT}" if is_file(self.folder / self.name) else str(error)) from None
         return {name: list(zip(table.rows, table.labels, strict=True)) for name in ("train", "validation", "test")}
 
     def _generated(self, function: Callable[..., Any], task: SequenceTask) -> Splits:
@@ -100,12 +123,16 @@ class TaskSource:
         return sampled_splits(lambda rng, n: call(n, rng=rng), lengths, sizes, task.train_size or _SAMPLED_TRAIN_SIZE)
 
 
-def find_task(name: Any, folder: Path) -> TaskSource:
-    """From a generated task's name, `file.py:function`, a truth table, or a function itself."""
+def find_task(name: Any, folder: Path) -> TaskSource | OwnSource:
+    """From a task's name, `file.py:function`, a truth table, a function itself, or examples."""
+    if isinstance(name, InMemory):
+        return OwnSource(name.__name__, folder, name)
     if callable(name):
         return TaskSource(getattr(name, "__name__", "task"), name, folder)
     if not isinstance(name, str):
         raise InputError(f"task.name = {name!r}: should be a name")
+    if name in OWN_TASKS:
+        return OwnSource(name, folder)
     if name in TASKS:
         return TaskSource(name, TASKS[name], folder)
     file, colon, function = name.rpartition(".py:")
@@ -115,7 +142,7 @@ def find_task(name: Any, folder: Path) -> TaskSource:
         raise InputError(f"task {name!r}: name the function too, as in {name}:my_task")
     if is_table_name(name) or names_a_file(name, folder):
         return TaskSource(name, None, folder)
-    raise InputError(f"unknown task {name!r}. {suggestion(name, [*TASKS, 'xor', 'file.py:function'])}")
+    raise InputError(f"unknown task {name!r}. {suggestion(name, [*TASKS, *OWN_TASKS, 'xor', 'file.py:function'])}")
 
 
 def _function_in(path: Path, name: str) -> Callable[..., Any]:

@@ -1,5 +1,6 @@
 """A cell of a Transformer study, and its `[task]` and `[train]`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
@@ -19,12 +20,50 @@ LOWER_IS_BETTER = ("nll", "perplexity")
 
 Length = Annotated[int, Field(ge=1, le=MAX_LENGTH)]
 Count = Annotated[int, Field(ge=1, le=MAX_LISTED)]
+Buckets = Annotated[int, Field(ge=1, le=16)]
+SCORING = {"metric", "threshold", "bleu_tokeniser"}
+"""The keys of a task that do not change its examples."""
 
 
-class SequenceTask(Config):
-    """A task function's own options are further fields, in a subclass that is made from its signature."""
+class Scored(Config):
+    """What every Transformer task has: its measure of success."""
 
     name: str = "copy"
+    metric: str = "exact_match"
+    threshold: float | None = 0.99
+    """A run has solved the task when `metric` is at least this on the test data, or at most for a loss."""
+
+    @model_validator(mode="after")
+    def _metric_is_measured(self) -> Self:
+        if self.metric not in self.metrics:
+            raise ValueError(f"metric = {self.metric!r}: choose from {', '.join(self.metrics)}")
+        if self.threshold is None:
+            return self
+        if self.lower_is_better and "threshold" not in self.model_fields_set:
+            raise ValueError(f"metric = {self.metric!r} needs a threshold: the highest value that counts as solved")
+        top, scale = (100, "a score") if self.metric == "bleu" else (1, "a share")
+        if not self.lower_is_better and not 0 < self.threshold <= top:
+            raise ValueError(f"threshold = {self.threshold}: {self.metric} is {scale}, from 0 to {top}")
+        return self
+
+    @property
+    def metrics(self) -> list[str]:
+        return list(METRICS)
+
+    @property
+    def lower_is_better(self) -> bool:
+        return self.metric.startswith(LOWER_IS_BETTER)
+
+    def is_met_by(self, values: NDArray[np.float32]) -> NDArray[np.bool_]:
+        if self.threshold is None:
+            return np.zeros(len(values), bool)
+        # The metrics are float32 shares such as 495/500, which must not miss 0.99 by a rounding.
+        return (values - self.threshold) * (-1 if self.lower_is_better else 1) >= -2e-7
+
+
+class SequenceTask(Scored):
+    """A task function's own options are further fields, in a subclass that is made from its signature."""
+
     label: str | None = None
     length: Length | None = None
     min_length: Length | None = None
@@ -33,9 +72,7 @@ class SequenceTask(Config):
     test_size: Count = 500
     held_out: Annotated[float, Field(ge=0.01, le=0.99)] = 0.2
     data_seed: int = 0
-    metric: str = "exact_match"
-    threshold: float = 0.99
-    """A run has solved the task when `metric` is at least this on the test data, or at most for a loss."""
+    buckets: Buckets = 1
 
     @field_validator("test_lengths", mode="before")
     @classmethod
@@ -43,23 +80,9 @@ class SequenceTask(Config):
         is_listed = isinstance(lengths, list) and all(type(length) is int for length in lengths)
         return tuple(sorted(set(lengths))) if is_listed else (lengths,) if type(lengths) is int else lengths
 
-    @model_validator(mode="after")
-    def _metric_is_measured(self) -> Self:
-        if self.metric not in self.metrics:
-            raise ValueError(f"metric = {self.metric!r}: choose from {', '.join(self.metrics)}")
-        if self.lower_is_better and "threshold" not in self.model_fields_set:
-            raise ValueError(f"metric = {self.metric!r} needs a threshold: the highest value that counts as solved")
-        if not self.lower_is_better and not 0 < self.threshold <= 1:
-            raise ValueError(f"threshold = {self.threshold}: {self.metric} is a share, from 0 to 1")
-        return self
-
     @property
     def metrics(self) -> list[str]:
         return [*METRICS, *(f"{name}_at_{length}" for length in self.test_lengths for name in METRICS)]
-
-    @property
-    def lower_is_better(self) -> bool:
-        return self.metric.startswith(LOWER_IS_BETTER)
 
 
 class TransformerTrain(Config):
@@ -76,8 +99,15 @@ class TransformerTrain(Config):
     clip_norm: Annotated[float, TRACED, Field(ge=0)] = 0.0
     label_smoothing: Annotated[Rate, TRACED] = 0.0
     average_last: Annotated[int, Field(ge=1, le=CURVE_INTERVALS)] = 1
+    checkpoint: Literal["last", "best"] = "last"
     beam: Annotated[int, Field(ge=1, le=1024)] = 1
     length_penalty: Annotated[float, TRACED, Field(ge=0)] = 0.6
+
+    @model_validator(mode="after")
+    def _one_way_to_choose_weights(self) -> Self:
+        if self.checkpoint == "best" and self.average_last > 1:
+            raise ValueError("checkpoint = 'best' takes one checkpoint, so it needs average_last = 1")
+        return self
 
 
 def paper_training(model: TransformerConfig, given: dict[str, Any]) -> dict[str, Any]:
@@ -90,7 +120,7 @@ def paper_training(model: TransformerConfig, given: dict[str, Any]) -> dict[str,
 
 @dataclass(frozen=True)
 class TransformerCell:
-    task: SequenceTask
+    task: Scored
     model: TransformerConfig
     train: TransformerTrain
     data: Dataset
@@ -113,8 +143,13 @@ class TransformerCell:
     @property
     def goal(self) -> tuple[Any, ...]:
         """Equal for the cells that compete at the same thing."""
-        task = self.task.model_dump(exclude={"metric", "threshold"})
-        return repr(task), self.task.metric, self.task.threshold
+        bleu = [getattr(self.task, "bleu_tokeniser", None)] if self.task.metric == "bleu" else []
+        return repr(self.task.model_dump(exclude=SCORING)), self.task.metric, self.task.threshold, *bleu
+
+    @property
+    def notes(self) -> Sequence[str]:
+        """What the user must be warned of."""
+        return self.data.notes
 
     @property
     def task_name(self) -> str:

@@ -65,13 +65,13 @@ def describe_plan(study: Study, out: Path, device: str | None, memory: int | Non
     """What `run_study` would train, without training or writing anything."""
     check_folder(out)
     trainer = Trainer(find_hardware(device, memory), Progress(quiet=True), out / STORE)
-    programs, stored = trainer.plan(study.cells, study.seeds)
+    plan = trainer.plan(study.cells, study.seeds)
+    programs = [program for program, _ in plan.programs]
     peak = max((program.bytes_per_call for program in programs), default=0)
     lines = [
         f"{study.name}: {counted(len(study.variants), 'cell')} x {counted(len(study.seeds), 'seed')}",
-        f"{counted(sum(program.runs for program in programs), 'run')} to train, "
-        f"{sum(map(len, stored.runs.values())):,} already in {out}",
-        f"{counted(len(programs), 'program')}, {counted(sum(program.calls for program in programs), 'call')}, "
+        f"{counted(plan.missing, 'run')} to train, {len(plan.stored):,} already in {out}",
+        f"{counted(len(programs), 'program')}, {counted(sum(len(calls) for _, calls in plan.programs), 'call')}, "
         f"on {trainer.hardware.description}",
         f"memory: about {peak / 2**20:,.1f} MiB of arrays in a call, "
         f"of {trainer.hardware.memory / 2**20:,.1f} MiB allowed",

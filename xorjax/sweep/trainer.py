@@ -12,16 +12,23 @@ import numpy as np
 
 from xorjax import __version__
 from xorjax.analysis.verdicts import Trained
+from xorjax.engine.cluster import check_same, from_leader, is_leader
 from xorjax.engine.compiling import PRECISION
 from xorjax.engine.devices import Hardware
 from xorjax.engine.plan import Job, Program, make_plan
 from xorjax.engine.running import CompiledProgram
+from xorjax.fields import digest
 from xorjax.report.progress import Progress
 from xorjax.report.words import counted
-from xorjax.runs import Runs, best_run, merge_runs, without_curves
-from xorjax.store.shards import Stored, append_shard, read_shards
+from xorjax.store.resuming import plan_file, remove_half_written, state_file
+from xorjax.store.shards import append_shard
+from xorjax.study.block_cell import BlockCell
 from xorjax.study.kinds import Cell
+from xorjax.sweep.collected import KEPT_PARAM_BYTES, Collected
 
+# Python, JAX and its compiler; and the results as records, as tables, and while those are written.
+_PROCESS_BYTES = 700 * 2**20
+_HELD_COPIES = 3
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "z3-solver")
 
 
@@ -33,12 +40,25 @@ class Timings:
     calls: int = 0
     compile_seconds: float = 0.0
     train_seconds: float = 0.0
+    resumed_steps: int = 0
+    """Steps that long calls took from their saved state."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    programs: list[tuple[Program, list[int]]]
+    """Each program that has work left, with the indices of the calls that are to do."""
+    stored: Collected
+    missing: int
+    held_bytes: int
+    """About what the process takes beside the arrays of a call."""
 
 
 class Trainer:
     def __init__(self, hardware: Hardware, progress: Progress, store: Path | None = None, every_step: bool = False):
         self.hardware, self.progress = hardware, progress
         self._store, self._every_step = store, every_step
+        self._warned: set[str] = set()
         self.timings: dict[str, Timings] = defaultdict(Timings)
         self.reused_from: list[dict[str, Any]] = []
         self.provenance: dict[str, Any] = {
@@ -52,54 +72,89 @@ class Trainer:
             "precision": {"training": "float32", "matmul": PRECISION},
         }
 
-    def plan(self, cells: Sequence[Cell], seeds: Sequence[int]) -> tuple[list[Program], Stored]:
-        """The plan for the runs that the store lacks, and those that it has."""
-        stored = read_shards(self._store, (cell.id for cell in cells), seeds) if self._store else Stored({}, [], [])
-        wanted = np.array(seeds, np.uint32)
-        jobs = [
-            Job(cell, np.setdiff1d(wanted, stored.runs[cell.id]["seed"]) if cell.id in stored.runs else wanted)
-            for cell in cells
-        ]
-        return make_plan(jobs, self.hardware, self._every_step), stored
+    def plan(self, cells: Sequence[Cell], seeds: Sequence[int], records: bool = False) -> Plan:
+        """For the runs that the store lacks. Another plan would round differently, so an interrupted one is
+        taken up again: the store `records` which runs it was made for."""
+        hardware, wanted = self.hardware, np.array(seeds, np.uint32)
+        for note in (note for cell in cells for note in cell.notes):
+            self._warn(note)
+        key = digest([[cell.id for cell in cells], list(seeds), self.provenance["device"], hardware.memory])
+        check_same(digest([key, __version__]))
+        stored = from_leader(Collected.read(self._store, cells, seeds))
+        missing = np.array([~np.isin(wanted, stored.seeds(cell.id)) for cell in cells], bool).reshape(-1, len(seeds))
+        file = plan_file(self._store, key) if self._store else None
+        earlier = from_leader(file.load() if file else None)
+        is_resumed = earlier is not None and not (missing & ~earlier["planned"]).any()
+        planned = earlier["planned"] if earlier and is_resumed else missing
+
+        held = _PROCESS_BYTES + _HELD_COPIES * len(seeds) * sum(map(_record_bytes, cells))
+        jobs = [Job(cell, wanted[row]) for cell, row in zip(cells, planned, strict=True)]
+        programs = make_plan(jobs, hardware, self._every_step, held if hardware.platform == "cpu" else 0)
+        if file and records and missing.any() and not is_resumed:
+            file.save({"planned": planned})
+
+        def is_open(jobs: Sequence[Sequence[Job]]) -> bool:
+            return not all(np.isin(job.seeds, stored.seeds(job.cell.id)).all() for group in jobs for job in group)
+
+        calls = [[i for i in range(p.calls) if not is_resumed or is_open(p.jobs_of_call(i))] for p in programs]
+        return Plan([pair for pair in zip(programs, calls, strict=True) if pair[1]], stored, int(missing.sum()), held)
 
     def train(self, cells: Sequence[Cell], seeds: Sequence[int], purpose: str) -> dict[str, Trained]:
         """Every run of these cells, by cell id. `purpose` names the work in progress lines and timings."""
         cells = list({cell.id: cell for cell in cells}.values())
-        programs, stored = self.plan(cells, seeds)
-        timings = self.timings[purpose]
-        timings.reused_runs += sum(map(len, stored.runs.values()))
-        for origin in stored.provenance:
+        if self._store:
+            remove_half_written(self._store)
+        plan, timings = self.plan(cells, seeds, records=True), self.timings[purpose]
+        timings.reused_runs += len(plan.stored)
+        timings.runs += plan.missing
+        for origin in plan.stored.provenance:
             if origin not in self.reused_from:
                 self.reused_from.append(origin)
-        for path in stored.damaged if purpose == "table" else ():
-            self.progress.warn(f"{path} is damaged and is ignored; runs that only it held are trained again")
+        for path in plan.stored.damaged:
+            self._warn(f"{path} is damaged and is ignored; runs that only it held are trained again")
+        if self.hardware.platform == "cpu" and plan.missing and plan.held_bytes > self.hardware.memory:
+            self._warn(
+                f"JAX and this study's results take about {plan.held_bytes >> 20:,} MiB, which is more than the memory "
+                f"budget of {self.hardware.memory / 2**20:,.1f} MiB. Only the arrays of a call will keep to it"
+            )
 
-        parts: dict[str, list[Runs]] = defaultdict(list)
-        bests: dict[str, list[Runs]] = defaultdict(list)
+        for number, (program, calls) in enumerate(plan.programs, 1):
+            label = purpose.replace("_", " ")
+            label += f", program {number} of {len(plan.programs)}" if len(plan.programs) > 1 else ""
+            self._run(program, calls, label, plan.stored, timings)
+        return {cell.id: plan.stored.pop(cell) for cell in cells}
 
-        def keep(cell_id: str, runs: Runs) -> None:
-            # Curves at every step would outgrow memory, so only the best run keeps its own.
-            parts[cell_id].append(without_curves(runs) if self._every_step else runs)
-            bests[cell_id] = [best_run(merge_runs([*bests[cell_id], best_run(runs)]))]
+    def _run(self, program: Program, calls: Sequence[int], label: str, collected: Collected, timings: Timings) -> None:
+        with self.progress.stage(f"Compiling ({label})"):
+            compiled = CompiledProgram(program, self.hardware)
+        timings.programs += 1
+        timings.compile_seconds += compiled.compile_seconds
+        runs = sum(len(job.seeds) for index in calls for group in program.jobs_of_call(index) for job in group)
+        with self.progress.stage(f"Training {counted(runs, 'run')} on {self.hardware.description} ({label})") as report:
+            for done, index in enumerate(calls):
+                state = state_file(self._store, _call_key(program, index)) if self._store else None
+                call = compiled.call(index, state, lambda share, done=done: report((done + share) / len(calls)))  # type: ignore[misc]
+                if self._store and state:
+                    append_shard(self._store, call.runs, self.provenance)
+                    state.remove()
+                collected.add(call.runs)
+                timings.calls += 1
+                timings.train_seconds += call.seconds
+                timings.resumed_steps += call.resumed_at
+                report((done + 1) / len(calls))
 
-        for cell_id in list(stored.runs):
-            keep(cell_id, stored.runs.pop(cell_id))
-        for number, program in enumerate(programs, 1):
-            label = purpose.replace("_", " ") + (f", program {number} of {len(programs)}" if len(programs) > 1 else "")
-            with self.progress.stage(f"Compiling ({label})"):
-                compiled = CompiledProgram(program, self.hardware)
-            timings.programs += 1
-            timings.compile_seconds += compiled.compile_seconds
-            title = f"Training {counted(program.runs, 'run')} on {self.hardware.description} ({label})"
-            with self.progress.stage(title) as advance:
-                for done, call in enumerate(compiled.calls(), 1):
-                    finished = {cell.id: runs for cell, runs in call.runs}
-                    if self._store:
-                        append_shard(self._store, finished, self.provenance)
-                    for cell_id, runs in finished.items():
-                        keep(cell_id, runs)
-                    timings.calls += 1
-                    timings.train_seconds += call.seconds
-                    advance(done / program.calls)
-            timings.runs += program.runs
-        return {cell.id: Trained(cell, merge_runs(parts.pop(cell.id)), bests[cell.id][0]) for cell in cells}
+    def _warn(self, message: str) -> None:
+        if message not in self._warned and is_leader():
+            self._warned.add(message)
+            self.progress.warn(message)
+
+
+def _record_bytes(cell: Cell) -> int:
+    return 250 + 4 * cell.num_params if isinstance(cell, BlockCell) else 2000 + KEPT_PARAM_BYTES
+
+
+def _call_key(program: Program, index: int) -> str:
+    """Everything that decides the layout and meaning of a call's state."""
+    shape, jobs = program.shapes[0], program.jobs_of_call(index)[0]
+    runs = [(job.cell.id, job.seeds.tolist()) for job in jobs]
+    return digest([runs, repr(shape), program.teams, __version__, importlib.metadata.version("optax")])

@@ -10,13 +10,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xorjax.errors import InputError
+from xorjax.tasks.buckets import bucket_of_each
 from xorjax.tasks.examples import Example, Input, Output, Splits, Token
+from xorjax.tasks.tokeniser import RARE, Tokeniser
 
 PAD, UNKNOWN, MARK, END = range(4)
 """MARK is where a label is read, and where a generated output starts."""
 FIRST_TOKEN = 4
 
 Form = Literal["label", "tags", "sequence"]
+
+# The share of the padded tokens that a further bucket must save. Evaluation happens seldom, so it asks more.
+_TRAINING_SAVING, _EVALUATION_SAVING = 0.04, 0.45
 
 
 class Arrays(NamedTuple):
@@ -64,10 +69,8 @@ class Layout:
             return [], ids
         return [], [MARK, *ids] if self.mark_first else [*ids, MARK]
 
-    def arrays(self, examples: Iterable[Example]) -> Arrays:
-        return Arrays(*map(padded, zip(*(self._row(*example) for example in examples), strict=True)))
-
-    def _row(self, tokens: Input, output: Output) -> tuple[list[int], list[int], list[int]]:
+    def row(self, tokens: Input, output: Output) -> tuple[list[int], list[int], list[int]]:
+        """One example's part of each of the `Arrays`."""
         source, prompt = self.prompt(tokens)
         answer = [PAD if t is None else self.ids[str(t)] for t in (output if isinstance(output, tuple) else [output])]
         unasked = [PAD] * (len(prompt) - 1)
@@ -86,35 +89,109 @@ def padded(rows: Sequence[Sequence[int]], width: int = 0) -> NDArray[np.int32]:
     return array
 
 
+class Shown(NamedTuple):
+    """A test example as the user wrote it."""
+
+    line: int
+    input: str
+    output: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Corpus:
+    """A task's examples, before a kind of model lays them out."""
+
+    splits: Splits
+    is_table: bool = False
+    tokeniser: Tokeniser | None = None
+    known: frozenset[Token] | None = None
+    """The input tokens that get an id of their own, if not all do."""
+    window: int | None = None
+    """For running text: the one training example is all of it, and a batch holds windows of this length."""
+    shown: Sequence[Shown] = ()
+    notes: Sequence[str] = ()
+    """What the user must be warned of."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Dataset:
     digest: str
     table_inputs: int | None
     """The number of inputs, if the task is a truth table."""
+    window: int | None
     layout: Layout = dataclasses.field(compare=False, repr=False)
-    splits: dict[str, Arrays] = dataclasses.field(compare=False, repr=False)
+    splits: dict[str, tuple[Arrays, ...]] = dataclasses.field(compare=False, repr=False)
+    """Each split in buckets of similar length."""
+    test_order: NDArray[np.int64] = dataclasses.field(compare=False, repr=False)
+    """For each test example, its place among the rows of the buckets."""
+    tokeniser: Tokeniser | None = dataclasses.field(compare=False, repr=False)
+    shown: Sequence[Shown] = dataclasses.field(compare=False, repr=False)
+    notes: Sequence[str] = dataclasses.field(compare=False, repr=False)
 
     @property
     def longest(self) -> int:
-        return max(array.shape[1] for split in self.splits.values() for array in split)
+        return self.window or max(x.shape[1] for split in self.splits.values() for bucket in split for x in bucket)
+
+    @cached_property
+    def is_padded(self) -> bool:
+        return not all(array.all() for bucket in self.splits["train"] for array in bucket[:2])
+
+    def count(self, split: str) -> int:
+        if self.window and split == "train":
+            return self.splits[split][0].tokens.shape[1] // self.window
+        return sum(len(bucket.tokens) for bucket in self.splits[split])
+
+    def answers(self, said: NDArray[np.int32]) -> list[str]:
+        """One run's answers to the test, as text, in the order of `shown`."""
+        outputs, tokeniser = self.layout.outputs, self.tokeniser or Tokeniser("words")
+        rows = ([str(outputs[i - FIRST_TOKEN]) for i in row if i > END] for row in said[self.test_order].tolist())
+        return list(map("".join if self.layout.form == "label" else tokeniser.join, rows))
 
 
-def encode(splits: Splits, kind: str, mark_first: bool, is_table: bool) -> Dataset:
-    examples = [example for split in splits.values() for example in split]
-    form = _form(examples, kind)
-    answers = (token for _, output in examples for token in (output if isinstance(output, tuple) else [output]))
+def spread_sample(dataset: Dataset, split: str, count: int) -> Arrays:
+    """Examples from all through a split, since a file may be sorted."""
+    buckets, rows = dataset.splits[split], np.arange(count) * dataset.count(split) // count
+    if dataset.window and split == "train":
+        at = rows[:, None] * dataset.window + np.arange(dataset.window)[None]
+        return Arrays(np.zeros((count, 0), np.int32), buckets[0].tokens[0][at], buckets[0].targets[0][at])
+    starts = np.cumsum([0, *(len(bucket.tokens) for bucket in buckets)])
+    homes = np.searchsorted(starts, rows, side="right") - 1
+    chosen = ([array[row - starts[home]] for array in buckets[home]] for row, home in zip(rows, homes, strict=True))
+    return Arrays(*map(padded, zip(*chosen, strict=True)))
+
+
+def encode(corpus: Corpus, kind: str, mark_first: bool, buckets: int = 1) -> Dataset:
+    layout = _layout(corpus, kind, mark_first)
+    digest = hashlib.sha256(repr((dataclasses.astuple(layout), corpus.window)).encode())
+    digest.update(repr([example.output for example in corpus.shown]).encode())
+    splits, orders = {}, {}
+    for name, examples in corpus.splits.items():
+        rows = [layout.row(*example) for example in examples]
+        lengths = np.array([(len(source), len(tokens)) for source, tokens, _ in rows])
+        saving = _TRAINING_SAVING if name == "train" else _EVALUATION_SAVING
+        homes = bucket_of_each(lengths.max(1), lengths, buckets, saving)
+        members = ([rows[i] for i in np.flatnonzero(homes == home)] for home in range(homes.max() + 1))
+        splits[name] = tuple(Arrays(*map(padded, zip(*own, strict=True))) for own in members)
+        orders[name] = np.argsort(np.argsort(homes, kind="stable"))
+        for array in (array for bucket in splits[name] for array in bucket):
+            digest.update(repr((name, array.shape)).encode() + array.astype("<i4").tobytes())
+    inputs = len(corpus.splits["train"][0][0]) if corpus.is_table else None
+    aside = layout, splits, orders.get("test", orders["train"]), corpus.tokeniser, corpus.shown, corpus.notes
+    return Dataset(digest.hexdigest()[:24], inputs, corpus.window, *aside)
+
+
+def _layout(corpus: Corpus, kind: str, mark_first: bool) -> Layout:
+    examples = [example for split in corpus.splits.values() for example in split]
+    if corpus.window and kind != "decoder":
+        raise InputError("predicting running text needs kind = 'decoder'")
+    form = "tags" if corpus.window else _form(examples, kind)
+    answers = {token for _, output in examples for token in (output if isinstance(output, tuple) else [output])}
+    # Whether or not the test data need it, so that they have no say in the model.
+    answers |= {RARE} if corpus.tokeniser and form != "label" else set()
     outputs = _vocabulary(token for token in answers if token is not None)
-    inputs = _vocabulary(token for tokens, _ in examples for token in tokens)
-    others = tuple(token for text, token in inputs.items() if text not in outputs)
-    layout = Layout(kind, form, mark_first and kind == "encoder" and form == "label", tuple(outputs.values()), others)
-
-    arrays = {name: layout.arrays(split) for name, split in splits.items()}
-    shapes = {name: [array.shape for array in split] for name, split in arrays.items()}
-    digest = hashlib.sha256(repr((dataclasses.astuple(layout), shapes)).encode())
-    for split in arrays.values():
-        for array in split:
-            digest.update(array.astype("<i4").tobytes())
-    return Dataset(digest.hexdigest()[:24], len(examples[0][0]) if is_table else None, layout, arrays)
+    inputs = (token for tokens, _ in examples for token in tokens) if corpus.known is None else corpus.known
+    others = tuple(token for text, token in _vocabulary(inputs).items() if text not in outputs)
+    return Layout(kind, form, mark_first and kind == "encoder" and form == "label", tuple(outputs.values()), others)
 
 
 def _vocabulary(tokens: Iterable[Token]) -> dict[str, Token]:

@@ -53,7 +53,7 @@ def sampled_splits(
         return splits
 
     wanted = {"train": train, "validation": sizes.test, "test": sizes.test}
-    splits = fill(wanted, lengths, lambda tokens: _split_at(_place(tokens, sizes.seed), sizes.held_out))
+    splits = fill(wanted, lengths, lambda tokens: _split_at(hashed_place(tokens, sizes.seed), sizes.held_out))
     trained = {tokens for name in ("train", "validation") for tokens, _ in splits[name]}
     for length in sizes.test_lengths:
         seen.keep_only(trained)
@@ -67,7 +67,7 @@ def listed_splits(listed: Iterable[Any], lengths: range, sizes: SplitSizes) -> S
     examples = [checked_example(item) for item in itertools.islice(listed, MAX_LISTED + 1)]
     if len(examples) > MAX_LISTED:
         raise InputError(f"it lists more than the limit of {MAX_LISTED:,} examples")
-    shuffled = sorted(filter(seen.add, examples), key=lambda example: _place(example[0], sizes.seed))
+    shuffled = sorted(filter(seen.add, examples), key=lambda example: hashed_place(example[0], sizes.seed))
 
     def length(example: Example) -> int:
         return len(example[1] if isinstance(example[1], tuple) else example[0])
@@ -81,7 +81,7 @@ def listed_splits(listed: Iterable[Any], lengths: range, sizes: SplitSizes) -> S
     return {name: split[: sizes.train if name == "train" else sizes.test] for name, split in splits.items()}
 
 
-def _place(tokens: Input, seed: int) -> float:
+def hashed_place(tokens: Input | str, seed: int) -> float:
     return int.from_bytes(hashlib.blake2b(repr((seed, tokens)).encode(), digest_size=6).digest()) / 2**48
 
 

@@ -1,0 +1,1 @@
+"""Tasks on the user's own data: settings, readers, splits and checks."""

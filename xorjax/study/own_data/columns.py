@@ -1,0 +1,74 @@
+"""Which columns of a file hold the input and the output."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from xorjax.errors import InputError, suggestion
+from xorjax.study.own_data.settings import OwnTask
+
+USUAL_NAMES = {
+    "input": ("input", "text", "source", "src", "sentence", "review", "message", "question", "prompt", "x"),
+    "output": ("label", "output", "target", "tgt", "class", "category", "sentiment", "answer", "completion", "y"),
+}
+_ROW_NUMBERS = ("", "id", "index", "idx", "#", "no.", "unnamed: 0")
+
+
+class Record(NamedTuple):
+    source: str
+    line: int
+    input: Any
+    """Text from a file. From Python, it may be a tuple of tokens."""
+    output: Any
+
+    @property
+    def place(self) -> str:
+        return f"{self.source}, line {self.line}" if self.source != "X" else f"X[{self.line}]"
+
+
+def folded(name: str) -> str:
+    return " ".join(name.replace("_", " ").casefold().split())
+
+
+def wanted_columns(task: OwnTask) -> dict[str, str | int | None]:
+    return {"input": task.input, "output": task.label if task.output is None else task.output}
+
+
+def chosen_columns(names: Sequence[str], task: OwnTask, place: str) -> tuple[int, int]:
+    """Those that the task names; else those with the usual names; else the only ones left."""
+    chosen: dict[str, int] = {}
+    wanted, keys = wanted_columns(task), [folded(name) for name in names]
+    for role, name in wanted.items():
+        if name is not None:
+            chosen[role] = _column(names, name, place)
+    for role in [role for role in wanted if role not in chosen]:
+        usual = [i for i, key in enumerate(keys) if key in USUAL_NAMES[role] and i not in chosen.values()]
+        # `source` may as well say where a text is from, so the plainest names go first.
+        usual = [i for i in usual if keys[i] in USUAL_NAMES[role][:2]] or usual
+        if len(usual) == 1:
+            chosen[role] = usual[0]
+    rest = [i for i, key in enumerate(keys) if i not in chosen.values() and key not in _ROW_NUMBERS]
+    missing = [role for role in wanted if role not in chosen]
+    if missing and len(rest) != len(missing):
+        output = "label" if task.name == "classification" else "output"
+        raise InputError(
+            f"{place}: cannot tell which column holds the {' and the '.join(missing).replace('output', output)}. "
+            f"Name them with task.input and task.{output}. The columns are: {', '.join(names)[:300]}"
+        )
+    chosen |= dict(zip(missing, rest, strict=False))
+    if chosen["input"] == chosen["output"]:
+        raise InputError(f"{place}: the input and the output are the same column, {names[chosen['input']]!r}")
+    return chosen["input"], chosen["output"]
+
+
+def _column(names: Sequence[str], name: str | int, place: str) -> int:
+    if isinstance(name, int):
+        if name > len(names):
+            raise InputError(f"{place} has {len(names)} columns, so there is no column {name}")
+        return name - 1
+    matches = [i for i, own in enumerate(names) if own == name]
+    matches = matches or [i for i, own in enumerate(names) if folded(own) == folded(name)]
+    if not matches:
+        raise InputError(f"{place} has no column {name!r}. {suggestion(name, names)[:300]}")
+    if len(matches) > 1:
+        raise InputError(f"{place} has {len(matches)} columns named {name!r}; give the column's number")
+    return matches[0]
