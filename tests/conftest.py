@@ -1,9 +1,16 @@
+import os
+import sys
+
 import jax
 import pytest
 from hypothesis import settings
 
 import xorjax
+from xorjax.cli import main
 
+# Subprocesses too: the tests count compiles, and must not fill the developer's cache.
+os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+jax.config.update("jax_enable_compilation_cache", False)
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
@@ -22,3 +29,16 @@ def no_training(monkeypatch):
         raise AssertionError("training started")
 
     monkeypatch.setattr("xorjax.engine.running.compile_training", refuse)
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["xorjax", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run

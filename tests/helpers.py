@@ -32,8 +32,8 @@ def block_cell(model, task="xor", init=(), **train):
     return BlockCell(TableTask(name=task), model, BlockTrain(**train), named_table(task), init)
 
 
-def cpu_trainer(devices=2, memory=2**32, every_step=False):
-    return Trainer(Hardware(tuple(jax.devices("cpu")[:devices]), memory), Progress(quiet=True), every_step=every_step)
+def cpu_trainer(devices=2, memory=2**32, every_step=False, store=None):
+    return Trainer(Hardware(tuple(jax.devices("cpu")[:devices]), memory), Progress(quiet=True), store, every_step)
 
 
 def python(*arguments, **options):

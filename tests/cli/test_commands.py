@@ -5,20 +5,6 @@ import pytest
 
 import xorjax
 from tests.helpers import python
-from xorjax.cli import main
-
-
-@pytest.fixture
-def command(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["xorjax", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_a_sweep_in_a_fresh_process_keeps_results_and_progress_apart(tmp_path):
@@ -60,6 +46,9 @@ def test_help_and_bad_studies_answer_before_jax_loads(tmp_path, arguments):
         ("sweep --all --out file", "not a folder"),
         ("sweep --all --out file/below", "cannot write"),
         ("sweep --all --out gs://bucket/x", "not URLs"),
+        ("sweep --all --processes 2", "go with --cluster"),
+        ("sweep --all --cluster nowhere", "expected HOST:PORT"),
+        ("sweep --all --cluster 127.0.0.1:1234 --processes 2 --process-id 2", "from 0 to N-1"),
         ("minimal --out file/below", "cannot write"),
         ("minimal xor --task and", "once"),
         ("predict absent", "no model at"),

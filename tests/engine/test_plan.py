@@ -11,7 +11,7 @@ from xorjax import InputError
 from xorjax.engine.compiling import sharded_training
 from xorjax.engine.devices import Hardware, find_hardware
 from xorjax.engine.plan import Job, make_plan
-from xorjax.engine.running import _jobs_of_call, arguments
+from xorjax.engine.running import arguments
 
 CELLS = [block_cell(config) for config in all_configs()]
 
@@ -40,7 +40,7 @@ def test_a_plan_holds_each_run_once_within_the_budget(platform, devices, log_mem
     for program in make_plan(wanted, hardware(platform, devices, 2**log_memory)):
         assert program.bytes_per_call <= 2**log_memory
         for index in range(program.calls):
-            for shape, group in zip(program.shapes, _jobs_of_call(program, devices, index), strict=True):
+            for shape, group in zip(program.shapes, program.jobs_of_call(index), strict=True):
                 assert 0 < sum(len(job.seeds) for job in group) <= devices * shape.chunks * shape.lanes
                 planned += [(job.cell.id, seed) for job in group for seed in job.seeds]
     assert sorted(planned) == sorted((job.cell.id, seed) for job in wanted for seed in job.seeds)
@@ -66,7 +66,7 @@ def test_an_absent_device_is_an_error():
 def test_the_table_lowers_for_accelerators_as_one_call_in_float32(platform, target):
     (program,) = make_plan(jobs(64), hardware(platform))
     function = sharded_training(program.shapes, jax.devices("cpu"))
-    text = jax.export.export(function, platforms=[target])(*arguments(program, 2, 0)).mlir_module()
+    text = jax.export.export(function, platforms=[target])(*arguments(program, 0), None, ()).mlir_module()
     assert program.calls == 1
     assert "stablehlo.while" in text
     # The block has no matrix product for an accelerator to round, and nothing in a lower precision.

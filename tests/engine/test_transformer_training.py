@@ -97,7 +97,7 @@ def test_batches_and_dropout_change_by_step_and_seed_but_not_by_cell(cells):
 
     def batch(cell, seed, step):
         traced = jax.tree.map(lambda x: jnp.asarray(x[seed]), family.traced(cell, SEEDS))
-        examples, streams = family.batch(jnp.int32(step), traced, family.data())
+        examples, streams, *_ = family.batch(jnp.int32(step), traced, family.data())
         return str(examples.tokens), str(streams)
 
     assert batch(cells[0], 0, 0) == batch(cells[3], 0, 0)
@@ -113,7 +113,7 @@ def test_it_lowers_for_accelerators_at_highest_precision_in_a_size_that_more_cel
             [Job(c, SEEDS) for c in cells], Hardware((SimpleNamespace(platform=platform),) * 2, 2**33)
         )
         function = sharded_training(program.shapes, jax.devices("cpu"))
-        return jax.export.export(function, platforms=[target])(*arguments(program, 2, 0)).mlir_module()
+        return jax.export.export(function, platforms=[target])(*arguments(program, 0), None, ()).mlir_module()
 
     text = lowered([0.1])
     products = re.findall(r"stablehlo.dot_general.*", text)

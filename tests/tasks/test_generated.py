@@ -8,7 +8,7 @@ import pytest
 
 from tests.helpers import transformer_cells
 from xorjax import InputError
-from xorjax.tasks.encoding import encode
+from xorjax.tasks.encoding import Corpus, encode
 from xorjax.tasks.registry import TASKS
 
 SAMPLED = [name for name in TASKS if name not in ("scan", "modular_addition")]
@@ -91,7 +91,7 @@ def inputs_of(split):
 )
 def test_held_out_inputs_are_never_trained_on(task):
     (cell,) = transformer_cells({"kind": "encoder_decoder"}, task={"train_size": 2000, "test_size": 100} | task)
-    splits = {name: inputs_of(split) for name, split in cell.data.splits.items()}
+    splits = {name: inputs_of(split) for name, (split,) in cell.data.splits.items()}
     assert set(splits) == {"train", "validation", "test", *(f"at_{n}" for n in task.get("test_lengths", []))}
     for name, inputs in splits.items():
         assert len(set(inputs)) == len(inputs) > 0
@@ -115,7 +115,7 @@ def test_held_out_inputs_are_never_trained_on(task):
     ],
 )
 def test_layouts(kind, output, expected):
-    arrays = encode({"train": [(("a", "b"), output)]}, kind, mark_first=True, is_table=False).splits["train"]
+    (arrays,) = encode(Corpus({"train": [(("a", "b"), output)]}), kind, mark_first=True).splits["train"]
     assert tuple(array[0].tolist() for array in arrays) == expected
 
 

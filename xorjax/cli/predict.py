@@ -1,15 +1,19 @@
 """`xorjax predict`."""
 
+import re
 import sys
+import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument
+from typer import Argument, Option
 
 from xorjax.errors import InputError
 from xorjax.minimal import load
 from xorjax.minimal.block_model import BlockModel
 from xorjax.report.words import printable
+from xorjax.study.own_data.records import MAX_DATA_BYTES, read_inputs
+from xorjax.study.own_data.settings import OwnTask
 from xorjax.study.table_file import parse_bit_rows
 from xorjax.study.text import MAX_BYTES, decode, is_file, read_text
 from xorjax.tasks.truth_table import Row, all_rows
@@ -19,18 +23,40 @@ def predict(
     model: Annotated[str, Argument(help="The folder of a saved model.")],
     inputs: Annotated[
         list[str] | None,
-        Argument(help="Rows such as 01 or -1,1, or tokens in quotes; a file of them; or - for standard input."),
+        Argument(help="Rows such as 01 or -1,1, or text in quotes; a file of them; or - for standard input."),
+    ] = None,
+    logit_bias: Annotated[
+        str | None, Option(metavar="FILE.py:FUNCTION", help="The model's plug-in, if its file has moved or changed.")
     ] = None,
 ) -> None:
     """Print a saved model's predictions: CSV for a block, and a line an input for a Transformer."""
-    loaded = load(model)
+    loaded = load(model, logit_bias=logit_bias)
     if isinstance(loaded, BlockModel):
         _predict_rows(loaded, inputs)
-        return
+    else:
+        _predict_lines(loaded, inputs)
+
+
+def _predict_lines(loaded: Any, inputs: list[str] | None) -> None:
     if not inputs:
-        raise InputError('give the inputs: tokens in quotes, such as "3 1 2", a file with one input a line, or -')
-    lines = [line for given in inputs for line in _text(given)[1].removesuffix("\n").split("\n")]
-    for output in loaded.predict(lines):
+        raise InputError('give the inputs: text in quotes, such as "3 1 2", a file with one input a line, or -')
+    # Only the names of the columns, so that predicting needs none of the libraries that scoring did.
+    columns = {key: loaded._task["settings"].get(key) for key in ("input", "output", "label", "header")}
+    is_labelled = loaded._layout.form == "label"
+    task = OwnTask.model_validate({"name": "classification" if is_labelled else "pairs", **columns})
+    notes: list[str] = []
+    lines = []
+    for given in inputs:
+        source, text = _text(given, MAX_DATA_BYTES, notes)
+        if text == given and re.fullmatch(r"\S+\.(txt|csv|tsv|jsonl)", given):
+            raise InputError(f"cannot read {given}: there is no such file")
+        lines += [given] if text == given else read_inputs(text, source, task, notes) if text else []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        outputs = loaded.predict(lines)
+    for note in (*notes, *(warning.message for warning in caught)):
+        print(printable(f"warning: {note}"), file=sys.stderr)
+    for output in outputs:
         print(printable(" ".join(map(str, output)) if isinstance(output, list) else str(output)))
 
 
@@ -45,11 +71,13 @@ def _predict_rows(loaded: BlockModel, inputs: list[str] | None) -> None:
         print(",".join([*map(str, row), f"{probability:.6f}", str(label)]))
 
 
-def _text(given: str) -> tuple[str, str]:
+def _text(given: str, limit: int = MAX_BYTES, notes: list[str] | None = None) -> tuple[str, str]:
     """What to call an input in messages, and its text."""
     if given == "-":
-        return "standard input", decode(sys.stdin.buffer.read(MAX_BYTES + 1), "standard input")
-    return (given, read_text(Path(given))) if is_file(Path(given)) else (f"{given!r}, which is no file,", given)
+        return "standard input", decode(sys.stdin.buffer.read(limit + 1), "standard input", limit, notes)
+    if is_file(Path(given)):
+        return given, read_text(Path(given), limit, notes)
+    return f"{given!r}, which is no file,", given
 
 
 def _rows(given: str, width: int) -> tuple[Row, ...]:

@@ -1,14 +1,17 @@
 """`xorjax sweep`."""
 
+import os
 import re
+import sys
+import traceback
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from xorjax.cli.options import TASK_HELP, Device, Label, Quiet, Seeds, Steps
 from xorjax.errors import InputError
-from xorjax.report.words import aligned
+from xorjax.report.words import aligned, printable
 from xorjax.study.document import bundled_studies, parse_assignment, read_document
 from xorjax.sweep.options import as_folder, load_study, parse_memory
 
@@ -26,7 +29,13 @@ def sweep(
     ] = None,
     out: Annotated[str | None, Option(metavar="DIR", help="The output folder. Default: results/STUDY.")] = None,
     device: Device = None,
-    memory: Annotated[str | None, Option(metavar="SIZE", help="Budget for the arrays of one call, such as 2G.")] = None,
+    memory: Annotated[str | None, Option(metavar="SIZE", help="The memory budget, such as 2G.")] = None,
+    cluster: Annotated[
+        str | None,
+        Option(metavar="HOST:PORT|auto", help="Join other hosts: the first one's address, or auto on Slurm or a pod."),
+    ] = None,
+    processes: Annotated[int | None, Option(metavar="N", min=1, help="How many processes the cluster has.")] = None,
+    process_id: Annotated[int | None, Option(metavar="I", min=0, help="This process's number, from 0.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Check the study and print the plan.")] = False,
     quiet: Quiet = False,
 ) -> None:
@@ -38,6 +47,12 @@ def sweep(
         print("\n".join(aligned(rows, "<<")))
         return
 
+    _check_cluster(cluster, processes, process_id)
+    if cluster is not None and not dry_run:
+        from xorjax.engine.cluster import join
+
+        # First, since checking a study's plug-ins starts JAX.
+        join(cluster, processes, process_id)
     settings = dict(map(parse_assignment, assignments or []))
     checked = load_study(
         "xor-all" if study is None else study, settings, seeds=seeds, steps=steps, task=task, label=label
@@ -47,6 +62,41 @@ def sweep(
 
     from xorjax.sweep.pipeline import describe_plan, run_study
 
-    print(
-        describe_plan(checked, folder, device, budget) if dry_run else run_study(checked, folder, device, budget, quiet)
-    )
+    if dry_run:
+        print(describe_plan(checked, folder, device, budget))
+    elif cluster is None:
+        print(run_study(checked, folder, device, budget, quiet))
+    else:
+        _sweep_in_cluster(checked, folder, device, budget, quiet)
+
+
+def _check_cluster(address: str | None, processes: int | None, process_id: int | None) -> None:
+    if address in (None, "auto"):
+        if (processes, process_id) != (None, None):
+            raise InputError("--processes and --process-id go with --cluster HOST:PORT")
+    elif not ((port := re.fullmatch(r"[\w.:\[\]-]+:(\d{1,5})", str(address))) and 0 < int(port[1]) < 2**16):
+        raise InputError(f"--cluster {address!r}: expected HOST:PORT, or auto")
+    elif processes is None or process_id is None or process_id >= processes:
+        raise InputError("--cluster HOST:PORT needs --processes N, and a --process-id from 0 to N-1")
+
+
+def _sweep_in_cluster(study: Any, out: Path, device: str | None, memory: int | None, quiet: bool) -> None:
+    from xorjax.engine import cluster
+    from xorjax.sweep.pipeline import run_study
+
+    try:
+        with cluster.output_to_stderr():
+            leads = cluster.is_leader()
+            results = run_study(study, out if leads else None, device, memory, quiet or not leads)
+    except BaseException as error:
+        if isinstance(error, InputError | OSError | KeyboardInterrupt):
+            print(printable(f"error: {str(error) or 'interrupted'}"), file=sys.stderr, flush=True)
+        else:
+            traceback.print_exc()
+            print(
+                "error: the cluster failed. Finished work is kept: run the command again", file=sys.stderr, flush=True
+            )
+        # An orderly exit would wait for the others, which are waiting for this process.
+        os._exit(2 if isinstance(error, InputError) else 1)
+    if leads:
+        print(results)

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from xorjax.cores import use_every_core
 from xorjax.errors import InputError
 
 _JOIN_SECONDS = 300
@@ -53,6 +54,7 @@ def join(address: str, processes: int | None, process_id: int | None) -> None:
         # JAX would listen on every interface, which a cluster on one machine has no need of.
         if address.startswith(("127.", "localhost:")):
             settings["coordinator_bind_address"] = address
+    use_every_core()
     try:
         jax.distributed.initialize(**settings)
     except ValueError as error:

@@ -76,12 +76,12 @@ def _compile(shapes: tuple[Shape, ...], devices: tuple[Any, ...], structure: Any
             "finish": (state, ()),
         }
     return {
-        stage: with_cache(functools.partial(_compile_stage, shapes, devices, stage, (*inputs, *rest)))
+        stage: with_cache(functools.partial(compile_stage, shapes, devices, stage, (*inputs, *rest)))
         for stage, rest in stages.items()
     }
 
 
-def _compile_stage(shapes: tuple[Shape, ...], devices: tuple[Any, ...], stage: str, arguments: Tree) -> Any:
+def compile_stage(shapes: tuple[Shape, ...], devices: tuple[Any, ...], stage: str, arguments: Tree) -> Any:
     if devices[0].platform == "cpu":
         wanted = _CPU_OPTIONS | (_BROADCAST_OPTIONS if shapes[0].family.broadcasts else _MATRIX_OPTIONS)
         options = {name: value for name, value in wanted.items() if _is_accepted(name, value)}

@@ -9,12 +9,12 @@ from typing import Any
 
 import jax
 
+from xorjax.cores import use_every_core
 from xorjax.engine.cluster import from_leader, is_joined
 from xorjax.errors import InputError
 
 PLATFORMS = ("cpu", "gpu", "tpu")
 _DEFAULT_CPU_MEMORY = 4 * 2**30
-_MAX_CPU_DEVICES = 64
 
 
 @dataclass(frozen=True)
@@ -57,13 +57,3 @@ def _cpu_memory() -> int:
     with contextlib.suppress(OSError, ValueError):
         limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return 2 ** round(math.log2(min(limits) / 2)) if limits else _DEFAULT_CPU_MEMORY
-
-
-def use_every_core() -> None:
-    """One CPU device a core, unless the caller has chosen a count or has started JAX already."""
-    is_chosen = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
-    if is_chosen or jax.config.values["jax_num_cpu_devices"] > 0:
-        return
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(RuntimeError):
-        jax.config.update("jax_num_cpu_devices", min(cores, _MAX_CPU_DEVICES))

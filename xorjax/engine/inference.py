@@ -48,22 +48,30 @@ def traced_attention(network: Network, source: list[int], tokens: list[int]) -> 
     )
 
 
-def _each(network: Network, prompts: Sequence[Prompt], room: int, beam: tuple[int, float] | None) -> Iterator[Any]:
-    if not prompts:
-        return
-    sources, tokens = (padded(rows) for rows in zip(*prompts, strict=True))
-    tokens = np.pad(tokens, ((0, 0), (0, max(room - 1, 0))))
-    size = min(len(prompts), max(1, _BATCH_TOKENS // (sources.shape[1] + tokens.shape[1])))
-    for start in range(0, len(prompts), size):
-        # The last batch wraps round, so that it needs no compile of its own.
-        rows = np.arange(start, start + size) % len(prompts)
-        results = _run(network.sizes, network.flags, beam, network.params, sources[rows], tokens[rows])
-        yield from np.asarray(results)[: len(prompts) - start]
+def _each(network: Network, prompts: Sequence[Prompt], room: int, beam: tuple[int, float] | None) -> list[Any]:
+    """Prompts of like length go together, so that one long one does not pad all the others."""
+    groups = collections.defaultdict(list)
+    for index, prompt in enumerate(prompts):
+        groups[(max(sum(map(len, prompt)), 64) - 1).bit_length()].append(index)
+    results: dict[int, Any] = {}
+    for indices in groups.values():
+        sources, tokens = (padded([prompts[i][side] for i in indices], width=side) for side in (0, 1))
+        tokens = np.pad(tokens, ((0, 0), (0, max(room - 1, 0))))
+        width = (sources.shape[1] + tokens.shape[1]) * (beam[0] if beam else 1)
+        size = min(len(indices), max(1, _BATCH_TOKENS // width))
+        for start in range(0, len(indices), size):
+            # The last batch wraps round, so that it needs no compile of its own.
+            rows = np.arange(start, start + size) % len(indices)
+            batch = _run(
+                network.sizes, network.flags, beam, network.params, network.numbers, sources[rows], tokens[rows]
+            )
+            results.update(zip(indices[start : start + size], np.asarray(batch), strict=False))
+    return [results[index] for index in range(len(prompts))]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _run(sizes: Architecture, flags: Flags, beam: Any, params: Mapping[str, Any], sources: Any, tokens: Any) -> Any:
-    network = Network(sizes, flags, params)
+def _run(sizes: Architecture, flags: Flags, beam: Any, params: Any, numbers: Any, sources: Any, tokens: Any) -> Any:
+    network = Network(sizes, flags, params, numbers)
     with jax.default_matmul_precision(PRECISION):
         if beam is None:
             return jax.nn.softmax(jax.vmap(network.logits)(sources, tokens))

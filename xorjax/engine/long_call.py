@@ -17,6 +17,8 @@ from xorjax.runs import curve_steps
 # Where the stretches end changes no bit of the result, so unlike the plan they may follow the clock.
 _STRETCH_SECONDS = 2.0
 _SAVE_SECONDS = 30.0
+# Saving a large model must not take more than a twentieth of the time.
+_WORK_PER_SAVE = 20
 
 Snapshot = dict[str, NDArray[Any]]
 
@@ -62,8 +64,7 @@ def drive(
             snapshot = _snapshot(done, to_host(state), curves)
             if snapshots:
                 snapshots.save(snapshot)
-            # Saving a large model must not take more than a twentieth of the time.
-            save_at = time.monotonic() + max(_SAVE_SECONDS, 20 * (time.monotonic() - now))
+            save_at = time.monotonic() + max(_SAVE_SECONDS, _WORK_PER_SAVE * (time.monotonic() - now))
 
     (outputs,) = to_host(stages["finish"](*inputs, state, ())[1])
     return outputs._replace(curves=_stacked(curves) | outputs.curves), first

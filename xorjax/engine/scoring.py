@@ -61,16 +61,21 @@ def score_split(network: Network, split: Sequence[Arrays], team: int = 1, decodi
         answers = {"answers": jnp.pad(said, (0, max(decoding.length - len(said), 0)))} if decoding else {}
         return counts | answers | {"exact_match": (said == targets).all(), "token_f1": token_f1(said, targets, ids)}
 
-    def score_bucket(bucket: Arrays) -> Metrics:
-        length = bucket.source.shape[1] + bucket.tokens.shape[1]
-        elements = length * (network.sizes.heads * length + network.sizes.d_ff + len(ids))
-        elements *= decoding.beam if decoding and decodes else 1
-        return _in_batches(score, bucket, max(1, evaluation_elements(network.sizes) // elements), team)
-
-    each = jax.tree.map(lambda *parts: jnp.concatenate(parts), *map(score_bucket, split))
+    each = for_each_example(score, network, split, team, decoding.beam if decoding and decodes else 1)
     metrics = {name: each[name].sum(dtype=jnp.float32) / each["asked"].sum() for name in ("accuracy", "nll")}
     metrics |= {name: each[name].mean(dtype=jnp.float32) for name in ("exact_match", "token_f1")}
     return metrics | {"perplexity": jnp.exp(metrics["nll"])} | ({"answers": each["answers"]} if decoding else {})
+
+
+def for_each_example(
+    function: Callable[[Arrays], Metrics], network: Network, split: Sequence[Arrays], team: int, beam: int = 1
+) -> Metrics:
+    sizes, results = network.sizes, []
+    for bucket in split:
+        length = bucket.source.shape[1] + bucket.tokens.shape[1]
+        elements = beam * length * (sizes.heads * length + sizes.d_ff + len(sizes.output_ids))
+        results.append(_in_batches(function, bucket, max(1, evaluation_elements(sizes) // elements), team))
+    return dict(jax.tree.map(lambda *parts: jnp.concatenate(parts), *results))
 
 
 def evaluation_elements(sizes: Architecture) -> int:

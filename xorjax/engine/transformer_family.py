@@ -14,6 +14,7 @@ from jax import Array
 from numpy.typing import NDArray
 
 from xorjax.engine.batches import Batch, batch_shapes, bucket_at, draw_batch
+from xorjax.engine.diagnostics import DIAGNOSTICS, diagnose
 from xorjax.engine.family import Cost, Metrics, Outputs, Tree, for_each_seed, unit_draws
 from xorjax.engine.optimisers import SCHEDULES, make_optimiser
 from xorjax.engine.scoring import Decoding, evaluation_elements, score_split, token_losses
@@ -28,6 +29,7 @@ from xorjax.tasks.encoding import Dataset, spread_sample
 _CURVE_EXAMPLES = 128
 # A device's part of a step must outweigh adding up the gradients.
 _SHARED_STEP_SECONDS = 1e-3
+_OPTION = "logit_bias."
 _CURVES = ("nll", "accuracy", "exact_match")
 _OPTIONAL = ("weight_decay", "clip_norm", "label_smoothing")
 _NUMBERS = ("learning_rate", "warmup", "beta1", "beta2", "epsilon", "length_penalty", *_OPTIONAL)
@@ -35,6 +37,7 @@ _NUMBERS = ("learning_rate", "warmup", "beta1", "beta2", "epsilon", "length_pena
 
 def _settings(cell: TransformerCell) -> dict[str, Any]:
     numbers = {name: float(getattr(cell.train, name)) for name in _NUMBERS}
+    numbers |= {_OPTION + name: value for name, value in (cell.bias.numbers if cell.bias else ())}
     return cell.model.flags._asdict() | numbers | {"schedule": SCHEDULES.index(cell.train.schedule)}
 
 
@@ -50,6 +53,7 @@ class TransformerFamily:
     optimiser_name: str
     average_last: int
     keeps_best: bool
+    diagnoses: bool
     beam: int
     fixed: tuple[tuple[str, Any], ...]
     """The switches on which all the cells agree, and the rates that are zero in all: these need no mask."""
@@ -73,9 +77,12 @@ class TransformerFamily:
             optimiser_name=first.train.optimiser,
             average_last=first.train.average_last,
             keeps_best=first.train.checkpoint == "best",
+            diagnoses=first.train.diagnostics,
             beam=first.train.beam,
             fixed=tuple((name, settings[0][name]) for name, seen in values.items() if seen in ({True}, {False})),
-            all_train=all(len(cell.tensors) == len(shapes) and not cell.model.frozen for cell in cells),
+            all_train=all(
+                len(cell.tensors) == len(shapes) and all(t.trains for t in cell.tensors.values()) for cell in cells
+            ),
         )
 
     @property
@@ -98,7 +105,9 @@ class TransformerFamily:
         step_seconds, activations = 5e-9 * self._size, 1
         for rows, source, tokens, share in batch_shapes(dataset, self.batch_size):
             length = max(source, tokens)
-            per_token = layers * (10 * sizes.d_model + 2 * sizes.d_ff + 4 * sizes.heads * length)
+            per_token = layers * (
+                10 * sizes.d_model + 2 * sizes.d_ff + (16 if sizes.logit_bias else 4) * sizes.heads * length
+            )
             own = int(rows * length * (per_token + 2 * len(sizes.output_ids)))
             activations = max(activations, own)
             step_seconds += share * (2e-9 * own + 8e-11 * self._size * rows * length)
@@ -148,7 +157,8 @@ class TransformerFamily:
         parts = jnp.split(params, [span.stop for span in self._spans.values()][:-1])
         named = {name: part.reshape(shape) for (name, shape), part in zip(self.shapes, parts, strict=True)}
         settings = self._resolved(traced)
-        return Network(self.sizes, Flags(*(settings[name] for name in Flags._fields)), named)
+        numbers = {name.removeprefix(_OPTION): value for name, value in settings.items() if name.startswith(_OPTION)}
+        return Network(self.sizes, Flags(*(settings[name] for name in Flags._fields)), named, numbers)
 
     def optimiser(self, traced: Tree) -> optax.GradientTransformation:
         return make_optimiser(self.optimiser_name, self._resolved(traced), self.steps, traced["trains"])
@@ -193,7 +203,7 @@ class TransformerFamily:
             metrics |= {name if split == "test" else f"{name}_{split}": value for name, value in scores.items()}
             if dataset.shown:
                 metrics["answers"] = answers.max(1, keepdims=True) if dataset.layout.form == "label" else answers
-        return metrics
+        return metrics | (diagnose(network, splits["test"], self.team) if self.diagnoses else {})
 
     def records(self, cell: TransformerCell, seeds: NDArray[np.uint32], outputs: Outputs) -> Runs:
         spans, task, curves = self._spans, cell.task, outputs.curves
@@ -202,6 +212,11 @@ class TransformerFamily:
         answers: Tree = {"answers": outputs.metrics["answers"]} if cell.data.shown else {}
         found = outputs.metrics | (text_metrics(cell, *answers.values()) if answers else {})
         names = ["loss", *task.metrics, *(f"validation_{name}" for name in _CURVES)]
+        names += [name for name in DIAGNOSTICS if name in found]
+        extras: Tree = answers | ({"reliability": found["reliability"]} if self.diagnoses else {})
+        # A bias's few numbers a head, such as betas, stay with every run when its large tensors are let go.
+        small = [name for name, t in cell.tensors.items() if ".bias." in name and t.size <= self.sizes.heads]
+        extras |= {"bias_params": {name: outputs.params[:, spans[name]] for name in small}} if small else {}
         if self.keeps_best:
             best = np.arange(len(seeds)), np.nan_to_num(curves["validation_nll"], nan=np.inf).argmin(1)
             found |= {name: curves[name][best] for name in names if name in curves}
@@ -217,6 +232,6 @@ class TransformerFamily:
                 "metrics": metrics,
                 "curves": curves,
                 "params": params,
-                **answers,
+                **extras,
             }
         )

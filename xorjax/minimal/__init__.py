@@ -11,6 +11,7 @@ from xorjax.minimal.request import config_settings, given_study, is_study, task_
 from xorjax.minimal.transformer_model import TransformerModel
 from xorjax.report.progress import Progress
 from xorjax.store.checkpoint import load_checkpoint
+from xorjax.study.block_cell import BlockCell
 from xorjax.sweep.options import PathLike, as_folder
 
 __all__ = ["Model", "fit", "load", "save"]
@@ -34,6 +35,7 @@ def fit(
 
     Args:
         task: A name such as "xor", "parity:3" or "table:0110", the path of a CSV file, or arrays `(X, y)`.
+            If X holds text or sequences, a few Transformers are tried, and the best is returned if none solves.
             Or a study (a bundled name, a TOML file or a dict), whose smallest successful model is returned.
             With a Transformer's `config`, also a generated task's name or a task function.
         config: One model's settings, as a dict, JSON text or a JSON file. Switches left out are on.
@@ -64,6 +66,9 @@ def fit(
     options = {"seeds": seeds, "steps": steps, "learning_rate": learning_rate, "confidence": confidence, "label": label}
     options = {key: value for key, value in options.items() if value is not None}
     study = (given_study if is_study(task) else task_study)(task, settings, options)
+    is_ladder = not is_study(task) and config is None and not isinstance(study.cells[0], BlockCell)
+    if is_ladder and granularity == "tensor":
+        raise InputError("granularity='tensor' is for truth tables")
     cell = study.cells[0] if init is None else with_initial_weights(study.cells[0], init)
 
     from xorjax.engine.devices import find_hardware
@@ -71,8 +76,8 @@ def fit(
     from xorjax.sweep.trainer import Trainer
 
     trainer = Trainer(find_hardware(device), Progress(quiet), every_step=True)
-    if is_study(task):
-        return search.search_study(study, trainer)
+    if is_study(task) or is_ladder:
+        return search.search_study(study, trainer, or_best=is_ladder)
     if settings is not None:
         return search.fit_cell(cell, study.seeds, trainer)
     return (search.search_tensors if granularity == "tensor" else search.search_components)(study, trainer)
@@ -85,12 +90,20 @@ def save(model: Model, path: PathLike) -> Path:
     return model.save(path)
 
 
-def load(path: PathLike) -> Model:
+def load(path: PathLike, *, logit_bias: Callable[..., Any] | str | None = None) -> Model:
     """Opens a saved model.
+
+    Args:
+        logit_bias: The model's plug-in, as a function or `file.py:function`. It is needed for predicting, unless
+            the file that trained the model is still in its place and unchanged.
 
     Raises:
         CheckpointError: If it is missing, damaged, or from a newer release.
     """
     description, arrays = load_checkpoint(as_folder(path))
-    family = BlockModel if description["config"]["kind"] == "block" else TransformerModel
-    return family._restored(description, **{name: description[name] for name in DESCRIBED}, **arrays)
+    shared = {name: description[name] for name in DESCRIBED} | arrays
+    if logit_bias is not None and not description["task"].get("logit_bias"):
+        raise InputError(f"the model at {path} has no logit bias")
+    if description["config"]["kind"] == "block":
+        return BlockModel._restored(description, **shared)
+    return TransformerModel._restored(description, _bias=logit_bias, _folder=as_folder(path).absolute(), **shared)

@@ -21,3 +21,5 @@ class Attention:
     """Of shape (heads, queries, keys)."""
     terms: dict[str, NDArray[np.float32]] = field(default_factory=dict)
     """The parts whose sum is the logits, by name. Each has the shape of `weights`."""
+    maps: dict[str, NDArray[np.float32]] = field(default_factory=dict)
+    """What a logit bias shows besides, such as ASCender's neighbourhoods."""

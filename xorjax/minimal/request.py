@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sized
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,17 @@ from xorjax.models.block_config import NEUTRAL, TENSORS
 from xorjax.study.block_cell import BlockCell
 from xorjax.study.document import Document, bundled_studies, read_document
 from xorjax.study.kinds import Cell
+from xorjax.study.own_data.in_memory import InMemory, in_memory
 from xorjax.study.study import Study, build_study, plain
 from xorjax.study.text import read_text
 from xorjax.sweep.options import load_study
+from xorjax.tasks.examples import as_rows
 from xorjax.tasks.truth_table import table_from_arrays
+
+_LADDER: dict[str, Any] = {
+    "model": {"norm": "pre"},
+    "case": [{"layers": 1, "d_model": 8, "heads": 2}, {"layers": 1, "d_model": 32}, {"layers": 2, "d_model": 32}],
+}
 
 
 def config_settings(config: Any) -> dict[str, Any]:
@@ -51,20 +58,41 @@ def given_study(study: Any, config: Mapping[str, Any] | None, options: Mapping[s
     return checked
 
 
-def _task_setting(task: Any) -> Any:
+def _task_setting(task: Any, config: Mapping[str, Any]) -> Any:
     if isinstance(task, str | os.PathLike):
         return os.fspath(task)
     if isinstance(task, tuple | list) and len(task) == 2:
-        return f"table:{table_from_arrays(*task).code}"
+        name = config.get("task")
+        if name is None and not _holds_sequences(*task):
+            try:
+                return f"table:{table_from_arrays(*task).code}"
+            except InputError as error:
+                if config.get("kind", "block") == "block":
+                    raise InputError(f"{error}. For sequences of numbers, add config={{'kind': 'encoder'}}") from None
+        return in_memory(task[0], task[1], name)
     if callable(task):
         return task
     raise InputError(f"a task is a name, a path, a pair (X, y) or a function, not {type(task).__name__}")
 
 
+def _holds_sequences(X: Any, y: Any) -> bool:
+    """Text anywhere, or rows of several lengths: no truth table has those."""
+    if not all(isinstance(side, Iterable) for side in (X, y)):
+        return False
+    rows = [row for row in (*as_rows(X), *as_rows(y)) if isinstance(row, Sized)]
+    has_text = any(isinstance(item, str) for row in rows for item in (row, *row))  # type: ignore[misc]
+    return has_text or len({len(row) for row in as_rows(X) if isinstance(row, Sized)}) > 1
+
+
 def task_study(task: Any, config: Mapping[str, Any] | None, options: Mapping[str, Any]) -> Study:
-    """The one cell of `config`, or with no config the block's whole table."""
-    document = Document("fit", "fit", read_document("xor-all").content if config is None else {})
-    study = build_study(document, {"task": _task_setting(task), **(config or {}), **options})
+    """The one cell of `config`. With no config, the block's whole table, or for sequences a ladder of sizes."""
+    setting = _task_setting(task, config or {})
+    is_own = isinstance(setting, InMemory)
+    content = {} if config is not None else _LADDER if is_own else read_document("xor-all").content
+    is_share = (config or {}).get("metric") in (None, "accuracy", "exact_match")
+    content = content | ({"task": {"threshold": 0.99}} if is_own and is_share else {})
+    given = {key: value for key, value in (config or {}).items() if not (is_own and key == "task")}
+    study = build_study(Document("fit", "fit", content), {"task": setting, **given, **options})
     if config is not None and len(study.variants) > 1:
         raise InputError("config describes one model, so it takes no lists; use xorjax.sweep.run for a grid")
     if "seeds" in options or "seeds" in (config or {}):

@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from xorjax.analysis.minimality import RuledOut, minimality
 from xorjax.analysis.prover import Proof, prove_by_structure
 from xorjax.analysis.verdicts import Finding
@@ -16,7 +18,7 @@ from xorjax.minimal.selection import chosen_model, model_of, smallest_model
 from xorjax.models.block_config import BlockConfig
 from xorjax.report.block_screen import set_lines
 from xorjax.report.explain import claim_lines, smaller_sentence
-from xorjax.report.words import wrapped
+from xorjax.report.words import counted, wrapped
 from xorjax.study.block_cell import BlockCell
 from xorjax.study.kinds import Cell
 from xorjax.study.study import Study
@@ -39,8 +41,11 @@ def fit_cell(cell: Cell, seeds: Sequence[int], trainer: Trainer) -> Model:
     return model_of(finding, wrapped(_SCORING_NOTE) if lacks_scoring and not finding.witness else [])
 
 
-def search_study(study: Study, trainer: Trainer) -> Model:
-    """Trains one compiled group after another, smallest first, and skips what is larger than a success."""
+def search_study(study: Study, trainer: Trainer, or_best: bool) -> Model:
+    """Trains one compiled group after another, smallest first, and skips what is larger than a success.
+
+    With `or_best`, or where the task has no threshold, a search that finds nothing gives its best model.
+    """
     groups: dict[Any, list[Cell]] = defaultdict(list)
     for cell in sorted(study.cells, key=lambda cell: cell.num_params):
         groups[cell.static_key].append(cell)
@@ -50,6 +55,9 @@ def search_study(study: Study, trainer: Trainer) -> Model:
         cells = [cell for cell in group if cell.num_params <= size]
         findings += examine(cells, study.seeds, trainer, study.second_try).values()
     task = minimality(findings)
+    if task.smallest is None and (or_best or getattr(study.cells[0].task, "threshold", 0) is None):
+        best = max(findings, key=lambda finding: np.nan_to_num(finding.table.runs["score"], nan=-1e9).mean())
+        return model_of(best, [f"Of the {counted(len(findings), 'cell')} tried, this has the lowest validation NLL."])
     if task.smallest is None:
         raise _nothing_found(study, task.smaller, "of the study")
     return chosen_model(task.smallest, task)

@@ -33,7 +33,8 @@ def model_of(finding: Finding, note: Sequence[str] = (), proved_minimal: bool = 
     }
     if isinstance(cell, BlockCell):
         return BlockModel(_cell=cell, **shared)
-    return TransformerModel(_config=cell.model, _train=cell.train, _task=task_description(cell), **shared)
+    bias = cell.sizes.logit_bias
+    return TransformerModel(_config=cell.model, _train=cell.train, _task=task_description(cell), _bias=bias, **shared)
 
 
 def smallest_model(finding: Finding, smaller: RuledOut, scope: str, more: Sequence[str] = ()) -> Model:

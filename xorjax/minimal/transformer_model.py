@@ -1,9 +1,10 @@
 """A trained Transformer."""
 
 import dataclasses
+import functools
 import itertools
-import warnings
 from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -12,12 +13,14 @@ from numpy.typing import NDArray
 from xorjax.errors import InputError
 from xorjax.minimal.inspection import Attention
 from xorjax.minimal.model import Model
-from xorjax.models.transformer_config import Architecture, TransformerConfig, count_params
+from xorjax.minimal.prompts import Prompt, prompts_for
+from xorjax.minimal.saved_bias import bias_description, restored_bias
+from xorjax.models.transformer_config import Architecture
 from xorjax.report.words import aligned, counted, label_text
-from xorjax.study.transformer_cell import TransformerCell, TransformerTrain
+from xorjax.study.transformer_cell import StudyModel, TransformerCell, TransformerTrain
 from xorjax.tasks.encoding import END, FIRST_TOKEN, PAD, Layout
-from xorjax.tasks.examples import Token, as_tokens
-from xorjax.tasks.truth_table import as_bits
+from xorjax.tasks.examples import Token, as_rows
+from xorjax.tasks.tokeniser import Tokeniser
 
 if TYPE_CHECKING:
     from xorjax.models.transformer import Network
@@ -34,7 +37,11 @@ def task_description(cell: TransformerCell) -> dict[str, Any]:
             name: list(v) if isinstance(v, tuple) else v for name, v in dataclasses.asdict(cell.data.layout).items()
         },
         "longest": cell.data.longest,
-        "longest_output": max(int((split.targets != PAD).sum(1).max()) for split in splits),
+        "longest_output": cell.data.window or max(int((split.targets != PAD).sum(1).max()) for split in splits),
+        "window": cell.data.window,
+        "logit_bias": cell.bias and bias_description(cell.bias),
+        "num_params": cell.num_params,
+        "tokeniser": cell.data.tokeniser and dataclasses.asdict(cell.data.tokeniser),
         "table_inputs": cell.data.table_inputs,
         "example": [[i for i in array[0].tolist() if i != PAD] for array in cell.data.splits["test"][0][:2]],
     }
@@ -42,13 +49,17 @@ def task_description(cell: TransformerCell) -> dict[str, Any]:
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class TransformerModel(Model):
-    _config: TransformerConfig
+    _config: StudyModel
     _train: TransformerTrain
     _task: dict[str, Any]
+    _bias: Any = None
+    """The logit bias, or what the user named as it, or None if it is still to be found."""
+    _folder: Path | None = None
 
     @classmethod
     def _restored(cls, description: dict[str, Any], **shared: Any) -> Self:
-        config, train = TransformerConfig(**description["config"]), TransformerTrain(**description["train"])
+        config = StudyModel(**{key: v for key, v in description["config"].items() if key in StudyModel.model_fields})
+        train = TransformerTrain(**description["train"])
         return cls(_config=config, _train=train, _task=description["task"], **shared)
 
     def _description(self) -> dict[str, Any]:
@@ -56,31 +67,41 @@ class TransformerModel(Model):
 
     @property
     def config(self) -> dict[str, Any]:
-        return self._config.model_dump(mode="json")
+        bias = self._task["logit_bias"] or {"options": {}, "numbers": {}}
+        return self._config.model_dump(mode="json") | bias["options"] | bias["numbers"]
 
     @property
     def num_params(self) -> int:
-        return count_params(self._config.tensors(self._sizes))
+        return int(self._task["num_params"])
 
     @property
     def classes(self) -> list[Token]:
         """The labels or tokens that the model can give, in the order of the columns of `predict_proba`."""
         return list(self._task["layout"]["outputs"])
 
-    @property
+    @functools.cached_property
     def _layout(self) -> Layout:
         return Layout(**self._task["layout"])
 
-    @property
+    @functools.cached_property
+    def _tokeniser(self) -> Tokeniser | None:
+        return Tokeniser(**self._task["tokeniser"]) if self._task["tokeniser"] else None
+
+    @functools.cached_property
     def _sizes(self) -> Architecture:
-        return self._config.architecture(self._layout.vocabulary_size, self._task["longest"], self._layout.output_ids)
+        sizes = self._config.architecture(self._layout.vocabulary_size, self._task["longest"], self._layout.output_ids)
+        if self._task["logit_bias"] is None:
+            return sizes
+        is_found = hasattr(self._bias, "terms")
+        bias = self._bias if is_found else restored_bias(self._task["logit_bias"], self._bias, self._folder)
+        return dataclasses.replace(sizes, logit_bias=bias)
 
     def predict_proba(self, X: Iterable[Any]) -> NDArray[np.float64]:
-        """For a task with labels, a row for each input and a column for each of `classes`.
+        """A row for each input and a column for each of `classes`: its label's, or in running text the next token's.
 
         For a truth table, as with the block, P(label 1) for each row.
         """
-        if self._layout.form != "label":
+        if self._layout.form != "label" and not self._task["window"]:
             raise InputError(
                 "predict_proba is for tasks with one label an input; this one gives sequences, so use predict"
             )
@@ -88,22 +109,29 @@ class TransformerModel(Model):
         return shares[:, np.equal(self.classes, 1)].sum(1) if self._task["table_inputs"] else shares
 
     def predict(self, X: Iterable[Any]) -> Any:
-        """For each input (a list of tokens, or text with spaces between them), a label or a list of tokens.
+        """For each input, which is text or a list of tokens, a label or a list of tokens.
 
-        Sequences are decoded with the study's beam. A tagging task gets a token for every position.
+        A model of the user's own data answers text with text. Sequences are decoded with the study's beam, a
+        tagging task gets a token for every position, and running text is continued for half a window or more.
         """
         from xorjax.engine import inference
 
-        layout, classes = self._layout, self.classes
+        layout, classes, rows = self._layout, self.classes, _rows(X)
         if layout.form == "label":
-            labels = [classes[best] for best in self._label_shares(X).argmax(1)]
+            labels = [classes[best] for best in self._label_shares(rows).argmax(1)]
             return np.array(labels, np.int64) if self._task["table_inputs"] else labels
-        prompts = self._prompts(X)
-        if layout.form == "tags":
-            return [
-                [classes[best] for best in row.argmax(1)] for row in inference.probabilities(self._network(), prompts)
-            ]
-        return [[classes[token - FIRST_TOKEN] for token in ids] for ids in self._continuations(prompts)]
+        prompts = self._prompts(rows, self._task["window"] and max(1, self._task["window"] // 2))
+        if layout.form == "tags" and not self._task["window"]:
+            said = [(row.argmax(1) + FIRST_TOKEN).tolist() for row in inference.probabilities(self._network(), prompts)]
+        else:
+            said = self._continuations(prompts)
+        answers = ([classes[token - FIRST_TOKEN] for token in ids] for ids in said)
+        if (tokeniser := self._tokeniser) is None:
+            return list(answers)
+        return [
+            answer if not isinstance(row, str) else tokeniser.join(answer) if tokeniser.normalised(row) else ""
+            for row, answer in zip(rows, answers, strict=True)
+        ]
 
     def attention(self, x: Any = None) -> dict[str, Attention]:
         """Each attention, by a name such as "decoder.0.cross", on one input and the model's own answer to it.
@@ -121,10 +149,12 @@ class TransformerModel(Model):
         attentions = {}
         for name, arrays in inference.traced_attention(self._network(), source, tokens).items():
             stack, _, kind = name.split(".")
+            arrays = {key: array for key, array in arrays.items() if key not in ("x", "visible")}
+            arrays["terms"] = {"base": arrays["terms"].pop("base")} | arrays["terms"]
             attentions[name] = Attention(sides[stack], sides["encoder" if kind == "cross" else stack], **arrays)
         return attentions
 
-    def _continuations(self, prompts: list[tuple[list[int], list[int]]]) -> list[list[int]]:
+    def _continuations(self, prompts: list[Prompt]) -> list[list[int]]:
         from xorjax.engine import inference
 
         results: dict[int, list[int]] = {}
@@ -139,7 +169,7 @@ class TransformerModel(Model):
 
     def _room(self, source: list[int], tokens: list[int]) -> int:
         room = self._task["longest_output"]
-        if self._config.positions == "learned":
+        if self._config.positions == "learned" or self._task["window"]:
             return int(min(room, self._task["longest"] - len(tokens) + 1))
         while room < 2 * (len(source) + len(tokens)):
             room *= 2
@@ -149,38 +179,28 @@ class TransformerModel(Model):
         from xorjax.engine import inference
 
         place = 0 if self._layout.mark_first else -1
-        rows = [row[place] for row in inference.probabilities(self._network(), self._prompts(X))]
+        rows = [row[place] for row in inference.probabilities(self._network(), self._prompts(_rows(X)))]
         return np.array(rows, np.float64).reshape(len(rows), len(self.classes))
 
-    def _prompts(self, X: Any) -> list[tuple[list[int], list[int]]]:
-        if isinstance(X, str) or not isinstance(X, Iterable):
-            raise InputError("X must be a list of inputs; for one input, write [input]")
-        layout, width = self._layout, self._task["table_inputs"]
-        rows = list(X.to_numpy() if hasattr(X, "to_numpy") else X)
-        if width:
-            bits = as_bits([row.split() if isinstance(row, str) else row for row in rows], "X")
-            if rows and bits.shape[1:] != (width,):
-                raise InputError(f"expected X of shape (rows, {width}), got {bits.shape}")
-            rows = bits.tolist()
-        inputs = list(map(as_tokens, rows))
-        if unknown := sorted({str(token) for row in inputs for token in row} - layout.ids.keys()):
-            warnings.warn(f"tokens that the task never had are read as unknown: {unknown[:10]}", stacklevel=2)
-        prompts = [layout.prompt(row) for row in inputs]
-        for number, prompt in enumerate(prompts, 1):
-            if self._config.positions == "learned" and max(map(len, prompt)) > self._task["longest"]:
-                raise InputError(f"input {number} is too long: the model has {self._task['longest']} learned positions")
-        return prompts
+    def _prompts(self, rows: list[Any], context: int | None = None) -> list[Prompt]:
+        positions = self._task["longest"] if self._config.positions == "learned" else None
+        return prompts_for(rows, self._task, self._layout, self._tokeniser, positions, context or self._task["window"])
 
     def _network(self) -> "Network":
         from xorjax.models.transformer import Network
 
         params: dict[str, Any] = self.params
-        return Network(self._sizes, self._config.flags, params)
+        return Network(self._sizes, self._config.flags, params, (self._task["logit_bias"] or {}).get("numbers", {}))
 
     def _sections(self) -> dict[str, list[str]]:
         return {
             "Settings": aligned(
-                [(key, label_text(value)) for key, value in self._config if value not in (None, ())], "<<"
+                [
+                    (key, label_text(value))
+                    for key, value in self.config.items()
+                    if value not in (None, [], "none") or key in ("norm", "positions", "score_scale")
+                ],
+                "<<",
             ),
             "Metrics": aligned([(name, f"{value:.4f}") for name, value in self.metrics.items()], "<>"),
         }
@@ -189,3 +209,9 @@ class TransformerModel(Model):
         config = self._config
         layers, heads = counted(config.layers, "layer"), counted(config.heads, "head")
         return ("Transformer", f"{config.kind}, {layers}, d_model {config.d_model}, {heads}")
+
+
+def _rows(X: Any) -> list[Any]:
+    if isinstance(X, str) or not isinstance(X, Iterable):
+        raise InputError("X must be a list of inputs; for one input, write [input]")
+    return as_rows(X)

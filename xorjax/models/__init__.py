@@ -4,16 +4,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from xorjax.models.biases.module import LogitBias
     from xorjax.models.block import AttentionBlock, ComponentMasks
     from xorjax.models.block_config import BlockConfig
     from xorjax.models.transformer_config import TransformerConfig
     from xorjax.models.transformer_module import Transformer
 
-__all__ = ["AttentionBlock", "BlockConfig", "ComponentMasks", "Transformer", "TransformerConfig"]
+__all__ = ["AttentionBlock", "BlockConfig", "ComponentMasks", "LogitBias", "Transformer", "TransformerConfig"]
 _HOMES = {
     "AttentionBlock": "block",
     "ComponentMasks": "block",
     "BlockConfig": "block_config",
+    "LogitBias": "biases.module",
     "Transformer": "transformer_module",
     "TransformerConfig": "transformer_config",
 }

@@ -1,12 +1,21 @@
 """From queries and keys to attention weights, for one example."""
 
+from collections.abc import Iterable
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from xorjax.models.biases.plug_in import Term
 from xorjax.models.layers import product
 from xorjax.models.switching import switch
 from xorjax.models.transformer_config import Flags
+
+
+def scaled_queries(q: Float[Array, "heads queries d_k"], visible: Bool[Array, "queries keys"], flags: Flags) -> Array:
+    q = switch(flags.scale_by_width, lambda q: q * q.shape[-1] ** -0.5, q)
+    # n counts the keys that this query sees, so neither padding nor the future can change it.
+    return switch(flags.scale_by_length, lambda q: q * jnp.log(visible.sum(-1, q.dtype).clip(1))[None, :, None], q)
 
 
 def attention_weights(
@@ -14,15 +23,14 @@ def attention_weights(
     k: Float[Array, "heads keys d_k"],
     visible: Bool[Array, "queries keys"],
     flags: Flags,
-    logit_bias: Array | None = None,
+    terms: Iterable[Term] = (),
 ) -> Float[Array, "heads queries keys"]:
-    """A hidden key's weight is exactly zero, with or without softmax."""
-    q = switch(flags.scale_by_width, lambda q: q * q.shape[-1] ** -0.5, q)
-    # n counts the keys that this query sees, so neither padding nor the future can change it.
-    q = switch(flags.scale_by_length, lambda q: q * jnp.log(visible.sum(-1, q.dtype).clip(1))[None, :, None], q)
-    scores = product(q, k.mT)
-    if logit_bias is not None:
-        scores += logit_bias
+    """`terms` are added to the logits. A hidden key's weight is exactly zero, with or without softmax."""
+    terms = list(terms)
+    # Terms that come as two factors ride along as further columns of q and k.
+    factors = [(scaled_queries(q, visible, flags), k), *(term for term in terms if isinstance(term, tuple))]
+    left, right = (jnp.concatenate(side, -1) for side in zip(*factors, strict=True))
+    scores = sum((term for term in terms if not isinstance(term, tuple)), product(left, right.mT))
     return switch(
         flags.softmax,
         lambda s: _softmax(jnp.where(visible[None], s, -jnp.inf)),

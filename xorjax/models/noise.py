@@ -25,7 +25,7 @@ def _mix(x: Array) -> Array:
 def substream(stream: Array, tag: Array | str) -> Array:
     """An independent stream for each tag, which is a name or a traced number."""
     number = np.uint32(zlib.crc32(tag.encode())) if isinstance(tag, str) else tag.astype(jnp.uint32)
-    return _mix(_mix(stream + np.uint32(0x9E3779B9)) ^ number)
+    return _mix(_mix(jnp.asarray(stream) + np.uint32(0x9E3779B9)) ^ number)
 
 
 def random_bits(stream: Array, shape: tuple[int, ...], part: Any = 0) -> Array:

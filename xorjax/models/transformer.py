@@ -1,7 +1,7 @@
 """The Transformer: one run's network on a batch of examples."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from xorjax.models import noise, positions
-from xorjax.models.attention import attention_weights
+from xorjax.models.attention import attention_weights, scaled_queries
+from xorjax.models.biases.plug_in import Inputs, Term, dense
 from xorjax.models.layers import product, relu, to_unit_rms
 from xorjax.models.switching import may_be_on, switch
 from xorjax.models.transformer_config import Architecture, Flags
@@ -20,8 +21,8 @@ Tokens = Int[Array, "batch tokens"]
 States = Float[Array, "batch*tokens d_model"]
 """One matrix for the whole batch. With a batch axis, XLA transposes the activations for every weight gradient."""
 Heads = Float[Array, "batch heads tokens width"]
-Cache = dict[str, tuple[Heads, Heads]]
-"""Keys and values, by the name of their attention."""
+Cache = dict[str, tuple[Array, ...]]
+"""Keys and values, by the name of their attention. For a logit bias, its inputs too."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Network:
     sizes: Architecture
     flags: Flags
     params: Mapping[str, Array]
+    numbers: Mapping[str, Any] = field(default_factory=dict)
+    """The logit bias's traced options."""
     stream: Array | None = None
     """Dropout's random stream, or None for no dropout."""
     part: Any = 0
@@ -38,7 +41,7 @@ class Network:
     is_padded: bool = True
     """False promises that no token is PAD, which saves the masks."""
     trace: dict[str, dict[str, Any]] | None = None
-    """If given, each attention leaves its q, k, v and weights here, under its name."""
+    """If given, each attention leaves its arrays here, under its name."""
 
     def logits(self, source: Int[Array, "*batch source"], tokens: Int[Array, "*batch tokens"]) -> Array:
         """Of shape (*batch, tokens, outputs). Only an encoder-decoder reads `source`."""
@@ -64,7 +67,8 @@ class Network:
     def empty_cache(self, length: int) -> Cache:
         sizes, dtype = self.sizes, self.params["embedding"].dtype
         k, v = (jnp.zeros((1, sizes.heads, length, width), dtype) for width in (sizes.d_k, sizes.d_v))
-        return {f"decoder.{layer}.self": (k, v) for layer in range(sizes.decoder_layers)}
+        inputs = [jnp.zeros((1, 1, length, sizes.d_model), dtype)] if sizes.logit_bias else []
+        return {f"decoder.{layer}.self": (k, v, *inputs) for layer in range(sizes.decoder_layers)}
 
     def step(
         self, source: Array, memory: Cache, length: int, cache: Cache, token: Array, index: Array
@@ -117,27 +121,51 @@ class Network:
     def _attend_to_self(self, at: Array, visible: Array, cache: Cache, name: str, x: States) -> States:
         length = visible.shape[-1]
         q, k, v = (self._heads(f"{name}.{part}", x, len(at)) for part in "qkv")
+        visible = jnp.broadcast_to(visible, (len(q), len(at), length))
+        inputs = Inputs(x.reshape(len(q), len(at), -1), q, k, v, visible)
         q, k = (switch(self.flags.rope, jax.vmap(lambda x: positions.rotate(x, at, length)), part) for part in (q, k))
         if name in cache:
-            k, v = (
-                jax.lax.dynamic_update_slice_in_dim(*pair, at[0], 2) for pair in zip(cache[name], (k, v), strict=True)
-            )
-            cache[name] = k, v
-        is_alibi = self.flags.alibi
-        logit_bias = is_alibi * positions.alibi(self.sizes.heads, at, length) if may_be_on(is_alibi) else None
-        return self._attend(name, q, k, v, visible, logit_bias)
+            pairs = zip(cache[name], (k, v, inputs.x[None]), strict=False)
+            k, v, *_ = cache[name] = tuple(jax.lax.dynamic_update_slice_in_dim(*pair, at[0], 2) for pair in pairs)
+        terms: dict[str, Term] = {}
+        maps: dict[str, Array] = {}
+        if self.sizes.logit_bias and name in cache:
+            terms = self._terms_of_one_query(name, cache[name][2][0, 0], at[0])
+        elif self.sizes.logit_bias:
+            terms, maps = jax.vmap(partial(self._bias_terms, name))(inputs)
+        if may_be_on(self.flags.alibi):
+            alibi = self.flags.alibi * positions.alibi(self.sizes.heads, at, length)
+            terms["ALiBi"] = jnp.broadcast_to(alibi, (len(q), *alibi.shape))
+        return self._attend(name, q, k, v, visible, terms, x=inputs.x, maps=maps)
+
+    def _bias_terms(self, name: str, inputs: Inputs) -> tuple[dict[str, Term], dict[str, Array]]:
+        maps: dict[str, Array] = {}
+        terms = self.sizes.logit_bias.terms(
+            inputs, self.numbers, lambda own, _: self.params[f"{name}.bias.{own}"], maps
+        )
+        return terms, maps
+
+    def _terms_of_one_query(self, name: str, x: States, index: Array) -> dict[str, Term]:
+        """A bias knows nothing of caches, so in decoding it sees all the inputs again, and one row is kept."""
+        q, k, v = (self._heads(f"{name}.{part}", x, len(x))[0] for part in "qkv")
+        terms, _ = self._bias_terms(name, Inputs(x, q, k, v, jnp.tri(len(x), dtype=bool)))
+        return {own: dense(term)[None, :, index, None] for own, term in terms.items()}
 
     def _attend_to_source(self, length: int, in_source: Array, cache: Cache, name: str, x: States) -> States:
-        return self._attend(name, self._heads(f"{name}.q", x, length), *cache[name], in_source, None)
+        q, (k, v) = self._heads(f"{name}.q", x, length), cache[name]
+        return self._attend(name, q, k, v, jnp.broadcast_to(in_source, (len(q), length, k.shape[2])), {})
 
     def _heads(self, name: str, x: States, length: int) -> Heads:
         return self._dense(name, x).reshape(len(x) // length, length, self.sizes.heads, -1).swapaxes(1, 2)
 
-    def _attend(self, name: str, q: Heads, k: Heads, v: Heads, visible: Array, logit_bias: Array | None) -> States:
-        weigh = partial(attention_weights, flags=self.flags, logit_bias=logit_bias)
-        weights = jax.vmap(weigh)(q, k, jnp.broadcast_to(visible, (len(q), q.shape[2], k.shape[2])))
+    def _attend(
+        self, name: str, q: Heads, k: Heads, v: Heads, visible: Array, terms: dict[str, Term], **shown: Any
+    ) -> States:
+        weights = jax.vmap(partial(attention_weights, flags=self.flags))(q, k, visible, terms=list(terms.values()))
         if self.trace is not None:
-            self.trace[name] = {"q": q, "k": k, "v": v, "weights": weights}
+            base = jax.vmap(partial(scaled_queries, flags=self.flags))(q, visible) @ k.mT
+            parts = {"base": base} | {own: dense(term) for own, term in terms.items()}
+            self.trace[name] = {"q": q, "k": k, "v": v, "weights": weights, "visible": visible, "terms": parts, **shown}
         weights = noise.dropout(weights, self.flags.attention_dropout, self.stream, f"{name}.weights", self.part)
         mixed = product(weights, v).swapaxes(1, 2)
         return self._dense(f"{name}.o", mixed.reshape(-1, self.sizes.heads * self.sizes.d_v))

@@ -62,6 +62,13 @@ class Architecture:
     """The ids that get a logit."""
     max_length: int
     """The rows of the learned positions."""
+    logit_bias: Any = None
+    """A `biases.plug_in.Bias` for every self-attention."""
+
+    @property
+    def self_attentions(self) -> list[str]:
+        stacks = (("encoder", self.encoder_layers), ("decoder", self.decoder_layers))
+        return [f"{stack}.{index}.self" for stack, layers in stacks for index in range(layers)]
 
 
 class Tensor(NamedTuple):

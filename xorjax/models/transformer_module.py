@@ -34,12 +34,14 @@ class Transformer(nn.Module):
         if self.config.positions == "learned" and max(len(tokens), len(source)) > self.max_length:
             raise ValueError(f"expected at most {self.max_length} tokens, got {max(len(tokens), len(source))}")
         sizes = self.config.architecture(self.vocabulary, self.max_length)
-        params = {}
-        for name, tensor in self.config.tensors(sizes).items():
-            value = self.param(name, partial(_draw, tensor))
-            params[name] = value if tensor.trains else jax.lax.stop_gradient(value)
+        params = {name: declared_param(self, name, tensor) for name, tensor in self.config.tensors(sizes).items()}
         stream = jax.random.bits(self.make_rng("dropout"), dtype=jnp.uint32) if train else None
-        return Network(sizes, self.config.flags, params, stream).logits(source, tokens)
+        return Network(sizes, self.config.flags, params, stream=stream).logits(source, tokens)
+
+
+def declared_param(module: nn.Module, name: str, tensor: Tensor) -> Array:
+    value = module.param(name, partial(_draw, tensor))
+    return value if tensor.trains else jax.lax.stop_gradient(value)
 
 
 def _draw(tensor: Tensor, key: Array) -> Array:

@@ -105,9 +105,15 @@ def _orbax() -> Iterator[tuple[Any, Path]]:
     """
     handlers = logging.root.handlers[:]
     try:
+        import jax
         from orbax.checkpoint import v1
 
-        with tempfile.TemporaryDirectory() as scratch:
+        context = v1.Context()
+        if jax.distributed.is_initialized():
+            # Orbax would wait for every process of the cluster to save.
+            context.multiprocessing.primary_host = jax.process_index()
+            context.multiprocessing.active_processes = {jax.process_index()}
+        with tempfile.TemporaryDirectory() as scratch, context:
             yield v1, Path(scratch, "arrays").absolute()
     finally:
         logging.root.handlers[:] = handlers

@@ -1,5 +1,6 @@
 """Turns a flat dict of settings into a cell, for each kind of model."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -9,14 +10,20 @@ from pydantic import create_model
 from xorjax.errors import InputError, suggestion
 from xorjax.fields import Config
 from xorjax.models.block_config import BlockConfig
-from xorjax.models.transformer_config import TransformerConfig
 from xorjax.study.block_cell import BlockCell, BlockTrain, TableTask
 from xorjax.study.keys import Keys, validated
-from xorjax.study.own_data.examples import InMemory
+from xorjax.study.own_data.in_memory import InMemory
 from xorjax.study.own_data.settings import FILE_KEYS, OWN_TASKS
 from xorjax.study.table_file import load_table, names_a_file
 from xorjax.study.task_source import OwnSource, TaskSource, find_task
-from xorjax.study.transformer_cell import SCORING, SequenceTask, TransformerCell, TransformerTrain, paper_training
+from xorjax.study.transformer_cell import (
+    SCORING,
+    SequenceTask,
+    StudyModel,
+    TransformerCell,
+    TransformerTrain,
+    paper_training,
+)
 from xorjax.tasks.encoding import Corpus, Dataset, encode
 from xorjax.tasks.registry import TASKS
 from xorjax.tasks.truth_table import TruthTable, is_table_name
@@ -24,6 +31,7 @@ from xorjax.tasks.truth_table import TruthTable, is_table_name
 Cell = BlockCell | TransformerCell
 
 _KINDS = ("block", "encoder", "decoder", "encoder_decoder")
+_BIAS_KEYS = ("logit_bias", "model.logit_bias")
 
 
 class CellBuilder(Protocol):
@@ -53,7 +61,7 @@ def builder_for(tables: Sequence[Mapping[str, Any]], overrides: Mapping[str, Any
         return _BlockBuilder(folder)
     if "block" in kinds:
         raise InputError("the block and Transformers take different settings, so they need separate studies")
-    return _TransformerBuilder(tasks, folder)
+    return _TransformerBuilder(tasks, named(*_BIAS_KEYS), folder)
 
 
 def _values(tables: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> Iterator[Any]:
@@ -64,11 +72,13 @@ def _values(tables: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> Iterato
 def from_working_folder(key: str, value: Any) -> Any:
     """A file named in an override lies relative to where the user is, not to the study file."""
     is_data = key.removeprefix("task.") in FILE_KEYS
-    if not (is_data or key in ("task", "name", "task.name")):
+    if not (is_data or key in ("task", "name", "task.name", *_BIAS_KEYS)):
         return value
     if isinstance(value, list):
         return [from_working_folder(key, item) for item in value]
-    is_file = isinstance(value, str) and (is_data or (value not in TASKS | OWN_TASKS and names_a_file(value, Path())))
+    if not isinstance(value, str) or (key in _BIAS_KEYS and ".py" not in value):
+        return value
+    is_file = is_data or (value not in TASKS | OWN_TASKS and names_a_file(value, Path()))
     return str(Path(value).expanduser().absolute()) if is_file else value
 
 
@@ -101,15 +111,24 @@ class _BlockBuilder:
 
 
 class _TransformerBuilder:
-    def __init__(self, task_names: Sequence[Any], folder: Path) -> None:
+    def __init__(self, task_names: Sequence[Any], bias_names: Sequence[Any], folder: Path) -> None:
         self._folder = folder
         self._sources: dict[Any, TaskSource | OwnSource] = {}
         self._corpora: dict[Any, Corpus] = {}
         self._datasets: dict[Any, Dataset] = {}
         classes = [self._source(name).config_class for name in task_names or [SequenceTask().name]]
-        fields: Any = {name: (f.annotation, None) for cls in classes for name, f in cls.model_fields.items()}
-        any_task = create_model("AnyTask", __base__=Config, **fields)
-        self.keys = Keys({"task": any_task, "model": TransformerConfig, "train": TransformerTrain})
+        self._biases: dict[Any, Any] = {}
+        self._bound: dict[Any, Any] = {}
+        models = [StudyModel, *(self._bias(name).config_class for name in bias_names if name != "none")]
+        self.keys = Keys({"task": _any_of(classes), "model": _any_of(models), "train": TransformerTrain})
+
+    def _bias(self, name: Any) -> Any:
+        # It loads JAX, which a study without a bias does not wait for.
+        from xorjax.study.bias_source import find_bias
+
+        if repr(name) not in self._biases:
+            self._biases[repr(name)] = find_bias(name, self._folder)
+        return self._biases[repr(name)]
 
     def _source(self, name: Any) -> TaskSource | OwnSource:
         if repr(name) not in self._sources:
@@ -123,7 +142,11 @@ class _TransformerBuilder:
         own = {key: value for key, value in given.items() if key in source.config_class.model_fields}
         task: Any = validated(source.config_class, own | {"name": source.name}, "task")
         kind = {"kind": OWN_TASKS[source.name]} if isinstance(source, OwnSource) else {}
-        model = validated(TransformerConfig, kind | _section(settings, "model"), "model")
+        given = kind | _section(settings, "model")
+        bias = None if given.get("logit_bias", "none") == "none" else self._bias(given["logit_bias"])
+        model_class = bias.config_class if bias else StudyModel
+        own = {key: value for key, value in given.items() if key in model_class.model_fields}
+        model = validated(model_class, own | ({"logit_bias": bias.name} if bias else {}), "model")
         training = _section(settings, "train")
         train = validated(TransformerTrain, paper_training(model, training) if model.preset else training, "train")
 
@@ -137,4 +160,16 @@ class _TransformerBuilder:
                 self._datasets[layout] = encode(corpus, model.kind, model.readout == "first", task.buckets)
             except InputError as error:
                 raise InputError(f"task {source.name!r}: {error}") from None
-        return TransformerCell(task, model, train, self._datasets[layout])
+        cell = TransformerCell(task, model, train, self._datasets[layout])
+        if bias is None:
+            return cell
+        key = (bias, cell.sizes, *(getattr(model, name) for name in bias.options))
+        if key not in self._bound:
+            self._bound[key] = bias.bound(model, cell.sizes)
+        return dataclasses.replace(cell, bias=self._bound[key])
+
+
+def _any_of(classes: Sequence[type[Config]]) -> type[Config]:
+    """For looking keys up: it has the fields of all these classes."""
+    fields: Any = {name: (field.annotation, None) for cls in classes for name, field in cls.model_fields.items()}
+    return create_model("Any", __base__=Config, **fields)

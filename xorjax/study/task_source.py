@@ -2,9 +2,6 @@
 
 import functools
 import inspect
-import runpy
-import traceback
-import typing
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,8 +10,11 @@ from typing import Any
 from pydantic import create_model
 
 from xorjax.errors import InputError, suggestion
-from xorjax.study.own_data.examples import InMemory, own_corpus
+from xorjax.fields import function_options
+from xorjax.study.own_data.examples import own_corpus
+from xorjax.study.own_data.in_memory import InMemory
 from xorjax.study.own_data.settings import OWN_TASKS, OwnTask
+from xorjax.study.python_file import failure, function_in, named_file
 from xorjax.study.table_file import load_table, names_a_file
 from xorjax.study.text import is_file
 from xorjax.study.transformer_cell import SequenceTask
@@ -24,7 +24,6 @@ from xorjax.tasks.registry import TASKS
 from xorjax.tasks.truth_table import is_table_name
 
 _SAMPLED_TRAIN_SIZE = 20_000
-_OPTION_TYPES = (bool, int, float, str)
 OWN_DATA_HINT = (
     "A file as the task is a truth table; for text, set the task to classification, pairs or text, and train_file"
 )
@@ -59,15 +58,13 @@ class TaskSource:
     @functools.cached_property
     def options(self) -> dict[str, Any]:
         """The function's own parameters, as pydantic fields. Each has the type of its annotation or its default."""
-        fields = {}
-        for name, parameter in self._parameters.items():
-            if name in ("rng", "length"):
-                continue
-            if hasattr(SequenceTask, name) or name in SequenceTask.model_fields or name.startswith("_"):
-                raise InputError(f"task {self.name!r}: the parameter name {name!r} is taken; rename it")
-            known = (kind for kind in (parameter.annotation, type(parameter.default)) if kind in _OPTION_TYPES)
-            default = ... if parameter.default is parameter.empty else parameter.default
-            fields[name] = (next(known, typing.Union[*_OPTION_TYPES]), default)
+        try:
+            fields = function_options(self.function, ("rng", "length")) if self.function else {}
+            for name in fields:
+                if hasattr(SequenceTask, name) or name in SequenceTask.model_fields:
+                    raise InputError(f"the parameter name {name!r} is taken; rename it")
+        except InputError as error:
+            raise InputError(f"task {self.name!r}: {error}") from None
         return fields
 
     @functools.cached_property
@@ -80,7 +77,7 @@ class TaskSource:
         except InputError as error:
             raise InputError(f"task {self.name!r}: {error}") from None
         except Exception as error:
-            raise InputError(f"task {self.name!r} failed: {_failure(error)}") from error
+            raise InputError(f"task {self.name!r} failed: {failure(error, self.function)}") from error
         for name, split in splits.items():
             if not split:
                 raise InputError(
@@ -135,30 +132,8 @@ def find_task(name: Any, folder: Path) -> TaskSource | OwnSource:
         return OwnSource(name, folder)
     if name in TASKS:
         return TaskSource(name, TASKS[name], folder)
-    file, colon, function = name.rpartition(".py:")
-    if colon:
-        return TaskSource(name, _function_in(folder / Path(f"{file}.py").expanduser(), function), folder)
-    if name.endswith(".py"):
-        raise InputError(f"task {name!r}: name the function too, as in {name}:my_task")
+    if named := named_file(name, folder):
+        return TaskSource(name, function_in(*named), folder)
     if is_table_name(name) or names_a_file(name, folder):
         return TaskSource(name, None, folder)
     raise InputError(f"unknown task {name!r}. {suggestion(name, [*TASKS, *OWN_TASKS, 'xor', 'file.py:function'])}")
-
-
-def _function_in(path: Path, name: str) -> Callable[..., Any]:
-    if not is_file(path):
-        raise InputError(f"cannot read {path}: there is no such file")
-    try:
-        names = runpy.run_path(str(path))
-    except Exception as error:
-        raise InputError(f"{path} failed: {_failure(error)}") from error
-    functions = {key: value for key, value in names.items() if callable(value) and not key.startswith("__")}
-    if name not in functions:
-        raise InputError(f"{path} has no function {name!r}. {suggestion(name, functions)}")
-    return functions[name]
-
-
-def _failure(error: Exception) -> str:
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    place = "" if isinstance(error, SyntaxError) else f" ({Path(frame.filename).name}, line {frame.lineno})"
-    return f"{type(error).__name__}: {error}{place}"

@@ -1,7 +1,7 @@
 """A cell of a Transformer study, and its `[task]` and `[train]`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
@@ -85,6 +85,26 @@ class SequenceTask(Scored):
         return [*METRICS, *(f"{name}_at_{length}" for length in self.test_lengths for name in METRICS)]
 
 
+class StudyModel(TransformerConfig):
+    """A logit bias's own options are further fields, in a subclass that is made from its signature."""
+
+    logit_bias: str = "none"
+
+
+@dataclass(frozen=True)
+class CellBias:
+    bias: Any
+    """A `biases.plug_in.Bias`."""
+    numbers: tuple[tuple[str, float], ...]
+    """The options that are traced."""
+    tensors: tuple[tuple[str, Tensor], ...]
+    """The parameters that it has in each layer."""
+    report: str = field(compare=False)
+    """What the checks found."""
+    origin: dict[str, Any] = field(compare=False)
+    """What a checkpoint remembers in order to find the function again."""
+
+
 class TransformerTrain(Config):
     steps: Annotated[int, Field(ge=1, le=MAX_STEPS)] = 1000
     batch_size: Count = 32
@@ -102,6 +122,7 @@ class TransformerTrain(Config):
     checkpoint: Literal["last", "best"] = "last"
     beam: Annotated[int, Field(ge=1, le=1024)] = 1
     length_penalty: Annotated[float, TRACED, Field(ge=0)] = 0.6
+    diagnostics: bool = False
 
     @model_validator(mode="after")
     def _one_way_to_choose_weights(self) -> Self:
@@ -121,23 +142,30 @@ def paper_training(model: TransformerConfig, given: dict[str, Any]) -> dict[str,
 @dataclass(frozen=True)
 class TransformerCell:
     task: Scored
-    model: TransformerConfig
+    model: StudyModel
     train: TransformerTrain
     data: Dataset
+    bias: CellBias | None = None
 
     @cached_property
     def sizes(self) -> Architecture:
         layout = self.data.layout
-        return self.model.architecture(layout.vocabulary_size, self.data.longest, layout.output_ids)
+        sizes = self.model.architecture(layout.vocabulary_size, self.data.longest, layout.output_ids)
+        return replace(sizes, logit_bias=self.bias and self.bias.bias)
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
-        return self.model.tensors(self.sizes)
+        own = self.bias.tensors if self.bias else ()
+        added = {f"{layer}.bias.{name}": tensor for layer in self.sizes.self_attentions for name, tensor in own}
+        return self.model.tensors(self.sizes) | added
 
     @cached_property
     def id(self) -> str:
         # Defaults are left out, so a field added later does not change the ids in existing stores.
         model, train = (config.model_dump(exclude_defaults=True) for config in (self.model, self.train))
+        if self.bias:
+            # A plug-in's defaults are its author's to change, and its file may move.
+            model |= dict(self.bias.bias.options + self.bias.numbers) | {"logit_bias": self.bias.bias.digest}
         return digest({"data": self.data.digest, "solved": self.goal[1:], "model": model, "train": train})
 
     @property

@@ -24,6 +24,7 @@ from xorjax.store.resuming import plan_file, remove_half_written, state_file
 from xorjax.store.shards import append_shard
 from xorjax.study.block_cell import BlockCell
 from xorjax.study.kinds import Cell
+from xorjax.study.transformer_cell import TransformerCell
 from xorjax.sweep.collected import KEPT_PARAM_BYTES, Collected
 
 # Python, JAX and its compiler; and the results as records, as tables, and while those are written.
@@ -78,6 +79,10 @@ class Trainer:
         hardware, wanted = self.hardware, np.array(seeds, np.uint32)
         for note in (note for cell in cells for note in cell.notes):
             self._warn(note)
+        for report in {cell.bias.report for cell in cells if isinstance(cell, TransformerCell) and cell.bias}:
+            if report and report not in self._warned:
+                self._warned.add(report)
+                self.progress.note(report)
         key = digest([[cell.id for cell in cells], list(seeds), self.provenance["device"], hardware.memory])
         check_same(digest([key, __version__]))
         stored = from_leader(Collected.read(self._store, cells, seeds))

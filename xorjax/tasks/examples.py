@@ -122,6 +122,13 @@ def checked_example(item: Any) -> Example:
     return tokens, outputs
 
 
+def as_rows(values: Iterable[Any]) -> list[Any]:
+    """The rows of a list, an array or a pandas object. A frame with one column of text is that column."""
+    rows = list(values.to_numpy() if hasattr(values, "to_numpy") else values)
+    is_column = getattr(values, "shape", ())[1:] == (1,) and all(isinstance(row[0], str) for row in rows)
+    return [row[0] for row in rows] if is_column else rows
+
+
 def as_tokens(value: Any) -> Input:
     """A list of tokens, or text with spaces between them."""
     value = value.split() if isinstance(value, str) else _plain(value)

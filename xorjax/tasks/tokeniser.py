@@ -55,7 +55,8 @@ class Tokeniser:
     def join(self, tokens: Iterable[Any]) -> str:
         if self.unit == "words":
             return " ".join(map(str, tokens)).replace(" \n", "\n").replace("\n ", "\n")
-        text = "".join(tokens).replace(_SPACE, " ") if self.unit == "subwords" else "".join(tokens)
+        text = "".join(map(str, tokens))
+        text = text.replace(_SPACE, " ") if self.unit == "subwords" else text
         return text if self.keeps_layout else " ".join(text.split())
 
     def trained_on(self, texts: Sequence[str], size: int) -> Self:

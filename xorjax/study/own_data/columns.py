@@ -60,6 +60,14 @@ def chosen_columns(names: Sequence[str], task: OwnTask, place: str) -> tuple[int
     return chosen["input"], chosen["output"]
 
 
+def input_column(names: Sequence[str], task: OwnTask, place: str) -> int:
+    """In a file to predict from, which need have no outputs."""
+    if task.input is not None:
+        return _column(names, task.input, place)
+    usual = [i for known in USUAL_NAMES["input"] for i, name in enumerate(names) if folded(name) == known]
+    return usual[0] if usual else 0 if len(names) == 1 else chosen_columns(names, task, place)[0]
+
+
 def _column(names: Sequence[str], name: str | int, place: str) -> int:
     if isinstance(name, int):
         if name > len(names):

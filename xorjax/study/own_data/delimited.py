@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from xorjax.errors import InputError
-from xorjax.study.own_data.columns import USUAL_NAMES, Record, chosen_columns, folded, wanted_columns
+from xorjax.study.own_data.columns import USUAL_NAMES, Record, chosen_columns, folded, input_column, wanted_columns
 from xorjax.study.own_data.settings import OwnTask
 
 _DELIMITERS = "\t,;|"
@@ -48,6 +48,22 @@ def delimited_records(text: str, source: str, task: OwnTask, notes: list[str]) -
         # Two appended exports repeat their header.
         if not (has_header and cells == first):
             yield Record(source, number, *(cells[column] for column in columns))
+
+
+def delimited_inputs(text: str, source: str, task: OwnTask, notes: list[str]) -> list[str]:
+    """The inputs of a file that has their column's name in its header, or else is laid out like training data."""
+    wanted = {folded(task.input)} if isinstance(task.input, str) else set(USUAL_NAMES["input"]) - {"x"}
+    with _long_fields():
+        for delimiter in sorted(_DELIMITERS, key=lambda delimiter: _fitness(text, delimiter, task), reverse=True):
+            top = itertools.islice(_parsed(text[: 2**20], delimiter, None), _MAX_TITLE_ROWS)
+            for line, names in (row for row in top if wanted & set(map(folded, row[1]))):
+                rows = _rows(text, delimiter if len(names) > 1 else "\t", source)
+                column, body = input_column(names, task, source), [row for row in rows if row[0] > line]
+                for number, cells in body:
+                    if any(cells[len(names) :]) or len(cells) <= column:
+                        raise InputError(f"{source}, line {number} has {len(cells)} columns, not {len(names)}")
+                return [cells[column] for _, cells in body if cells != names]
+    return [record.input for record in delimited_records(text, source, task, notes)]
 
 
 @contextmanager

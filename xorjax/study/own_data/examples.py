@@ -1,6 +1,5 @@
 """From the user's records or text to a data set: splits, tokens, limits, and warnings of what would mislead."""
 
-import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,6 +9,7 @@ from typing import Any
 from xorjax.errors import InputError
 from xorjax.study.own_data.checks import check_labels, contradictions, overlaps
 from xorjax.study.own_data.columns import Record
+from xorjax.study.own_data.in_memory import InMemory
 from xorjax.study.own_data.records import read_data, read_records
 from xorjax.study.own_data.settings import OwnTask
 from xorjax.tasks.encoding import Corpus, Shown
@@ -18,14 +18,6 @@ from xorjax.tasks.tokeniser import RARE, Tokeniser
 
 SPLITS = ("train", "validation", "test")
 _DEFAULT_VOCABULARY = {"characters": 30_000, "words": 30_000, "subwords": 4_000}
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class InMemory:
-    """Examples from a Python caller. It stands in a study where the task's name would."""
-
-    records: tuple[Record, ...] = dataclasses.field(repr=False)
-    __name__: str
 
 
 def own_corpus(task: OwnTask, folder: Path, given: InMemory | None) -> Corpus:

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from xorjax.errors import InputError
-from xorjax.study.own_data.columns import Record, chosen_columns
-from xorjax.study.own_data.delimited import delimited_records
+from xorjax.study.own_data.columns import Record, chosen_columns, input_column
+from xorjax.study.own_data.delimited import delimited_inputs, delimited_records
 from xorjax.study.own_data.settings import OwnTask
 from xorjax.study.text import read_text
 from xorjax.tasks.examples import MAX_LISTED
 
 MAX_DATA_BYTES = 128 * 2**20
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _IN_AND_OUT = re.compile(r"\s*IN:(.*?)\sOUT:(.*)")
 
 
@@ -33,7 +34,7 @@ def read_records(paths: Sequence[Path], task: OwnTask, notes: list[str]) -> list
     start = text.lstrip()[:10_000]
     if len(paths) == 2:
         found = _parallel_records(paths, texts)
-    elif path.suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(r'\[?\s*\{\s*"', start):
+    elif path.suffix.lower() in _JSON_SUFFIXES or re.match(r'\[?\s*\{\s*"', start):
         found = _json_records(text, str(path), task)
     elif _IN_AND_OUT.match(start):
         found = _marked_records(text, str(path))
@@ -45,6 +46,18 @@ def read_records(paths: Sequence[Path], task: OwnTask, notes: list[str]) -> list
     if len(records) > MAX_LISTED:
         raise InputError(f"{path} has {len(records):,} rows, past the limit of {MAX_LISTED:,}")
     return records
+
+
+def read_inputs(text: str, source: str, task: OwnTask, notes: list[str]) -> list[str]:
+    """What to predict from: a line an input, unless the name or the text shows one of the formats of training."""
+    suffix = Path(source).suffix.lower()
+    if suffix in (".csv", ".tsv"):
+        return delimited_inputs(text, source, task, notes)
+    if suffix in _JSON_SUFFIXES:
+        return [record.input for record in _json_records(text, source, task, only_inputs=True)]
+    if _IN_AND_OUT.match(text):
+        return [record.input for record in _marked_records(text, source)]
+    return text.removesuffix("\n").split("\n")
 
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:
@@ -73,14 +86,14 @@ def _marked_records(text: str, source: str) -> Iterator[Record]:
         yield Record(source, number, match[1], match[2])
 
 
-def _json_records(text: str, source: str, task: OwnTask) -> Iterator[Record]:
+def _json_records(text: str, source: str, task: OwnTask, only_inputs: bool = False) -> Iterator[Record]:
     keys: list[str] = []
     for number, item in _json_items(text, source):
         if not isinstance(item, dict):
             raise InputError(f'{source}, line {number}: expected an object, such as {{"text": ..., "label": ...}}')
         if not keys:
-            names = list(item)
-            keys = [names[column] for column in chosen_columns(names, task, f"{source}, line {number}")]
+            asked = list(item), task, f"{source}, line {number}"
+            keys = [asked[0][i] for i in ([input_column(*asked)] * 2 if only_inputs else chosen_columns(*asked))]
         values = []
         for key in keys:
             if key not in item:

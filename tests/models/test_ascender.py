@@ -1,0 +1,160 @@
+import itertools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tests.helpers import cpu_trainer, transformer_cells
+from tests.models import ascender_reference as reference
+from xorjax import InputError
+from xorjax.engine.transformer_family import TransformerFamily
+from xorjax.models import LogitBias, TransformerConfig
+from xorjax.models.biases import probing
+from xorjax.models.biases.ascender import TERMS, ascender
+from xorjax.models.biases.plug_in import Bias, dense
+from xorjax.runs import STEP_LOSS
+
+SIZES = TransformerConfig(kind="decoder", d_model=12, heads=2).architecture(9, 32)
+TOKENS = 10
+MASKS = (np.tri(TOKENS, dtype=bool), np.broadcast_to(np.arange(TOKENS) < 8, (TOKENS, TOKENS)))
+PROJECTION = np.random.default_rng(5).normal(size=(12, 6)).astype(np.float32) * 12**-0.5
+BETAS = {
+    "beta_alignment": np.float32([1, -2]),
+    "beta_separation": np.float32([3, 1]),
+    "beta_cohesion": np.float32([1, 2]),
+}
+DISTANCES, NEIGHBOURHOODS = ("latent", "cosine", "position"), ("knn", "radius", "hybrid")
+
+
+def computed(inputs, **options):
+    """The terms and maps under each of the masks."""
+
+    def one(visible):
+        maps, params = {}, BETAS | {"projection": PROJECTION}
+        bias = Bias("ascender", "", ascender, tuple(options.items()))
+        terms = bias.terms(inputs._replace(visible=visible), {}, lambda name, _: params[name], maps)
+        return {name: dense(term) for name, term in terms.items()} | maps
+
+    return jax.device_get(jax.jit(jax.vmap(one))(np.array(MASKS)))
+
+
+@pytest.mark.parametrize(("distance", "neighbourhood"), list(itertools.product(DISTANCES, NEIGHBOURHOODS)))
+def test_each_term_matches_the_loops(distance, neighbourhood):
+    inputs = probing.probe_inputs(SIZES, TOKENS)
+    # Repeated tokens tie, and a zero has no direction.
+    inputs.x[[4, 6]], inputs.x[5], inputs.k[:, 2] = inputs.x[1], 0 if distance != "cosine" else inputs.x[5], 0
+    z = (inputs.x.astype(float) @ PROJECTION).reshape(TOKENS, 2, 3).swapaxes(0, 1)
+    numbers = {
+        "neighbours": 3,
+        "radius": 2.0 if distance == "position" else 0.9,
+        "tau": 2.0,
+        "delta": 0.1,
+        "kappa": 1.5,
+    }
+    options = {"distance": distance, "neighbourhood": neighbourhood, **numbers}
+    for heading, standardize in (("key", False), ("value", False), ("embedding", False), ("key", True)):
+        ours = computed(inputs, heading=heading, standardize=standardize, **options)
+        for (m, visible), head in itertools.product(enumerate(MASKS), range(2)):
+            u = {"key": inputs.k, "value": inputs.v, "embedding": z}[heading][head].astype(float)
+            expected = reference.flock(z[head], u, visible, **options)
+            np.testing.assert_array_equal(ours["neighbourhood"][m, head], expected["neighbourhood"])
+            for name in TERMS:
+                term = reference.standardized(expected[name], visible) if standardize else expected[name]
+                wanted = BETAS[f"beta_{name}"][head] * term
+                np.testing.assert_allclose(
+                    ours[name][m, head][visible], wanted[visible], atol=2e-3 if standardize else 3e-5
+                )
+
+
+def test_the_positional_form_matches_the_loops_and_is_clipped():
+    inputs = probing.probe_inputs(SIZES, TOKENS)
+    ours = computed(inputs, form="positional")
+    for head in range(2):
+        expected = reference.positional(inputs.q[head], inputs.k[head])
+        weighted = {name: BETAS[f"beta_{name}"][head] * term for name, term in expected.items()}
+        for name, term in weighted.items():
+            np.testing.assert_allclose(ours[name][0, head], term, atol=1e-5)
+        np.testing.assert_allclose(sum(ours.values())[0, head], sum(weighted.values()).clip(-2, 2), atol=1e-5)
+    assert np.abs(ours["clipping"]).max() > 0.1
+
+
+# Every pair of values of two options occurs.
+COVER = [
+    {"distance": d, "neighbourhood": n, "heading": ("key", "value", "embedding")[(i + j) % 3], "standardize": i == j}
+    for (i, d), (j, n) in itertools.product(enumerate(DISTANCES), enumerate(NEIGHBOURHOODS))
+]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [*COVER, {"form": "positional", "standardize": True}, {"neighbourhood": "radius", "radius": 0.0}],
+    ids=str,
+)
+def test_no_option_leaks_or_has_a_gradient_that_is_not_finite(options):
+    assert not list(probing.faults(Bias("ascender", "", ascender, (("neighbours", 4), *options.items())), {}, SIZES))
+
+
+@pytest.mark.parametrize("distance", DISTANCES)
+def test_default_radii_leave_neighbourhoods_neither_empty_nor_full(distance):
+    shown = computed(probing.probe_inputs(SIZES, TOKENS), distance=distance, neighbourhood="radius")["neighbourhood"]
+    assert 0.1 < shown[1, :, :8, :8].mean() < 0.75
+
+
+def test_with_betas_fixed_at_zero_training_is_the_plain_models():
+    cells = transformer_cells({"kind": "decoder", "beta": 0.0, "learn_betas": False}, logit_bias=["none", "ascender"])
+    plain, biased = (t.best[0] for t in cpu_trainer(every_step=True).train(cells, [0], "table").values())
+    np.testing.assert_allclose(biased["curves"][STEP_LOSS], plain["curves"][STEP_LOSS], rtol=1e-5)
+    assert biased["metrics"]["exact_match"] == plain["metrics"]["exact_match"]
+
+
+@pytest.mark.parametrize(
+    ("options", "added"),
+    [
+        ({}, 8 * 4 + 6),
+        ({"learn_betas": False}, 8 * 4),
+        ({"separation": False, "cohesion": False}, 2),
+        ({"form": "positional"}, 6),
+        (dict.fromkeys(TERMS, False), 0),
+    ],
+)
+def test_only_what_trains_is_counted(options, added):
+    plain, biased = transformer_cells(options, logit_bias=["none", "ascender"])
+    assert biased.num_params - plain.num_params == added
+
+
+def test_no_array_is_length_by_length_by_width():
+    task = {"min_length": 64, "length": 64}
+    (cell,) = transformer_cells({"logit_bias": "ascender", "d_model": 16}, {"batch_size": 2}, task)
+    family = TransformerFamily.covering([cell])
+    traced = jax.tree.map(lambda x: x[0], family.traced(cell, np.zeros(1, np.uint32)))
+    batch = family.batch(jnp.int32(0), traced, family.data())
+
+    def sizes(program):
+        for equation in program.eqns:
+            yield from (math.prod(value.aval.shape) for value in equation.outvars)
+            inner = (getattr(value, "jaxpr", value) for value in equation.params.values())
+            yield from (size for part in inner if hasattr(part, "eqns") for size in sizes(part))
+
+    program = jax.make_jaxpr(lambda params: jax.grad(family.loss)(params, batch, traced))(traced["initial"])
+    assert max(sizes(program.jaxpr)) == 2 * 2 * 64 * 64
+
+
+def test_as_a_flax_module_it_is_the_bias_of_jaxs_own_attention():
+    inputs = probing.probe_inputs(SIZES, TOKENS)
+    x, (q, k, v), mask = inputs.x[None], (part.swapaxes(0, 1)[None] for part in inputs[1:4]), MASKS[0][None, None]
+    module = LogitBias(options={"neighbours": 3, "cohesion": False})
+    variables = module.init(jax.random.key(0), x, q, k, v, mask)
+    assert set(variables["params"]) == {"projection", "beta_alignment", "beta_separation"}
+    bias = module.apply({"params": BETAS | {"projection": PROJECTION}}, x, q, k, v, mask)
+    terms = computed(inputs, neighbours=3)
+    np.testing.assert_allclose(bias[0], terms["alignment"][0] + terms["separation"][0], atol=1e-5)
+
+    def loss(variables):
+        return jax.nn.dot_product_attention(q, k, v, module.apply(variables, x, q, k, v, mask), mask).var()
+
+    with jax.numpy_rank_promotion("allow"):
+        assert all(np.abs(grad).max() > 0 for grad in jax.tree.leaves(jax.jit(jax.grad(loss))(variables)))
+    with pytest.raises(InputError, match="option 'distance'"):
+        LogitBias(options={"distance": "far"}).init(jax.random.key(0), x, q, k, v)

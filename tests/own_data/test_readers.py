@@ -1,0 +1,147 @@
+import csv
+import io
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from xorjax import InputError
+from xorjax.study.own_data import records
+from xorjax.study.own_data.records import read_inputs, read_records
+from xorjax.study.own_data.settings import OwnTask
+
+ROWS = [
+    ("good, very good", "pos"),
+    ('"Bad" is too kind; really', "neg"),
+    ("0011", "NA"),
+    ("null", "pos"),
+    ("#1 café | 결과", "0011"),
+    ("=1+1", "neg"),
+]
+
+
+def read(folder, content, name="data.csv", notes=None, **settings):
+    (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    task = OwnTask.model_validate({"name": "classification"} | settings)
+    return [(r.input.strip(), r.output) for r in read_records([folder / name], task, [] if notes is None else notes)]
+
+
+def written(rows, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows(rows)
+    return text.getvalue()
+
+
+@given(
+    st.sampled_from(",;\t|"),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    st.sampled_from(["\n", "\r\n", "\r"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le"]),
+    st.sampled_from([("text", "label"), ("TEXT", " Label "), ("Review", "Sentiment"), ("words", "mood")]),
+    st.sampled_from([[], [["My data"]], [["My data", ""], ["", ""]], [[]]]),
+    st.booleans(),
+)
+def test_a_table_reads_the_same_however_it_was_saved(tmp_path_factory, sep, quoting, end, encoding, head, title, gaps):
+    rows = [*title, head, *ROWS[:2], *([[], ["", ""]] if gaps else []), *ROWS[2:]]
+    content = written(rows, delimiter=sep, quoting=quoting, lineterminator=end).encode(encoding)
+    assert read(tmp_path_factory.mktemp("data"), content) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "settings"),
+    [
+        ("a.csv", written([("label", "id", "text"), *((y, i, x) for i, (x, y) in enumerate(ROWS))]), {}),
+        ("a.csv", written([("", "a", "b"), *((i, *row) for i, row in enumerate(ROWS))]), {}),
+        ("a.csv", written([("b", "c", "A"), *((y, 7, x) for x, y in ROWS)]), {"input": "a", "label": "b"}),
+        ("a.csv", written([(y, x) for x, y in ROWS]), {"input": 2, "label": 1}),
+        ("a.csv", "sep=;\n" + written([("text", "label"), *ROWS[:3], ("text", "label"), *ROWS[3:]], delimiter=";"), {}),
+        ("a.csv", written(ROWS), {}),
+        ("a.tsv", "".join(f"{x}\t{y}\n" for x, y in ROWS), {}),
+        ("a.jsonl", "\n\n".join(json.dumps({"id": 1, "Label": y, "text": x}) for x, y in ROWS), {}),
+        ("a.json", json.dumps([{"text": x, "label": y} for x, y in ROWS], indent=2), {}),
+        ("a.txt", "".join(f"IN: {x} OUT:{y}\n" for x, y in ROWS), {}),
+    ],
+)
+def test_other_layouts(tmp_path, name, content, settings):
+    assert read(tmp_path, content, name, **settings) == ROWS
+
+
+@pytest.mark.parametrize("sep", [",", "\t"])
+def test_a_quoted_value_may_span_lines(tmp_path, sep):
+    rows = [("two\nlines", "a"), ("one", "b")]
+    assert read(tmp_path, written([("text", "label"), *rows], delimiter=sep)) == rows
+
+
+def test_a_stray_quote_in_a_tsv_swallows_no_rows(tmp_path):
+    assert read(tmp_path, 'text\tlabel\n"a\tx\nb\ty\nc"\tx\n', "a.tsv") == [('"a', "x"), ("b", "y"), ('c"', "x")]
+
+
+def test_json_numbers_stay_as_written_and_tokens_are_joined(tmp_path):
+    content = '{"text": ["a", "b"], "label": 1.10}\n{"text": 7, "label": true}'
+    assert read(tmp_path, content, "a.jsonl") == [("a b", "1.10"), ("7", "true")]
+
+
+def test_every_guess_is_told(tmp_path):
+    notes = []
+    assert read(tmp_path, "café,a\nthé,b\nx,a\n".encode("cp1252"), notes=notes)[0] == ("café", "a")
+    assert "Windows-1252" in notes[0]
+    assert "line 1 is read as data" in notes[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "settings", "message"),
+    [
+        ("a.csv", "text,label\na,b\n", {"label": "lable"}, "a.csv, line 1 has no column 'lable'. Did you mean 'label'"),
+        ("a.csv", "Title\ntext,label\na,b\n", {"input": "body"}, "a.csv, line 2 has no column 'body'"),
+        ("a.csv", "text,label\na,b\nc, d,e\n", {}, "a.csv, line 3 has 3 columns, but line 1 has 2"),
+        ("a.csv", "text,label\na,b\nc\nd,e\n", {}, "a.csv, line 3 ends before its column 'label'"),
+        ("a.csv", 'text,label\na,b\n"c,d\ne,f\n', {}, "a.csv, line 3: a quote opens"),
+        ("a.csv", "p,q,r\na,b,c\n", {}, "cannot tell which column"),
+        ("a.csv", "one\ntwo\n", {}, "needs two columns"),
+        ("a.csv", "text,label\n", {}, "no rows"),
+        ("a.csv", " \n", {}, "is empty"),
+        ("a.csv", "text,label\né,b\n".encode() + b"\xff,c", {}, "a.csv, line 3 is not valid UTF-8"),
+        ("a.jsonl", '{"text": "a", "label": 1}\n\n{"text": "b",\n{"text": "c"}', {}, "line 3 is not valid JSON"),
+        ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b"}', {}, "a.jsonl, line 2 has no 'label'"),
+        ("a.jsonl", '{"text": "a", "label": null}', {}, "line 1: 'label' is null"),
+        ("a.jsonl", "[1, 2]", {}, "line 1: expected an object"),
+        ("a.txt", "IN: a OUT: b\nIN: c\n", {}, "a.txt, line 2: expected 'IN:"),
+    ],
+)
+def test_faulty_files_name_the_file_and_line(tmp_path, name, content, settings, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, content, name, **settings)
+
+
+def test_parallel_files(tmp_path):
+    def parallel(left, right):
+        (tmp_path / "a.en").write_bytes(left.encode())
+        (tmp_path / "a.de").write_bytes(right.encode("utf-16"))
+        found = read_records([tmp_path / "a.en", tmp_path / "a.de"], OwnTask(name="pairs"), [])
+        return [record[1:] for record in found]
+
+    assert parallel("a\u2028b\n\nc\n\n\n", "x\r\n\r\ny") == [(1, "a\u2028b", "x"), (3, "c", "y")]
+    with pytest.raises(InputError, match=r"a.de ends at line 2, so line 3 of .*a.en"):
+        parallel("a\nb\nc\n", "x\ny\n")
+
+
+def test_a_file_past_the_limit_is_refused_unread(tmp_path):
+    with (tmp_path / "a.csv").open("wb") as file:
+        file.truncate(records.MAX_DATA_BYTES + 1)
+    with pytest.raises(InputError, match="limit of 128 MiB"):
+        read_records([tmp_path / "a.csv"], OwnTask(name="pairs"), [])
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "a, b\nc\n"),
+        ("a.csv", 'Text\n"a, b"\nc\n'),
+        ("a.csv", "id;text\n1;a, b\n2;c\n"),
+        ("a.csv", 'label,text\nx,"a, b"\ny,c\n'),
+        ("a.jsonl", '{"text": "a, b"}\n{"text": "c"}'),
+    ],
+)
+def test_inputs_to_predict_need_no_outputs(name, content):
+    assert read_inputs(content, name, OwnTask(name="classification"), []) == ["a, b", "c"]

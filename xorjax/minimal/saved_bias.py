@@ -1,0 +1,41 @@
+"""Finds the logit bias of a saved model. A checkpoint holds no code, only where the function was and its digest."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+from xorjax.errors import CheckpointError, InputError
+from xorjax.fields import file_digest
+from xorjax.study.text import is_file
+from xorjax.study.transformer_cell import CellBias
+
+
+def bias_description(own: CellBias) -> dict[str, Any]:
+    return {"name": own.bias.name, "options": dict(own.bias.options), "numbers": dict(own.numbers), **own.origin}
+
+
+def restored_bias(description: dict[str, Any], given: Any, checkpoint: Path | None) -> Any:
+    """`given` is the function or `file.py:function`. Without it, the file of training runs, if it is unchanged."""
+    from xorjax.models.biases.plug_in import Bias
+    from xorjax.study.bias_source import find_bias
+
+    name, file = description["name"], description["file"] and Path(description["file"])
+    if given is None and description["digest"] == name and ".py" not in name:
+        given = name
+    elif given is None:
+        # A file that came with the checkpoint is a stranger's code, which only the user may choose to run.
+        is_beside = checkpoint and file and file.resolve().is_relative_to(checkpoint.resolve())
+        if not (file and not is_beside and is_file(file) and file_digest(file) == description["digest"]):
+            where = f"{file} is gone, has changed or lies in the checkpoint" if file else "it was a Python function"
+            raise CheckpointError(
+                f"this model needs its logit bias {name!r}, but {where}. "
+                "Give it as load(path, logit_bias=...) or as --logit-bias file.py:function"
+            )
+        given = f"{file}:{name.rpartition(':')[2]}"
+    source = find_bias(given, Path())
+    if missing := (description["options"] | description["numbers"]).keys() - source.options.keys():
+        raise InputError(f"logit_bias {source.name!r} lacks the model's options: {', '.join(sorted(missing))}")
+    if bool(source.file) == bool(file) and source.source_digest != description["digest"]:
+        warnings.warn(f"the source of logit_bias {source.name!r} is not the one that trained this model", stacklevel=2)
+    # By identity, since two functions may have one source and differ in their globals.
+    return Bias(name, str(id(source.function)), source.function, tuple(description["options"].items()))

@@ -1,0 +1,1 @@
+"""Logit biases: plain functions that add terms to the logits of self-attention."""

@@ -1,0 +1,142 @@
+"""ASCender: alignment, separation and cohesion, after the rules of flocking, as a logit bias."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+import jax.numpy as jnp
+from jax import Array
+from pydantic import Field
+
+from xorjax.models.biases.neighbours import nearest
+from xorjax.models.biases.plug_in import Term, dense
+from xorjax.models.layers import product, relu
+
+TERMS = ("alignment", "separation", "cohesion")
+_BETAS = {"flock": (0.1, 0.1, 0.1), "positional": (0.2, 0.15, 0.1)}
+# Each holds about a quarter of the visible tokens at initialisation; for positions, the four on either side.
+_RADII = {"latent": 1.0, "cosine": 0.8, "position": 4.0}
+_CLIP = 2.0
+
+Positive = Annotated[float, Field(gt=0)]
+
+
+def ascender(
+    x: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    visible: Array,
+    param: Callable[..., Array],
+    show: Callable[[str, Array], None],
+    form: Literal["flock", "positional"] = "flock",
+    alignment: bool = True,
+    separation: bool = True,
+    cohesion: bool = True,
+    beta: float | None = None,
+    beta_alignment: float | None = None,
+    beta_separation: float | None = None,
+    beta_cohesion: float | None = None,
+    learn_betas: bool = True,
+    distance: Literal["latent", "cosine", "position"] = "latent",
+    neighbourhood: Literal["knn", "radius", "hybrid"] = "knn",
+    neighbours: Annotated[int, Field(ge=1)] = 16,
+    radius: Annotated[float, Field(ge=0)] | None = None,
+    heading: Literal["key", "value", "embedding"] = "key",
+    tau: Positive = 1.0,
+    delta: float = 0.2,
+    kappa: Positive | None = None,
+    standardize: bool = False,
+) -> dict[str, Term]:
+    """docs/ascender.md has the equations. Every sum runs over what the query may see, so nothing leaks."""
+    heads, _, d_k = q.shape
+    wanted = [name for name, is_on in zip(TERMS, (alignment, separation, cohesion), strict=True) if is_on]
+    if not wanted:
+        return {}
+    if form == "positional":
+        terms = _positional(q, k)
+    else:
+        # Membership carries no gradient, so a projection that only chooses neighbours cannot train.
+        trains = separation or cohesion or heading == "embedding"
+        width, z = max(1, d_k // 2), k[..., :1]
+        if trains or distance != "position":
+            projection = param("projection", (x.shape[1], heads * width), spread=(3 / x.shape[1]) ** 0.5, trains=trains)
+            z = (x @ projection).reshape(len(x), heads, width).swapaxes(0, 1)
+        squared, cosine = _distances(z, distance)
+        allowed = visible & ~jnp.eye(len(x), dtype=bool)
+        is_near = allowed[None] if neighbourhood == "radius" else nearest(squared, allowed, neighbours)
+        if neighbourhood != "knn":
+            is_near = is_near & (squared <= (_RADII[distance] if radius is None else radius) ** 2)
+        is_near = jnp.broadcast_to(is_near, cosine.shape)
+        show("neighbourhood", is_near)
+        closeness = jnp.where(is_near, jnp.exp(squared * (-1 / tau)), 0)
+        # One product gives the weighted sum of the neighbours, and in its last column their total weight.
+        sums = product(closeness, jnp.concatenate([z, jnp.ones_like(z[..., :1])], -1))
+        own = jnp.where((z != 0).any(-1, keepdims=True) | (distance != "cosine"), 1, jnp.exp(-1 / tau))
+        density = jnp.minimum(1, sums[..., -1:] / (neighbours / 2 if kappa is None else kappa))
+        u = unit({"key": k, "value": v, "embedding": z}[heading])
+        terms = {
+            "alignment": (unit(product(is_near.astype(u.dtype), u)), u),
+            "separation": -density * closeness * relu(cosine - delta),
+            "cohesion": _cohesion(z, (sums[..., :-1] + own * z) / (sums[..., -1:] + own), tau),
+        }
+
+    weighted: dict[str, Term] = {}
+    for name, own_beta, usual in zip(
+        TERMS, (beta_alignment, beta_separation, beta_cohesion), _BETAS[form], strict=True
+    ):
+        if name in wanted:
+            scale: Any = next(value for value in (own_beta, beta, usual) if value is not None)
+            scale = param(f"beta_{name}", heads, init=scale)[:, None, None] if learn_betas else scale
+            term = _standardized(dense(terms[name]), visible) if standardize else terms[name]
+            weighted[name] = (scale * term[0], term[1]) if isinstance(term, tuple) else scale * term
+    if form == "positional":
+        summed: Any = sum(map(dense, weighted.values()))
+        weighted["clipping"] = jnp.clip(summed, -_CLIP, _CLIP) - summed
+    return weighted
+
+
+def unit(x: Array) -> Array:
+    """Zero stays zero, with a finite gradient."""
+    return x * _inverse_norm(x)
+
+
+def _inverse_norm(x: Array) -> Array:
+    squared = (x * x).sum(-1, keepdims=True)
+    return jnp.where(squared > 1e-12, jnp.where(squared > 1e-12, squared, 1) ** -0.5, 0)
+
+
+def _offsets(tokens: int, dtype: Any) -> Array:
+    at = jnp.arange(tokens, dtype=dtype)
+    return ((at[:, None] - at[None]) ** 2)[None]
+
+
+def _distances(z: Array, distance: str) -> tuple[Array, Array]:
+    """Squared distances and cosines, both from one Gram matrix, so that no array is tokens x tokens x width."""
+    gram, inverse, squares = product(z, z.mT), _inverse_norm(z), (z * z).sum(-1, keepdims=True)
+    cosine = gram * (inverse * inverse.mT)
+    if distance == "latent":
+        return (squares + squares.mT - 2 * gram) * (1 / z.shape[-1]), cosine
+    return 1 - cosine if distance == "cosine" else _offsets(z.shape[1], z.dtype), cosine
+
+
+def _cohesion(z: Array, centres: Array, tau: Any) -> Term:
+    """-mean((z_j - c_i)^2) / tau, multiplied out."""
+    ones = jnp.ones_like(z[..., :1])
+    left = jnp.concatenate([2 * centres, -ones, -(centres * centres).sum(-1, keepdims=True)], -1)
+    return left / (z.shape[-1] * tau), jnp.concatenate([z, (z * z).sum(-1, keepdims=True), ones], -1)
+
+
+def _positional(q: Array, k: Array) -> dict[str, Term]:
+    offsets = _offsets(q.shape[1], q.dtype)
+    return {"alignment": (unit(q), unit(k)), "separation": -jnp.exp(-offsets / 2), "cohesion": jnp.exp(-offsets / 32)}
+
+
+def _standardized(term: Array, visible: Array) -> Array:
+    def mean(values: Array) -> Array:
+        return jnp.where(visible[None], values, 0).sum(-1, keepdims=True) / visible.sum(-1).clip(1)[None, :, None]
+
+    centred = term - mean(term)
+    variance = mean(centred * centred)
+    # Below this, a constant row's variance is only rounding.
+    varies = variance > 1e-10 * (1 + mean(term * term))
+    return jnp.where(varies, centred * jnp.where(varies, variance, 1) ** -0.5, 0)

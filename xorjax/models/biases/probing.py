@@ -1,0 +1,111 @@
+"""Learns about a bias function by calling it: its parameters, what it computes, and whether it is safe to train."""
+
+import hashlib
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from xorjax.models.biases.plug_in import Bias, Inputs, total
+from xorjax.models.transformer_config import Architecture, Tensor
+
+_TOKENS, _REAL = 23, 13
+_TOLERANCE = 1e-4
+
+
+def probe_inputs(sizes: Architecture, tokens: int = _TOKENS, seed: int = 0) -> Any:
+    rng = np.random.default_rng(seed)
+    shapes = ((tokens, sizes.d_model), *((sizes.heads, tokens, d) for d in (sizes.d_k, sizes.d_k, sizes.d_v)))
+    arrays: Any = [*(rng.normal(size=shape).astype(np.float32) for shape in shapes), np.ones((tokens, tokens), bool)]
+    return Inputs(*arrays)
+
+
+def declared_tensors(bias: Bias, numbers: Mapping[str, float], inputs: Inputs) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+
+    def declare(name: str, tensor: Tensor) -> Array:
+        if not all(isinstance(value, int | float | np.number) for value in (tensor.centre, tensor.spread)):
+            raise TypeError(f"the parameter {name!r} needs plain numbers as init and spread")
+        if not (isinstance(name, str) and re.fullmatch(r"\w+", name, re.ASCII) and tensor.size):
+            raise TypeError(f"the parameter {name!r} needs a name of letters, digits and _, and a size above 0")
+        tensors[name] = tensor._replace(centre=float(tensor.centre), spread=float(tensor.spread))
+        return jnp.zeros(tensor.shape)
+
+    jax.eval_shape(lambda inputs: bias.terms(inputs, numbers, declare), inputs)
+    return tensors
+
+
+def fingerprint(bias: Bias, numbers: Mapping[str, float], inputs: Inputs) -> str:
+    """Of the traced computation, so it also changes with the helpers and the globals that the function uses."""
+
+    def traced(inputs: Inputs, numbers: Mapping[str, Any]) -> Any:
+        return bias.terms(inputs, numbers, lambda _, tensor: jnp.zeros(tensor.shape) + tensor.centre + tensor.spread)
+
+    program = jax.make_jaxpr(traced)(inputs, numbers)
+    text = re.sub(r"0x[0-9a-f]+| at \S+:\d+", "", str(program)).encode()
+    return hashlib.sha256(text + b"".join(np.asarray(value).tobytes() for value in program.consts)).hexdigest()[:24]
+
+
+def faults(bias: Bias, numbers: Mapping[str, float], sizes: Architecture) -> Iterator[tuple[str, str]]:
+    """Each as its kind (`future`, `padding` or `gradient`) and a sentence."""
+    base, other = probe_inputs(sizes), probe_inputs(sizes, seed=1)
+    rng = np.random.default_rng(2)
+    # Away from their start, since a parameter that starts at zero hides whatever it multiplies.
+    params = {
+        name: np.float32(
+            t.centre
+            + (t.spread or 0.1) * rng.choice([1] if t.centre > 0 else [-1, 1], t.shape) * rng.uniform(0.5, 1, t.shape)
+        )
+        for name, t in declared_tensors(bias, numbers, base).items()
+    }
+
+    @jax.jit
+    def evaluate(params: Any, arrays: Any, visible: Array) -> Any:
+        def seen(params: Any, arrays: Any) -> Array:
+            inputs = Inputs(*arrays, visible)  # type: ignore[call-arg]
+            return jnp.where(
+                visible[None], total(bias.terms(inputs, numbers, lambda name, _: params[name]), inputs.q), 0
+            )
+
+        with jax.default_matmul_precision("highest"):
+            values, pull_back = jax.vjp(seen, params, arrays)
+            return values, pull_back(jnp.ones_like(values))
+
+    def change(arrays: Any, visible: Any) -> float:
+        """In the first rows, when the arrays are these and not `base`."""
+        size = arrays[0].shape[0]
+        ours, theirs = (
+            np.asarray(evaluate(params, *given)[0])[:, :_REAL, :_REAL]
+            for given in ((base[:4], visible), (arrays, visible[:size, :size]))
+        )
+        return float(np.nan_to_num(np.abs(ours - theirs) / (1 + np.abs(ours))).max())
+
+    causal, padded = np.tri(_TOKENS, dtype=bool), np.broadcast_to(np.arange(_TOKENS) < _REAL, (_TOKENS, _TOKENS))
+    inputs = {
+        "random tokens": base[:4],
+        "identical tokens": tuple(np.broadcast_to(a[..., :1, :], a.shape) for a in base[:4]),
+        "zero vectors": tuple(np.zeros_like(a) for a in base[:4]),
+        "one token": tuple(a[..., :1, :] for a in base[:4]),
+    }
+    for name, arrays in inputs.items():
+        size = len(arrays[0])
+        results = [evaluate(params, arrays, visible[:size, :size]) for visible in (causal, padded)]
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(results)):
+            yield "gradient", f"its values or gradients are not finite for {name}; guard each norm, root and division"
+            break
+
+    altered = tuple(
+        np.concatenate([a[..., :_REAL, :], 3 * b[..., _REAL:, :] + 1], -2)
+        for a, b in zip(base[:4], other[:4], strict=True)
+    )
+    advice = "take every sum, mean and neighbourhood over `visible`"
+    if (moved := change(altered, causal)) > _TOLERANCE:
+        yield "future", f"it leaks the future: changing later tokens moves earlier logits by {moved:.2g}; {advice}"
+    if (moved := change(altered, padded)) > _TOLERANCE:
+        yield "padding", f"it leaks padding: changing padded tokens moves the others' logits by {moved:.2g}; {advice}"
+    elif (moved := change(tuple(a[..., :_REAL, :] for a in base[:4]), padded)) > _TOLERANCE:
+        yield "padding", f"it leaks padding: more padding moves the logits by {moved:.2g}; count tokens with `visible`"
