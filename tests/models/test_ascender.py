@@ -22,7 +22,7 @@ MASKS = (np.tri(TOKENS, dtype=bool), np.broadcast_to(np.arange(TOKENS) < 8, (TOK
 PROJECTION = np.random.default_rng(5).normal(size=(12, 6)).astype(np.float32) * 12**-0.5
 BETAS = {
     "beta_alignment": np.float32([1, -2]),
-    "beta_separation": np.float32([3, 1]),
+    "beta_separation": np.float32([3, -1]),
     "beta_cohesion": np.float32([1, 2]),
 }
 DISTANCES, NEIGHBOURHOODS = ("latent", "cosine", "position"), ("knn", "radius", "hybrid")
@@ -100,6 +100,17 @@ def test_no_option_leaks_or_has_a_gradient_that_is_not_finite(options):
 def test_default_radii_leave_neighbourhoods_neither_empty_nor_full(distance):
     shown = computed(probing.probe_inputs(SIZES, TOKENS), distance=distance, neighbourhood="radius")["neighbourhood"]
     assert 0.1 < shown[1, :, :8, :8].mean() < 0.75
+
+
+def test_a_beta_at_zero_has_the_gradient_that_it_has_elsewhere():
+    def total(betas):
+        params = dict.fromkeys(BETAS, betas) | {"projection": PROJECTION}
+        terms = Bias("ascender", "", ascender).terms(probing.probe_inputs(SIZES, TOKENS), {}, lambda n, _: params[n])
+        return terms["separation"].sum()
+
+    at_zero, below, above = jax.jit(jax.vmap(jax.grad(total)))(np.float32([[0, 0], [-1, -1], [2, 2]]))
+    np.testing.assert_allclose([below, above], [at_zero, at_zero], rtol=1e-4)
+    assert (at_zero < 0).all()
 
 
 def test_with_betas_fixed_at_zero_training_is_the_plain_models():

@@ -43,9 +43,10 @@ def product(a: Array, b: Array) -> Array:
 
 
 def _product_backward(kept: tuple[Array, Array], grads: Array) -> tuple[Array, Array]:
-    # JAX's own rule contracts over rows, which misses the fast kernel. Transposing the narrower array is cheaper.
-    a, b = kept
-    return grads @ b.mT, a.mT @ grads if a.shape[-1] <= grads.shape[-1] else (grads.mT @ a).mT
+    # JAX's own rule contracts over rows, which misses the fast kernel. This transposes only the narrower array, and
+    # the barrier keeps XLA from undoing that.
+    (a, b), keep = kept, jax.lax.optimization_barrier
+    return grads @ b.mT, keep(a.mT @ grads) if a.shape[-1] <= grads.shape[-1] else keep(grads.mT @ a).mT
 
 
 product.defvjp(lambda a, b: (a @ b, (a, b)), _product_backward)

@@ -1,8 +1,10 @@
 """ASCender: alignment, separation and cohesion, after the rules of flocking, as a logit bias."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any, Literal
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from pydantic import Field
@@ -61,12 +63,12 @@ def ascender(
         if trains or distance != "position":
             projection = param("projection", (x.shape[1], heads * width), spread=(3 / x.shape[1]) ** 0.5, trains=trains)
             z = (x @ projection).reshape(len(x), heads, width).swapaxes(0, 1)
-        squared, cosine = _distances(z, distance)
+        squared = _squared_distances(z, distance)
         allowed = visible & ~jnp.eye(len(x), dtype=bool)
         is_near = allowed[None] if neighbourhood == "radius" else nearest(squared, allowed, neighbours)
         if neighbourhood != "knn":
             is_near = is_near & (squared <= (_RADII[distance] if radius is None else radius) ** 2)
-        is_near = jnp.broadcast_to(is_near, cosine.shape)
+        is_near = jnp.broadcast_to(is_near, (heads, *visible.shape))
         show("neighbourhood", is_near)
         closeness = jnp.where(is_near, jnp.exp(squared * (-1 / tau)), 0)
         # One product gives the weighted sum of the neighbours, and in its last column their total weight.
@@ -75,9 +77,9 @@ def ascender(
         density = jnp.minimum(1, sums[..., -1:] / (neighbours / 2 if kappa is None else kappa))
         u = unit({"key": k, "value": v, "embedding": z}[heading])
         terms = {
-            "alignment": (unit(product(is_near.astype(u.dtype), u)), u),
-            "separation": -density * closeness * relu(cosine - delta),
-            "cohesion": _cohesion(z, (sums[..., :-1] + own * z) / (sums[..., -1:] + own), tau),
+            "alignment": lambda beta: (beta * unit(product(is_near.astype(u.dtype), u)), u),
+            "separation": partial(_separation, unit(z), density, closeness, delta),
+            "cohesion": partial(_cohesion, z, (sums[..., :-1] + own * z) / (sums[..., -1:] + own), tau),
         }
 
     weighted: dict[str, Term] = {}
@@ -87,8 +89,9 @@ def ascender(
         if name in wanted:
             scale: Any = next(value for value in (own_beta, beta, usual) if value is not None)
             scale = param(f"beta_{name}", heads, init=scale)[:, None, None] if learn_betas else scale
-            term = _standardized(dense(terms[name]), visible) if standardize else terms[name]
-            weighted[name] = (scale * term[0], term[1]) if isinstance(term, tuple) else scale * term
+            weighted[name] = (
+                scale * _standardized(dense(terms[name](1.0)), visible) if standardize else terms[name](scale)
+            )
     if form == "positional":
         summed: Any = sum(map(dense, weighted.values()))
         weighted["clipping"] = jnp.clip(summed, -_CLIP, _CLIP) - summed
@@ -97,12 +100,8 @@ def ascender(
 
 def unit(x: Array) -> Array:
     """Zero stays zero, with a finite gradient."""
-    return x * _inverse_norm(x)
-
-
-def _inverse_norm(x: Array) -> Array:
     squared = (x * x).sum(-1, keepdims=True)
-    return jnp.where(squared > 1e-12, jnp.where(squared > 1e-12, squared, 1) ** -0.5, 0)
+    return x * jnp.where(squared > 1e-12, jax.lax.rsqrt(jnp.where(squared > 1e-12, squared, 1)), 0)
 
 
 def _offsets(tokens: int, dtype: Any) -> Array:
@@ -110,25 +109,42 @@ def _offsets(tokens: int, dtype: Any) -> Array:
     return ((at[:, None] - at[None]) ** 2)[None]
 
 
-def _distances(z: Array, distance: str) -> tuple[Array, Array]:
-    """Squared distances and cosines, both from one Gram matrix, so that no array is tokens x tokens x width."""
-    gram, inverse, squares = product(z, z.mT), _inverse_norm(z), (z * z).sum(-1, keepdims=True)
-    cosine = gram * (inverse * inverse.mT)
-    if distance == "latent":
-        return (squares + squares.mT - 2 * gram) * (1 / z.shape[-1]), cosine
-    return 1 - cosine if distance == "cosine" else _offsets(z.shape[1], z.dtype), cosine
+def _squared_distances(z: Array, distance: str) -> Array:
+    """Multiplied out into one product, so that no array is tokens x tokens x width."""
+    if distance == "position":
+        return _offsets(z.shape[1], z.dtype)
+    if distance == "cosine":
+        return 1 - product(unit(z), unit(z).mT)
+    left, right = _gaps(z, z)
+    return product(left, right.mT)
 
 
-def _cohesion(z: Array, centres: Array, tau: Any) -> Term:
-    """-mean((z_j - c_i)^2) / tau, multiplied out."""
-    ones = jnp.ones_like(z[..., :1])
-    left = jnp.concatenate([2 * centres, -ones, -(centres * centres).sum(-1, keepdims=True)], -1)
-    return left / (z.shape[-1] * tau), jnp.concatenate([z, (z * z).sum(-1, keepdims=True), ones], -1)
+def _gaps(a: Array, b: Array) -> tuple[Array, Array]:
+    """The factors of mean((a_i - b_j)^2)."""
+    ones, (a_squares, b_squares) = jnp.ones_like(a[..., :1]), ((x * x).sum(-1, keepdims=True) for x in (a, b))
+    return jnp.concatenate([-2 * a, a_squares, ones], -1) / a.shape[-1], jnp.concatenate([b, ones, b_squares], -1)
 
 
-def _positional(q: Array, k: Array) -> dict[str, Term]:
+def _separation(directions: Array, density: Array, closeness: Array, delta: Any, beta: Any) -> Term:
+    # The row's factors go inside the product, so that their gradients need no sum over a tokens x tokens array.
+    # Only a size can pass through the ReLU, and it must not be zero, or a beta there would get no gradient.
+    sign, ones = jnp.where(beta < 0, -1, 1), jnp.ones_like(density)
+    left = (sign * beta + 1e-18) * density * jnp.concatenate([directions, -delta * ones], -1)
+    return -sign * closeness * relu(product(left, jnp.concatenate([directions, ones], -1).mT))
+
+
+def _cohesion(z: Array, centres: Array, tau: Any, beta: Any) -> Term:
+    left, right = _gaps(centres, z)
+    return left * (-beta / tau), right
+
+
+def _positional(q: Array, k: Array) -> dict[str, Callable[[Any], Term]]:
     offsets = _offsets(q.shape[1], q.dtype)
-    return {"alignment": (unit(q), unit(k)), "separation": -jnp.exp(-offsets / 2), "cohesion": jnp.exp(-offsets / 32)}
+    return {
+        "alignment": lambda beta: (beta * unit(q), unit(k)),
+        "separation": lambda beta: -beta * jnp.exp(-offsets / 2),
+        "cohesion": lambda beta: beta * jnp.exp(-offsets / 32),
+    }
 
 
 def _standardized(term: Array, visible: Array) -> Array:

@@ -1,0 +1,29 @@
+"""The sweep command with its calls and saves made tiny, so that a kill can land anywhere in a short test.
+
+With KILL_AT=N the process kills itself at its Nth sync or rename of a file, which is in the middle of a save.
+"""
+
+import itertools
+import os
+import signal
+
+from xorjax.cli import sweep_main
+from xorjax.engine import long_call, plan
+
+
+def killing(function, moments):
+    def wrapped(*arguments, **options):
+        if next(moments) == int(os.environ["KILL_AT"]):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return function(*arguments, **options)
+
+    return wrapped
+
+
+if __name__ == "__main__":
+    plan._CALL_SECONDS = float(os.environ["CALL_SECONDS"])
+    long_call._SAVE_SECONDS = long_call._WORK_PER_SAVE = 0
+    if "KILL_AT" in os.environ:
+        moments = itertools.count(1)
+        os.fsync, os.replace = killing(os.fsync, moments), killing(os.replace, moments)
+    sweep_main()

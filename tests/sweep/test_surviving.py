@@ -1,0 +1,162 @@
+import errno
+import json
+import os
+import random
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import xorjax
+from tests.helpers import python
+
+INTERRUPTED = Path(__file__).parents[1] / "interrupted.py"
+BLOCK = """
+seeds = 40
+second_try = false
+train = { steps = 200 }
+grid = { d_k = [1, 2], softmax = [true, false], layer_norm = [true, false], bias = [true, false] }
+"""
+TRANSFORMER = """
+seeds = 3
+task = { name = "first", length = 8, test_size = 20 }
+model = { kind = "encoder", layers = 1, d_model = 8, heads = 2, dropout = 0.1, feed_forward = false }
+train = { steps = 20, batch_size = 8, warmup = 2 }
+"""
+STUDIES = {"block": (BLOCK, "0.004"), "transformer": (TRANSFORMER, "1e-9")}
+
+
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    """The variables that turn the cache on, in a folder of this module's own."""
+    return {
+        "JAX_ENABLE_COMPILATION_CACHE": "true",
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1",
+        "XDG_CACHE_HOME": str(tmp_path_factory.mktemp("cache")),
+    }
+
+
+def start(folder, family, out, *flags, **variables):
+    study, seconds = STUDIES[family]
+    (folder / "study.toml").write_text(study)
+    return subprocess.Popen(
+        [sys.executable, INTERRUPTED, "study.toml", "--out", out, *flags],
+        cwd=folder,
+        env=os.environ | {"CALL_SECONDS": seconds, "JAX_NUM_CPU_DEVICES": "2"} | variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finished(process, status=0):
+    try:
+        out, err = process.communicate(timeout=240)
+    finally:
+        process.kill()
+    assert status in (None, process.returncode), err
+    return out, err
+
+
+def tables(folder):
+    return {path.name: path.read_bytes() for path in folder.glob("*.csv")}
+
+
+@pytest.mark.parametrize("family", STUDIES)
+def test_kills_in_the_middle_of_saves_end_in_the_tables_of_an_unbroken_run(tmp_path, family, cache):
+    finished(start(tmp_path, family, "unbroken", **cache))
+    rng = random.Random(0)
+    for moment in (rng.randint(7, 10), rng.randint(4, 12)):
+        finished(start(tmp_path, family, "broken", KILL_AT=str(moment), **cache), status=-9)
+    finished(start(tmp_path, family, "broken", **cache))
+    assert tables(tmp_path / "broken") == tables(tmp_path / "unbroken")
+    timings = json.loads((tmp_path / "broken/manifest.json").read_text())["timings"]["table"]
+    assert timings["reused_runs" if family == "block" else "resumed_steps"] > 0
+    assert not list((tmp_path / "broken").rglob("*.partial"))
+
+
+def in_cluster(folder, out, first=(), second=()):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        flags = "--cluster", f"127.0.0.1:{free.getsockname()[1]}", "--processes", "2", "--process-id"
+    return [start(folder, "block", out, *flags, str(i), **dict(own)) for i, own in enumerate((first, second))]
+
+
+def test_two_processes_agree_with_one_and_survive_the_death_of_the_first(tmp_path):
+    leader, other = in_cluster(tmp_path, "two", first={"KILL_AT": "9"})
+    finished(leader, status=-9)
+    died = time.monotonic()
+    finished(other, status=None)
+    assert other.returncode != 0
+    # The bound is the heartbeat's timeout and the kernel's, not a speed.
+    assert time.monotonic() - died < 120
+
+    (screen, _), (silence, _) = map(finished, in_cluster(tmp_path, "two"))
+    assert screen.startswith("study on xor: 16 cells x 40 seeds\nTrained on 4 x cpu")
+    assert silence == ""
+    assert all(xorjax.minimal.load(path).solved for path in (tmp_path / "two/models").iterdir())
+    one, two = xorjax.sweep.run(tmp_path / "study.toml", quiet=True).runs, pd.read_csv(tmp_path / "two/runs.csv")
+    np.testing.assert_array_equal(one.seed, two.seed)
+    assert np.mean(one.solved == two.solved) >= 0.99
+    assert np.mean(np.isclose(one.loss, two.loss, atol=1e-3)) > 0.9
+
+
+def test_a_full_disk_loses_no_finished_call(tmp_path, monkeypatch):
+    (tmp_path / "study.toml").write_text(BLOCK)
+    monkeypatch.setattr("xorjax.engine.plan._CALL_SECONDS", 0.004)
+
+    def run():
+        return xorjax.sweep.run(tmp_path / "study.toml", out=tmp_path / "out", quiet=True)
+
+    def sync(descriptor):
+        if len(list(tmp_path.glob("out/store/*.npz"))) == 2:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", sync)
+        with pytest.raises(OSError, match="No space"):
+            run()
+    assert run().manifest["timings"]["table"]["reused_runs"] == 256
+
+
+def test_a_rerun_says_what_changed(tmp_path, capsys):
+    def run(labels, **settings):
+        (tmp_path / "table.csv").write_text("".join(f"{i // 2},{i % 2},{bit}\n" for i, bit in enumerate(labels)))
+        study = {"seeds": 2, "second_try": False, "task": {"name": tmp_path / "table.csv"}, "train": {"steps": 200}}
+        results = xorjax.sweep.run(study, settings=settings, out=tmp_path / "out")
+        return results.manifest["timings"]["table"]["reused_runs"], capsys.readouterr().err
+
+    assert "differs" not in run("0110")[1]
+    reused, message = run("0111", learning_rate=0.02)
+    assert reused == 0
+    assert "train.learning_rate was 0.01 and is 0.02" in message
+    assert "the content of table.csv differs" in message
+
+
+CACHED_FIT = """
+import jax, xorjax
+hits = []
+jax.monitoring.register_event_listener(lambda event, **_: hits.append(event.endswith("cache_hits")))
+print(xorjax.minimal.fit(config={}, seeds=2).solved, any(hits), jax.config.jax_compilation_cache_max_size > 0)
+"""
+
+
+def test_the_cache_is_on_bounded_and_survives_damage_and_an_unwritable_home(tmp_path, cache):
+    def fit(home):
+        result = python("-c", CACHED_FIT, env=os.environ | cache | {"XDG_CACHE_HOME": str(home)})
+        assert result.stderr == ""
+        return result.stdout.split()
+
+    assert fit(tmp_path) == ["True", "False", "True"]
+    assert fit(tmp_path) == ["True", "True", "True"]
+    for entry in tmp_path.glob("xorjax/*-cache"):
+        entry.write_bytes(entry.read_bytes()[:100])
+    assert fit(tmp_path)[:2] == ["True", "False"]
+    assert all(entry.stat().st_size > 100 for entry in tmp_path.glob("xorjax/*-cache"))
+    (tmp_path / "file").touch()
+    assert fit(tmp_path / "file") == ["True", "False", "False"]
