@@ -1,5 +1,6 @@
 """The smallest models, the minimal sets of components, and how sure each of those claims is."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -50,10 +51,12 @@ class Minimality:
     sets: tuple[MinimalSet, ...]
     front: tuple[Finding, ...]
     """By size, each cell that succeeds more often than every cell of at most its size."""
+    best: Finding | None
+    """Of Transformers, the cell with the best mean validation score."""
 
     @property
     def models(self) -> list[Finding]:
-        chosen = [self.smallest, *(minimal.smallest for minimal in self.sets)]
+        chosen = [self.smallest, *(minimal.smallest for minimal in self.sets), self.best]
         return list({finding.cell.id: finding for finding in chosen if finding}.values())
 
 
@@ -74,7 +77,9 @@ def minimality(findings: Sequence[Finding]) -> Minimality:
         if finding.table.success_rate > (front[-1].table.success_rate if front else 0):
             front.append(finding)
     sets = _minimal_sets(findings, solved) if solved and isinstance(solved[0].cell.model, BlockConfig) else ()
-    return Minimality(tuple(findings), next(iter(solved), None), smaller, sets, tuple(front))
+    rivals = (f for f in findings if not isinstance(f.cell.model, BlockConfig) and f.table.standing[1] > -math.inf)
+    best = max(rivals, key=lambda finding: finding.table.standing, default=None)
+    return Minimality(tuple(findings), next(iter(solved), None), smaller, sets, tuple(front), best)
 
 
 def _simplicity(finding: Finding) -> tuple[Any, ...]:

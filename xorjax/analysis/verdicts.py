@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
+import numpy as np
 from scipy.special import betaincinv
 
 from xorjax.analysis.prover import Proof
@@ -41,6 +42,12 @@ class Trained:
     def interval(self) -> tuple[float, float]:
         return success_interval(self.solved_seeds, len(self.runs))
 
+    @cached_property
+    def standing(self) -> tuple[int, float]:
+        """Higher is better: first fewer runs without a score, and then the mean score of the others."""
+        scores = self.runs["score"][~self.runs["diverged"] & np.isfinite(self.runs["score"])]
+        return len(scores) - len(self.runs), float(scores.mean(dtype=np.float64)) if len(scores) else -np.inf
+
     @property
     def first_seed(self) -> int | None:
         return int(self.runs["seed"][self.runs["solved"].argmax()]) if self.solved_seeds else None
@@ -65,6 +72,11 @@ class Finding:
     def cell(self) -> Any:
         return self.table.cell
 
+    @property
+    def is_judged(self) -> bool:
+        """Whether the task says what counts as solved."""
+        return getattr(self.cell.task, "threshold", 0) is not None
+
     @cached_property
     def witness(self) -> Trained | None:
         """The training whose best run solves the task."""
@@ -84,6 +96,8 @@ class Finding:
     def reason(self) -> str:
         if self.proof:
             return self.proof.reason
+        if not self.is_judged:
+            return "the task sets no threshold"
         seeds, retries = len(self.table.runs), sum(len(t.runs) for t in self.second_try)
         if self.table.solved_seeds:
             return f"{self.table.solved_seeds} of {seeds} seeds solved it"

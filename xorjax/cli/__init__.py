@@ -9,6 +9,7 @@ import typer
 from xorjax import __version__
 from xorjax.cli.minimal import minimal
 from xorjax.cli.predict import predict
+from xorjax.cli.report import report
 from xorjax.cli.sweep import sweep
 from xorjax.errors import InputError, NoModelFound, SoundnessError
 from xorjax.report.words import printable
@@ -39,6 +40,7 @@ def main() -> None:
     app = typer.Typer(no_args_is_help=True, callback=_root, **_STYLE)
     app.command()(sweep)
     app.command()(minimal)
+    app.command()(report)
     # A row such as -1,1 looks like an option.
     app.command(context_settings={"ignore_unknown_options": True})(predict)
     _run(app, "xorjax")

@@ -7,12 +7,15 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from xorjax.errors import InputError
+from xorjax.minimal.inspection import Attention
 from xorjax.minimal.model import Model
 from xorjax.models import block_float64
 from xorjax.models.block_config import BlockConfig
+from xorjax.report.exhibit import MAX_TOKENS, SURFACE_AXIS, AttentionMaps, Exhibit, Surface
 from xorjax.report.explain import describe, equation_lines, prediction_lines, weight_lines
+from xorjax.report.words import visible
 from xorjax.study.block_cell import BlockCell, BlockTrain, TableTask
-from xorjax.tasks.truth_table import as_bits, named_table
+from xorjax.tasks.truth_table import as_bits, named_table, row_text
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -59,6 +62,49 @@ class BlockModel(Model):
     def predict(self, X: ArrayLike) -> NDArray[np.int64]:
         """The likelier label, 0 or 1, for each row."""
         return (self.predict_proba(X) > 0.5).astype(np.int64)
+
+    def attention(self, x: ArrayLike | None = None) -> dict[str, Attention]:
+        """Its one attention, named "block", on a row of bits, or with none on the table's first row.
+
+        Only the first token asks. Under `featurewise` scoring each feature has weights of its own, and so is a head.
+        """
+        config, bits = self._cell.model, as_bits(self._cell.table.rows[0] if x is None else x, "x")
+        if bits.shape != (self.num_inputs,):
+            raise InputError(f"expected x of shape ({self.num_inputs},), got {bits.shape}")
+        tokens = 2.0 * bits - 1 + config.positional_encoding * np.sin(np.arange(len(bits)))
+        with np.errstate(all="ignore"):
+            q, k, v = (np.outer(tokens, self.params[f"w_{part}"]) + self.params[f"b_{part}"] for part in "qkv")
+            q, k, v = (array[None] if config.scoring == "dot" else array.T[:, :, None] for array in (q[:1], k, v))
+            weights = q @ k.swapaxes(1, 2) / np.sqrt(config.d_k)
+            if config.softmax:
+                axis = 2 if config.scoring == "dot" else 0
+                weights = np.exp(weights - np.logaddexp.reduce(weights, axis, keepdims=True))
+            q, k, v, weights = (array.astype(np.float32) for array in (q, k, v, weights))
+        names = list(map(str, bits))
+        return {"block": Attention(names[:1], names, q, k, v, weights)}
+
+    def _exhibit(self) -> Exhibit:
+        config, table = self._cell.model, self._cell.table
+        rows = table.rows[:MAX_TOKENS]
+        each = [self.attention(row)["block"] for row in rows]
+        stacked = dataclasses.replace(
+            each[0],
+            queries=list(map(row_text, rows)),
+            keys=[f"x_{j + 1}" for j in range(self.num_inputs)],
+            weights=np.concatenate([attention.weights for attention in each], 1),
+        )
+        maps = AttentionMaps.of("a_j", stacked)
+        note = "Each row is one input, and each column the weight that the first token gives to a token of it."
+        note += " Each feature has weights of its own, shown as a head." * (config.scoring == "featurewise")
+        note += " Capped at the first rows and features." * (maps.is_cut or len(rows) < len(table.rows))
+        surface = None
+        if self.num_inputs == 2:
+            points = np.stack(np.meshgrid(SURFACE_AXIS, SURFACE_AXIS), -1)
+            with np.errstate(all="ignore"):
+                ones = block_float64.probabilities(config, self.params, points.reshape(-1, 2)).reshape(points.shape[:2])
+            marks = [(x_1, x_2, label) for (x_1, x_2), label in zip(table.tokens.tolist(), table.labels, strict=True)]
+            surface = Surface(ones.round(4).tolist(), marks)
+        return Exhibit(visible(self._headline()), self.explain(), [maps], note, surface)
 
     def _sections(self) -> dict[str, list[str]]:
         config = self._cell.model

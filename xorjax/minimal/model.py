@@ -2,14 +2,19 @@
 
 import abc
 import dataclasses
+import json
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from xorjax.report.words import counted, printable
+from xorjax.errors import InputError
+from xorjax.minimal.inspection import Attention
+from xorjax.report.exhibit import MAX_ATTENTIONS, AttentionMaps, Exhibit
+from xorjax.report.words import counted, printable, visible
 from xorjax.store.checkpoint import save_checkpoint
+from xorjax.store.files import replacing
 from xorjax.sweep.options import PathLike, as_folder
 
 DESCRIBED = ("seed", "solved", "metrics", "proved_minimal", "note")
@@ -53,6 +58,10 @@ class Model(abc.ABC):
         """The likeliest output for each input."""
 
     @abc.abstractmethod
+    def attention(self, x: Any = None) -> dict[str, Attention]:
+        """By name, each attention's q, k, v and weights on one input, or with none on an example of the task."""
+
+    @abc.abstractmethod
     def _sections(self) -> dict[str, list[str]]:
         """The titled parts of `explain`."""
 
@@ -75,10 +84,41 @@ class Model(abc.ABC):
         save_checkpoint(folder, description, {name: getattr(self, name) for name in ARRAYS})
         return folder
 
+    def to_numpy(self, path: PathLike | None = None) -> dict[str, NDArray[Any]]:
+        """A copy of each tensor, and under "description" the config, task and training as JSON text.
+
+        With a path, they are also written there as an `.npz` file, which `numpy.load` opens without xorjax.
+        """
+        arrays: dict[str, Any] = {name: np.array(tensor) for name, tensor in self.params.items()}
+        arrays["description"] = np.array(json.dumps(self._description()))
+        if path is not None:
+            try:
+                with replacing(as_folder(path)) as file:
+                    np.savez(file, **arrays)
+            except (OSError, ValueError) as error:
+                raise InputError(f"cannot write {path}: {getattr(error, 'strerror', error)}") from None
+        return arrays
+
+    def _exhibit(self) -> Exhibit:
+        attentions = self.attention()
+        maps = [AttentionMaps.of(name, attentions[name]) for name in list(attentions)[:MAX_ATTENTIONS]]
+        note = "Its attention on the first test example: each row is a query, and each column a key."
+        if len(maps) < len(attentions) or any(shown.is_cut for shown in maps):
+            note += " Capped at the first layers, heads and tokens; model.attention() has them all."
+        return Exhibit(visible(self._headline()), self.explain(), maps, note, None)
+
     def _headline(self) -> str:
-        (noun, parts), outcome = self._summary(), "solves" if self.solved else "does not solve"
-        task = self._description()["task"]["name"]
-        return f"A {noun} of {counted(self.num_params, 'parameter')} that {outcome} {task}: {parts} (seed {self.seed})"
+        (noun, parts), task = self._summary(), self._description()["task"]
+        is_judged = task.get("settings", {}).get("threshold", 0) is not None
+        outcome = "that solves" if self.solved else "that does not solve" if is_judged else "trained on"
+        return (
+            f"A {noun} of {counted(self.num_params, 'parameter')} {outcome} {task['name']}: {parts} (seed {self.seed})"
+        )
+
+    def _repr_html_(self) -> str:
+        from xorjax.report.page import model_html
+
+        return model_html(self._exhibit())
 
     def __repr__(self) -> str:
         return printable(self._headline() + ("" if self.solved else f"\n{self.note}"))

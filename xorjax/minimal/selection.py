@@ -43,7 +43,9 @@ def smallest_model(finding: Finding, smaller: RuledOut, scope: str, more: Sequen
 
 
 def chosen_model(finding: Finding, task: Minimality) -> Model:
-    """One of a sweep's minimal models."""
+    """One of a sweep's minimal models, or its best."""
+    if finding is task.best and finding is not task.smallest:
+        return model_of(finding, ["Its cell has the best mean validation score of the study."])
     if task.smallest and finding.cell.num_params == task.smallest.cell.num_params:
         return smallest_model(finding, task.smaller, "of the study")
     return model_of(finding, ["No subset of its components solved the task in the study."])
@@ -52,4 +54,6 @@ def chosen_model(finding: Finding, task: Minimality) -> Model:
 def _outcome(finding: Finding) -> str:
     if finding.proof:
         return f"Proved impossible: {finding.reason}."
+    if not finding.is_judged:
+        return "The task sets no threshold, so nothing counts as solved."
     return f"{finding.reason}." if finding.witness else f"Not found: {finding.reason}."

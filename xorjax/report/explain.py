@@ -23,6 +23,13 @@ def describe(model: BlockConfig) -> str:
     return f"{model.scoring}, d_k {model.d_k}, {parts}{trains}"
 
 
+def goal_text(cell: Any) -> str:
+    """What counts as solved."""
+    if isinstance(cell.model, BlockConfig):
+        return f"every row gives its label a probability of at least {cell.task.confidence:g}"
+    return f"{cell.task.metric} {'<=' if cell.task.lower_is_better else '>='} {cell.task.threshold:g}"
+
+
 def weight_lines(model: BlockConfig, params: Params) -> list[str]:
     rows = [(name, _numbers(params[name]), "trained" if name in model.trained else "frozen") for name in model.tensors]
     return aligned(rows, "<<<")

@@ -1,4 +1,4 @@
-"""The tables of `runs.csv`, `cells.csv` and `curves.csv`, as pandas frames."""
+"""The tables of `runs.csv`, `cells.csv`, `curves.csv` and `tuning.csv`, as pandas frames."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -8,16 +8,18 @@ import numpy as np
 import pandas as pd
 
 from xorjax.analysis.minimality import Minimality
+from xorjax.analysis.tuning import Choice
 from xorjax.analysis.verdicts import Finding
 from xorjax.runs import curve_steps
-from xorjax.study.study import Study
+from xorjax.study.block_cell import BlockCell
+from xorjax.study.study import Study, Variant
 
 
-def _labels(study: Study) -> pd.DataFrame:
+def _labels(variants: Sequence[Variant]) -> pd.DataFrame:
     def flat(value: Any) -> Any:
         return " ".join(map(str, value)) if isinstance(value, tuple) else value
 
-    rows = [{column: flat(value) for column, value in variant.labels.items()} for variant in study.variants]
+    rows = [{column: flat(value) for column, value in variant.labels.items()} for variant in variants]
     return pd.DataFrame(rows, index=range(len(rows)))
 
 
@@ -27,7 +29,7 @@ def runs_frame(study: Study, findings: Mapping[str, Finding]) -> pd.DataFrame:
     # Cells may differ in their test lengths, and so in their metrics.
     alike = itertools.groupby((runs["metrics"] for runs in tables), key=lambda metrics: metrics.dtype)
     metrics = pd.concat([pd.DataFrame(np.concatenate(list(group))) for _, group in alike], ignore_index=True)
-    labels = _labels(study)
+    labels = _labels(study.variants)
     return (
         labels.loc[labels.index.repeat(len(study.seeds))]
         .reset_index(drop=True)
@@ -48,7 +50,7 @@ def curves_frame(study: Study, findings: Mapping[str, Finding]) -> pd.DataFrame:
         points = {"seed": np.repeat(runs["seed"], len(steps)).astype(np.int64), "step": np.tile(steps, len(runs))}
         points |= {name: runs["curves"][name].ravel() for name in runs["curves"].dtype.names or ()}
         frames.append(pd.DataFrame(points, index=np.full(len(runs) * len(steps), index)))
-    return _labels(study).join(pd.concat(frames)).reset_index(drop=True)
+    return _labels(study.variants).join(pd.concat(frames)).reset_index(drop=True)
 
 
 def cells_frame(
@@ -56,18 +58,19 @@ def cells_frame(
 ) -> pd.DataFrame:
     smallest = {task.smallest.cell.id for task in tasks if task.smallest}
     minimal = {minimal.smallest.cell.id for task in tasks for minimal in task.sets}
+    best = {task.best.cell.id for task in tasks if task.best}
     front = {finding.cell.id for task in tasks for finding in task.front}
 
     def row(finding: Finding) -> dict[str, Any]:
         trained, cell = finding.table, finding.cell
-        low, high = trained.interval
+        low, high = trained.interval if finding.is_judged else (np.nan, np.nan)
         return {
             "num_params": cell.num_params,
             "seeds": len(trained.runs),
             "solved_seeds": trained.solved_seeds,
             "success_low": low,
             "success_high": high,
-            "verdict": finding.verdict,
+            "verdict": finding.verdict if finding.is_judged else None,
             "reason": finding.reason,
             "witness": finding.witness_source or None,
             "first_seed": trained.first_seed,
@@ -75,8 +78,24 @@ def cells_frame(
             "smallest": cell.id in smallest,
             "minimal_set": cell.id in minimal,
             "on_front": cell.id in front,
+            "best": cell.id in best,
             "saved_as": model_names.get(cell.id),
         }
 
     rows = pd.DataFrame([row(findings[variant.cell.id]) for variant in study.variants])
-    return _labels(study).join(rows.astype({"first_seed": "Int64"}))
+    return _labels(study.variants).join(rows.astype({"first_seed": "Int64"}))
+
+
+def tuning_frame(choices: Sequence[Choice]) -> pd.DataFrame:
+    """A row for each variant and value that was tried. It holds nothing that was measured on test data."""
+    variants, rows = [], []
+    for choice in choices:
+        for variant, trained in choice.candidates:
+            score, is_chosen = trained.standing[1], variant is choice.chosen
+            loss = -score if np.isfinite(score) else np.nan
+            is_block = isinstance(variant.cell, BlockCell)
+            measured = {"solved_seeds": trained.solved_seeds, "loss": loss} if is_block else {"validation_nll": loss}
+            counts = {"seeds": len(trained.runs), "diverged_seeds": int(trained.runs["diverged"].sum())}
+            variants.append(variant)
+            rows.append(counts | measured | {"chosen": is_chosen, "at_edge": is_chosen and bool(choice.edges)})
+    return _labels(variants).join(pd.DataFrame(rows))

@@ -6,42 +6,63 @@ from pathlib import Path
 from typing import Any
 
 from xorjax.analysis.verdicts import Finding
-from xorjax.report.words import counted, duration, printable, wrapped
+from xorjax.report.evidence import Evidence
+from xorjax.report.findings import cautions, conclusions
+from xorjax.report.task_view import task_views
+from xorjax.report.words import MAX_ROWS, counted, duration, printable, wrapped
 from xorjax.study.study import Study
 
 
 def sweep_screen(
-    study: Study, findings: Mapping[str, Finding], body: Sequence[str], manifest: Mapping[str, Any], out: Path | None
+    study: Study,
+    findings: Mapping[str, Finding],
+    body: Sequence[str],
+    manifest: Mapping[str, Any],
+    out: Path | None,
+    written: Sequence[str],
 ) -> str:
     rows = [findings[variant.cell.id] for variant in study.variants]
-    verdicts = Counter(finding.verdict for finding in rows)
-    by_search = sum(finding.witness_source == "search" for finding in rows)
-    diverged = sum(int(finding.table.runs["diverged"].sum()) for finding in rows)
     tasks = {finding.cell.task_name for finding in rows}
     subject = next(iter(tasks)) if len(tasks) == 1 else counted(len(tasks), "task")
     lines = [
         f"{study.name} on {subject}: {counted(len(rows), 'cell')} x {counted(len(study.seeds), 'seed')}",
         _timing_line(manifest),
-        f"{verdicts['solved']:,} solved"
-        + (f" ({by_search:,} only on a second try)" if by_search else "")
-        + f", {verdicts['impossible']:,} proved impossible, {verdicts['not_found']:,} not found"
-        + (f"; {counted(diverged, 'run')} diverged" if diverged else ""),
+        *_tally(rows),
         "",
         *body,
     ]
     if out is not None:
         names = manifest["models"]
         models = ", ".join(f"models/{name}" for name in names) if len(names) <= 6 else f"{len(names)} models in models/"
-        lines += [
-            "",
-            f"Written to {out}:",
-            *wrapped(", ".join([*manifest["tables"], "manifest.json", models]).strip(", "), "  ", "  "),
-        ]
+        lines += ["", f"Written to {out}:", *wrapped(", ".join([*written, models]).strip(", "), "  ", "  ")]
     return printable("\n".join(lines))
 
 
+def conclusion_lines(evidence: Evidence) -> list[str]:
+    """What the statistics say of a small study. Those of a large one would not fit a screen, and are in its report."""
+    tasks, sentences = task_views(evidence), []
+    for task in tasks if len(evidence.summary.design.tasks) <= MAX_ROWS else ():
+        sentences += [f"{task.name}: " * (len(tasks) > 1) + sentence for sentence in conclusions(task)]
+    lines = [line for sentence in sentences + cautions(evidence) for line in wrapped(sentence, "", "  ")]
+    return ["", *lines] if lines else []
+
+
+def _tally(rows: Sequence[Finding]) -> list[str]:
+    verdicts = Counter(finding.verdict for finding in rows if finding.is_judged)
+    by_search = sum(finding.witness_source == "search" for finding in rows)
+    diverged = sum(int(finding.table.runs["diverged"].sum()) for finding in rows)
+    judged = (
+        f"{verdicts['solved']:,} solved"
+        + (f" ({by_search:,} only on a second try)" if by_search else "")
+        + f", {verdicts['impossible']:,} proved impossible, {verdicts['not_found']:,} not found"
+    )
+    parts = [judged] * bool(verdicts) + [f"{counted(diverged, 'run')} diverged"] * bool(diverged)
+    return ["; ".join(parts)] if parts else []
+
+
 def _timing_line(manifest: Mapping[str, Any]) -> str:
-    timings = manifest["timings"]["table"]
+    parts = [manifest["timings"][purpose] for purpose in ("table", "tuning") if purpose in manifest["timings"]]
+    timings = {name: sum(part[name] for part in parts) for name in parts[0]}
     reused = f"{counted(timings['reused_runs'], 'run')} reused from the folder's store"
     if not timings["runs"]:
         return f"Nothing to train: {reused}"

@@ -6,59 +6,57 @@ import numpy as np
 
 from xorjax.analysis.minimality import Minimality
 from xorjax.analysis.verdicts import Finding
+from xorjax.report.explain import goal_text
 from xorjax.report.words import MAX_ROWS, aligned, counted, label_text, rate_cells, wrapped
 from xorjax.runs import Runs
-from xorjax.study.study import Study, Variant
+from xorjax.study.roles import CASE
+from xorjax.study.study import Study
 from xorjax.study.transformer_cell import TransformerCell
 
 
 def transformer_lines(study: Study, findings: Mapping[str, Finding], tasks: Sequence[Minimality]) -> list[str]:
     cells = [cell for cell in study.cells if isinstance(cell, TransformerCell)]
-    goals = dict.fromkeys(
-        f"{c.task.metric} {'<=' if c.task.lower_is_better else '>='} {c.task.threshold:g}" for c in cells
-    )
+    goals = dict.fromkeys(goal_text(cell) for cell in cells if findings[cell.id].is_judged)
     metrics = list(dict.fromkeys(name for cell in cells for name in _metrics_to_show(cell)))
-    columns = _naming_columns(study.variants)
+    columns = _naming_columns(study)
 
-    table = [[*columns, "params", "solved", "95%", *metrics]]
+    table = [[*columns, "params", *(["solved", "95%"] if goals else []), *metrics]]
     for variant in study.variants[:MAX_ROWS]:
-        trained = findings[variant.cell.id].table
+        finding = findings[variant.cell.id]
         labels = [label_text(variant.labels[column]) for column in columns]
+        rates = rate_cells(finding.table) if finding.is_judged else ["-", "-"] if goals else []
         table.append(
-            [
-                *labels,
-                f"{variant.cell.num_params:,}",
-                *rate_cells(trained),
-                *(_spread(trained.runs, m) for m in metrics),
-            ]
+            [*labels, f"{variant.cell.num_params:,}", *rates, *(_spread(finding.table.runs, m) for m in metrics)]
         )
     hidden = len(study.variants) - MAX_ROWS
+    solved_means = f" Solved means {' or '.join(goals)}." if goals else ""
     lines = [
-        *aligned(table, "<" * len(columns) + ">" * (3 + len(metrics))),
+        *aligned(table, "<" * len(columns) + ">" * (len(table[0]) - len(columns))),
         *([f"... and {counted(hidden, 'more cell')}"] if hidden > 0 else []),
-        *wrapped(f"On test data: mean (sd) over the seeds that did not diverge. Solved means {' or '.join(goals)}."),
+        *wrapped(f"On test data: mean (sd) over the seeds that did not diverge.{solved_means}"),
         "",
+        *(["No cell solved the task."] if goals and not any(task.smallest for task in tasks) else []),
     ]
     for task in tasks[:MAX_ROWS]:
-        if task.smallest:
-            cell = task.smallest.cell
-            labels = [
-                f"{c} = {label_text(v.labels[c])}" for v in study.variants if v.cell.id == cell.id for c in columns
-            ]
-            named = f" ({', '.join(labels[: len(columns)])})" if columns else ""
-            lines += wrapped(
-                f"Smallest successful model for {cell.task_name}: {counted(cell.num_params, 'parameter')}{named}."
-            )
-    return lines + ([] if any(task.smallest for task in tasks) else ["No cell solved the task."])
+        for title, chosen in (
+            ("Smallest successful model", task.smallest),
+            ("Best model on validation data", task.best),
+        ):
+            if chosen:
+                cell = chosen.cell
+                own = next(variant.labels for variant in study.variants if variant.cell.id == cell.id)
+                named = f" ({', '.join(f'{c} = {label_text(own[c])}' for c in columns)})" if columns else ""
+                lines += wrapped(f"{title} for {cell.task_name}: {counted(cell.num_params, 'parameter')}{named}.")
+    return lines
 
 
-def _naming_columns(variants: Sequence[Variant]) -> list[str]:
+def _naming_columns(study: Study) -> list[str]:
     """A case's name stands for all that the case sets, so beside it only the axes of the grid are shown."""
-    columns = list(variants[0].labels)
-    if "case" not in columns:
+    variants, columns = study.variants, list(study.variants[0].labels)
+    if CASE not in columns:
         return columns
-    first_case = [variant.labels for variant in variants if variant.labels["case"] == variants[0].labels["case"]]
-    return ["case", *(column for column in columns if len({labels[column] for labels in first_case}) > 1)]
+    first_case = [variant.labels for variant in variants if variant.labels[CASE] == variants[0].labels[CASE]]
+    return [CASE, *(c for c in columns if c in study.tuned or len({labels[c] for labels in first_case}) > 1)]
 
 
 def _metrics_to_show(cell: TransformerCell) -> list[str]:

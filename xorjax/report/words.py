@@ -1,6 +1,7 @@
 """Small pieces of wording that several screens share."""
 
 import math
+import re
 import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,11 +13,31 @@ if TYPE_CHECKING:
 
 WIDTH = 100
 MAX_ROWS = 40
+_UNSHOWABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 def printable(text: str) -> str:
     """A user's text with its control characters spelt out, so that it cannot drive the terminal."""
     return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+
+
+def visible(text: str) -> str:
+    """A user's text on one line, with what no page, table or figure can hold spelt out."""
+    return _UNSHOWABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def number(value: float, sign: str = "") -> str:
+    """About three digits. With `sign` "+", positive numbers show theirs."""
+    if not math.isfinite(value):
+        return ""
+    size = abs(value)
+    style = ".1e" if size >= 1e5 or 0 < size < 1e-3 else ".3f" if size < 10 else ".2f" if size < 100 else ".0f"
+    return format(value, sign + style) if size else "0"
+
+
+def listed(items: Sequence[str], most: int = 4) -> str:
+    """As in "a; b; and 2 more". Semicolons, since the items have commas of their own."""
+    return "; ".join([*items[:most], *([f"and {len(items) - most:,} more"] if len(items) > most else [])])
 
 
 def counted(count: int, noun: str) -> str:
@@ -53,6 +74,10 @@ def label_text(value: Any) -> str:
 
 
 def rate_cells(trained: "Trained") -> list[str]:
-    """Solved seeds, and the 95% interval of the success rate, rounded outwards."""
-    low, high = trained.interval
-    return [f"{trained.solved_seeds}/{len(trained.runs)}", f"{math.floor(100 * low)}-{math.ceil(100 * high)}%"]
+    """Solved seeds, and the 95% interval of the success rate."""
+    return [f"{trained.solved_seeds}/{len(trained.runs)}", rate_interval(*trained.interval)]
+
+
+def rate_interval(low: float, high: float) -> str:
+    """Rounded outwards."""
+    return f"{math.floor(100 * low)}-{math.ceil(100 * high)}%"

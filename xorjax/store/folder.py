@@ -12,9 +12,13 @@ from xorjax.store.files import FORMAT_VERSION, check_writable, read_versioned, w
 
 STORE = "store"
 MODELS = "models"
+REPORT = "report.html"
+FIGURES = "figures"
+TABLES = "tables"
 _KIND = "xorjax output folder"
 _MARKER = "xorjax.json"
-_WRITTEN = ("runs.csv", "cells.csv", "curves.csv", "manifest.json", MODELS)
+_TABLES = ("runs", "cells", "curves", "effects", "comparisons", "tuning")
+_WRITTEN = (*(f"{name}.csv" for name in _TABLES), "manifest.json", REPORT, MODELS)
 
 
 def check_folder(folder: Path) -> None:
@@ -25,6 +29,7 @@ def check_folder(folder: Path) -> None:
             read_versioned(marker, _KIND)
             return
         taken = [name for name in _WRITTEN if os.path.lexists(folder / name)]
+        taken += [name for name in (FIGURES, TABLES) if (folder / name).is_file()]
         # Hidden files there are what a kill before the marker was written leaves.
         taken += [STORE] if (folder / STORE).is_file() or any((folder / STORE).glob("[!.]*")) else []
     except OSError as error:

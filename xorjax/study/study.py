@@ -9,16 +9,23 @@ from pathlib import Path
 from typing import Any
 
 from xorjax.errors import InputError, suggestion
+from xorjax.study.block_cell import BlockCell
 from xorjax.study.document import Document
 from xorjax.study.keys import SECTIONS, Keys, flatten, shown
 from xorjax.study.kinds import Cell, CellBuilder, builder_for, from_working_folder
+from xorjax.study.roles import CASE, TASK, baseline_labels, tuned_keys
 
 MAX_CELLS = 2**16
 MAX_RUNS = 2**22
 MAX_SEED = 2**32 - 1
 DEFAULT_SEEDS = 32
 
-_TOP_LEVEL = ("description", "seeds", "second_try", *SECTIONS, "grid", "case")
+# Far from the seeds that a count gives, so that more seeds for the study leave its tuning as it was.
+_FIRST_TUNING_SEED = 10**9
+_BLOCK_TUNING_SEEDS = 32
+
+_OPTIONS = ("seeds", "second_try", "baseline", "tuned", "tuning_seeds")
+_TOP_LEVEL = ("description", *_OPTIONS, *SECTIONS, "grid", "case")
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,15 @@ class Study:
     second_try: bool
     resolved: Mapping[str, Any]
     """The study with its overrides and defaults filled in, laid out as a study file."""
+    description: str
+    factors: tuple[str, ...]
+    """The columns that tell the variants of a task apart: the case, and the grid's axes that are not tuned."""
+    baseline: Mapping[str, Any]
+    """The baseline's label in each of the factors that it names."""
+    tuned: tuple[str, ...]
+    """The columns of which each variant keeps only its best value."""
+    tuning_seeds: tuple[int, ...]
+    """Empty where the tuning uses the study's own seeds."""
 
     @property
     def cells(self) -> list[Cell]:
@@ -66,7 +82,7 @@ def plain(value: Any) -> Any:
 
 
 def _build(document: Document, overrides: dict[str, Any]) -> Study:
-    content = document.content | {k: overrides.pop(k) for k in ("seeds", "second_try") if k in overrides}
+    content = document.content | {k: overrides.pop(k) for k in _OPTIONS if k in overrides}
     _check_layout(content)
     written = dict(flatten({section: content.get(section, {}) for section in SECTIONS}))
     written_grid = dict(flatten(content.get("grid", {})))
@@ -80,7 +96,8 @@ def _build(document: Document, overrides: dict[str, Any]) -> Study:
     cases = [_resolved(case, keys, f"case {name!r}") for name, case in zip(names, written_cases, strict=True)]
     _check_axes(base, grid, cases, keys)
 
-    for key, value in _resolved(overrides, keys, "override").items():
+    overrides = _resolved(overrides, keys, "override")
+    for key, value in overrides.items():
         cases = [{k: v for k, v in case.items() if k != key} for case in cases]
         if keys.is_axis(key, value) or key in grid:
             grid[key] = value if keys.is_axis(key, value) else [value]
@@ -90,15 +107,25 @@ def _build(document: Document, overrides: dict[str, Any]) -> Study:
     seeds = _seeds(content.get("seeds", DEFAULT_SEEDS))
     _check_size(grid, len(cases), len(seeds))
     variants = _expand(builder, base, grid, dict(zip(names, cases, strict=True)) or {None: {}})
+    tuned = tuple(map(keys.column, tuned_keys(content.get("tuned", []), grid, keys)))
+    tuning_seeds = _tuning_seeds(content.get("tuning_seeds"), seeds, tuned, variants[0].cell)
+    _check_size(grid, len(cases), len(tuning_seeds))
+    factors = (*[CASE] * bool(cases), *(column for column in map(keys.column, grid) if column not in (TASK, *tuned)))
+    baseline = baseline_labels(content.get("baseline"), [v.labels for v in variants], factors, overrides, keys)
     second_try = content.get("second_try", True)
+    roles = {"baseline": baseline, "tuned": tuned, "tuning_seeds": tuning_seeds}
     resolved = {
         "seeds": len(seeds) if seeds == tuple(range(len(seeds))) else list(seeds),
         "second_try": second_try,
+        **{key: value for key, value in roles.items() if value},
         **_shared_settings(variants),
         "grid": grid,
         "case": [{"name": name, **case} for name, case in zip(names, cases, strict=True)],
     }
-    return Study(document.name, seeds, variants, second_try, json.loads(json.dumps(resolved, default=_function_name)))
+    as_json, description = json.loads(json.dumps(resolved, default=_function_name)), str(content.get("description", ""))
+    return Study(
+        document.name, seeds, variants, second_try, as_json, description, factors, baseline, tuned, tuning_seeds
+    )
 
 
 def _function_name(task: Any) -> str:
@@ -149,14 +176,32 @@ def _check_axes(base: dict[str, Any], grid: dict[str, Any], cases: list[dict[str
             raise InputError(f"{key} = {shown(value)}: a list of values to try belongs under [grid]")
 
 
-def _seeds(value: Any) -> tuple[int, ...]:
+def _seeds(value: Any, key: str = "seeds") -> tuple[int, ...]:
     if type(value) is int and value >= 1:
         if value > MAX_RUNS:
-            raise InputError(f"seeds = {value:,} is past the limit of {MAX_RUNS:,} runs")
+            raise InputError(f"{key} = {value:,} is past the limit of {MAX_RUNS:,} runs")
         return tuple(range(value))
     if isinstance(value, list) and value and all(type(seed) is int and 0 <= seed <= MAX_SEED for seed in value):
         return tuple(sorted(set(value)))
-    raise InputError(f"seeds = {shown(value)}: should be a count of 1 or more, or a list of seeds from 0 to {MAX_SEED}")
+    raise InputError(f"{key} = {shown(value)}: should be a count of 1 or more, or a list of seeds from 0 to {MAX_SEED}")
+
+
+def _tuning_seeds(value: Any, seeds: tuple[int, ...], tuned: tuple[str, ...], cell: Cell) -> tuple[int, ...]:
+    if value is None and tuned and isinstance(cell, BlockCell):
+        # The block has no validation data, so what it holds out is seeds.
+        value = min(len(seeds), _BLOCK_TUNING_SEEDS)
+    if value is None:
+        return ()
+    given, used = _seeds(value, "tuning_seeds"), set(seeds)
+    if not tuned:
+        raise InputError('tuning_seeds is set, but nothing is tuned; add a line such as tuned = ["learning_rate"]')
+    if not isinstance(value, list):
+        return tuple(
+            itertools.islice((seed for seed in itertools.count(_FIRST_TUNING_SEED) if seed not in used), value)
+        )
+    if shared := used.intersection(given):
+        raise InputError(f"tuning_seeds and seeds must differ, but both hold {min(shared)}")
+    return given
 
 
 def _check_size(grid: Mapping[str, list[Any]], cases: int, seeds: int) -> None:

@@ -1,24 +1,43 @@
-"""From cells to findings: train, prove, and give what is still undecided a second try."""
+"""From cells to findings: tune, train, prove, and give what is still undecided a second try."""
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from xorjax.analysis.prover import prove, prove_by_structure
 from xorjax.analysis.second_try import retry_cells, retry_seeds
-from xorjax.analysis.verdicts import Finding
+from xorjax.analysis.tuning import Choice, choose
+from xorjax.analysis.verdicts import Finding, Trained
 from xorjax.report.words import counted
 from xorjax.study.block_cell import BlockCell
 from xorjax.study.kinds import Cell
+from xorjax.study.study import Study
 from xorjax.sweep.trainer import Trainer
+
+
+def examine_study(study: Study, trainer: Trainer) -> tuple[Study, dict[str, Finding], list[Choice]]:
+    """The study less the tuned values that were not chosen, the findings of its cells, and those choices."""
+    if not study.tuned:
+        return study, examine(study.cells, study.seeds, trainer, study.second_try), []
+    tried = trainer.train(study.cells, study.tuning_seeds or study.seeds, "tuning" if study.tuning_seeds else "table")
+    choices = choose(study, tried)
+    study = dataclasses.replace(study, variants=tuple(choice.chosen for choice in choices))
+    trained = trainer.train(study.cells, study.seeds, "table") if study.tuning_seeds else tried
+    chosen = {cell.id: trained[cell.id] for cell in study.cells}
+    return study, _judge(chosen, study.seeds, trainer, study.second_try), choices
 
 
 def examine(
     cells: Sequence[Cell], seeds: Sequence[int], trainer: Trainer, second_try: bool, only_smaller: bool = False
 ) -> dict[str, Finding]:
     """With `only_smaller`, no effort goes into cells at least as large as one that solved."""
-    trained = trainer.train(cells, seeds, "table")
-    if not all(isinstance(cell, BlockCell) for cell in cells):
+    return _judge(trainer.train(cells, seeds, "table"), seeds, trainer, second_try, only_smaller)
+
+
+def _judge(
+    trained: Mapping[str, Trained], seeds: Sequence[int], trainer: Trainer, second_try: bool, only_smaller: bool = False
+) -> dict[str, Finding]:
+    if not all(isinstance(table.cell, BlockCell) for table in trained.values()):
         # Proofs and the second try are for the block alone.
         return {cell_id: Finding(table) for cell_id, table in trained.items()}
     solved_sizes = (table.cell.num_params for table in trained.values() if table.solved_seeds and only_smaller)

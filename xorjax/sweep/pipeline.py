@@ -14,18 +14,21 @@ from xorjax.engine.devices import find_hardware
 from xorjax.engine.plan import Job, make_plan
 from xorjax.minimal.selection import chosen_model
 from xorjax.report.block_screen import block_lines
-from xorjax.report.frames import cells_frame, curves_frame, runs_frame
+from xorjax.report.frames import cells_frame, curves_frame, runs_frame, tuning_frame
+from xorjax.report.gather import edge_warnings, gather
 from xorjax.report.progress import Progress
-from xorjax.report.screen import sweep_screen
+from xorjax.report.screen import conclusion_lines, sweep_screen
 from xorjax.report.transformer_screen import transformer_lines
 from xorjax.report.words import counted, printable
 from xorjax.store.files import FORMAT_VERSION, write_json
 from xorjax.store.folder import MODELS, STORE, check_folder, claimed
+from xorjax.store.snapshot import remove_snapshot
 from xorjax.store.tables import write_csv
 from xorjax.study.block_cell import BlockCell, BlockTrain, TableTask
 from xorjax.study.kinds import Cell
 from xorjax.study.study import Study
-from xorjax.sweep.examine import examine
+from xorjax.sweep.examine import examine_study
+from xorjax.sweep.reporting import REPORT_NAMES, finish_report, statistics_tables, write_tables
 from xorjax.sweep.results import Results
 from xorjax.sweep.trainer import Trainer
 from xorjax.tasks.truth_table import is_table_name
@@ -34,12 +37,14 @@ _NAME_PARTS = {"positional_encoding": "position", "layer_norm": "norm"}
 
 
 def run_study(study: Study, out: Path | None, device: str | None, memory: int | None, quiet: bool) -> Results:
-    start = time.perf_counter()
-    trainer = Trainer(find_hardware(device, memory), Progress(quiet), out and out / STORE)
+    start, progress = time.perf_counter(), Progress(quiet)
+    trainer = Trainer(find_hardware(device, memory), progress, out and out / STORE)
     # Planning refuses a run that cannot fit in memory, and should do so before the folder is made.
     make_plan([Job(cell, np.zeros(1, np.uint32)) for cell in study.cells], trainer.hardware)
     with claimed(out) if out else nullcontext():
-        findings = examine(study.cells, study.seeds, trainer, study.second_try)
+        study, findings, choices = examine_study(study, trainer)
+        for warning in edge_warnings(choices):
+            progress.warn(warning)
         tasks = by_task(findings.values())
         names = {finding.cell.id: _model_name(finding.cell) for task in tasks for finding in task.models}
         models = {names[f.cell.id]: chosen_model(f, task) for task in tasks for f in task.models}
@@ -47,28 +52,51 @@ def run_study(study: Study, out: Path | None, device: str | None, memory: int | 
         tables = {"cells.csv": cells_frame(study, findings, tasks, names), "runs.csv": runs_frame(study, findings)}
         # The block's curves stay in the store: as a table they would be twenty times the size of runs.csv.
         tables |= {} if is_block else {"curves.csv": curves_frame(study, findings)}
+        tuning = {"tuning.csv": tuning_frame(choices)} if choices else {}
         if out:
-            with trainer.progress.stage(f"Writing the tables and {counted(len(models), 'model')}"):
+            with progress.stage(f"Writing the tables and {counted(len(models), 'model')}"):
+                # It describes the study whose tables are about to be replaced.
+                remove_snapshot(out)
                 for name, table in tables.items():
                     write_csv(out / name, table)
+                write_tables(out, "tuning", tuning, progress)
                 for name, model in models.items():
                     model.save(out / MODELS / name)
+        evidence = gather(study, findings, tasks, tables["cells.csv"], choices, trainer.provenance)
+        statistics = statistics_tables(evidence)
+        tables |= statistics | tuning
         manifest = _manifest(study, trainer, time.perf_counter() - start) | {"tables": [*tables], "models": [*models]}
+        written = [*tables, "manifest.json"]
         if out:
+            write_tables(out, "statistics", statistics, progress)
             write_json(out / "manifest.json", manifest)
-    body = (block_lines if is_block else transformer_lines)(study, findings, tasks)
-    screen = sweep_screen(study, findings, body, manifest, out)
-    return Results(tables["runs.csv"], tables["cells.csv"], tables.get("curves.csv"), models, manifest, out, screen)
+            with progress.stage("Writing the report"):
+                written = [*REPORT_NAMES * finish_report(out, evidence, models, progress), *written]
+    body = (block_lines if is_block else transformer_lines)(study, findings, tasks) + conclusion_lines(evidence)
+    return Results(
+        runs=tables["runs.csv"],
+        cells=tables["cells.csv"],
+        curves=tables.get("curves.csv"),
+        effects=evidence.effects,
+        comparisons=evidence.comparisons,
+        tuning=tables.get("tuning.csv"),
+        models=models,
+        manifest=manifest,
+        out=out,
+        _screen=sweep_screen(study, findings, body, manifest, out, written),
+        _evidence=evidence,
+    )
 
 
 def describe_plan(study: Study, out: Path, device: str | None, memory: int | None) -> str:
     """What `run_study` would train, without training or writing anything."""
     check_folder(out)
     trainer = Trainer(find_hardware(device, memory), Progress(quiet=True), out / STORE)
-    programs, stored = trainer.plan(study.cells, study.seeds)
+    seeds = study.tuning_seeds or study.seeds
+    programs, stored = trainer.plan(study.cells, seeds)
     peak = max((program.bytes_per_call for program in programs), default=0)
     lines = [
-        f"{study.name}: {counted(len(study.variants), 'cell')} x {counted(len(study.seeds), 'seed')}",
+        f"{study.name}: {counted(len(study.variants), 'cell')} x {counted(len(seeds), 'seed')}",
         f"{counted(sum(program.runs for program in programs), 'run')} to train, "
         f"{sum(map(len, stored.runs.values())):,} already in {out}",
         f"{counted(len(programs), 'program')}, {counted(sum(program.calls for program in programs), 'call')}, "
@@ -76,6 +104,10 @@ def describe_plan(study: Study, out: Path, device: str | None, memory: int | Non
         f"memory: about {peak / 2**20:,.1f} MiB of arrays in a call, "
         f"of {trainer.hardware.memory / 2**20:,.1f} MiB allowed",
     ]
+    if study.tuning_seeds:
+        lines.append(
+            f"That is the tuning. Each variant's chosen value then trains on {counted(len(study.seeds), 'seed')}."
+        )
     return printable("\n".join(lines))
 
 

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import pandas as pd
 
+    from xorjax.report.evidence import Evidence
+
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Results:
-    """A finished sweep. Printing it gives the command's closing screen."""
+    """A finished sweep. Printing it gives the command's closing screen, and a notebook shows its findings."""
 
     runs: "pd.DataFrame"
     """A row for each cell and seed, as in `runs.csv`."""
@@ -18,11 +20,23 @@ class Results:
     """A row for each cell, as in `cells.csv`."""
     curves: "pd.DataFrame | None"
     """For Transformers, a row for each cell, seed and point of the learning curves, as in `curves.csv`."""
+    effects: "pd.DataFrame"
+    """Main effects and pairwise interactions, as in `effects.csv`."""
+    comparisons: "pd.DataFrame"
+    """Each variant against its baseline, as in `comparisons.csv`. Empty for a study without one."""
+    tuning: "pd.DataFrame | None"
+    """For a study that tunes, a row for each value that was tried, as in `tuning.csv`."""
     models: dict[str, Any]
-    """The successful minimal models, by their names under `models/`."""
+    """The successful minimal models and the best Transformers, by their names under `models/`."""
     manifest: dict[str, Any]
     out: Path | None
     _screen: str
+    _evidence: "Evidence"
 
     def __repr__(self) -> str:
         return self._screen
+
+    def _repr_html_(self) -> str:
+        from xorjax.report.page import results_html
+
+        return results_html(self._evidence)

@@ -1,0 +1,150 @@
+"""Decides what a report holds, and in what order."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from xorjax.analysis.metrics import SOLVED
+from xorjax.report.evidence import MAX_DRAWN_TASKS, Evidence
+from xorjax.report.exhibit import Exhibit
+from xorjax.report.figures.model import attention_figure, surface_figure
+from xorjax.report.figures.study import curves_figure, forest_figure, grid_figure, parameters_figure
+from xorjax.report.grid import OFF, ON, Grid, ablation_grid
+from xorjax.report.sheets import Sheet, cells_sheet, comparisons_sheet, effects_sheet
+from xorjax.report.task_view import TaskView, effect_names, largest
+
+_MAX_CONTRASTS = 24
+_MAX_INTERACTIONS = 8
+_DOTS = "Lines are 95% intervals. A filled dot is clear after correcting for the number of tests; a hollow one is not."
+
+
+@dataclass(frozen=True)
+class Picture:
+    name: str
+    task: str
+    """Empty in a study of one task."""
+    caption: str
+    draw: Callable[[], Figure]
+    grid: Grid | None = None
+    """What the page shows in the figure's place, since a table can say more of each cell."""
+    explanation: str = ""
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    pictures: Sequence[Picture] = ()
+    sheet: Sheet | None = None
+    other_metrics: Sheet | None = None
+
+
+def report_sections(evidence: Evidence, tasks: Sequence[TaskView], exhibits: Mapping[str, Exhibit]) -> list[Section]:
+    def each(pictures: Callable[[TaskView], Iterator[Picture]], most: int = MAX_DRAWN_TASKS) -> list[Picture]:
+        numbered = [(number, task, p) for number, task in enumerate(tasks[:most], 1) for p in pictures(task)]
+        return [p if len(evidence.summary.tasks) == 1 else _of_task(p, number, task) for number, task, p in numbered]
+
+    def shown(pictures: Callable[[Exhibit], Iterator[Picture]]) -> list[Picture]:
+        return each(lambda task: pictures(exhibits[task.name]) if task.name in exhibits else iter(()))
+
+    metric_of = {task: notes.metric for task, notes in evidence.summary.tasks.items()}
+    metric_of |= {task.name: task.metric for task in tasks}
+
+    def sheets(name: str, frame: pd.DataFrame, sheet: Callable[..., Sheet]) -> list[Sheet | None]:
+        is_own = frame["metric"] == frame["task"].map(metric_of)
+        parts = {name: frame[is_own], f"{name}-other-metrics": frame[~is_own]}
+        return [sheet(title, part) if len(part) else None for title, part in parts.items()]
+
+    has_effects = any(len(task.effects) for task in tasks)
+    printed = [*dict.fromkeys([*metric_of.values(), "loss" if evidence.summary.is_block else "nll"])]
+    sections = [
+        Section("Ablation grid", each(_grid, len(tasks))),
+        Section("Cells", (), cells_sheet(evidence, [metric for metric in printed if metric in evidence.runs.values])),
+        Section(
+            "Against the baseline", each(_comparisons), *sheets("comparisons", evidence.comparisons, comparisons_sheet)
+        ),
+        Section(
+            "Effects", each(_effects), *(sheets("effects", evidence.effects, effects_sheet) if has_effects else ())
+        ),
+        Section("Size", each(_parameters)),
+        Section("Learning curves", each(_curves)),
+        Section("Attention", shown(attention_pictures)),
+        Section("Decision surface", shown(surface_pictures)),
+    ]
+    return [section for section in sections if section.pictures or section.sheet]
+
+
+def _of_task(picture: Picture, number: int, task: TaskView) -> Picture:
+    slug = re.sub(r"[^a-z0-9]+", "-", task.name.lower())[-24:].strip("-")
+    return dataclasses.replace(picture, name=f"{picture.name}-{number}-{slug}".rstrip("-"), task=task.name)
+
+
+def _grid(task: TaskView) -> Iterator[Picture]:
+    if len(task.rows) > 1:
+        grid = ablation_grid(task)
+        levels = {level for labels in (*grid.rows, *grid.headers.values()) for level in labels}
+        parts = [
+            "Each tile is a cell" + ("." if task.metric == SOLVED else f", with its mean {task.metric}."),
+            f"{ON} is on and {OFF} is off." if ON in levels else "",
+            grid.note,
+        ]
+        yield Picture("grid", "", " ".join(filter(None, parts)), partial(grid_figure, grid), grid)
+
+
+def _comparisons(task: TaskView) -> Iterator[Picture]:
+    shown = largest(task.comparisons.dropna(subset="effect"), _MAX_CONTRASTS).sort_index()
+    if len(shown):
+        draw = partial(forest_figure, task, shown, list(shown["variant"]), f"{task.label} minus the baseline's")
+        yield Picture("comparisons", "", _DOTS + _capped(len(shown), len(task.comparisons), "comparisons"), draw)
+
+
+def _effects(task: TaskView) -> Iterator[Picture]:
+    effects = task.effects.dropna(subset="effect")
+    main, interactions = (effects[effects["kind"] == kind] for kind in ("main", "interaction"))
+    parts = largest(main, _MAX_CONTRASTS).sort_index(), largest(interactions, _MAX_INTERACTIONS)
+    if len(shown := pd.concat(parts)):
+        caption = "A main effect is averaged over the other factors. "
+        caption += "An interaction (\N{MULTIPLICATION SIGN}) is how much one effect changes with the other. " * bool(
+            len(interactions)
+        )
+        caption += (
+            _DOTS
+            + _capped(len(parts[0]), len(main), "main effects")
+            + _capped(len(parts[1]), len(interactions), "interactions")
+        )
+        yield Picture(
+            "effects", "", caption, partial(forest_figure, task, shown, effect_names(shown), f"change in {task.label}")
+        )
+
+
+def _parameters(task: TaskView) -> Iterator[Picture]:
+    if len(task.rows) > 1 and task.cells["mean"].notna().any():
+        caption = f"Each cell's {task.label} against its number of parameters."
+        yield Picture("parameters", "", caption, partial(parameters_figure, task))
+
+
+def _curves(task: TaskView) -> Iterator[Picture]:
+    caption = "Lines are medians over the seeds, and bands run from the 10th to the 90th percentile."
+    if len(task.notes.curves) < len(task.rows):
+        caption += f" Capped at {len(task.notes.curves)} of {len(task.rows):,} cells: saved models first, then from the most reliable to the worst."
+    yield Picture("curves", "", caption, partial(curves_figure, task))
+
+
+def attention_pictures(exhibit: Exhibit) -> Iterator[Picture]:
+    if exhibit.attention:
+        caption = f"{exhibit.headline}. {exhibit.attention_note} White is 0. Full colour is 1, or the size in brackets, with blue above 0 and red below."
+        yield Picture("attention", "", caption, partial(attention_figure, exhibit.attention), None, exhibit.explanation)
+
+
+def surface_pictures(exhibit: Exhibit) -> Iterator[Picture]:
+    if exhibit.surface:
+        caption = "The same model on inputs between and beyond -1 and +1. The line is P = 0.5, and the marks are the table's rows with their labels."
+        yield Picture("surface", "", caption, partial(surface_figure, exhibit.surface))
+
+
+def _capped(shown: int, total: int, noun: str) -> str:
+    return f" Shown are the {shown} clearest and largest of {total:,} {noun}." if shown < total else ""

@@ -1,0 +1,1 @@
+"""The report's figures. Importing any of these modules loads Matplotlib."""

@@ -1,0 +1,193 @@
+"""The figures that compare a task's cells."""
+
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator, PercentFormatter
+
+from xorjax.analysis.metrics import SOLVED, direction
+from xorjax.report.evidence import Curves
+from xorjax.report.figures.canvas import BLUE, INK, MUTED, ORANGE, SERIES, blank, panel, shortened, text_width
+from xorjax.report.grid import Grid, Tile
+from xorjax.report.task_view import DECIDED, TaskView
+from xorjax.study.roles import CASE
+
+_ROW = 0.24
+_MAX_POINTS = 2000
+_CENTRED: dict[str, Any] = {"ha": "center", "va": "center"}
+
+
+def grid_figure(grid: Grid) -> Figure:
+    headers = {factor: [shortened(level, 16) for level in levels] for factor, levels in grid.headers.items()}
+    texts = [*(tile.text for row in grid.tiles for tile in row), *(t for levels in headers.values() for t in levels)]
+    wide, top = max(0.27, text_width(texts, 8) + 0.06), 0.19 * max(len(headers), 1) + 0.05
+    bottom = top + _ROW * len(grid.rows)
+    axes = blank(wide * len(grid.tiles[0]), bottom)
+
+    right = -0.08
+    for i, factor in reversed(list(enumerate(grid.row_factors))):
+        labels = [shortened(row[i], 40) for row in grid.rows]
+        for y, label in enumerate(labels):
+            if y == 0 or grid.rows[y][: i + 1] != grid.rows[y - 1][: i + 1]:
+                axes.text(right, top + (y + 0.5) * _ROW, label, ha="right", va="center")
+        axes.text(right, bottom + 0.12, factor, ha="right", va="center", color=MUTED)
+        right -= text_width([*labels, factor]) + 0.1
+    for y, (factor, levels) in enumerate(headers.items()):
+        axes.text(-0.08, 0.19 * (y + 0.5), factor, ha="right", va="center", color=MUTED)
+        for x, level in enumerate(levels):
+            axes.text((x + 0.5) * wide, 0.19 * (y + 0.5), level, size=8, **_CENTRED)
+
+    boxes = [(x * wide, top + y * _ROW, wide, t) for y, row in enumerate(grid.tiles) for x, t in enumerate(row)]
+    x, y = 0.0, bottom + 0.3
+    for tile, meaning in grid.key:
+        boxes.append((x, y, 0.27, tile))
+        axes.text(x + 0.33, y + _ROW / 2, meaning, va="center")
+        x += 0.45 + text_width([meaning])
+        x, y = (x, y) if x + 2 < wide * len(grid.tiles[0]) else (0.0, y + _ROW + 0.04)
+    _tiles(axes, boxes)
+    return axes.figure  # type: ignore[return-value]
+
+
+def _tiles(axes: Axes, boxes: Sequence[tuple[float, float, float, Tile]]) -> None:
+    corners = np.array([(0, 0), (1, 0), (1, 1), (0, 1)])
+    shapes = [corners * (wide - 0.03, _ROW - 0.03) + (x + 0.015, y + 0.015) for x, y, wide, _ in boxes]
+    fills, edges = [box[3].fill for box in boxes], [INK if box[3].is_saved else "none" for box in boxes]
+    axes.add_collection(PolyCollection(shapes, facecolors=fills, edgecolors=edges, linewidths=1.5, clip_on=False))
+    for x, y, wide, tile in boxes:
+        # Only the key lies outside the axes, and measuring every tile's text would double the time.
+        is_outside = y > axes.get_ylim()[0]
+        axes.text(x + wide / 2, y + _ROW / 2, tile.text, size=8, color=tile.ink, in_layout=is_outside, **_CENTRED)
+
+
+def forest_figure(task: TaskView, contrasts: pd.DataFrame, names: Sequence[str], label: str) -> Figure:
+    """Each contrast with its interval. A filled dot is one that is clear after the correction."""
+    height, scale = _ROW * (len(names) + 0.5), 100 if task.metric == SOLVED else 1
+    axes = panel(Figure((3.6, height)), 0, 0, 3.6, height)
+    rows, is_decided = np.arange(len(names)), contrasts["conclusion"].isin(DECIDED).to_numpy()
+    effect, low, high = (scale * contrasts[column].to_numpy() for column in ("effect", "low", "high"))
+    colours = np.where(is_decided, np.where(effect * (direction(task.metric) or 1) > 0, BLUE, ORANGE), MUTED)
+    axes.axvline(0, color=MUTED, linewidth=0.8)
+    has_interval = np.isfinite(low)
+    axes.hlines(
+        rows[has_interval], low[has_interval], high[has_interval], colours[has_interval].tolist(), linewidth=1.4
+    )
+    axes.scatter(effect, rows, 22, np.where(is_decided, colours, "#ffffff"), edgecolors=colours.tolist(), zorder=3)
+    for row, name in enumerate(names):
+        axes.text(-0.02, row, shortened(name, 64), ha="right", va="center", transform=axes.get_yaxis_transform())
+    axes.set(ylim=(len(names) - 0.25, -0.75), yticks=[], xlabel=label + ", in points" * (task.metric == SOLVED))
+    axes.xaxis.set_major_locator(MaxNLocator(6))
+    axes.spines["left"].set_visible(False)
+    axes.grid(axis="x")
+    return axes.figure  # type: ignore[return-value]
+
+
+def parameters_figure(task: TaskView) -> Figure:
+    axes, cells = panel(Figure((4.8, 2.7)), 0, 0, 4.8, 2.7), task.cells.dropna(subset="mean")
+    marks = {"impossible": ("x", MUTED), "not_found": ("^", ORANGE), "solved": ("o", BLUE), "": ("o", BLUE)}
+    for verdict, (marker, colour) in marks.items():
+        points = cells[cells["verdict"].fillna("") == verdict][["num_params", "mean"]].drop_duplicates().to_numpy()
+        if len(points):
+            name = verdict.replace("_", " ") or "a cell"
+            axes.scatter(*points.T, 20, colour, marker, alpha=0.7, label=name, rasterized=len(points) > _MAX_POINTS)
+    if sign := direction(task.metric):
+        front = sign * (sign * cells["mean"]).groupby(cells["num_params"]).max().cummax()
+        axes.step(front.index, front.to_numpy(), where="post", color=INK, linewidth=0.8, label="best up to this size")
+    saved = cells[cells["saved_as"].notna()]
+    if len(saved):
+        axes.scatter(saved["num_params"], saved["mean"], 90, "none", edgecolors=INK, label="saved model")
+    if cells["num_params"].max() > 30 * cells["num_params"].min() > 0:
+        _log_axis(axes, "x")
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        axes.xaxis.set_major_formatter("{x:,.0f}")
+    if task.metric == SOLVED:
+        axes.set_ylim(-0.05, 1.05)
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.set(xlabel="parameters that train", ylabel=task.label if task.metric == SOLVED else f"mean {task.metric}")
+    axes.grid(axis="y")
+    axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1))
+    return axes.figure  # type: ignore[return-value]
+
+
+def curves_figure(task: TaskView) -> Figure:
+    """A row of panels for every few cells. A baseline that they all share is in each row."""
+    curves = {curve.row: curve for curve in task.notes.curves}
+    baselines = {base for _, base in task.design.pairs(task.name)}
+    baseline = curves.pop(baselines.pop(), None) if len(baselines) == 1 else None
+    count = -(-len(curves) // len(SERIES))
+    groups = [list(group) for group in np.array_split(np.array(list(curves.values()), object), max(count, 1))]
+    measured = task.notes.curves[0].bands
+    own = f"validation_{task.metric.partition('_at_')[0]}"
+    last = next((name for name in (own, "validation_accuracy") if name in measured), "loss")
+    metrics = [name for name in dict.fromkeys(("loss", "validation_nll", last)) if name in measured]
+    wide, high = (2.1, 1.7) if len(metrics) > 1 else (4.2, 2.6)
+
+    figure, firsts = Figure((len(metrics) * (wide + 0.6), len(groups) * (high + 0.4))), {}
+    for y, group in enumerate(groups):
+        for x, metric in enumerate(metrics):
+            axes = panel(figure, x * (wide + 0.6), (len(groups) - 1 - y) * (high + 0.4), wide, high)
+            styles: list[tuple[Curves, tuple[str, str]]] = [(baseline, (INK, ""))] if baseline else []
+            styles += zip(group, SERIES, strict=False)
+            lines = [_band(axes, curve, metric, *style) for curve, style in styles]
+            if firsts.setdefault(metric, axes) is not axes:
+                axes.sharey(firsts[metric])
+            elif direction(metric) < 0:
+                _log_axis(axes, "y")
+            axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, steps=[1, 2, 5, 10]))
+            axes.set(
+                title="" if y else "training loss" if metric == "loss" else metric,
+                xlabel="step" * (y == len(groups) - 1),
+            )
+        names = [_curve_name(task, curve.row) + " (baseline)" * (curve is baseline) for curve, _ in styles]
+        legend = axes.legend(lines, ["cell"] * len(lines), loc="upper left", bbox_to_anchor=(1.02, 1), fontsize=8)
+        # Set afterwards, since a legend drops labels that start with an underscore.
+        for text, name in zip(legend.get_texts(), names, strict=True):
+            text.set_text(name)
+    for metric, axes in firsts.items():
+        _limit(axes, np.concatenate([np.ravel(curve.bands[metric]) for curve in task.notes.curves]))
+    return figure
+
+
+def _band(axes: Axes, curve: Curves, metric: str, colour: str, marker: str) -> Any:
+    low, middle, high = (np.where(np.isfinite(values), values, np.nan) for values in curve.bands[metric])
+    axes.fill_between(curve.steps, low, high, color=colour, alpha=0.13, linewidth=0)
+    style = "-" if marker else "--"
+    return axes.plot(curve.steps, middle, style, color=colour, marker=marker, markevery=4, markersize=3.5, lw=1.2)[0]
+
+
+def _curve_name(task: TaskView, row: int) -> str:
+    """Switches that are off go unsaid, which keeps the names of a large grid short."""
+    levels = task.design.levels[task.name]
+    labels = {factor: task.design.factors[factor][row] for factor in levels}
+    if len(levels) > 2:
+        parts = (v if f == CASE else f if v == "true" else f"{f} {v}" for f, v in labels.items() if v != "false")
+        name = ", ".join(parts) or "all off"
+    else:
+        name = task.design.name(row) or task.name
+    diverged = task.cells["diverged_seeds"][row]
+    return textwrap.fill(shortened(name, 110), 40) + (f" ({diverged} diverged)" if diverged else "")
+
+
+def _log_axis(axes: Axes, side: str) -> None:
+    axes.set(**{f"{side}scale": "log"})
+    axis = getattr(axes, f"{side}axis")
+    axis.set_minor_locator(NullLocator())
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
+
+
+def _limit(axes: Axes, values: Any) -> None:
+    """Limits that hold every row's curves, and ticks between the powers of ten where those are few."""
+    is_log = axes.get_yscale() == "log"
+    shown = values[np.isfinite(values) & ((values > 0) | (not is_log))]
+    low, high = (shown.min(), shown.max()) if len(shown) else (0.5, 1)
+    if is_log:
+        axes.set_ylim(low / 1.2, high * 1.2)
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,), numticks=6))
+    else:
+        axes.set_ylim(min(low, 0) - 0.03, max(high, 1) + 0.03)

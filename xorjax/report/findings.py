@@ -1,0 +1,146 @@
+"""A study's findings in plain sentences."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from xorjax.analysis.metrics import SOLVED, direction
+from xorjax.analysis.paired import EXACT_SEEDS, MIN_SEEDS
+from xorjax.report.evidence import Evidence
+from xorjax.report.task_view import DECIDED, TaskView, change_text, effect_names, largest, level_text, term_text
+from xorjax.report.words import counted, listed, number
+
+
+def task_findings(task: TaskView) -> list[str]:
+    return [*_outcome(task), *task.notes.models, *conclusions(task)]
+
+
+def conclusions(task: TaskView) -> list[str]:
+    """What the statistics say."""
+    return [] if task.evidence.seeds < MIN_SEEDS else [*_comparisons(task), *_effects(task)]
+
+
+def cautions(evidence: Evidence) -> list[str]:
+    """What a reader must know before trusting the findings."""
+    seeds, diverged, sentences = evidence.seeds, evidence.runs.diverged, []
+    compares = any(evidence.summary.design.levels.values())
+    if seeds < MIN_SEEDS:
+        what = "any conclusion about differences between cells" if compares else "any conclusion about other seeds"
+        verb = "is" if seeds == 1 else "are"
+        sentences.append(f"{counted(seeds, 'seed')} {verb} too few for {what}. Use at least {EXACT_SEEDS}.")
+    elif seeds < EXACT_SEEDS and compares:
+        sentences.append(
+            f"{seeds} seeds are too few for any conclusion about success rates between two cells. "
+            "Other conclusions assume that the differences between seeds are roughly normal."
+        )
+    if diverged.any():
+        sentences.append(
+            f"{diverged.sum():,} of {counted(diverged.size, 'run')} diverged, in {counted(diverged.any(1).sum(), 'cell')}. "
+            "They count as failures: with a score of 0, or with the highest loss of any run that finished."
+        )
+    return sentences + evidence.summary.tuning
+
+
+def _outcome(task: TaskView) -> list[str]:
+    cells, sentences = task.cells, []
+    if task.notes.goal:
+        counts = cells["verdict"].value_counts()
+        solved, impossible, undecided = (counts.get(verdict, 0) for verdict in ("solved", "impossible", "not_found"))
+        parts = [f"{solved:,} of {counted(len(cells), 'cell')} solved the task"]
+        parts += [f"{impossible:,} {'is' if impossible == 1 else 'are'} proved impossible"] if impossible else []
+        parts += [f"for {undecided:,} no solution was found, though one may exist"] if undecided else []
+        sentences.append(f"{'; '.join(parts)}. Solved means that {task.notes.goal} for at least one seed.")
+    means = cells["mean"].dropna()
+    if task.metric != SOLVED and len(means):
+        low, high = (
+            f"{number(means.loc[row])} ({task.design.name(int(row))})" for row in (means.idxmin(), means.idxmax())
+        )
+        extent = f"is {number(means.iloc[0])}" if means.nunique() == 1 else f"ranges from {low} to {high}"
+        sentences.append(f"Mean {task.metric} {extent}.")
+    return sentences
+
+
+def _comparisons(task: TaskView) -> list[str]:
+    table = largest(task.comparisons, len(task.comparisons))
+    if table.empty:
+        return []
+    baselines = table["baseline"].unique()
+    against = baselines[0] if len(baselines) == 1 else "their baselines"
+    if len(baselines) == 1:
+        against = f"the baseline ({against}, {task.label} {level_text(task.metric, table['baseline_mean'].iloc[0])})"
+    words = {1: ("better", "worse"), -1: ("worse", "better"), 0: DECIDED}[direction(task.metric)]
+    groups = {word: table[table["conclusion"] == side] for word, side in zip(words, DECIDED, strict=True)}
+    groups |= {word: table[table["conclusion"] == word] for word in ("tied", "undecided")}
+    tally = ", ".join(f"{len(group):,} {word}" for word, group in groups.items() if len(group))
+    corrected = f", corrected for {len(table):,} comparisons" if len(table) > 1 else ""
+    sentences = [f"Against {against}{corrected}: {tally or 'too few seeds finished'}."]
+    for word in words:
+        found = [f"{row.variant}, by {_size(task, row)}" for row in groups[word].itertuples()]
+        sentences += [f"{word.capitalize()} {task.label}: {listed(found, 3)}."] if found else []
+    return sentences + _undecided(task, groups["undecided"], list(groups["undecided"]["variant"]))
+
+
+def _effects(task: TaskView) -> list[str]:
+    effects = largest(task.effects, len(task.effects))
+    main, is_decided = effects[effects["kind"] == "main"], effects["conclusion"].isin(DECIDED)
+    if main.empty:
+        return []
+    decided, interactions = (effects[is_decided & (effects["kind"] == kind)] for kind in ("main", "interaction"))
+    averaged = ", averaged over the other factors" if len(task.design.levels[task.name]) > 1 else ""
+    sentences = []
+    for number_shown, row in enumerate(decided.drop_duplicates("factor")[:3].itertuples()):
+        verb = "raises" if row.conclusion == "higher" else "lowers"
+        sentences.append(
+            f"{_changing(row.factor, row.level, row.reference)} {verb} {'the ' * (task.metric == SOLVED)}{task.label} "
+            f"by {_size(task, row)}{'' if number_shown else averaged}."
+        )
+    if decided.empty:
+        is_tied = (main["conclusion"] == "tied").all()
+        sentences.append(f"No factor has {'any' if is_tied else 'a clear'} main effect on {task.label}.")
+    for row in interactions[:1].itertuples():
+        first, second = (
+            _changing(row.factor, row.level, row.reference),
+            _changing(row.factor_2, row.level_2, row.reference_2),
+        )
+        verb = "raises" if row.conclusion == "higher" else "lowers"
+        others = f" It is the largest of {len(interactions):,} clear interactions." if len(interactions) > 1 else ""
+        sentences.append(
+            f"The factors interact: {second[0].lower()}{second[1:]} {verb} the effect of "
+            f"{first[0].lower()}{first[1:]} by {_size(task, row)}.{others}"
+        )
+    undecided = main[main["conclusion"] == "undecided"]
+    return sentences + _undecided(task, undecided, effect_names(undecided[:1]))
+
+
+def _undecided(task: TaskView, contrasts: pd.DataFrame, names: list[str]) -> list[str]:
+    """`contrasts` are in order of size."""
+    for row in contrasts[:1].to_dict("records"):
+        low, high = (change_text(task.metric, row[side]) for side in ("low", "high"))
+        interval = f" (95% interval {low} to {high})" if low else ""
+        needed = (
+            ""
+            if pd.isna(row["seeds_needed"])
+            else f" If it is real, about {row['seeds_needed']:,} seeds would show it."
+        )
+        lead = "Undecided" if len(contrasts) == 1 else "The largest undecided difference"
+        return [f"{lead}: {names[0]}, at {change_text(task.metric, row['effect'])}{_unit(task)}{interval}.{needed}"]
+    return []
+
+
+def _changing(factor: Any, level: Any, reference: Any) -> str:
+    if {level, reference} == {"true", "false"}:
+        return f"Turning {term_text(factor, level, reference)}"
+    return f"Changing {factor} from {reference} to {level}"
+
+
+def _size(task: TaskView, row: Any) -> str:
+    low, high = sorted(np.sign(row.effect) * np.array([row.low, row.high]))
+    ends = [change_text(task.metric, end, "") for end in (low, high)]
+    spread = f"95% interval {ends[0]} to {ends[1]}" if ends[0] else "the same for every seed"
+    diverged = f", counting {counted(row.diverged_runs, 'diverged run')}" if row.diverged_runs else ""
+    return f"{change_text(task.metric, abs(row.effect), '')}{_unit(task)} ({spread}{diverged})"
+
+
+def _unit(task: TaskView) -> str:
+    return " points" if task.metric == SOLVED else ""

@@ -1,0 +1,74 @@
+"""A table as Markdown and as LaTeX, in which a user's text stays text."""
+
+import itertools
+import re
+from collections.abc import Callable, Sequence
+
+from xorjax.report.sheets import Column, Sheet
+
+_ROWS_A_PAGE = 40
+_MARKDOWN = re.compile(r"[\\`*\[\]|$~#]|(?<![^\W_])_|_(?![^\W_])")
+_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
+_LATEX = str.maketrans(
+    {char: f"\\{char}" for char in "&%$#_{}"}
+    # After the end of a row, LaTeX would read these as options of that command.
+    | {char: f"{{{char}}}" for char in "[]*"}
+    | {
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "`": r"\textasciigrave{}",
+        "'": r"\textquotesingle{}",
+        '"': r"\texttt{\char34}",
+        "\N{MULTIPLICATION SIGN}": r"$\times$",
+    }
+)
+
+
+def markdown(sheet: Sheet) -> str:
+    def escaped(text: str) -> str:
+        return _MARKDOWN.sub(r"\\\g<0>", text).translate(_ENTITIES)
+
+    columns = [column for column in sheet.columns if column.is_printed]
+    header, *rows = _rows(columns, lambda text, _: escaped(text))
+    rule = ["---:" if column.is_numeric else "---" for column in columns]
+    return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows)) + f"\n{escaped(sheet.note)}\n"
+
+
+def latex(sheet: Sheet) -> str:
+    """For `\\input`. A long table is several of a page each, so that booktabs is the only package that it needs."""
+    columns = [column for column in sheet.columns if column.is_printed]
+    header, *rows = (" & ".join(row) + r" \\" for row in _rows(columns, _latex_text))
+    start = r"\begin{tabular}{" + "".join("r" if column.is_numeric else "l" for column in columns) + "}"
+    parts = (
+        "\n".join(
+            [start, r"\toprule", header, r"\midrule", *rows[i : i + _ROWS_A_PAGE], r"\bottomrule", r"\end{tabular}"]
+        )
+        for i in range(0, len(rows), _ROWS_A_PAGE)
+    )
+    body = "\n\n".join(parts)
+    return f"% Needs \\usepackage{{booktabs}}. {sheet.note}\n\\begingroup\n{_stand_ins(body)}{body}%\n\\endgroup\n"
+
+
+def _rows(columns: Sequence[Column], escaped: Callable[[str, bool], str]) -> list[tuple[str, ...]]:
+    cells = ([escaped(c.title, False), *map(escaped, c.texts, itertools.repeat(c.is_numeric))] for c in columns)
+    return list(zip(*cells, strict=True))
+
+
+def _latex_text(text: str, is_numeric: bool) -> str:
+    escaped = re.sub("-(?=-)", "-{}", text.translate(_LATEX))
+    return re.sub(r"(?<!\S)-", "$-$", escaped) if is_numeric else escaped
+
+
+def _stand_ins(body: str) -> str:
+    """pdfLaTeX stops at a character that no package has set up. These lines make it print the code point instead."""
+    lines = [
+        rf"\ifcsname u8:\detokenize{{{char}}}\endcsname\else"
+        rf"\expandafter\def\csname u8:\detokenize{{{char}}}\endcsname{{[U+{ord(char):04X}]}}\fi"
+        for char in sorted(char for char in set(body) if not char.isascii())
+    ]
+    guards = [rf"\ifcsname ver@{package}.sty\endcsname\else" for package in ("CJK", "kotex")]
+    return "\n".join([*guards, *lines, r"\fi" * len(guards), ""]) if lines else ""

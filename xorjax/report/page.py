@@ -1,0 +1,85 @@
+"""Fills the templates: the report's page, and what a notebook shows of results and of a model."""
+
+import base64
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jinja2
+
+from xorjax.report.contents import Picture, Section, attention_pictures, report_sections, surface_pictures
+from xorjax.report.evidence import MAX_DRAWN_TASKS, Evidence
+from xorjax.report.exhibit import Exhibit
+from xorjax.report.figures.canvas import rendered
+from xorjax.report.findings import cautions, task_findings
+from xorjax.report.task_view import TaskView, task_views
+from xorjax.report.words import counted
+
+Drawings = dict[str, dict[str, bytes]]
+"""By figure and format."""
+
+
+def draw_all(pictures: Iterable[Picture], formats: Sequence[str], warn: Callable[[str], None]) -> Drawings:
+    drawings = {}
+    for picture in pictures:
+        try:
+            drawings[picture.name] = rendered(picture.draw, formats)
+        except Exception as error:
+            warn(f"the figure {picture.name} could not be drawn: {type(error).__name__}: {error}")
+    return drawings
+
+
+def report_page(evidence: Evidence, tasks: Sequence[TaskView], sections: Sequence[Section], drawings: Drawings) -> str:
+    return _filled("report.html", drawings, sections=sections, **_opening(evidence, tasks))
+
+
+def results_html(evidence: Evidence) -> str:
+    """The findings, the grid, and the comparisons or effects."""
+    tasks = task_views(evidence)
+    sections = report_sections(evidence, tasks, {})
+    pictures = [
+        p for section in sections for p in section.pictures if p.name.startswith(("grid", "comparisons", "effects"))
+    ]
+    drawings = {picture.name: rendered(picture.draw, ["svg"]) for picture in pictures if not picture.grid}
+    return _filled("notebook.html", drawings, pictures=pictures, **_opening(evidence, tasks))
+
+
+def model_html(exhibit: Exhibit) -> str:
+    pictures = [*attention_pictures(exhibit), *surface_pictures(exhibit)]
+    drawings = {picture.name: rendered(picture.draw, ["svg"]) for picture in pictures}
+    return _filled("notebook.html", drawings, pictures=pictures, explanation=exhibit.explanation)
+
+
+def _opening(evidence: Evidence, tasks: Sequence[TaskView]) -> dict[str, Any]:
+    summary, notes = evidence.summary, cautions(evidence)
+    count = len(summary.tasks)
+    if count > MAX_DRAWN_TASKS:
+        findings = f"findings and grids for the first {len(tasks)}, and " if count > len(tasks) else ""
+        notes.append(
+            f"Capped: of {count:,} tasks, this page has {findings}figures for the first {MAX_DRAWN_TASKS}. The CSV files hold them all."
+        )
+    subject = tasks[0].name if count == 1 else counted(count, "task")
+    size = f"{counted(len(summary.design.tasks), 'cell')} \N{MULTIPLICATION SIGN} {counted(evidence.seeds, 'seed')} on {subject}"
+    findings_by_task = {task.name if count > 1 else "": task_findings(task) for task in tasks}
+    return {"summary": summary, "size": size, "cautions": notes, "findings": findings_by_task}
+
+
+def _filled(template: str, drawings: Mapping[str, Mapping[str, bytes]], **values: Any) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("xorjax.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals["images"] = {name: _image(files["svg"]) for name, files in drawings.items()}
+    return environment.get_template(template).render(values)
+
+
+def _image(svg: bytes) -> dict[str, Any]:
+    """As an image, a figure keeps its ids and styles to itself. Its 9-point text comes out at 13 pixels."""
+    (points,) = re.findall(rb'<svg [^>]*?width="([\d.]+)pt"', svg)
+    return {
+        "source": "data:image/svg+xml;base64," + base64.b64encode(svg).decode(),
+        "width": round(1.45 * float(points)),
+    }

@@ -1,0 +1,141 @@
+"""The report's tables, as text that the page, Markdown and LaTeX each escape in their own way."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from xorjax.analysis.metrics import SOLVED
+from xorjax.report.evidence import Evidence
+from xorjax.report.task_view import change_text, effect_names, largest, level_text, metric_label
+from xorjax.report.words import number, rate_interval
+
+MAX_SHEET_ROWS = 1000
+_NUMBER = re.compile(r"[-+]?\d[\d,]*(\.\d+)?(e[-+]?\d+)?")
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    texts: list[str]
+    is_numeric: bool
+    """Whether it is aligned right, and sorted by the number that each text starts with."""
+    is_printed: bool = True
+    """False for what only the page has room for."""
+
+
+@dataclass(frozen=True)
+class Sheet:
+    name: str
+    columns: list[Column]
+    note: str
+
+    @property
+    def rows(self) -> list[tuple[str, ...]]:
+        return list(zip(*(column.texts for column in self.columns), strict=True))
+
+
+def cells_sheet(evidence: Evidence, metrics: Sequence[str]) -> Sheet:
+    """`metrics` are printed. The page shows the others too."""
+    summary, cells = evidence.summary, evidence.cells
+    design = summary.design
+    rows = np.sort(np.argsort(cells["saved_as"].isna() & ~cells["on_front"], kind="stable")[:MAX_SHEET_ROWS]).tolist()
+    cells = cells.loc[rows]
+    labels = ({"task": design.tasks} if len(design.rows) > 1 else {}) | design.factors | summary.tuned
+    columns = [
+        _words(title, (texts[row] for row in rows))
+        for title, texts in labels.items()
+        if len(set(texts)) > 1 or title in summary.tuned
+    ]
+    columns.append(Column("parameters", [f"{count:,}" for count in cells["num_params"]], True))
+    judged = cells["verdict"].notna()
+    if judged.any():
+        counts = (cells["solved_seeds"].astype(str) + f"/{evidence.seeds}").where(judged, "")
+        ends = zip(cells["success_low"], cells["success_high"], judged, strict=True)
+        columns += [
+            _words("verdict", cells["verdict"].fillna("").str.replace("_", " ")),
+            Column("solved", list(counts), True),
+            Column(
+                "95% interval", [rate_interval(low, high) if is_judged else "" for low, high, is_judged in ends], True
+            ),
+        ]
+    if cells["diverged_seeds"].any():
+        columns.append(_words("diverged", map(str, cells["diverged_seeds"])))
+    for metric in dict.fromkeys([*metrics, *evidence.runs.values]):
+        if metric != SOLVED:
+            values = np.full(evidence.runs.diverged.shape, np.nan)
+            for task in dict.fromkeys(design.tasks[row] for row in rows):
+                values[design.rows[task]] = evidence.runs.scored(metric, design.rows[task])
+            columns.append(Column(metric, list(map(_mean_and_spread, values[rows])), True, metric in metrics))
+    columns.append(Column("saved as", list(cells["saved_as"].fillna("")), False, False))
+    if summary.is_block:
+        columns.append(Column("reason", list(cells["reason"]), False, False))
+    note = "Metrics are the mean (and standard deviation) over the seeds."
+    return Sheet("cells", columns, note + _capped(len(rows), len(design.tasks), "cells"))
+
+
+def effects_sheet(name: str, effects: pd.DataFrame) -> Sheet:
+    shown = _at_most(effects)
+    columns = [*_scope(shown), _words("effect of", effect_names(shown)), *_test_columns(shown, "size")]
+    return Sheet(name, columns, _test_note(shown) + _capped(len(shown), len(effects), "effects"))
+
+
+def comparisons_sheet(name: str, comparisons: pd.DataFrame) -> Sheet:
+    shown = _at_most(comparisons)
+    columns = [*_scope(shown), _words("variant", shown["variant"])]
+    columns += [_words("baseline", shown["baseline"])] if shown["baseline"].nunique() > 1 else []
+    for column in ("mean", "baseline_mean"):
+        columns.append(Column(column.replace("_", " "), list(map(level_text, shown["metric"], shown[column])), True))
+    baseline = f"The baseline is {shown['baseline'].iloc[0]}. " if shown["baseline"].nunique() == 1 else ""
+    note = baseline + _test_note(shown) + _capped(len(shown), len(comparisons), "comparisons")
+    return Sheet(name, columns + _test_columns(shown, "difference"), note)
+
+
+def _words(title: str, texts: Iterable[Any]) -> Column:
+    given = list(texts)
+    return Column(title, given, all(map(_NUMBER.fullmatch, given)))
+
+
+def _mean_and_spread(values: Any) -> str:
+    finite = values[np.isfinite(values)]
+    if len(finite) < 2:
+        return "".join(map(number, finite))
+    return f"{number(finite.mean())} ({number(finite.std(ddof=1))})"
+
+
+def _at_most(contrasts: pd.DataFrame) -> pd.DataFrame:
+    return largest(contrasts, MAX_SHEET_ROWS).sort_index()
+
+
+def _scope(contrasts: pd.DataFrame) -> list[Column]:
+    return [_words(column, contrasts[column]) for column in ("task", "metric") if contrasts[column].nunique() > 1]
+
+
+def _test_columns(tests: pd.DataFrame, title: str) -> list[Column]:
+    size, low, high = (list(map(change_text, tests["metric"], tests[column])) for column in ("effect", "low", "high"))
+    p_values = ["" if np.isnan(p) else "<0.001" if p < 0.001 else f"{p:.3f}" for p in tests["p_adjusted"]]
+    columns = [
+        Column(title, size, True),
+        Column("95% interval", [a and f"{a} to {b}" for a, b in zip(low, high, strict=True)], True),
+        Column("p (Holm)", p_values, True),
+        _words("conclusion", tests["conclusion"].str.replace("_", " ")),
+        Column("seeds needed", ["" if pd.isna(seeds) else f"{seeds:,}" for seeds in tests["seeds_needed"]], True),
+        Column("diverged runs", [str(runs or "") for runs in tests["diverged_runs"]], True),
+    ]
+    return [column for column in columns if any(column.texts)]
+
+
+def _test_note(tests: pd.DataFrame) -> str:
+    metrics = tests["metric"].unique()
+    subject = (
+        f"The metric is {'the ' * (metrics[0] == SOLVED)}{metric_label(metrics[0])}. " if len(metrics) == 1 else ""
+    )
+    points = "Success rates differ by percentage points. " if SOLVED in metrics else ""
+    return f"{subject}{points}Differences are paired by seed; p is corrected within each task and metric."
+
+
+def _capped(shown: int, total: int, table: str) -> str:
+    return f" Capped at {shown:,} of {total:,} rows; {table}.csv has them all." if shown < total else ""

@@ -1,0 +1,103 @@
+"""One task's share of the evidence, seen through one metric."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from xorjax.analysis.design import Design
+from xorjax.analysis.metrics import SOLVED
+from xorjax.errors import InputError, suggestion
+from xorjax.report.evidence import MAX_TASKS, Evidence, TaskNotes
+from xorjax.report.words import number
+from xorjax.study.roles import CASE
+
+DECIDED = ("higher", "lower")
+
+
+@dataclass(frozen=True, eq=False)
+class TaskView:
+    evidence: Evidence
+    name: str
+    metric: str
+
+    @property
+    def design(self) -> Design:
+        return self.evidence.summary.design
+
+    @property
+    def notes(self) -> TaskNotes:
+        return self.evidence.summary.tasks[self.name]
+
+    @property
+    def rows(self) -> list[int]:
+        return self.design.rows[self.name]
+
+    @cached_property
+    def cells(self) -> pd.DataFrame:
+        """With `mean`, that of the metric. The index is the row in `cells.csv`."""
+        return self.evidence.cells.loc[self.rows].assign(mean=self.values.mean(1))
+
+    @cached_property
+    def values(self) -> NDArray[np.float64]:
+        return self.evidence.runs.scored(self.metric, self.rows)
+
+    @cached_property
+    def comparisons(self) -> pd.DataFrame:
+        return self._own(self.evidence.comparisons)
+
+    @cached_property
+    def effects(self) -> pd.DataFrame:
+        """Empty where they would only repeat the comparisons."""
+        effects = self._own(self.evidence.effects)
+        return effects[:0] if len(self.design.levels[self.name]) == 1 and len(self.comparisons) else effects
+
+    def _own(self, frame: pd.DataFrame) -> pd.DataFrame:
+        return frame[(frame["task"] == self.name) & (frame["metric"] == self.metric)]
+
+    @property
+    def label(self) -> str:
+        return metric_label(self.metric)
+
+
+def task_views(evidence: Evidence, metric: str | None = None) -> list[TaskView]:
+    """The first tasks, each through its own metric unless one is given."""
+    if metric is not None and metric not in evidence.runs.values:
+        raise InputError(f"the study has no metric {metric!r}. {suggestion(metric, evidence.runs.values)}")
+    tasks = list(evidence.summary.tasks.items())[:MAX_TASKS]
+    return [TaskView(evidence, task, metric or notes.metric) for task, notes in tasks]
+
+
+def metric_label(metric: str) -> str:
+    return "success rate" if metric == SOLVED else metric
+
+
+def level_text(metric: str, value: float) -> str:
+    return f"{value:.0%}" if metric == SOLVED and np.isfinite(value) else number(value)
+
+
+def change_text(metric: str, value: float, sign: str = "+") -> str:
+    """A success rate changes by percentage points."""
+    return format(100 * value, f"{sign}.1f") if metric == SOLVED and np.isfinite(value) else number(value, sign)
+
+
+def term_text(factor: str, level: str, reference: str) -> str:
+    if (level, reference) in (("true", "false"), ("false", "true")):
+        return f"{factor} {'on' if level == 'true' else 'off'}"
+    return f"case {level} vs {reference}" if factor == CASE else f"{factor} {level} vs {reference}"
+
+
+def effect_names(effects: pd.DataFrame) -> list[str]:
+    first, second = (effects[[f"factor{n}", f"level{n}", f"reference{n}"]].to_numpy() for n in ("", "_2"))
+    return [
+        term_text(*one) + (f" \N{MULTIPLICATION SIGN} {term_text(*other)}" if kind == "interaction" else "")
+        for kind, one, other in zip(effects["kind"], first, second, strict=True)
+    ]
+
+
+def largest(contrasts: pd.DataFrame, most: int) -> pd.DataFrame:
+    """Decided ones first, and then by size."""
+    order = np.lexsort((-contrasts["effect"].abs().to_numpy(), ~contrasts["conclusion"].isin(DECIDED).to_numpy()))
+    return contrasts.iloc[order[:most]]

@@ -1,0 +1,49 @@
+"""One file with all that the report of a folder's latest study is made from."""
+
+import json
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xorjax.errors import InputError
+from xorjax.store.files import replacing
+from xorjax.store.folder import STORE
+
+# NumPy's format, under a name that no reader of shards takes for one.
+_NAME = "latest.snapshot"
+_DESCRIPTION = "description"
+
+
+def write_snapshot(folder: Path, description: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]]) -> None:
+    entries: dict[str, Any] = {**arrays, _DESCRIPTION: np.frombuffer(json.dumps(description).encode(), np.uint8)}
+    with replacing(folder / STORE / _NAME) as file:
+        np.savez(file, **entries)
+
+
+def remove_snapshot(folder: Path) -> None:
+    (folder / STORE / _NAME).unlink(missing_ok=True)
+
+
+def check_snapshot(folder: Path) -> Path:
+    path = folder / STORE / _NAME
+    if path.is_file():
+        return path
+    if (folder / STORE).is_dir():
+        raise InputError(f"{folder} holds no finished sweep. Run the sweep again: it reuses the runs that are there")
+    inside = sorted(found.parents[1] for found in folder.glob(f"*/{STORE}/{_NAME}"))
+    problem = "it is not the output folder of a sweep" if folder.exists() else "there is no such folder"
+    raise InputError(f"nothing to report at {folder}: {problem}" + (f". Did you mean {inside[0]}?" if inside else ""))
+
+
+def read_snapshot(folder: Path) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
+    path = check_snapshot(folder)
+    try:
+        with path.open("rb") as file, np.load(file) as entries:
+            arrays = dict(entries)
+        return json.loads(arrays.pop(_DESCRIPTION).tobytes()), arrays
+    except (zipfile.BadZipFile, OSError, ValueError, EOFError, KeyError, RuntimeError):
+        raise InputError(f"{path} is damaged. Run the sweep again: it reuses the runs that are there") from None
