@@ -63,6 +63,8 @@ def test_help_and_bad_studies_answer_before_jax_loads(tmp_path, arguments):
         ("minimal --out file/below", "cannot write"),
         ("minimal xor --task and", "once"),
         ("predict absent", "no model at"),
+        ("report absent", "no such folder"),
+        ("report .", "not the output folder"),
     ],
 )
 def test_bad_input_exits_with_2_before_training(command, tmp_path, arguments, message):

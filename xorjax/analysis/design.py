@@ -56,8 +56,9 @@ class Design:
 
     def pairs(self, task: str) -> list[tuple[int, int]]:
         """Each cell with its baseline: the cell that has the baseline's values, and otherwise its own."""
-        rows = {self.key(row, self.factors): row for row in self.rows[task]}
-        bases = (rows.get(tuple(map(self.baseline.get, self.factors, key))) for key in rows)
+        factors = self.levels[task]
+        rows = {self.key(row, factors): row for row in self.rows[task]}
+        bases = (rows.get(tuple(map(self.baseline.get, factors, key))) for key in rows)
         return [(row, base) for row, base in zip(rows.values(), bases, strict=True) if base is not None and base != row]
 
 

@@ -24,5 +24,5 @@ def scored(metric: str, values: NDArray[np.float64], diverged: NDArray[np.bool_]
     """
     is_finite, sign = np.isfinite(values), direction(metric)
     worst = 0.0 if sign > 0 else values[is_finite].max() if sign and is_finite.any() else np.nan
-    is_lacking = np.isnan(values).all(1) & ~diverged.all(1)
-    return np.where(is_finite, values, np.where(is_lacking[:, None], np.nan, worst))
+    is_lacking = np.isnan(values).all(1, keepdims=True) & ~diverged.all(1, keepdims=True)
+    return np.where(is_finite, values, np.where(is_lacking, np.nan, worst))

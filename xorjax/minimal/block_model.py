@@ -93,7 +93,7 @@ class BlockModel(Model):
             keys=[f"x_{j + 1}" for j in range(self.num_inputs)],
             weights=np.concatenate([attention.weights for attention in each], 1),
         )
-        maps = AttentionMaps.of("a_j", stacked)
+        maps = AttentionMaps.of("attention weights a_j", stacked)
         note = "Each row is one input, and each column the weight that the first token gives to a token of it."
         note += " Each feature has weights of its own, shown as a head." * (config.scoring == "featurewise")
         note += " Capped at the first rows and features." * (maps.is_cut or len(rows) < len(table.rows))
@@ -103,7 +103,7 @@ class BlockModel(Model):
             with np.errstate(all="ignore"):
                 ones = block_float64.probabilities(config, self.params, points.reshape(-1, 2)).reshape(points.shape[:2])
             marks = [(x_1, x_2, label) for (x_1, x_2), label in zip(table.tokens.tolist(), table.labels, strict=True)]
-            surface = Surface(ones.round(4).tolist(), marks)
+            surface = Surface([row.tolist() for row in ones.round(4)], marks)
         return Exhibit(visible(self._headline()), self.explain(), [maps], note, surface)
 
     def _sections(self) -> dict[str, list[str]]:

@@ -20,7 +20,11 @@ from xorjax.report.task_view import TaskView, effect_names, largest
 
 _MAX_CONTRASTS = 24
 _MAX_INTERACTIONS = 8
-_DOTS = "Lines are 95% intervals. A filled dot is clear after correcting for the number of tests; a hollow one is not."
+_DOTS = (
+    "Lines are 95% intervals, which may be narrower than the dots. A filled dot is clear after correcting for the "
+    "number of tests, and a hollow one is not."
+)
+_COLOURS = "Colours run from white at 0 to blue at 1, or from red to blue over the range that a map's title gives."
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,7 @@ def report_sections(evidence: Evidence, tasks: Sequence[TaskView], exhibits: Map
         Section(
             "Effects", each(_effects), *(sheets("effects", evidence.effects, effects_sheet) if has_effects else ())
         ),
-        Section("Size", each(_parameters)),
+        Section("Parameters against success", each(_parameters)),
         Section("Learning curves", each(_curves)),
         Section("Attention", shown(attention_pictures)),
         Section("Decision surface", shown(surface_pictures)),
@@ -130,19 +134,24 @@ def _parameters(task: TaskView) -> Iterator[Picture]:
 def _curves(task: TaskView) -> Iterator[Picture]:
     caption = "Lines are medians over the seeds, and bands run from the 10th to the 90th percentile."
     if len(task.notes.curves) < len(task.rows):
-        caption += f" Capped at {len(task.notes.curves)} of {len(task.rows):,} cells: saved models first, then from the most reliable to the worst."
+        caption += (
+            f" Capped at {len(task.notes.curves)} of {len(task.rows):,} cells: the saved models, and some others."
+        )
     yield Picture("curves", "", caption, partial(curves_figure, task))
 
 
 def attention_pictures(exhibit: Exhibit) -> Iterator[Picture]:
     if exhibit.attention:
-        caption = f"{exhibit.headline}. {exhibit.attention_note} White is 0. Full colour is 1, or the size in brackets, with blue above 0 and red below."
+        caption = f"{exhibit.headline}. {exhibit.attention_note} {_COLOURS}"
         yield Picture("attention", "", caption, partial(attention_figure, exhibit.attention), None, exhibit.explanation)
 
 
 def surface_pictures(exhibit: Exhibit) -> Iterator[Picture]:
     if exhibit.surface:
-        caption = "The same model on inputs between and beyond -1 and +1. The line is P = 0.5, and the marks are the table's rows with their labels."
+        caption = (
+            "The same model on inputs between and beyond -1 and +1. "
+            "The line is P = 0.5, and the marks are the table's rows with their labels."
+        )
         yield Picture("surface", "", caption, partial(surface_figure, exhibit.surface))
 
 

@@ -35,9 +35,10 @@ def cautions(evidence: Evidence) -> list[str]:
             "Other conclusions assume that the differences between seeds are roughly normal."
         )
     if diverged.any():
+        cells = counted(int(np.count_nonzero(diverged.any(1))), "cell")
         sentences.append(
-            f"{diverged.sum():,} of {counted(diverged.size, 'run')} diverged, in {counted(diverged.any(1).sum(), 'cell')}. "
-            "They count as failures: with a score of 0, or with the highest loss of any run that finished."
+            f"{diverged.sum():,} of {counted(diverged.size, 'run')} diverged, in {cells}. The statistics count them "
+            "as failures: with a score of 0, or with the highest loss of any run that finished."
         )
     return sentences + evidence.summary.tuning
 
@@ -50,12 +51,10 @@ def _outcome(task: TaskView) -> list[str]:
         parts = [f"{solved:,} of {counted(len(cells), 'cell')} solved the task"]
         parts += [f"{impossible:,} {'is' if impossible == 1 else 'are'} proved impossible"] if impossible else []
         parts += [f"for {undecided:,} no solution was found, though one may exist"] if undecided else []
-        sentences.append(f"{'; '.join(parts)}. Solved means that {task.notes.goal} for at least one seed.")
-    means = cells["mean"].dropna()
+        sentences.append(f"{'; '.join(parts)}. Solved means that, for some seed, {task.notes.goal}.")
+    means = cells["mean"].dropna().sort_values(kind="stable")
     if task.metric != SOLVED and len(means):
-        low, high = (
-            f"{number(means.loc[row])} ({task.design.name(int(row))})" for row in (means.idxmin(), means.idxmax())
-        )
+        low, high = (f"{number(means.iloc[end])} ({task.design.name(means.index[end])})" for end in (0, -1))
         extent = f"is {number(means.iloc[0])}" if means.nunique() == 1 else f"ranges from {low} to {high}"
         sentences.append(f"Mean {task.metric} {extent}.")
     return sentences
@@ -117,7 +116,8 @@ def _undecided(task: TaskView, contrasts: pd.DataFrame, names: list[str]) -> lis
     """`contrasts` are in order of size."""
     for row in contrasts[:1].to_dict("records"):
         low, high = (change_text(task.metric, row[side]) for side in ("low", "high"))
-        interval = f" (95% interval {low} to {high})" if low else ""
+        aside = ", but not clear after the correction" if row["low"] * row["high"] > 0 else ""
+        interval = f" (95% interval {low} to {high}{aside})" if low else ""
         needed = (
             ""
             if pd.isna(row["seeds_needed"])

@@ -54,12 +54,11 @@ def _opening(evidence: Evidence, tasks: Sequence[TaskView]) -> dict[str, Any]:
     summary, notes = evidence.summary, cautions(evidence)
     count = len(summary.tasks)
     if count > MAX_DRAWN_TASKS:
-        findings = f"findings and grids for the first {len(tasks)}, and " if count > len(tasks) else ""
-        notes.append(
-            f"Capped: of {count:,} tasks, this page has {findings}figures for the first {MAX_DRAWN_TASKS}. The CSV files hold them all."
-        )
+        shown = f"findings and grids for the first {len(tasks)}, and " if count > len(tasks) else ""
+        shown += f"figures for the first {MAX_DRAWN_TASKS}"
+        notes.append(f"Capped: of {count:,} tasks, this page has {shown}. The CSV files hold them all.")
     subject = tasks[0].name if count == 1 else counted(count, "task")
-    size = f"{counted(len(summary.design.tasks), 'cell')} \N{MULTIPLICATION SIGN} {counted(evidence.seeds, 'seed')} on {subject}"
+    size = f"{counted(len(summary.design.tasks), 'cell')} on {subject}, with {counted(evidence.seeds, 'seed')} each"
     findings_by_task = {task.name if count > 1 else "": task_findings(task) for task in tasks}
     return {"summary": summary, "size": size, "cautions": notes, "findings": findings_by_task}
 

@@ -10,7 +10,7 @@ import pandas as pd
 
 from xorjax.analysis.metrics import SOLVED
 from xorjax.report.evidence import Evidence
-from xorjax.report.task_view import change_text, effect_names, largest, level_text, metric_label
+from xorjax.report.task_view import change_text, effect_names, largest, level_text
 from xorjax.report.words import number, rate_interval
 
 MAX_SHEET_ROWS = 1000
@@ -87,9 +87,10 @@ def comparisons_sheet(name: str, comparisons: pd.DataFrame) -> Sheet:
     shown = _at_most(comparisons)
     columns = [*_scope(shown), _words("variant", shown["variant"])]
     columns += [_words("baseline", shown["baseline"])] if shown["baseline"].nunique() > 1 else []
-    for column in ("mean", "baseline_mean"):
-        columns.append(Column(column.replace("_", " "), list(map(level_text, shown["metric"], shown[column])), True))
-    baseline = f"The baseline is {shown['baseline'].iloc[0]}. " if shown["baseline"].nunique() == 1 else ""
+    means, bases = (list(map(level_text, shown["metric"], shown[column])) for column in ("mean", "baseline_mean"))
+    columns += [Column("mean", means, True)] + [Column("baseline mean", bases, True)] * (len(set(bases)) > 1)
+    at = f", with a mean of {bases[0]}" if len(set(bases)) == 1 and bases[0] else ""
+    baseline = f"The baseline is {shown['baseline'].iloc[0]}{at}. " if shown["baseline"].nunique() == 1 else ""
     note = baseline + _test_note(shown) + _capped(len(shown), len(comparisons), "comparisons")
     return Sheet(name, columns + _test_columns(shown, "difference"), note)
 
@@ -130,9 +131,7 @@ def _test_columns(tests: pd.DataFrame, title: str) -> list[Column]:
 
 def _test_note(tests: pd.DataFrame) -> str:
     metrics = tests["metric"].unique()
-    subject = (
-        f"The metric is {'the ' * (metrics[0] == SOLVED)}{metric_label(metrics[0])}. " if len(metrics) == 1 else ""
-    )
+    subject = f"The metric is {metrics[0]}. " if len(metrics) == 1 and metrics[0] != SOLVED else ""
     points = "Success rates differ by percentage points. " if SOLVED in metrics else ""
     return f"{subject}{points}Differences are paired by seed; p is corrected within each task and metric."
 

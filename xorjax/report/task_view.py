@@ -12,7 +12,6 @@ from xorjax.analysis.metrics import SOLVED
 from xorjax.errors import InputError, suggestion
 from xorjax.report.evidence import MAX_TASKS, Evidence, TaskNotes
 from xorjax.report.words import number
-from xorjax.study.roles import CASE
 
 DECIDED = ("higher", "lower")
 
@@ -59,7 +58,7 @@ class TaskView:
 
     @property
     def label(self) -> str:
-        return metric_label(self.metric)
+        return "success rate" if self.metric == SOLVED else self.metric
 
 
 def task_views(evidence: Evidence, metric: str | None = None) -> list[TaskView]:
@@ -68,10 +67,6 @@ def task_views(evidence: Evidence, metric: str | None = None) -> list[TaskView]:
         raise InputError(f"the study has no metric {metric!r}. {suggestion(metric, evidence.runs.values)}")
     tasks = list(evidence.summary.tasks.items())[:MAX_TASKS]
     return [TaskView(evidence, task, metric or notes.metric) for task, notes in tasks]
-
-
-def metric_label(metric: str) -> str:
-    return "success rate" if metric == SOLVED else metric
 
 
 def level_text(metric: str, value: float) -> str:
@@ -86,7 +81,7 @@ def change_text(metric: str, value: float, sign: str = "+") -> str:
 def term_text(factor: str, level: str, reference: str) -> str:
     if (level, reference) in (("true", "false"), ("false", "true")):
         return f"{factor} {'on' if level == 'true' else 'off'}"
-    return f"case {level} vs {reference}" if factor == CASE else f"{factor} {level} vs {reference}"
+    return f"{factor} ({level} vs {reference})"
 
 
 def effect_names(effects: pd.DataFrame) -> list[str]:

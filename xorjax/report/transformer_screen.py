@@ -28,6 +28,9 @@ def transformer_lines(study: Study, findings: Mapping[str, Finding], tasks: Sequ
         table.append(
             [*labels, f"{variant.cell.num_params:,}", *rates, *(_spread(finding.table.runs, m) for m in metrics)]
         )
+    diverged = [int(findings[variant.cell.id].table.runs["diverged"].sum()) for variant in study.variants[:MAX_ROWS]]
+    if any(diverged):
+        table = [[*row, str(count)] for row, count in zip(table, ["diverged", *diverged], strict=True)]
     hidden = len(study.variants) - MAX_ROWS
     solved_means = f" Solved means {' or '.join(goals)}." if goals else ""
     lines = [

@@ -44,7 +44,7 @@ def baseline_labels(
             raise InputError(f"baseline: {_why_no_factor(column, factors)}")
         matches = [label for label in found if _is_same(label, str(value) if key == CASE else value)]
         if not matches:
-            hint = suggestion(str(value), (label if key == CASE else shown(label) for label in found[:40]))
+            hint = suggestion(str(value), (str(label) if key == CASE else shown(label) for label in found[:40]))
             raise InputError(f"baseline: no cell has {column} = {shown(value)}. {hint}")
         baseline[column] = matches[0]
     return baseline

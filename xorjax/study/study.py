@@ -107,8 +107,11 @@ def _build(document: Document, overrides: dict[str, Any]) -> Study:
     seeds = _seeds(content.get("seeds", DEFAULT_SEEDS))
     _check_size(grid, len(cases), len(seeds))
     variants = _expand(builder, base, grid, dict(zip(names, cases, strict=True)) or {None: {}})
-    tuned = tuple(map(keys.column, tuned_keys(content.get("tuned", []), grid, keys)))
-    tuning_seeds = _tuning_seeds(content.get("tuning_seeds"), seeds, tuned, variants[0].cell)
+    marked = tuned_keys(content.get("tuned", []), grid, keys)
+    tuning_seeds = _tuning_seeds(content.get("tuning_seeds"), seeds, marked, variants[0].cell)
+    # An override may have left a single value, and so nothing to choose.
+    tuned = tuple(keys.column(key) for key in marked if len(grid[key]) > 1)
+    tuning_seeds = tuning_seeds if tuned else ()
     _check_size(grid, len(cases), len(tuning_seeds))
     factors = (*[CASE] * bool(cases), *(column for column in map(keys.column, grid) if column not in (TASK, *tuned)))
     baseline = baseline_labels(content.get("baseline"), [v.labels for v in variants], factors, overrides, keys)
@@ -186,7 +189,7 @@ def _seeds(value: Any, key: str = "seeds") -> tuple[int, ...]:
     raise InputError(f"{key} = {shown(value)}: should be a count of 1 or more, or a list of seeds from 0 to {MAX_SEED}")
 
 
-def _tuning_seeds(value: Any, seeds: tuple[int, ...], tuned: tuple[str, ...], cell: Cell) -> tuple[int, ...]:
+def _tuning_seeds(value: Any, seeds: tuple[int, ...], tuned: list[str], cell: Cell) -> tuple[int, ...]:
     if value is None and tuned and isinstance(cell, BlockCell):
         # The block has no validation data, so what it holds out is seeds.
         value = min(len(seeds), _BLOCK_TUNING_SEEDS)

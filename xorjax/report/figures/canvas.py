@@ -4,6 +4,7 @@ import functools
 import io
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import matplotlib as mpl
 from matplotlib import font_manager
@@ -19,7 +20,7 @@ BLUE, ORANGE = "#114c8c", "#c8610a"
 SERIES = tuple(zip(("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"), "os^Dv*", strict=True))
 
 _FONT = "DejaVu Sans"
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     "font.size": 9,
     "text.parse_math": False,
     "text.color": INK,
@@ -60,8 +61,8 @@ def rendered(draw: Callable[[], Figure], formats: Sequence[str]) -> dict[str, by
 
 def _users_texts(figure: Figure) -> list[str]:
     """Without a walk over every tick, which would make them all."""
-    legends = [legend for axes in figure.axes if (legend := axes.get_legend())]
-    return [text.get_text() for owner in (*figure.axes, *legends) for text in owner.texts]
+    owners: list[Any] = [*figure.axes, *filter(None, (axes.get_legend() for axes in figure.axes))]
+    return [text.get_text() for owner in owners for text in owner.texts]
 
 
 @functools.cache
@@ -75,7 +76,8 @@ def _fallback_fonts(characters: frozenset[str]) -> tuple[str, ...]:
             return codes
         return {code for code in codes if not font.get_char_index(code)}
 
-    missing, names = lacking(font_manager.findfont(_FONT), set(map(ord, characters))), []
+    missing = lacking(font_manager.findfont(_FONT), set(map(ord, characters)))
+    names: list[str] = []
     regular = (font for font in font_manager.fontManager.ttflist if (font.style, font.weight) == ("normal", 400))
     for font in sorted(regular, key=lambda font: ("Sans" not in font.name, "Mono" in font.name, font.name)):
         if missing and "Last Resort" not in font.name and (rest := lacking(font.fname, missing)) != missing:

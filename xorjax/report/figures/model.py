@@ -23,6 +23,10 @@ class _Map(NamedTuple):
     extent: float | None
     """The size of the largest entry, or None for shares from 0 to 1."""
 
+    @property
+    def title(self) -> str:
+        return self.name + ("" if self.extent is None else f" (\N{PLUS-MINUS SIGN}{self.extent:.2g})")
+
 
 def attention_figure(attentions: Sequence[AttentionMaps]) -> Figure:
     """All the maps are on one pair of axes: a pair for each would take seconds."""
@@ -30,24 +34,46 @@ def attention_figure(attentions: Sequence[AttentionMaps]) -> Figure:
     fitting = min((_WIDTH / len(maps) - _GAP) / len(attention.keys) for attention, _, maps in strips)
     tokens = max(len(attention.keys) * len(attention.queries) for attention in attentions)
     side = float(np.clip(fitting, 0.11, 0.45 if tokens <= 32 else 0.2))
-    size, axes, top = min(8.0, side * 60), blank(0.1, 0.1), 0.0
+    axes, left, top, bottom = blank(0.1, 0.1), 0.0, 0.0, 0.0
     for attention, title, maps in strips:
-        queries, keys = ([shortened(token, 14) for token in tokens] for tokens in (attention.queries, attention.keys))
-        is_turned, wide, high = text_width(keys, size) > side, side * len(keys), side * len(queries)
-        axes.text(0, top, title, weight="bold", va="top")
-        left, top = 0.0, top + 0.4
-        for y, token in enumerate(queries):
-            axes.text(-0.05, top + (y + 0.5) * side, token, size=size, ha="right", va="center")
-        for shown in maps:
-            name = shown.name + ("" if shown.extent is None else f" (\N{PLUS-MINUS SIGN}{shown.extent:.2g})")
-            axes.text(left, top - 0.05, name, size=8, color=MUTED)
-            _heat_map(axes, shown, left, top, side)
-            for x, token in enumerate(keys):
-                place = left + (x + 0.5) * side, top + high + 0.04
-                axes.text(*place, token, size=size, ha="center", va="top", rotation=90 * is_turned)
-            left += max(wide, text_width([name], 8)) + _GAP
-        top += high + (text_width(keys, size) if is_turned else 0.15) + 0.15
+        margin = text_width(_shown(attention.queries), _font_size(side)) + 0.3
+        width = max(sum(_width(attention, shown, side) for shown in maps), text_width([title]))
+        left, top = (left + margin, top) if 0 < left <= _WIDTH - margin - width else (0.0, bottom)
+        bottom = max(bottom, _strip(axes, attention, title, maps, (left, top), side) + 0.2)
+        left += width
     return axes.figure  # type: ignore[return-value]
+
+
+def _strip(
+    axes: Axes, attention: AttentionMaps, title: str, maps: Sequence[_Map], corner: tuple[float, float], side: float
+) -> float:
+    """Gives how far down it reaches."""
+    (left, top), size, keys = corner, _font_size(side), _shown(attention.keys)
+    axes.text(left, top, title, weight="bold", va="top")
+    top += 0.4
+    bottom = top + side * len(attention.queries)
+    for y, token in enumerate(_shown(attention.queries)):
+        axes.text(left - 0.05, top + (y + 0.5) * side, token, size=size, ha="right", va="center")
+    for shown in maps:
+        axes.text(left, top - 0.05, shown.title, size=8, color=MUTED)
+        _heat_map(axes, shown, left, top, side)
+        for x, token in enumerate(keys):
+            turn = 90 if text_width([token], size) > side else 0
+            axes.text(left + (x + 0.5) * side, bottom + 0.04, token, size=size, ha="center", va="top", rotation=turn)
+        left += _width(attention, shown, side)
+    return bottom + max(0.15, text_width(keys, size))
+
+
+def _shown(tokens: Sequence[str]) -> list[str]:
+    return [shortened(token, 14) for token in tokens]
+
+
+def _font_size(side: float) -> float:
+    return min(8.0, side * 60)
+
+
+def _width(attention: AttentionMaps, shown: _Map, side: float) -> float:
+    return max(side * len(attention.keys), text_width([shown.title], 8)) + _GAP
 
 
 def _strips(attention: AttentionMaps) -> Iterator[tuple[str, list[_Map]]]:

@@ -20,6 +20,8 @@ from xorjax.study.roles import CASE
 
 _ROW = 0.24
 _MAX_POINTS = 2000
+_MAX_NAMED = 24
+_BACKING = {"facecolor": "white", "linewidth": 0, "pad": 1}
 _CENTRED: dict[str, Any] = {"ha": "center", "va": "center"}
 
 
@@ -44,12 +46,14 @@ def grid_figure(grid: Grid) -> Figure:
             axes.text((x + 0.5) * wide, 0.19 * (y + 0.5), level, size=8, **_CENTRED)
 
     boxes = [(x * wide, top + y * _ROW, wide, t) for y, row in enumerate(grid.tiles) for x, t in enumerate(row)]
-    x, y = 0.0, bottom + 0.3
+    left, line = 0.0, bottom + 0.3
     for tile, meaning in grid.key:
-        boxes.append((x, y, 0.27, tile))
-        axes.text(x + 0.33, y + _ROW / 2, meaning, va="center")
-        x += 0.45 + text_width([meaning])
-        x, y = (x, y) if x + 2 < wide * len(grid.tiles[0]) else (0.0, y + _ROW + 0.04)
+        width = 0.3 + 0.85 * text_width([meaning])
+        if left and left + width > wide * len(grid.tiles[0]):
+            left, line = 0.0, line + _ROW + 0.04
+        boxes.append((left, line, 0.27, tile))
+        axes.text(left + 0.33, line + _ROW / 2, meaning, va="center")
+        left += width + 0.2
     _tiles(axes, boxes)
     return axes.figure  # type: ignore[return-value]
 
@@ -80,6 +84,8 @@ def forest_figure(task: TaskView, contrasts: pd.DataFrame, names: Sequence[str],
     axes.scatter(effect, rows, 22, np.where(is_decided, colours, "#ffffff"), edgecolors=colours.tolist(), zorder=3)
     for row, name in enumerate(names):
         axes.text(-0.02, row, shortened(name, 64), ha="right", va="center", transform=axes.get_yaxis_transform())
+    if 0 < (main := (contrasts["kind"] == "main").sum() if "kind" in contrasts else 0) < len(names):
+        axes.axhline(main - 0.5, color=MUTED, linewidth=0.6, linestyle=":")
     axes.set(ylim=(len(names) - 0.25, -0.75), yticks=[], xlabel=label + ", in points" * (task.metric == SOLVED))
     axes.xaxis.set_major_locator(MaxNLocator(6))
     axes.spines["left"].set_visible(False)
@@ -94,7 +100,13 @@ def parameters_figure(task: TaskView) -> Figure:
         points = cells[cells["verdict"].fillna("") == verdict][["num_params", "mean"]].drop_duplicates().to_numpy()
         if len(points):
             name = verdict.replace("_", " ") or "a cell"
-            axes.scatter(*points.T, 20, colour, marker, alpha=0.7, label=name, rasterized=len(points) > _MAX_POINTS)
+            style: dict[str, Any] = {
+                "marker": marker,
+                "alpha": 0.7,
+                "label": name,
+                "rasterized": len(points) > _MAX_POINTS,
+            }
+            axes.scatter(points[:, 0], points[:, 1], 20, colour, **style)
     if sign := direction(task.metric):
         front = sign * (sign * cells["mean"]).groupby(cells["num_params"]).max().cummax()
         axes.step(front.index, front.to_numpy(), where="post", color=INK, linewidth=0.8, label="best up to this size")
@@ -104,8 +116,9 @@ def parameters_figure(task: TaskView) -> Figure:
     if cells["num_params"].max() > 30 * cells["num_params"].min() > 0:
         _log_axis(axes, "x")
     else:
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
         axes.xaxis.set_major_formatter("{x:,.0f}")
+        _name_points(axes, task, cells if len(cells) <= _MAX_NAMED else cells[:0])
     if task.metric == SOLVED:
         axes.set_ylim(-0.05, 1.05)
         axes.yaxis.set_major_formatter(PercentFormatter(1))
@@ -113,6 +126,25 @@ def parameters_figure(task: TaskView) -> Figure:
     axes.grid(axis="y")
     axes.legend(loc="upper left", bbox_to_anchor=(1.01, 1))
     return axes.figure  # type: ignore[return-value]
+
+
+def _name_points(axes: Axes, task: TaskView, cells: pd.DataFrame) -> None:
+    """Names as many as fit without touching, the best first."""
+    points = cells[["num_params", "mean"]].to_numpy(float)
+    taken: list[Any] = []
+    for i in np.argsort(-(direction(task.metric) or 1) * points[:, 1], kind="stable"):
+        name = shortened(task.design.name(cells.index[i]), 28)
+        x, y = (points[i] - points.min(0)) / np.maximum(np.ptp(points, axis=0), 1e-12) * (4.4, 2.45)
+        side = -1 if x > 3.3 else 1
+        start, end = sorted((x, x + side * (text_width([name], 7) + 0.1)))
+        if not any(abs(y - at) < 0.12 and start < right and left < end for left, right, at in taken):
+            taken.append((start, end, y))
+            place: dict[str, Any] = {
+                "xytext": (8 * side, 0),
+                "textcoords": "offset points",
+                "ha": "left" if side > 0 else "right",
+            }
+            axes.annotate(name, tuple(points[i]), size=7, color=MUTED, va="center", bbox=_BACKING, **place)
 
 
 def curves_figure(task: TaskView) -> Figure:
@@ -128,29 +160,22 @@ def curves_figure(task: TaskView) -> Figure:
     metrics = [name for name in dict.fromkeys(("loss", "validation_nll", last)) if name in measured]
     wide, high = (2.1, 1.7) if len(metrics) > 1 else (4.2, 2.6)
 
-    figure, firsts = Figure((len(metrics) * (wide + 0.6), len(groups) * (high + 0.4))), {}
+    figure = Figure((len(metrics) * (wide + 0.6), len(groups) * (high + 0.4)))
     for y, group in enumerate(groups):
+        styles: list[tuple[Curves, tuple[str, str]]] = [(baseline, (INK, ""))] if baseline else []
+        styles += zip(group, SERIES, strict=False)
         for x, metric in enumerate(metrics):
             axes = panel(figure, x * (wide + 0.6), (len(groups) - 1 - y) * (high + 0.4), wide, high)
-            styles: list[tuple[Curves, tuple[str, str]]] = [(baseline, (INK, ""))] if baseline else []
-            styles += zip(group, SERIES, strict=False)
             lines = [_band(axes, curve, metric, *style) for curve, style in styles]
-            if firsts.setdefault(metric, axes) is not axes:
-                axes.sharey(firsts[metric])
-            elif direction(metric) < 0:
-                _log_axis(axes, "y")
+            _scale(axes, metric, np.concatenate([np.ravel(curve.bands[metric]) for curve in task.notes.curves]))
             axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, steps=[1, 2, 5, 10]))
-            axes.set(
-                title="" if y else "training loss" if metric == "loss" else metric,
-                xlabel="step" * (y == len(groups) - 1),
-            )
+            axes.set_title("" if y else "training loss" if metric == "loss" else metric)
+            axes.set_xlabel("step" if y == len(groups) - 1 else "")
         names = [_curve_name(task, curve.row) + " (baseline)" * (curve is baseline) for curve, _ in styles]
         legend = axes.legend(lines, ["cell"] * len(lines), loc="upper left", bbox_to_anchor=(1.02, 1), fontsize=8)
         # Set afterwards, since a legend drops labels that start with an underscore.
         for text, name in zip(legend.get_texts(), names, strict=True):
             text.set_text(name)
-    for metric, axes in firsts.items():
-        _limit(axes, np.concatenate([np.ravel(curve.bands[metric]) for curve in task.notes.curves]))
     return figure
 
 
@@ -181,13 +206,14 @@ def _log_axis(axes: Axes, side: str) -> None:
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
 
 
-def _limit(axes: Axes, values: Any) -> None:
-    """Limits that hold every row's curves, and ticks between the powers of ten where those are few."""
-    is_log = axes.get_yscale() == "log"
+def _scale(axes: Axes, metric: str, values: Any) -> None:
+    """Logarithmic for a loss. `values` are those of every row of panels, so that the rows can be compared."""
+    is_log = direction(metric) < 0
     shown = values[np.isfinite(values) & ((values > 0) | (not is_log))]
     low, high = (shown.min(), shown.max()) if len(shown) else (0.5, 1)
-    if is_log:
-        axes.set_ylim(low / 1.2, high * 1.2)
-        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,), numticks=6))
-    else:
+    if not is_log:
         axes.set_ylim(min(low, 0) - 0.03, max(high, 1) + 0.03)
+        return
+    axes.set_ylim(low / 1.2, high * 1.2)
+    _log_axis(axes, "y")
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,), numticks=6))

@@ -39,3 +39,10 @@ for (const sheet of document.querySelectorAll(".sheet")) {
     });
   });
 }
+
+// Phones and macOS hide scroll bars, so a box that is cut off says so.
+for (const box of document.querySelectorAll(".scroll")) {
+  const hint = Object.assign(document.createElement("p"), { className: "hint", textContent: "Scroll sideways for more \u2192" });
+  box.after(hint);
+  new ResizeObserver(() => (hint.hidden = box.scrollWidth <= box.clientWidth + 1)).observe(box);
+}

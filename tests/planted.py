@@ -1,0 +1,42 @@
+"""Sweeps in which a function decides each run's result, so that all but the training is real, and takes no time."""
+
+from unittest import mock
+
+import numpy as np
+
+from xorjax.analysis.verdicts import Trained
+from xorjax.runs import best_run, curve_steps, make_runs
+from xorjax.study.study import Study
+from xorjax.sweep.options import load_study
+from xorjax.sweep.pipeline import run_study
+from xorjax.sweep.trainer import Trainer
+
+TINY = {
+    "task": {"name": "reverse", "length": 4, "train_size": 50, "test_size": 10, "threshold": 0.9},
+    "model": {"kind": "encoder", "layers": 1, "d_model": 8, "heads": 2, "d_ff": 8},
+}
+
+
+def planted_sweep(study, outcome, out=None):
+    """`outcome(cell, seeds)` gives the validation NLL and the test score. An NLL of NaN is a run that diverged."""
+
+    def train(trainer, cells, seeds, purpose):
+        trainer.timings[purpose].runs += len(cells) * len(seeds)
+        runs = {cell.id: _runs(cell, np.array(seeds, np.uint32), outcome) for cell in cells}
+        return {cell.id: Trained(cell, runs[cell.id], best_run(runs[cell.id])) for cell in cells}
+
+    with mock.patch.object(Trainer, "train", train):
+        return run_study(study if isinstance(study, Study) else load_study(study, None), out, None, None, True)
+
+
+def _runs(cell, seeds, outcome):
+    nll, score = (np.broadcast_to(values, seeds.shape).astype(np.float32) for values in outcome(cell, seeds))
+    score = np.where(np.isnan(nll), np.nan, score)
+    curve = nll[:, None] * np.linspace(3, 1, len(curve_steps(cell.train.steps)), dtype=np.float32)
+    metrics = {"loss": nll, "exact_match": score, "nll": 1 - score, "validation_nll": nll, "entropy": nll + score}
+    params = np.random.default_rng(0).normal(size=(len(seeds), cell.num_params)).astype(np.float32)
+    threshold = np.inf if cell.task.threshold is None else cell.task.threshold
+    fields = {"seed": seeds, "diverged": np.isnan(nll), "solved": score >= threshold, "score": -nll}
+    return make_runs(
+        fields | {"metrics": metrics, "curves": {"loss": curve, "validation_nll": curve}, "params": params}
+    )

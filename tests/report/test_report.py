@@ -1,0 +1,200 @@
+import csv
+import html
+import json
+import re
+import shutil
+import subprocess
+from xml.etree import ElementTree
+
+import numpy as np
+import pandas as pd
+import pytest
+from markdown_it import MarkdownIt
+from playwright.sync_api import sync_playwright
+
+import xorjax
+from tests.helpers import python
+from tests.planted import TINY, planted_sweep
+from tests.programs import program
+
+NAMES = ["<b>", "=1+1", "50%_a", "$x$", "결과", "_a|b", "[c]*\\", "</script>", "a&b#{}~^--"]
+BLOCKS = {
+    "seeds": 8,
+    "second_try": False,
+    "baseline": {"d_k": 2},
+    "model": {"layer_norm": False, "softmax": False, "positional_encoding": False},
+    "train": {"steps": 300},
+    "grid": {"d_k": [1, 2, 12], "bias": [True, False]},
+}
+
+
+def odd_tokens(rng):
+    return [*NAMES[:5], *(str(rng.randrange(99)) for _ in range(2))], rng.choice("ab")
+
+
+odd_tokens.__name__ = "<i>과제 $t$"
+
+
+@pytest.fixture(scope="module")
+def blocks(tmp_path_factory):
+    return xorjax.sweep.run(BLOCKS, out=tmp_path_factory.mktemp("blocks"), quiet=True)
+
+
+@pytest.fixture(scope="module")
+def cases(tmp_path_factory):
+    """The further down the list, the worse. The first case validates worst, and one run of the last diverges."""
+
+    def outcome(cell, seeds):
+        rank, jitter = round(cell.model.dropout * 100), np.random.default_rng(round(cell.model.dropout * 100))
+        nll = np.where((seeds == 0) & (rank == 8), np.nan, abs(rank - 4) + 1)
+        return nll, 0.95 - 0.1 * rank * (rank > 1) + jitter.normal(0, 0.01, len(seeds))
+
+    task = {"name": odd_tokens, "train_size": 50, "test_size": 10, "threshold": 0.9}
+    listed = [{"name": name, "dropout": rank / 100} for rank, name in enumerate(NAMES)]
+    study = {"description": "<u>mine</u>", "seeds": 6, "task": task, "model": TINY["model"], "case": listed}
+    return planted_sweep(study, outcome, tmp_path_factory.mktemp("cases"))
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = program("chromium", "chromium-browser", "google-chrome")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=["--disable-background-networking"])
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a report. The test then fails if the page asked for anything else, or logged anything."""
+    page, requests, messages = browser.new_page(), [], []
+    page.on("request", lambda request: requests.append(request.url))
+    page.on("console", lambda message: messages.append(message.text))
+    page.on("pageerror", messages.append)
+
+    def opened(results):
+        page.goto((results.out / "report.html").as_uri())
+        return page
+
+    yield opened
+    assert ([url for url in requests if not url.startswith("data:")], messages) == ([page.url], [])
+    page.close()
+
+
+def column(page, sheet, title):
+    index = page.locator(f"#{sheet} th").all_text_contents().index(title)
+    return page.locator(f"#{sheet} tbody tr:visible td:nth-child({index + 1})").all_text_contents()
+
+
+def views(folder):
+    paths = [*folder.glob("*.csv"), folder / "report.html", *folder.glob("figures/*"), *folder.glob("tables/*")]
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
+def test_the_table_sorts_and_filters(visit, blocks):
+    page = visit(blocks)
+    button = page.locator("#cells").get_by_role("button", name="parameters")
+    sizes = sorted(blocks.cells.num_params)
+    for expected in (sizes, sizes[::-1]):
+        button.click()
+        assert column(page, "cells", "parameters") == list(map(str, expected))
+    for words, expected in (("IMPOSSIBLE", ["12", "2", "1"]), ("d_k=1 bias=true", ["1"]), ("zebra", [])):
+        page.locator("#cells input").fill(words)
+        assert column(page, "cells", "d_k") == expected
+        assert page.locator("#cells output").text_content() == f"{len(expected)} of 6 rows"
+    page.locator("#cells input").clear()
+    assert len(column(page, "cells", "d_k")) == 6
+
+
+def test_the_grid_tells_each_verdict_without_colour(visit, blocks):
+    tiles = visit(blocks).locator(".grid td").all_text_contents()
+    rates = [f"{100 * solved / 8:.0f}" if solved else "?" for solved in blocks.cells.solved_seeds]
+    assert tiles == np.where(blocks.cells.verdict == "impossible", "\N{MULTIPLICATION SIGN}", rates).tolist()
+
+
+@pytest.mark.parametrize(("study", "images"), [("blocks", 6), ("cases", 4)])
+def test_every_figure_loads_and_the_page_fits_a_phone(visit, request, study, images):
+    page = visit(request.getfixturevalue(study))
+    page.set_viewport_size({"width": 360, "height": 700})
+    assert page.locator("h2").first.text_content() == "Findings"
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * images
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_the_findings_are_those_that_were_planted(visit, cases):
+    text = visit(cases).locator("main").inner_text()
+    assert "2 of 9 cells solved the task" in text
+    assert "corrected for 8 comparisons: 7 worse, 1 undecided" in text
+    assert re.search(r"The best model has \d[\d,]* parameters \(결과\)", text)
+    assert "1 of 54 runs diverged" in text
+    assert cases.cells.query("best").case.tolist() == ["결과"]
+    assert "Best model on validation data" in str(cases)
+    assert not xorjax.minimal.load(cases.out / "models" / cases.cells.query("best").saved_as.item()).solved
+
+
+def test_users_text_stays_text_on_the_page(visit, cases):
+    page = visit(cases)
+    assert column(page, "cells", "case") == page.locator(".grid th[scope=row]").all_text_contents() == NAMES
+    assert all(text in page.locator("header").text_content() for text in ("<u>mine</u>", odd_tokens.__name__))
+    assert page.locator("b, i, u").count() == 0
+    assert not re.search("<[biu]>", cases._repr_html_())
+
+
+def test_users_text_stays_text_in_csv_markdown_and_svg(cases):
+    with (cases.out / "comparisons.csv").open(encoding="utf-8", newline="") as file:
+        assert [row["variant"] for row in csv.DictReader(file)][:8] == ["'=1+1", *NAMES[2:]]
+    table = MarkdownIt().enable("table").render((cases.out / "tables/cells.md").read_text("utf-8"))
+    assert [html.unescape(text) for text in re.findall(r"<tr>\n<td>([^<]*)</td>", table)] == NAMES
+    for name, expected in (
+        ("grid", NAMES),
+        ("comparisons", NAMES[1:]),
+        ("curves", NAMES[1:8]),
+        ("attention", NAMES[:5]),
+    ):
+        assert set(expected) <= set(ElementTree.parse(cases.out / f"figures/{name}.svg").getroot().itertext())
+
+
+def pdf_text(path):
+    return subprocess.run([program("pdftotext"), "-layout", path, "-"], capture_output=True, check=True).stdout.decode()
+
+
+def test_users_text_stays_text_in_a_pdf_figure(cases):
+    text = pdf_text(cases.out / "figures/grid.pdf")
+    assert [name for name in NAMES if name.isascii() and name not in text] == []
+
+
+def test_the_latex_compiles_and_prints_users_text(blocks, cases, tmp_path):
+    tables = [*(blocks.out / "tables").glob("*.tex"), *(cases.out / "tables").glob("*.tex")]
+    for number, path in enumerate(tables):
+        shutil.copy(path, tmp_path / f"table{number}.tex")
+    inputs = "".join(f"\\input{{table{number}}}\\par\n" for number in range(len(tables)))
+    preamble = r"\documentclass{article}\usepackage{booktabs}\pdfpagewidth=50cm"
+    (tmp_path / "paper.tex").write_text(f"{preamble}\n\\begin{{document}}\n{inputs}\\end{{document}}\n")
+    command = [program("pdflatex"), "-interaction=nonstopmode", "-halt-on-error", "paper.tex"]
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, check=False)
+    assert (len(tables), run.returncode) == (8, 0), run.stdout.decode(errors="replace")[-2000:]
+    text = pdf_text(tmp_path / "paper.pdf")
+    assert [name for name in ("<b>", "=1+1", "50%", "$x$", "</script>", "a&b#{}", "[U+ACB0]") if name not in text] == []
+    assert "\n결과 & " in (cases.out / "tables/cells.tex").read_text("utf-8")
+
+
+def test_the_command_writes_the_same_bytes_in_a_moved_folder_without_jax(cases, tmp_path):
+    moved = shutil.copytree(cases.out, tmp_path / "결과 [1]")
+    for name in ("figures", "tables", "models"):
+        shutil.rmtree(moved / name)
+    for name in ("report.html", "effects.csv", "comparisons.csv"):
+        (moved / name).unlink()
+    (tmp_path / "matplotlibrc").write_text("text.usetex: True\nfont.size: 30\n")
+    run = python("-X", "importtime", "-m", "xorjax", "report", moved, cwd=tmp_path, encoding="utf-8")
+    assert (run.returncode, "7 worse" in run.stdout) == (0, True), run.stderr[-2000:]
+    assert "jax" not in {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
+    assert views(moved) == views(cases.out)
+
+
+def test_the_statistics_files_are_the_frames(blocks):
+    for name in ("effects", "comparisons"):
+        frame, read = getattr(blocks, name), pd.read_csv(blocks.out / f"{name}.csv")
+        assert (list(read), read.conclusion.tolist()) == (list(frame), frame.conclusion.tolist())
+        np.testing.assert_allclose(read.effect, frame.effect)
+    rates = blocks.runs.groupby("bias").solved.mean()
+    effect = blocks.effects.query("metric == 'solved' and kind == 'main' and factor == 'bias'").effect.item()
+    assert effect == pytest.approx(rates[True] - rates[False])
+    assert json.loads((blocks.out / "manifest.json").read_text())["study"]["baseline"] == {"d_k": 2}

@@ -1,0 +1,161 @@
+import dataclasses
+import html
+
+import numpy as np
+import pytest
+
+import xorjax
+from tests.planted import TINY, planted_sweep
+from xorjax import InputError
+from xorjax.analysis.design import Measurements
+from xorjax.minimal.inspection import Attention
+from xorjax.report.contents import report_sections
+from xorjax.report.exhibit import AttentionMaps
+from xorjax.report.figures.canvas import rendered
+from xorjax.report.figures.model import attention_figure
+from xorjax.report.markup import latex
+from xorjax.report.page import report_page
+from xorjax.report.progress import Progress
+from xorjax.report.task_view import task_views
+from xorjax.sweep.options import load_study
+from xorjax.sweep.reporting import report_again
+
+HEADS = TINY | {"seeds": 6, "grid": {"heads": [1, 2]}}
+CASES = {"case": [{"name": "a"}, {"name": "b", "bias": False}]}
+
+
+def outcome(cell, seeds):
+    return 3 - cell.model.heads, 0.45 * cell.model.heads + 0.01 * np.sin(seeds * cell.model.heads)
+
+
+def page_text(evidence, draws=True):
+    """Every figure must draw."""
+    tasks = task_views(evidence)
+    sections = report_sections(evidence, tasks, {})
+    drawings = {p.name: rendered(p.draw, ["svg"]) for section in sections for p in section.pictures if draws}
+    return html.unescape(report_page(evidence, tasks, sections, drawings))
+
+
+@pytest.fixture
+def plain_figures(monkeypatch):
+    """For tests of the folder, in which drawing would only take time."""
+    monkeypatch.setattr("xorjax.report.page.rendered", lambda draw, kinds: dict.fromkeys(kinds, b'<svg width="9pt">'))
+    monkeypatch.setattr("xorjax.minimal.transformer_model.TransformerModel.attention", lambda model: {})
+
+
+@pytest.mark.parametrize(
+    ("study", "expected"),
+    [
+        (TINY | {"seeds": 1}, "1 seed is too few for any conclusion"),
+        (HEADS | {"seeds": 2}, "2 seeds are too few for any conclusion"),
+        (HEADS | CASES, "Against their baselines, corrected for 2 comparisons: 2 tied"),
+        (
+            HEADS | {"grid": {"task": ["copy", "sort"], "heads": [1, 2]}},
+            "Changing heads from 1 to 2 raises exact_match",
+        ),
+    ],
+)
+def test_each_shape_of_study_gets_its_report(study, expected):
+    results = planted_sweep(study, outcome)
+    assert expected in page_text(results._evidence)
+    assert expected in " ".join(str(results).split())
+
+
+def test_a_study_in_which_every_run_diverges():
+    results = planted_sweep(HEADS | {"baseline": {"heads": 1}}, lambda cell, seeds: (np.nan, 0))
+    assert "12 of 12 runs diverged" in page_text(results._evidence)
+    assert (results.models, set(results.comparisons.diverged_runs)) == ({}, {12})
+
+
+def test_a_task_with_no_threshold_has_a_best_model_and_no_word_of_solving():
+    study = load_study(HEADS, None)
+    cells = [dataclasses.replace(c, task=c.task.model_copy(update={"threshold": None})) for c in study.cells]
+    variants = tuple(dataclasses.replace(v, cell=cell) for v, cell in zip(study.variants, cells, strict=True))
+    results = planted_sweep(dataclasses.replace(study, variants=variants), outcome)
+    (model,) = results.models.values()
+    assert (model.config["heads"], results.cells.verdict.isna().all()) == (2, True)
+    for text in (str(results), page_text(results._evidence), repr(model).splitlines()[0], *results.effects.metric):
+        assert not any(words in text.lower() for words in ("solve", "not found"))
+
+
+def test_a_large_study_is_capped_and_says_so():
+    evidence = planted_sweep(HEADS, outcome)._evidence
+    count, summary = 1500, evidence.summary
+    design = dataclasses.replace(
+        summary.design, tasks=["reverse"] * count, factors={"steps": list(map(str, range(count)))}
+    )
+    cells = {name: values * (count // 2) for name, values in summary.cells.items()}
+    runs = Measurements(np.zeros((count, 6), bool), {"exact_match": np.random.default_rng(0).random((count, 6))})
+    large = dataclasses.replace(evidence, summary=dataclasses.replace(summary, design=design, cells=cells), runs=runs)
+    text = page_text(large, draws=False)
+    assert all(f"{capped} 1,500" in text for capped in ("Capped: the first 64 of", "Capped at 1,000 of", "at 2 of"))
+    assert "Capped at 1,000 of 1,499 rows; effects.csv has them all" in text
+    assert latex(report_sections(large, task_views(large), {})[1].sheet).count(r"\toprule") == 25
+
+
+@pytest.mark.parametrize(("terms", "expected"), [(["dot"], []), (["dot", "cohesion"], ["dot", "cohesion"])])
+def test_the_terms_of_the_logits_are_drawn_where_there_are_several(terms, expected):
+    logits = np.where(np.tri(3), np.float32(-2), -np.inf)[None]
+    attention = Attention(
+        list("abc"), list("abc"), logits, logits, logits, np.exp(logits), dict.fromkeys(terms, logits)
+    )
+    svg = rendered(lambda: attention_figure([AttentionMaps.of("self", attention)]), ["svg"])["svg"].decode()
+    assert [term for term in terms if f">{term} (\N{PLUS-MINUS SIGN}2)<" in svg] == expected
+    assert svg.count("<image") == 1 + len(expected)
+
+
+@pytest.mark.usefixtures("plain_figures")
+def test_a_later_study_removes_only_the_unedited_files_of_the_earlier_one(tmp_path, capsys):
+    (tmp_path / "figures").mkdir()
+    for name in ("mine.pdf", "curves.svg"):
+        (tmp_path / "figures" / name).write_text("mine")
+    planted_sweep(HEADS | {"baseline": {"heads": 1}}, outcome, tmp_path)
+    assert "curves.svg was not written by xorjax" in capsys.readouterr().err
+    assert (tmp_path / "comparisons.csv").exists()
+    (tmp_path / "figures/comparisons.svg").write_text("mine")
+    planted_sweep(HEADS, outcome, tmp_path)
+    assert [path.name for path in tmp_path.rglob("comparisons*")] == ["comparisons.svg"]
+    assert {(tmp_path / "figures" / name).read_text() for name in ("mine.pdf", "curves.svg", "comparisons.svg")} == {
+        "mine"
+    }
+
+
+@pytest.mark.usefixtures("no_training")
+@pytest.mark.parametrize("name", ["report.html", "effects.csv", "figures"])
+def test_a_folder_with_someone_elses_report_is_refused(tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(InputError, match="xorjax did not write"):
+        xorjax.sweep.run(HEADS, out=tmp_path)
+
+
+@pytest.mark.usefixtures("plain_figures")
+@pytest.mark.parametrize("broken", ["report.page.rendered", "report.files.report_page", "minimal.model.Model._exhibit"])
+def test_a_failure_in_drawing_loses_no_table(tmp_path, capsys, monkeypatch, broken):
+    def fail(*arguments):
+        raise RuntimeError("no ink")
+
+    planted_sweep(HEADS | {"description": "The earlier study"}, outcome, tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(f"xorjax.{broken}", fail)
+        results = planted_sweep(HEADS | {"seeds": 7}, outcome, tmp_path)
+    assert "no ink" in capsys.readouterr().err
+    assert len((tmp_path / "runs.csv").read_text().splitlines()) == 15
+    assert all((tmp_path / name).exists() for name in ("effects.csv", "manifest.json", "models"))
+    assert (tmp_path / "report.html").exists() == ("report.html" in str(results)) == ("report_page" not in broken)
+    report_again(tmp_path, None, Progress(quiet=True))
+    assert "with 7 seeds each" in (tmp_path / "report.html").read_text("utf-8")
+
+
+@pytest.mark.usefixtures("plain_figures")
+def test_the_report_again_on_another_metric_and_with_bad_input(tmp_path):
+    folder, quiet = tmp_path / "study", Progress(quiet=True)
+    planted_sweep(HEADS, outcome, folder)
+    assert "Changing heads from 1 to 2 lowers entropy" in report_again(folder, "entropy", quiet)
+    with pytest.raises(InputError, match="Did you mean 'entropy'"):
+        report_again(folder, "entropi", quiet)
+    with pytest.raises(InputError, match=r"not the output folder.*Did you mean .*study"):
+        report_again(tmp_path, None, quiet)
+    snapshot = folder / "store/latest.snapshot"
+    snapshot.write_bytes(snapshot.read_bytes()[:-50])
+    with pytest.raises(InputError, match="is damaged"):
+        report_again(folder, None, quiet)
