@@ -3,13 +3,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint bench
+.PHONY: run test notebook lint bench
 
 run: $(VENV)/.has-package
 	$(BIN)/python -m xorjax.sweep --all $(ARGS)
 
 test: $(VENV)/.has-extra-test
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+notebook: $(VENV)/.has-extra-test
+	NOTEBOOK_SOURCE= $(BIN)/python -m pytest tests/test_notebook.py $(ARGS)
 
 lint: $(VENV)/.has-extra-lint
 	$(BIN)/ruff check .

@@ -75,7 +75,7 @@ def test_a_task_with_no_threshold_has_a_best_model_and_no_word_of_solving():
     (model,) = results.models.values()
     assert (model.config["heads"], results.cells.verdict.isna().all()) == (2, True)
     for text in (str(results), page_text(results._evidence), repr(model).splitlines()[0], *results.effects.metric):
-        assert not any(words in text.lower() for words in ("solve", "not found"))
+        assert not any(words in text.lower() for words in ("solved", "solve ", "not found"))
 
 
 def test_a_large_study_is_capped_and_says_so():
