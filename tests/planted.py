@@ -6,7 +6,6 @@ import numpy as np
 
 from xorjax.analysis.verdicts import Trained
 from xorjax.runs import best_run, curve_steps, make_runs
-from xorjax.study.study import Study
 from xorjax.sweep.options import load_study
 from xorjax.sweep.pipeline import run_study
 from xorjax.sweep.trainer import Trainer
@@ -26,7 +25,7 @@ def planted_sweep(study, outcome, out=None):
         return {cell.id: Trained(cell, runs[cell.id], best_run(runs[cell.id])) for cell in cells}
 
     with mock.patch.object(Trainer, "train", train):
-        return run_study(study if isinstance(study, Study) else load_study(study, None), out, None, None, True)
+        return run_study(load_study(study, None), out, None, None, True)
 
 
 def _runs(cell, seeds, outcome):
@@ -35,8 +34,7 @@ def _runs(cell, seeds, outcome):
     curve = nll[:, None] * np.linspace(3, 1, len(curve_steps(cell.train.steps)), dtype=np.float32)
     metrics = {"loss": nll, "exact_match": score, "nll": 1 - score, "validation_nll": nll, "entropy": nll + score}
     params = np.random.default_rng(0).normal(size=(len(seeds), cell.num_params)).astype(np.float32)
-    threshold = np.inf if cell.task.threshold is None else cell.task.threshold
-    fields = {"seed": seeds, "diverged": np.isnan(nll), "solved": score >= threshold, "score": -nll}
+    fields = {"seed": seeds, "diverged": np.isnan(nll), "solved": cell.task.is_met_by(score), "score": -nll}
     return make_runs(
         fields | {"metrics": metrics, "curves": {"loss": curve, "validation_nll": curve}, "params": params}
     )

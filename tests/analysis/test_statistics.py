@@ -6,6 +6,7 @@ from scipy import stats
 
 from xorjax.analysis.design import Design, Measurements
 from xorjax.analysis.effects import comparisons_frame, effects_frame
+from xorjax.analysis.metrics import direction
 from xorjax.analysis.paired import holm, paired_tests
 
 SWITCH = ["true", "false"]
@@ -105,6 +106,11 @@ def test_a_baseline_that_names_some_factors_leaves_the_others_and_the_task_as_th
     assert table.baseline[1] == "a = false, c = 2"
 
 
+def test_a_metrics_direction_follows_from_its_name():
+    names = ("macro_f1", "exact_match_at_30", "validation_nll", "ece", "attention_entropy", "piece")
+    assert list(map(direction, names)) == [1, 1, -1, -1, 0, 0]
+
+
 def test_holm():
     np.testing.assert_allclose(holm(np.array([0.04, np.nan, 0.01, 0.03, 0.6])), [0.09, np.nan, 0.04, 0.09, 0.6])
 
@@ -145,6 +151,15 @@ def test_diverged_runs_count_against_their_cell():
     assert table["mean"].to_dict() == pytest.approx({"accuracy": 1 / 4, "nll": 2.8 / 4, "entropy": 1 / 2})
     assert (table.seeds.tolist(), table.diverged_runs.tolist()) == ([4, 4, 2], [2, 2, 2])
     assert effects_frame(factorial({"case": "xy"}), runs).diverged_runs.tolist() == [2, 2, 2]
+
+
+def test_a_cell_that_always_diverges_gets_no_invented_loss():
+    diverged = np.repeat([[False], [True]], 6, 1)
+    values = np.where(diverged, np.nan, np.linspace(0.5, 0.9, 6))
+    design, runs = factorial({"case": "xy"}, case="x"), measured(diverged, accuracy=values, nll=values)
+    for table in (comparisons_frame(design, runs), effects_frame(design, runs)):
+        assert (table.conclusion.tolist(), table.effect.isna().tolist()) == (["lower", "diverged"], [False, True])
+    assert np.isnan(runs.shown("nll", [0, 1])[1]).all()
 
 
 def test_a_cell_that_lacks_a_metric_is_not_compared_on_it():

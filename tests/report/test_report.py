@@ -110,7 +110,7 @@ def test_the_grid_tells_each_verdict_without_colour(visit, blocks):
     assert tiles == np.where(blocks.cells.verdict == "impossible", "\N{MULTIPLICATION SIGN}", rates).tolist()
 
 
-@pytest.mark.parametrize(("study", "images"), [("blocks", 6), ("cases", 4)])
+@pytest.mark.parametrize(("study", "images"), [("blocks", 6), ("cases", 3)])
 def test_every_figure_loads_and_the_page_fits_a_phone(visit, request, study, images):
     page = visit(request.getfixturevalue(study))
     page.set_viewport_size({"width": 360, "height": 700})
@@ -124,7 +124,7 @@ def test_the_findings_are_those_that_were_planted(visit, cases):
     assert "2 of 9 cells solved the task" in text
     assert "corrected for 8 comparisons: 7 worse, 1 undecided" in text
     assert re.search(r"The best model has \d[\d,]* parameters \(결과\)", text)
-    assert "1 of 54 runs diverged" in text
+    assert f"1 of 54 runs diverged (1 in {NAMES[-1]})" in text
     assert cases.cells.query("best").case.tolist() == ["결과"]
     assert "Best model on validation data" in str(cases)
     assert not xorjax.minimal.load(cases.out / "models" / cases.cells.query("best").saved_as.item()).solved

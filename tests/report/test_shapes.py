@@ -17,7 +17,6 @@ from xorjax.report.markup import latex
 from xorjax.report.page import report_page
 from xorjax.report.progress import Progress
 from xorjax.report.task_view import task_views
-from xorjax.sweep.options import load_study
 from xorjax.sweep.reporting import report_again
 
 HEADS = TINY | {"seeds": 6, "grid": {"heads": [1, 2]}}
@@ -48,7 +47,7 @@ def plain_figures(monkeypatch):
     [
         (TINY | {"seeds": 1}, "1 seed is too few for any conclusion"),
         (HEADS | {"seeds": 2}, "2 seeds are too few for any conclusion"),
-        (HEADS | CASES, "Against their baselines, corrected for 2 comparisons: 2 tied"),
+        (HEADS | CASES, "(case = a, all else equal), corrected for 2 comparisons: 2 tied"),
         (
             HEADS | {"grid": {"task": ["copy", "sort"], "heads": [1, 2]}},
             "Changing heads from 1 to 2 raises exact_match",
@@ -68,10 +67,7 @@ def test_a_study_in_which_every_run_diverges():
 
 
 def test_a_task_with_no_threshold_has_a_best_model_and_no_word_of_solving():
-    study = load_study(HEADS, None)
-    cells = [dataclasses.replace(c, task=c.task.model_copy(update={"threshold": None})) for c in study.cells]
-    variants = tuple(dataclasses.replace(v, cell=cell) for v, cell in zip(study.variants, cells, strict=True))
-    results = planted_sweep(dataclasses.replace(study, variants=variants), outcome)
+    results = planted_sweep(HEADS | {"task": TINY["task"] | {"threshold": None}}, outcome)
     (model,) = results.models.values()
     assert (model.config["heads"], results.cells.verdict.isna().all()) == (2, True)
     for text in (str(results), page_text(results._evidence), repr(model).splitlines()[0], *results.effects.metric):

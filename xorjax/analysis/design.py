@@ -73,3 +73,8 @@ class Measurements:
     def scored(self, metric: str, rows: Sequence[int]) -> NDArray[np.float64]:
         """`rows` are all the cells of one task."""
         return scored(metric, self.values[metric][rows], self.diverged[rows])
+
+    def shown(self, metric: str, rows: Sequence[int]) -> NDArray[np.float64]:
+        """The same, less the cells that would show nothing but stand-ins."""
+        is_measured = np.isfinite(self.values[metric][rows]).any(1, keepdims=True)
+        return np.where(is_measured, self.scored(metric, rows), np.nan)

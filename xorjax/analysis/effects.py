@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from xorjax.analysis.design import Design, Measurements
-from xorjax.analysis.metrics import SOLVED
+from xorjax.analysis.metrics import SOLVED, direction
 from xorjax.analysis.paired import COLUMNS, Floats, paired_tests
 
 _TERMS = ("kind", "factor", "level", "reference", "factor_2", "level_2", "reference_2")
@@ -97,7 +97,12 @@ def _comparisons(design: Design, runs: Measurements, task: str) -> Iterator[Colu
 
 def _family(task: str, metric: str, named: Columns, differences: Floats, flip: Floats, limit: Floats) -> Columns:
     """Contrasts that are corrected together, less those whose cells lack the metric."""
+    # A loss has no worst value. Once a whole side's worth of runs has only a stand-in, so would the result.
+    is_void = (named["diverged_runs"] * flip > differences.shape[1] - 1e-6) & (direction(metric) <= 0)
+    differences = np.where(is_void[:, None], np.nan, differences)
     tests = paired_tests(differences, flip, limit) if metric == SOLVED else paired_tests(differences)
+    tests["conclusion"] = np.where(is_void, "diverged", tests["conclusion"])
+    named = named | {name: np.where(is_void, np.nan, named[name]) for name in named.keys() & {"mean", "baseline_mean"}}
     kept = (tests["seeds"] > 0) | ((named["diverged_runs"] > 0) & (metric != SOLVED))
     shared = {"task": np.full(len(kept), task, object), "metric": np.full(len(kept), metric, object)}
     return {name: column[kept] for name, column in (shared | named | tests).items()}

@@ -6,14 +6,16 @@ from numpy.typing import NDArray
 from xorjax.study.transformer_cell import LOWER_IS_BETTER
 
 SOLVED = "solved"
-_HIGHER_IS_BETTER = (SOLVED, "accuracy", "exact_match", "token_f1", "bleu", "min_probability")
+# The last words of a name decide, as in `validation_nll` and `macro_f1`.
+_HIGHER_IS_BETTER = (SOLVED, "accuracy", "exact_match", "f1", "bleu", "min_probability")
 _LOWER_IS_BETTER = (*LOWER_IS_BETTER, "loss", "ece", "brier")
 
 
 def direction(metric: str) -> int:
     """1 where higher is better, -1 where lower is, and 0 for a metric that only describes, such as an entropy."""
-    base = metric.removeprefix("validation_").partition("_at_")[0]
-    return (base in _HIGHER_IS_BETTER) - (base in _LOWER_IS_BETTER)
+    name = "_" + metric.partition("_at_")[0]
+    higher, lower = (any(name.endswith(f"_{end}") for end in ends) for ends in (_HIGHER_IS_BETTER, _LOWER_IS_BETTER))
+    return higher - lower
 
 
 def scored(metric: str, values: NDArray[np.float64], diverged: NDArray[np.bool_]) -> NDArray[np.float64]:

@@ -126,7 +126,7 @@ def _effects(task: TaskView) -> Iterator[Picture]:
 
 
 def _parameters(task: TaskView) -> Iterator[Picture]:
-    if len(task.rows) > 1 and task.cells["mean"].notna().any():
+    if task.cells.dropna(subset="mean")["num_params"].nunique() > 1:
         caption = f"Each cell's {task.label} against its number of parameters."
         yield Picture("parameters", "", caption, partial(parameters_figure, task))
 

@@ -34,9 +34,13 @@ class AttentionMaps:
         terms = attention.terms if len(attention.terms) > 1 else {}
         # Each head then takes a row of maps, and not one map.
         shown = np.s_[: 2 if terms else MAX_HEADS, :MAX_TOKENS, :MAX_TOKENS]
-        queries, keys = ([visible(t) for t in tokens[:MAX_TOKENS]] for tokens in (attention.queries, attention.keys))
+        queries, keys = (list(map(_token, tokens[:MAX_TOKENS])) for tokens in (attention.queries, attention.keys))
         weights, parts = attention.weights[shown], {visible(term): x[shown].tolist() for term, x in terms.items()}
         return cls(name, queries, keys, weights.tolist(), parts, weights.shape != attention.weights.shape)
+
+
+def _token(text: str) -> str:
+    return visible(text) if text.strip(" ") else "\N{OPEN BOX}" * len(text)
 
 
 @dataclass(frozen=True)

@@ -30,15 +30,15 @@ def cautions(evidence: Evidence) -> list[str]:
         verb = "is" if seeds == 1 else "are"
         sentences.append(f"{counted(seeds, 'seed')} {verb} too few for {what}. Use at least {EXACT_SEEDS}.")
     elif seeds < EXACT_SEEDS and compares:
-        sentences.append(
-            f"{seeds} seeds are too few for any conclusion about success rates between two cells. "
-            "Other conclusions assume that the differences between seeds are roughly normal."
-        )
+        rates = ", and none is possible about two cells' success rates" if SOLVED in evidence.runs.values else ""
+        sentences.append(f"With only {seeds} seeds, conclusions assume that differences are roughly normal{rates}.")
     if diverged.any():
-        cells = counted(int(np.count_nonzero(diverged.any(1))), "cell")
+        design, counts = evidence.summary.design, diverged.sum(1)
+        rows = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)].tolist()
+        cells = [f"{counts[row]:,} in {_spoken(design.name(row)) or design.tasks[row]}" for row in rows]
         sentences.append(
-            f"{diverged.sum():,} of {counted(diverged.size, 'run')} diverged, in {cells}. The statistics count them "
-            "as failures: with a score of 0, or with the highest loss of any run that finished."
+            f"{counts.sum():,} of {counted(diverged.size, 'run')} diverged ({listed(cells, 3)}). The statistics count "
+            "them as failures: with a score of 0, or with the highest loss of any run that finished."
         )
     return sentences + evidence.summary.tuning
 
@@ -65,19 +65,21 @@ def _comparisons(task: TaskView) -> list[str]:
     if table.empty:
         return []
     baselines = table["baseline"].unique()
-    against = baselines[0] if len(baselines) == 1 else "their baselines"
+    against = ", ".join([*(f"{factor} = {level}" for factor, level in task.design.baseline.items()), "all else equal"])
     if len(baselines) == 1:
-        against = f"the baseline ({against}, {task.label} {level_text(task.metric, table['baseline_mean'].iloc[0])})"
+        against = f"{_spoken(baselines[0])}, {task.label} {level_text(task.metric, table['baseline_mean'].iloc[0])}"
     words = {1: ("better", "worse"), -1: ("worse", "better"), 0: DECIDED}[direction(task.metric)]
     groups = {word: table[table["conclusion"] == side] for word, side in zip(words, DECIDED, strict=True)}
-    groups |= {word: table[table["conclusion"] == word] for word in ("tied", "undecided")}
+    groups |= {word: table[table["conclusion"] == word] for word in ("tied", "undecided", "diverged")}
     tally = ", ".join(f"{len(group):,} {word}" for word, group in groups.items() if len(group))
     corrected = f", corrected for {len(table):,} comparisons" if len(table) > 1 else ""
-    sentences = [f"Against {against}{corrected}: {tally or 'too few seeds finished'}."]
+    sentences = [f"Against the baseline ({against}){corrected}: {tally or 'too few seeds finished'}."]
     for word in words:
-        found = [f"{row.variant}, by {_size(task, row)}" for row in groups[word].itertuples()]
+        found = [f"{_spoken(row.variant)}, by {_size(task, row)}" for row in groups[word].itertuples()]
         sentences += [f"{word.capitalize()} {task.label}: {listed(found, 3)}."] if found else []
-    return sentences + _undecided(task, groups["undecided"], list(groups["undecided"]["variant"]))
+    return sentences + _undecided(
+        task, groups["undecided"], list(map(_spoken, groups["undecided"]["variant"][:1])), "difference"
+    )
 
 
 def _effects(task: TaskView) -> list[str]:
@@ -109,10 +111,10 @@ def _effects(task: TaskView) -> list[str]:
             f"{first[0].lower()}{first[1:]} by {_size(task, row)}.{others}"
         )
     undecided = main[main["conclusion"] == "undecided"]
-    return sentences + _undecided(task, undecided, effect_names(undecided[:1]))
+    return sentences + _undecided(task, undecided, effect_names(undecided[:1]), "main effect")
 
 
-def _undecided(task: TaskView, contrasts: pd.DataFrame, names: list[str]) -> list[str]:
+def _undecided(task: TaskView, contrasts: pd.DataFrame, names: list[str], noun: str) -> list[str]:
     """`contrasts` are in order of size."""
     for row in contrasts[:1].to_dict("records"):
         low, high = (change_text(task.metric, row[side]) for side in ("low", "high"))
@@ -123,9 +125,14 @@ def _undecided(task: TaskView, contrasts: pd.DataFrame, names: list[str]) -> lis
             if pd.isna(row["seeds_needed"])
             else f" If it is real, about {row['seeds_needed']:,} seeds would show it."
         )
-        lead = "Undecided" if len(contrasts) == 1 else "The largest undecided difference"
+        lead = "Undecided" if len(contrasts) == 1 else f"The largest undecided {noun}"
         return [f"{lead}: {names[0]}, at {change_text(task.metric, row['effect'])}{_unit(task)}{interval}.{needed}"]
     return []
+
+
+def _spoken(name: Any) -> str:
+    """In a sentence, a case that is named "2" would be read as a number."""
+    return f"case {name}" if name[:1].isdigit() else str(name)
 
 
 def _changing(factor: Any, level: Any, reference: Any) -> str:

@@ -14,7 +14,7 @@ from xorjax.analysis.tuning import Choice
 from xorjax.analysis.verdicts import Finding
 from xorjax.report.evidence import MAX_DRAWN_TASKS, Curves, Evidence, Summary, TaskNotes
 from xorjax.report.explain import describe, goal_text, smaller_sentence
-from xorjax.report.words import counted, label_text, listed, visible
+from xorjax.report.words import counted, label_text, listed, number, visible
 from xorjax.runs import curve_steps
 from xorjax.study.block_cell import BlockCell
 from xorjax.study.keys import SECTIONS
@@ -52,8 +52,8 @@ def gather(
         tuned={name: column(name) for name in study.tuned},
         tuning=[_tuning_sentence(study), *edge_warnings(choices)] if choices else [],
         tasks={
-            task: _task_notes(design, {row: rows[row] for row in own}, goal_of, number < MAX_DRAWN_TASKS)
-            for number, (task, own) in enumerate(design.rows.items())
+            task: _task_notes(design, {row: rows[row] for row in own}, goal_of, place < MAX_DRAWN_TASKS)
+            for place, (task, own) in enumerate(design.rows.items())
         },
         settings=_settings(study, provenance),
     )
@@ -123,9 +123,13 @@ def _model_sentences(goal: Minimality, names: Mapping[str, str]) -> list[str]:
         is_proved = all(minimal.is_proved for minimal in goal.sets)
         sureness = "every subset is proved impossible" if is_proved else "no subset solved it in this study"
         sentences.append(f"Each of these sets of components suffices, and {sureness}: {listed(sets, 6)}.")
-    if goal.best and len(goal.findings) > 1:
-        loss = -goal.best.table.standing[1]
-        sentences.append(f"The best model has {named(goal.best)}: its mean validation NLL, {loss:.3g}, is the lowest.")
+    if goal.best:
+        loss, seed = -goal.best.table.standing[1], goal.best.table.best["seed"][0]
+        lowest = ", the lowest" if len(goal.findings) > 1 else ""
+        sentences.append(
+            f"The best model has {named(goal.best)}, with a mean validation NLL of {number(loss)}{lowest}. "
+            f"Its seed {seed} is saved."
+        )
     return sentences
 
 

@@ -46,6 +46,7 @@ def ablation_grid(task: TaskView) -> Grid:
     place = {task.design.key(row, down + across): row for row in task.rows}
     means = task.cells["mean"]
     span = (0.0, 1.0) if task.metric == SOLVED else (means.min(), means.max())
+    span = span[::-1] if direction(task.metric) < 0 else span
 
     def tile(row: int | None) -> Tile:
         return Tile("", "#ffffff", "#000000", "", False) if row is None else _tile(task, row, task.cells.loc[row], span)
@@ -82,16 +83,14 @@ def _tile(task: TaskView, row: int, cell: Any, span: tuple[float, float]) -> Til
     verdict, mean = cell["verdict"], cell["mean"]
     if task.metric != SOLVED:
         mark = {"solved": SOLVED_MARK, "impossible": IMPOSSIBLE_MARK, "not_found": NOT_FOUND_MARK}.get(verdict, "")
-        text = f"{mark} {level_text(task.metric, mean)}".strip()
+        text = f"{mark} {level_text(task.metric, mean) or 'n/a'}".strip()
     elif verdict == "solved":
         # Neither a rare success nor a rare failure is rounded away.
         text = "<1" if 0 < mean < 0.01 else str(min(round(100 * mean), 99 + (mean == 1))) if mean else "0*"
     else:
         text = IMPOSSIBLE_MARK if verdict == "impossible" else NOT_FOUND_MARK
-    share = (mean - span[0]) / (span[1] - span[0]) if span[1] > span[0] and math.isfinite(mean) else 0.0
-    fill, ink = (
-        (FILLS[verdict], "#55555c") if verdict in FILLS else _blue(1 - share if direction(task.metric) < 0 else share)
-    )
+    share = (mean - span[0]) / (span[1] - span[0]) if span[1] != span[0] and math.isfinite(mean) else 0.0
+    fill, ink = (FILLS[verdict], "#55555c") if verdict in FILLS else _blue(share)
     title = f"{task.design.name(row) or task.name}: {cell['num_params']:,} parameters; {cell['reason']}"
     if cell["diverged_seeds"]:
         text, title = f"{text}!", f"{title}; {cell['diverged_seeds']:,} diverged"

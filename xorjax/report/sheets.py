@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,11 @@ class Column:
     """Whether it is aligned right, and sorted by the number that each text starts with."""
     is_printed: bool = True
     """False for what only the page has room for."""
+
+    @cached_property
+    def style(self) -> str:
+        """Its class on the page."""
+        return "n" if self.is_numeric else "long" if self.is_printed and max(map(len, self.texts)) > 56 else ""
 
 
 @dataclass(frozen=True)
@@ -68,12 +74,13 @@ def cells_sheet(evidence: Evidence, metrics: Sequence[str]) -> Sheet:
         if metric != SOLVED:
             values = np.full(evidence.runs.diverged.shape, np.nan)
             for task in dict.fromkeys(design.tasks[row] for row in rows):
-                values[design.rows[task]] = evidence.runs.scored(metric, design.rows[task])
+                values[design.rows[task]] = evidence.runs.shown(metric, design.rows[task])
             columns.append(Column(metric, list(map(_mean_and_spread, values[rows])), True, metric in metrics))
     columns.append(Column("saved as", list(cells["saved_as"].fillna("")), False, False))
     if summary.is_block:
         columns.append(Column("reason", list(cells["reason"]), False, False))
     note = "Metrics are the mean (and standard deviation) over the seeds."
+    note += " A run that diverged scores 0, or the task's highest loss." if cells["diverged_seeds"].any() else ""
     return Sheet("cells", columns, note + _capped(len(rows), len(design.tasks), "cells"))
 
 
@@ -104,7 +111,9 @@ def _mean_and_spread(values: Any) -> str:
     finite = values[np.isfinite(values)]
     if len(finite) < 2:
         return "".join(map(number, finite))
-    return f"{number(finite.mean())} ({number(finite.std(ddof=1))})"
+    mean, spread = finite.mean(), finite.std(ddof=1)
+    # A spread far below the mean's last digit is rounding noise.
+    return f"{number(mean)} ({number(round(spread, 3) if abs(mean) >= 1e-3 else spread)})"
 
 
 def _at_most(contrasts: pd.DataFrame) -> pd.DataFrame:

@@ -5,7 +5,6 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from xorjax.analysis.design import Design
 from xorjax.analysis.metrics import SOLVED
@@ -37,11 +36,8 @@ class TaskView:
     @cached_property
     def cells(self) -> pd.DataFrame:
         """With `mean`, that of the metric. The index is the row in `cells.csv`."""
-        return self.evidence.cells.loc[self.rows].assign(mean=self.values.mean(1))
-
-    @cached_property
-    def values(self) -> NDArray[np.float64]:
-        return self.evidence.runs.scored(self.metric, self.rows)
+        values = self.evidence.runs.shown(self.metric, self.rows)
+        return self.evidence.cells.loc[self.rows].assign(mean=pd.DataFrame(values, self.rows).mean(axis=1))
 
     @cached_property
     def comparisons(self) -> pd.DataFrame:

@@ -14,6 +14,7 @@ from xorjax.report.figures.canvas import INK, MUTED, RULE, blank, panel, shorten
 
 _WIDTH = 9.0
 _GAP = 0.12
+_SMALLEST_SIDE = 0.11
 _SIDE_WITH_NUMBERS = 0.4
 
 
@@ -33,7 +34,7 @@ def attention_figure(attentions: Sequence[AttentionMaps]) -> Figure:
     strips = [(attention, *strip) for attention in attentions for strip in _strips(attention)]
     fitting = min((_WIDTH / len(maps) - _GAP) / len(attention.keys) for attention, _, maps in strips)
     tokens = max(len(attention.keys) * len(attention.queries) for attention in attentions)
-    side = float(np.clip(fitting, 0.11, 0.45 if tokens <= 32 else 0.2))
+    side = float(np.clip(fitting, _SMALLEST_SIDE, 0.45 if tokens <= 32 else 0.2))
     axes, left, top, bottom = blank(0.1, 0.1), 0.0, 0.0, 0.0
     for attention, title, maps in strips:
         margin = text_width(_shown(attention.queries), _font_size(side)) + 0.3
@@ -86,7 +87,9 @@ def _strips(attention: AttentionMaps) -> Iterator[tuple[str, list[_Map]]]:
         return _Map(name, values, None if are_shares else float(np.abs(finite).max(initial=0)))
 
     if not attention.terms:
-        yield attention.name, [named(f"head {i + 1}", matrix, True) for i, matrix in enumerate(attention.weights)]
+        heads = [named(f"head {i + 1}", matrix, True) for i, matrix in enumerate(attention.weights)]
+        most = max(2, int(_WIDTH / (_SMALLEST_SIDE * len(attention.keys) + _GAP)))
+        yield from ((attention.name, heads[first : first + most]) for first in range(0, len(heads), most))
         return
     for head, weights in enumerate(attention.weights):
         terms = (named(shortened(name, 20), maps[head], False) for name, maps in attention.terms.items())
