@@ -161,16 +161,18 @@ def test_users_text_stays_text_in_a_pdf_figure(cases):
     assert [name for name in NAMES if name.isascii() and name not in text] == []
 
 
-def test_the_latex_compiles_and_prints_users_text(blocks, cases, tmp_path):
+@pytest.mark.parametrize("packages", ["booktabs", "booktabs,graphicx"])
+def test_the_latex_compiles_and_prints_users_text(blocks, cases, tmp_path, packages):
     tables = [*(blocks.out / "tables").glob("*.tex"), *(cases.out / "tables").glob("*.tex")]
     for number, path in enumerate(tables):
         shutil.copy(path, tmp_path / f"table{number}.tex")
     inputs = "".join(f"\\input{{table{number}}}\\par\n" for number in range(len(tables)))
-    preamble = r"\documentclass{article}\usepackage{booktabs}\pdfpagewidth=50cm"
+    preamble = rf"\documentclass{{article}}\usepackage{{{packages}}}\AtBeginDocument{{\pdfpagewidth=50cm}}"
     (tmp_path / "paper.tex").write_text(f"{preamble}\n\\begin{{document}}\n{inputs}\\end{{document}}\n")
     command = [program("pdflatex"), "-interaction=nonstopmode", "-halt-on-error", "paper.tex"]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, check=False)
     assert (len(tables), run.returncode) == (8, 0), run.stdout.decode(errors="replace")[-2000:]
+    assert (b"Overfull \\hbox" in run.stdout) == ("graphicx" not in packages)
     text = pdf_text(tmp_path / "paper.pdf")
     assert [name for name in ("<b>", "=1+1", "50%", "$x$", "</script>", "a&b#{}", "[U+ACB0]") if name not in text] == []
     assert "\n결과 & " in (cases.out / "tables/cells.tex").read_text("utf-8")

@@ -7,6 +7,10 @@ from collections.abc import Callable, Sequence
 from xorjax.report.sheets import Column, Sheet
 
 _ROWS_A_PAGE = 40
+_FIT = (
+    r"\def\xorjaxfit{}\ifdefined\resizebox"
+    r"\def\xorjaxfit{\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}}\fi"
+)
 _MARKDOWN = re.compile(r"[\\`*\[\]|$~#]|(?<![^\W_])_|_(?![^\W_])")
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 _LATEX = str.maketrans(
@@ -43,14 +47,13 @@ def latex(sheet: Sheet) -> str:
     columns = [column for column in sheet.columns if column.is_printed]
     header, *rows = (" & ".join(row) + r" \\" for row in _rows(columns, _latex_text))
     start = r"\begin{tabular}{" + "".join("r" if column.is_numeric else "l" for column in columns) + "}"
-    parts = (
-        "\n".join(
-            [start, r"\toprule", header, r"\midrule", *rows[i : i + _ROWS_A_PAGE], r"\bottomrule", r"\end{tabular}"]
-        )
-        for i in range(0, len(rows), _ROWS_A_PAGE)
+    head, foot = (
+        [rf"\noindent\xorjaxfit{{{start}", r"\toprule", header, r"\midrule"],
+        [r"\bottomrule", r"\end{tabular}}"],
     )
-    body = "\n\n".join(parts)
-    return f"% Needs \\usepackage{{booktabs}}. {sheet.note}\n\\begingroup\n{_stand_ins(body)}{body}%\n\\endgroup\n"
+    body = "\n\n".join("\n".join(head + rows[i : i + _ROWS_A_PAGE] + foot) for i in range(0, len(rows), _ROWS_A_PAGE))
+    comment = f"% Needs booktabs. With graphicx, a wide table shrinks to the line.\n% {sheet.note}"
+    return f"{comment}\n\\begingroup\n{_FIT}\n{_stand_ins(body)}{body}%\n\\endgroup\n"
 
 
 def _rows(columns: Sequence[Column], escaped: Callable[[str, bool], str]) -> list[tuple[str, ...]]:
