@@ -24,6 +24,10 @@ _DOTS = (
     "Lines are 95% intervals, which may be narrower than the dots. A filled dot is clear after correcting for the "
     "number of tests, and a hollow one is not."
 )
+_FACTORS = (
+    "A main effect is averaged over the other factors. "
+    "An interaction (\N{MULTIPLICATION SIGN}) is how much one effect changes with the other. "
+)
 _COLOURS = "Colours run from white at 0 to blue at 1, or from red to blue over the range that a map's title gives."
 
 
@@ -63,17 +67,14 @@ def report_sections(evidence: Evidence, tasks: Sequence[TaskView], exhibits: Map
         parts = {name: frame[is_own], f"{name}-other-metrics": frame[~is_own]}
         return [sheet(title, part) if len(part) else None for title, part in parts.items()]
 
-    has_effects = any(len(task.effects) for task in tasks)
+    comparisons = sheets("comparisons", evidence.comparisons, comparisons_sheet)
+    effects = sheets("effects", evidence.effects, effects_sheet) if any(len(task.effects) for task in tasks) else []
     printed = [*dict.fromkeys([*metric_of.values(), "loss" if evidence.summary.is_block else "nll"])]
     sections = [
         Section("Ablation grid", each(_grid, len(tasks))),
         Section("Cells", (), cells_sheet(evidence, [metric for metric in printed if metric in evidence.runs.values])),
-        Section(
-            "Against the baseline", each(_comparisons), *sheets("comparisons", evidence.comparisons, comparisons_sheet)
-        ),
-        Section(
-            "Effects", each(_effects), *(sheets("effects", evidence.effects, effects_sheet) if has_effects else ())
-        ),
+        Section("Against the baseline", each(_comparisons), *comparisons),
+        Section("Effects", each(_effects), *effects),
         Section("Parameters against success", each(_parameters)),
         Section("Learning curves", each(_curves)),
         Section("Attention", shown(attention_pictures)),
@@ -111,18 +112,11 @@ def _effects(task: TaskView) -> Iterator[Picture]:
     main, interactions = (effects[effects["kind"] == kind] for kind in ("main", "interaction"))
     parts = largest(main, _MAX_CONTRASTS).sort_index(), largest(interactions, _MAX_INTERACTIONS)
     if len(shown := pd.concat(parts)):
-        caption = "A main effect is averaged over the other factors. "
-        caption += "An interaction (\N{MULTIPLICATION SIGN}) is how much one effect changes with the other. " * bool(
-            len(interactions)
-        )
-        caption += (
-            _DOTS
-            + _capped(len(parts[0]), len(main), "main effects")
-            + _capped(len(parts[1]), len(interactions), "interactions")
-        )
-        yield Picture(
-            "effects", "", caption, partial(forest_figure, task, shown, effect_names(shown), f"change in {task.label}")
-        )
+        caption = (_FACTORS if len(interactions) else "") + _DOTS
+        caption += _capped(len(parts[0]), len(main), "main effects")
+        caption += _capped(len(parts[1]), len(interactions), "interactions")
+        draw = partial(forest_figure, task, shown, effect_names(shown), f"change in {task.label}")
+        yield Picture("effects", "", caption, draw)
 
 
 def _parameters(task: TaskView) -> Iterator[Picture]:
@@ -134,9 +128,7 @@ def _parameters(task: TaskView) -> Iterator[Picture]:
 def _curves(task: TaskView) -> Iterator[Picture]:
     caption = "Lines are medians over the seeds, and bands run from the 10th to the 90th percentile."
     if len(task.notes.curves) < len(task.rows):
-        caption += (
-            f" Capped at {len(task.notes.curves)} of {len(task.rows):,} cells: the saved models, and some others."
-        )
+        caption += f" Capped at {len(task.notes.curves)} of {len(task.rows):,} cells, the saved models first."
     yield Picture("curves", "", caption, partial(curves_figure, task))
 
 

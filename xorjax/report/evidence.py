@@ -43,6 +43,8 @@ class TaskNotes:
 
 @dataclass(frozen=True)
 class Summary:
+    """Output folders store this, so a field that is added later needs a default."""
+
     name: str
     description: str
     is_block: bool

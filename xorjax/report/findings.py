@@ -77,9 +77,8 @@ def _comparisons(task: TaskView) -> list[str]:
     for word in words:
         found = [f"{_spoken(row.variant)}, by {_size(task, row)}" for row in groups[word].itertuples()]
         sentences += [f"{word.capitalize()} {task.label}: {listed(found, 3)}."] if found else []
-    return sentences + _undecided(
-        task, groups["undecided"], list(map(_spoken, groups["undecided"]["variant"][:1])), "difference"
-    )
+    undecided = groups["undecided"]
+    return sentences + _undecided(task, undecided, list(map(_spoken, undecided["variant"][:1])), "difference")
 
 
 def _effects(task: TaskView) -> list[str]:
@@ -100,10 +99,8 @@ def _effects(task: TaskView) -> list[str]:
         is_tied = (main["conclusion"] == "tied").all()
         sentences.append(f"No factor has {'any' if is_tied else 'a clear'} main effect on {task.label}.")
     for row in interactions[:1].itertuples():
-        first, second = (
-            _changing(row.factor, row.level, row.reference),
-            _changing(row.factor_2, row.level_2, row.reference_2),
-        )
+        first = _changing(row.factor, row.level, row.reference)
+        second = _changing(row.factor_2, row.level_2, row.reference_2)
         verb = "raises" if row.conclusion == "higher" else "lowers"
         others = f" It is the largest of {len(interactions):,} clear interactions." if len(interactions) > 1 else ""
         sentences.append(
@@ -120,11 +117,8 @@ def _undecided(task: TaskView, contrasts: pd.DataFrame, names: list[str], noun: 
         low, high = (change_text(task.metric, row[side]) for side in ("low", "high"))
         aside = ", but not clear after the correction" if row["low"] * row["high"] > 0 else ""
         interval = f" (95% interval {low} to {high}{aside})" if low else ""
-        needed = (
-            ""
-            if pd.isna(row["seeds_needed"])
-            else f" If it is real, about {row['seeds_needed']:,} seeds would show it."
-        )
+        seeds = row["seeds_needed"]
+        needed = "" if pd.isna(seeds) else f" If it is real, about {seeds:,} seeds would show it."
         lead = "Undecided" if len(contrasts) == 1 else f"The largest undecided {noun}"
         return [f"{lead}: {names[0]}, at {change_text(task.metric, row['effect'])}{_unit(task)}{interval}.{needed}"]
     return []

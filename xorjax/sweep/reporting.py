@@ -16,7 +16,7 @@ from xorjax.report.progress import Progress
 from xorjax.report.task_view import task_views
 from xorjax.report.words import printable, wrapped
 from xorjax.store.folder import FIGURES, REPORT, TABLES, claimed
-from xorjax.store.snapshot import read_snapshot, write_snapshot
+from xorjax.store.snapshot import check_snapshot, read_snapshot, write_snapshot
 from xorjax.store.tables import csv_bytes
 from xorjax.store.views import replace_views
 
@@ -58,8 +58,9 @@ def finish_report(folder: Path, evidence: Evidence, models: Mapping[str, Any], p
 
 def report_again(folder: Path, metric: str | None, progress: Progress) -> str:
     """From the folder alone. Gives the closing screen."""
-    description, arrays = read_snapshot(folder)
+    check_snapshot(folder)
     with claimed(folder):
+        description, arrays = read_snapshot(folder)
         try:
             evidence = Evidence.restored(description["summary"], arrays)
             exhibits = TypeAdapter(dict[str, Exhibit]).validate_python(description["exhibits"])
