@@ -4,6 +4,7 @@ from tests.helpers import all_configs
 from xorjax import InputError
 from xorjax.study.document import bundled_studies, parse_assignment, read_document
 from xorjax.study.study import build_study
+from xorjax.sweep.options import load_study
 
 
 def study_of(folder, text, overrides=None, encoding="utf-8"):
@@ -25,7 +26,7 @@ def test_xor_all_is_the_whole_table():
 def test_bundled_studies_are_valid_and_described(name):
     document = read_document(name)
     assert document.content["description"]
-    assert len(build_study(document).cells) > 1
+    assert build_study(document).cells
 
 
 def test_each_cell_and_seed_appears_once(tmp_path):
@@ -124,3 +125,17 @@ def test_bad_studies_name_the_file_and_the_cause(tmp_path, text, message):
 )
 def test_set_values(text, value):
     assert parse_assignment(text) == ("k", value)
+
+
+def test_settings_under_when_apply_to_their_task_alone_and_yield_to_overrides():
+    when = {"copy": {"length": 3}, "sort": {"length": 4, "layers": 1}, "dyck": {"brackets": 1}}
+    study = {"task": {"name": "copy", "train_size": 20, "test_size": 5}, "model": {"kind": "encoder"}, "when": when}
+
+    def shapes(**settings):
+        return [(cell.task.length, cell.model.layers) for cell in load_study(study, settings).cells]
+
+    assert shapes() == [(3, 2)]
+    assert shapes(task=["copy", "sort"]) == [(3, 2), (4, 1)]
+    assert shapes(task="sort", length=5) == [(5, 1)]
+    with pytest.raises(InputError, match="Did you mean 'sort'"):
+        load_study(study | {"when": {"srot": {}}}, None)

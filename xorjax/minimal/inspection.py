@@ -20,6 +20,6 @@ class Attention:
     weights: NDArray[np.float32]
     """Of shape (heads, queries, keys)."""
     terms: dict[str, NDArray[np.float32]] = field(default_factory=dict)
-    """The parts whose sum is the logits, by name. Each has the shape of `weights`."""
+    """The parts whose sum is the logits, by name. Each has the shape of `weights`, and is NaN at hidden keys."""
     maps: dict[str, NDArray[np.float32]] = field(default_factory=dict)
     """What a logit bias shows besides, such as ASCender's neighbourhoods."""

@@ -149,8 +149,9 @@ class TransformerModel(Model):
         attentions = {}
         for name, arrays in inference.traced_attention(self._network(), source, tokens).items():
             stack, _, kind = name.split(".")
-            arrays = {key: array for key, array in arrays.items() if key not in ("x", "visible")}
-            arrays["terms"] = {"base": arrays["terms"].pop("base")} | arrays["terms"]
+            arrays.pop("x", None)
+            is_visible, terms = arrays.pop("visible"), {"base": arrays["terms"].pop("base")} | arrays["terms"]
+            arrays["terms"] = {own: np.where(is_visible, term, np.float32("nan")) for own, term in terms.items()}
             attentions[name] = Attention(sides[stack], sides["encoder" if kind == "cross" else stack], **arrays)
         return attentions
 

@@ -5,16 +5,18 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import pandas as pd
-from matplotlib.figure import Figure
 
 from xorjax.analysis.metrics import SOLVED
+from xorjax.report import diagnostics
 from xorjax.report.evidence import MAX_DRAWN_TASKS, Evidence
 from xorjax.report.exhibit import Exhibit
 from xorjax.report.figures.model import attention_figure, surface_figure
 from xorjax.report.figures.study import curves_figure, forest_figure, grid_figure, parameters_figure
-from xorjax.report.grid import OFF, ON, Grid, ablation_grid
+from xorjax.report.grid import OFF, ON, ablation_grid
+from xorjax.report.picture import Picture
 from xorjax.report.sheets import Sheet, cells_sheet, comparisons_sheet, effects_sheet
 from xorjax.report.task_view import TaskView, effect_names, largest
 
@@ -32,23 +34,13 @@ _COLOURS = "Colours run from white at 0 to blue at 1, or from red to blue over t
 
 
 @dataclass(frozen=True)
-class Picture:
-    name: str
-    task: str
-    """Empty in a study of one task."""
-    caption: str
-    draw: Callable[[], Figure]
-    grid: Grid | None = None
-    """What the page shows in the figure's place, since a table can say more of each cell."""
-    explanation: str = ""
-
-
-@dataclass(frozen=True)
 class Section:
     title: str
     pictures: Sequence[Picture] = ()
     sheet: Sheet | None = None
     other_metrics: Sheet | None = None
+    responses: Sequence[dict[str, Any]] = dataclasses.field(default=(), kw_only=True)
+    """What the page draws in the pictures' place, as one chart that the reader can switch."""
 
 
 def report_sections(evidence: Evidence, tasks: Sequence[TaskView], exhibits: Mapping[str, Exhibit]) -> list[Section]:
@@ -75,8 +67,14 @@ def report_sections(evidence: Evidence, tasks: Sequence[TaskView], exhibits: Map
         Section("Cells", (), cells_sheet(evidence, [metric for metric in printed if metric in evidence.runs.values])),
         Section("Against the baseline", each(_comparisons), *comparisons),
         Section("Effects", each(_effects), *effects),
+        Section(
+            "Sensitivity to beta", each(diagnostics.sensitivity_pictures), responses=diagnostics.sensitivity_data(tasks)
+        ),
         Section("Parameters against success", each(_parameters)),
         Section("Learning curves", each(_curves)),
+        Section("Calibration", each(diagnostics.reliability_pictures)),
+        Section("Cost", (), diagnostics.costs_sheet(evidence)),
+        Section("The bias's parameters", each(diagnostics.bias_pictures)),
         Section("Attention", shown(attention_pictures)),
         Section("Decision surface", shown(surface_pictures)),
     ]

@@ -58,6 +58,8 @@ class Summary:
     tasks: dict[str, TaskNotes]
     settings: list[tuple[str, str]]
     """What all the cells share, and what they ran on."""
+    tables: dict[str, dict[str, list[Any]]]
+    """The columns of the diagnostics' tables, by file name. `row` is the cell."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +78,10 @@ class Evidence:
     @cached_property
     def comparisons(self) -> pd.DataFrame:
         return comparisons_frame(self.summary.design, self.runs)
+
+    def table(self, name: str) -> pd.DataFrame:
+        """Empty if the study has none of that name."""
+        return pd.DataFrame(self.summary.tables.get(name, {"row": []})).set_index("row")
 
     @property
     def seeds(self) -> int:

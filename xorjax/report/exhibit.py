@@ -26,12 +26,12 @@ class AttentionMaps:
     weights: list[Matrix]
     """A matrix for each head."""
     terms: dict[str, list[Matrix]]
-    """The parts of the logits, where there are several."""
+    """The parts of the logits, where there are several, and what a bias shows besides."""
     is_cut: bool
 
     @classmethod
     def of(cls, name: str, attention: "Attention") -> "AttentionMaps":
-        terms = attention.terms if len(attention.terms) > 1 else {}
+        terms = (attention.terms if len(attention.terms) > 1 else {}) | attention.maps
         # Each head then takes a row of maps, and not one map.
         shown = np.s_[: 2 if terms else MAX_HEADS, :MAX_TOKENS, :MAX_TOKENS]
         queries, keys = (list(map(_token, tokens[:MAX_TOKENS])) for tokens in (attention.queries, attention.keys))

@@ -23,6 +23,12 @@ def _labels(variants: Sequence[Variant]) -> pd.DataFrame:
     return pd.DataFrame(rows, index=range(len(rows)))
 
 
+def labelled(study: Study, table: pd.DataFrame) -> pd.DataFrame:
+    """With the varied fields in front. The table's index is the row of each cell in `cells.csv`."""
+    labels = _labels(study.variants).loc[table.index].reset_index(drop=True)
+    return labels.join(table.reset_index(drop=True), lsuffix="_setting")
+
+
 def runs_frame(study: Study, findings: Mapping[str, Finding]) -> pd.DataFrame:
     tables = [findings[variant.cell.id].table.runs for variant in study.variants]
     columns = {name: np.concatenate([runs[name] for runs in tables]) for name in ("seed", "diverged", "solved")}
@@ -50,7 +56,7 @@ def curves_frame(study: Study, findings: Mapping[str, Finding]) -> pd.DataFrame:
         points = {"seed": np.repeat(runs["seed"], len(steps)).astype(np.int64), "step": np.tile(steps, len(runs))}
         points |= {name: runs["curves"][name].ravel() for name in runs["curves"].dtype.names or ()}
         frames.append(pd.DataFrame(points, index=np.full(len(runs) * len(steps), index)))
-    return _labels(study.variants).join(pd.concat(frames)).reset_index(drop=True)
+    return labelled(study, pd.concat(frames))
 
 
 def cells_frame(

@@ -33,6 +33,7 @@ def gather(
     cells: pd.DataFrame,
     choices: Sequence[Choice],
     provenance: Mapping[str, Any],
+    diagnostics: Mapping[str, pd.DataFrame],
 ) -> Evidence:
     def column(name: str) -> list[str]:
         return [_text(variant.labels[name]) for variant in study.variants]
@@ -56,6 +57,11 @@ def gather(
             for place, (task, own) in enumerate(design.rows.items())
         },
         settings=_settings(study, provenance),
+        tables={
+            name: {str(column): values.tolist() for column, values in table.reset_index(names="row").items()}
+            for name, table in diagnostics.items()
+            if name != "predictions.csv"
+        },
     )
     return Evidence(summary, _measurements(rows))
 
@@ -165,4 +171,5 @@ def _settings(study: Study, provenance: Mapping[str, Any]) -> list[tuple[str, st
         return ", ".join(f"{visible(key)} = {_text(value)}" for key, value in given.items())
 
     shared = [(section, joined(study.resolved[section])) for section in SECTIONS]
+    shared += [("BLEU", signature) for signature in provenance.get("bleu_signature", ())]
     return [*shared, ("device", provenance["device"]["description"]), ("versions", joined(provenance["versions"]))]

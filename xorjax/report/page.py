@@ -7,11 +7,12 @@ from typing import Any
 
 import jinja2
 
-from xorjax.report.contents import Picture, Section, attention_pictures, report_sections, surface_pictures
+from xorjax.report.contents import Section, attention_pictures, report_sections, surface_pictures
 from xorjax.report.evidence import MAX_DRAWN_TASKS, Evidence
 from xorjax.report.exhibit import Exhibit
 from xorjax.report.figures.canvas import rendered
 from xorjax.report.findings import cautions, task_findings
+from xorjax.report.picture import Picture
 from xorjax.report.task_view import TaskView, task_views
 from xorjax.report.words import counted
 

@@ -30,6 +30,7 @@ def sweep_screen(
         *_tally(rows),
         "",
         *body,
+        *(f"BLEU signature: {signature}" for signature in manifest.get("bleu_signature", ())),
     ]
     if out is not None:
         names = manifest["models"]

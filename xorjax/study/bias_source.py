@@ -14,9 +14,9 @@ from xorjax.errors import InputError, suggestion
 from xorjax.fields import digest, file_digest
 from xorjax.models.biases import probing
 from xorjax.models.biases.options import option_fields
-from xorjax.models.biases.plug_in import Bias
+from xorjax.models.biases.plug_in import Bias, Inputs
 from xorjax.models.biases.registry import BIASES
-from xorjax.models.transformer_config import Architecture
+from xorjax.models.transformer_config import Architecture, Tensor
 from xorjax.study.python_file import failure, function_in, named_file
 from xorjax.study.transformer_cell import CellBias, StudyModel, TransformerTrain
 
@@ -27,6 +27,7 @@ class BiasSource:
     function: Callable[..., Any]
     file: Path | None = None
     _checked: dict[Any, str] = dataclasses.field(default_factory=dict, compare=False)
+    _declared: dict[Any, Any] = dataclasses.field(default_factory=dict, compare=False)
 
     @functools.cached_property
     def options(self) -> dict[str, Any]:
@@ -76,7 +77,7 @@ class BiasSource:
                 bias, numbers = with_traced(numbers)
             except (TypeError, ValueError):
                 bias, numbers = with_traced({})
-            tensors = probing.declared_tensors(bias, numbers, inputs)
+            tensors = self._tensors(bias, numbers, inputs)
             report = "" if self.is_built_in else self._check(bias, numbers, sizes)
         except InputError:
             raise
@@ -84,6 +85,17 @@ class BiasSource:
             raise InputError(f"logit_bias {self.name!r} failed: {failure(error, self.function)}") from error
         origin = {"file": self.file and str(self.file.absolute()), "digest": self.source_digest}
         return CellBias(bias, tuple(numbers.items()), tuple(tensors.items()), report, origin)
+
+    def _tensors(self, bias: Bias, numbers: dict[str, float], inputs: Inputs) -> dict[str, Tensor]:
+        """Traced once for all values of the floats, unless a parameter starts from one: a grid has thousands."""
+        key = (bias, *numbers, *(array.shape for array in inputs))
+        if key not in self._declared:
+            try:
+                self._declared[key] = probing.declared_tensors(bias, numbers, inputs, traces_numbers=True)
+            except TypeError:
+                self._declared[key] = None
+        shared: dict[str, Tensor] | None = self._declared[key]
+        return probing.declared_tensors(bias, numbers, inputs) if shared is None else shared
 
     def _check(self, bias: Bias, numbers: dict[str, float], sizes: Architecture) -> str:
         key = (bias, tuple(numbers.items()), sizes.kind, sizes.d_model, sizes.heads, sizes.d_k, sizes.d_v)

@@ -31,6 +31,7 @@ from xorjax.tasks.truth_table import TruthTable, is_table_name
 Cell = BlockCell | TransformerCell
 
 _KINDS = ("block", "encoder", "decoder", "encoder_decoder")
+TASK_KEYS = ("task", "name", "task.name")
 _BIAS_KEYS = ("logit_bias", "model.logit_bias")
 
 
@@ -46,9 +47,9 @@ def builder_for(tables: Sequence[Mapping[str, Any]], overrides: Mapping[str, Any
     """The kinds and tasks that a study names anywhere decide which other keys it may set."""
 
     def named(*keys: str) -> list[Any]:
-        return list(_values([overrides], keys)) or list(_values(tables, keys))
+        return named_values(tables, overrides, keys)
 
-    tasks = named("task", "name", "task.name")
+    tasks = named(*TASK_KEYS)
     has_files = named(*FILE_KEYS, *(f"task.{key}" for key in FILE_KEYS))
     is_own = any(isinstance(task, InMemory) or (isinstance(task, str) and task in OWN_TASKS) for task in tasks)
     if has_files and not is_own:
@@ -64,6 +65,11 @@ def builder_for(tables: Sequence[Mapping[str, Any]], overrides: Mapping[str, Any
     return _TransformerBuilder(tasks, named(*_BIAS_KEYS), folder)
 
 
+def named_values(tables: Sequence[Mapping[str, Any]], overrides: Mapping[str, Any], keys: Sequence[str]) -> list[Any]:
+    """Every value that a study gives to one field, which has these spellings."""
+    return list(_values([overrides], keys)) or list(_values(tables, keys))
+
+
 def _values(tables: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> Iterator[Any]:
     for value in (table[key] for table in tables for key in keys if key in table):
         yield from value if isinstance(value, list) else [value]
@@ -72,7 +78,7 @@ def _values(tables: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> Iterato
 def from_working_folder(key: str, value: Any) -> Any:
     """A file named in an override lies relative to where the user is, not to the study file."""
     is_data = key.removeprefix("task.") in FILE_KEYS
-    if not (is_data or key in ("task", "name", "task.name", *_BIAS_KEYS)):
+    if not (is_data or key in (*TASK_KEYS, *_BIAS_KEYS)):
         return value
     if isinstance(value, list):
         return [from_working_folder(key, item) for item in value]

@@ -12,8 +12,11 @@ from xorjax.errors import InputError, suggestion
 from xorjax.study.block_cell import BlockCell
 from xorjax.study.document import Document
 from xorjax.study.keys import SECTIONS, Keys, flatten, shown
-from xorjax.study.kinds import Cell, CellBuilder, builder_for, from_working_folder
+from xorjax.study.kinds import TASK_KEYS, Cell, CellBuilder, builder_for, from_working_folder, named_values
+from xorjax.study.own_data.settings import OWN_TASKS
 from xorjax.study.roles import CASE, TASK, baseline_labels, tuned_keys
+from xorjax.tasks.registry import TASKS
+from xorjax.tasks.truth_table import is_table_name
 
 MAX_CELLS = 2**16
 MAX_RUNS = 2**22
@@ -25,7 +28,7 @@ _FIRST_TUNING_SEED = 10**9
 _BLOCK_TUNING_SEEDS = 32
 
 _OPTIONS = ("seeds", "second_try", "baseline", "tuned", "tuning_seeds")
-_TOP_LEVEL = ("description", *_OPTIONS, *SECTIONS, "grid", "case")
+_TOP_LEVEL = ("description", *_OPTIONS, *SECTIONS, "when", "grid", "case")
 
 
 @dataclass(frozen=True)
@@ -89,16 +92,19 @@ def _build(document: Document, overrides: dict[str, Any]) -> Study:
     names, written_cases = _named_cases(content.get("case", []))
 
     overrides = {key: from_working_folder(key, value) for key, value in overrides.items()}
-    builder = builder_for([written, written_grid, *written_cases], overrides, document.folder)
+    written_when = _settings_by_task(content.get("when", {}), [written, written_grid, *written_cases], overrides)
+    builder = builder_for([written, written_grid, *written_cases, *written_when.values()], overrides, document.folder)
     keys = builder.keys
     base = _resolved(written, keys, "")
     grid = _resolved(written_grid, keys, "[grid]")
     cases = [_resolved(case, keys, f"case {name!r}") for name, case in zip(names, written_cases, strict=True)]
-    _check_axes(base, grid, cases, keys)
+    when = {task: _resolved(table, keys, f"[when.{task}]") for task, table in written_when.items()}
+    _check_axes(base, grid, [*cases, *when.values()], keys)
 
     overrides = _resolved(overrides, keys, "override")
     for key, value in overrides.items():
         cases = [{k: v for k, v in case.items() if k != key} for case in cases]
+        when = {task: {k: v for k, v in table.items() if k != key} for task, table in when.items()}
         if keys.is_axis(key, value) or key in grid:
             grid[key] = value if keys.is_axis(key, value) else [value]
         else:
@@ -106,7 +112,7 @@ def _build(document: Document, overrides: dict[str, Any]) -> Study:
 
     seeds = _seeds(content.get("seeds", DEFAULT_SEEDS))
     _check_size(grid, len(cases), len(seeds))
-    variants = _expand(builder, base, grid, dict(zip(names, cases, strict=True)) or {None: {}})
+    variants = _expand(builder, base, when, grid, dict(zip(names, cases, strict=True)) or {None: {}})
     marked = tuned_keys(content.get("tuned", []), grid, keys)
     tuning_seeds = _tuning_seeds(content.get("tuning_seeds"), seeds, marked, variants[0].cell)
     # An override may have left a single value, and so nothing to choose.
@@ -122,6 +128,7 @@ def _build(document: Document, overrides: dict[str, Any]) -> Study:
         "second_try": second_try,
         **{key: value for key, value in roles.items() if value},
         **_shared_settings(variants),
+        **({"when": when} if when else {}),
         "grid": grid,
         "case": [{"name": name, **case} for name, case in zip(names, cases, strict=True)],
     }
@@ -139,7 +146,7 @@ def _check_layout(content: Mapping[str, Any]) -> None:
     for key, value in content.items():
         if key not in _TOP_LEVEL:
             raise InputError(f"unknown top-level key {key!r}. {suggestion(key, _TOP_LEVEL)}")
-        if key in (*SECTIONS, "grid") and not isinstance(value, dict):
+        if key in (*SECTIONS, "when", "grid") and not isinstance(value, dict):
             raise InputError(f"{key} must be a table, headed [{key}]")
     cases = content.get("case", [])
     if not (isinstance(cases, list) and all(isinstance(case, dict) for case in cases)):
@@ -158,6 +165,20 @@ def _named_cases(cases: list[dict[str, Any]]) -> tuple[list[str], list[dict[str,
     return list(names), [{key: value for key, value in flatten(case) if key != "name"} for case in cases]
 
 
+def _settings_by_task(
+    when: Mapping[str, Any], tables: list[dict[str, Any]], overrides: Mapping[str, Any]
+) -> dict[str, dict[str, Any]]:
+    """The `[when.NAME]` tables of the tasks that the study runs. The others may hold keys that these tasks lack."""
+    used = list(map(str, named_values(tables, overrides, TASK_KEYS)))
+    for task, table in when.items():
+        if not isinstance(table, dict):
+            raise InputError(f"when.{task} must be a table, headed [when.{task}]")
+        known = [*TASKS, *OWN_TASKS, *used, *map(str, named_values(tables, {}, TASK_KEYS))]
+        if task not in known and not (is_table_name(task) or "." in task):
+            raise InputError(f"[when.{task}]: unknown task. {suggestion(task, known)}")
+    return {task: dict(flatten(table)) for task, table in when.items() if task in used}
+
+
 def _resolved(table: Mapping[str, Any], keys: Keys, place: str) -> dict[str, Any]:
     resolved: dict[str, Any] = {}
     for key, value in table.items():
@@ -173,7 +194,7 @@ def _check_axes(base: dict[str, Any], grid: dict[str, Any], cases: list[dict[str
         if values != [] and not keys.is_axis(key, values):
             raise InputError(f"[grid] {key} = {shown(values)}: should be a list of the values to try")
         if any(key in case for case in cases):
-            raise InputError(f"{key} is set both in [grid] and in a [[case]]")
+            raise InputError(f"{key} is set both in [grid] and in a [[case]] or [when]")
     for key, value in itertools.chain(base.items(), *(case.items() for case in cases)):
         if keys.is_axis(key, value):
             raise InputError(f"{key} = {shown(value)}: a list of values to try belongs under [grid]")
@@ -219,7 +240,11 @@ def _check_size(grid: Mapping[str, list[Any]], cases: int, seeds: int) -> None:
 
 
 def _expand(
-    builder: CellBuilder, base: dict[str, Any], grid: dict[str, list[Any]], cases: Mapping[Any, dict[str, Any]]
+    builder: CellBuilder,
+    base: dict[str, Any],
+    when: Mapping[str, dict[str, Any]],
+    grid: dict[str, list[Any]],
+    cases: Mapping[Any, dict[str, Any]],
 ) -> tuple[Variant, ...]:
     varied = dict.fromkeys(itertools.chain(grid, *cases.values()))
     columns = {builder.keys.column(key): key.split(".") for key in varied}
@@ -227,7 +252,8 @@ def _expand(
     for point in itertools.product(*grid.values()):
         for name, case in cases.items():
             try:
-                cell = builder.cell(base | dict(zip(grid, point, strict=True)) | case)
+                own = dict(zip(grid, point, strict=True)) | case
+                cell = builder.cell(base | when.get(str((base | own).get(TASK)), {}) | own)
             except InputError as error:
                 raise InputError(str(error) if name is None else f"case {name!r}: {error}") from None
             labels = {} if name is None else {"case": name}

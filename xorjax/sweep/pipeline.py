@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import time
+from collections import defaultdict
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -12,21 +13,25 @@ import numpy as np
 from xorjax.analysis.minimality import by_task
 from xorjax.engine.devices import find_hardware
 from xorjax.engine.plan import Job, make_plan
+from xorjax.engine.text_metrics import bleu_signature
 from xorjax.minimal.selection import chosen_model
 from xorjax.report.block_screen import block_lines
-from xorjax.report.frames import cells_frame, curves_frame, runs_frame, tuning_frame
+from xorjax.report.frames import cells_frame, curves_frame, labelled, runs_frame, tuning_frame
 from xorjax.report.gather import edge_warnings, gather
 from xorjax.report.progress import Progress
 from xorjax.report.screen import conclusion_lines, sweep_screen
 from xorjax.report.transformer_screen import transformer_lines
-from xorjax.report.words import counted, printable
+from xorjax.report.words import counted, listed, printable
 from xorjax.store.files import FORMAT_VERSION, write_json
 from xorjax.store.folder import MODELS, STORE, check_folder, claimed
+from xorjax.store.history import changes_since_last, remember
 from xorjax.store.snapshot import remove_snapshot
 from xorjax.store.tables import write_csv
 from xorjax.study.block_cell import BlockCell, BlockTrain, TableTask
 from xorjax.study.kinds import Cell
 from xorjax.study.study import Study
+from xorjax.study.transformer_cell import TransformerCell
+from xorjax.sweep.diagnostic_tables import diagnostic_tables
 from xorjax.sweep.examine import examine_study
 from xorjax.sweep.reporting import REPORT_NAMES, finish_report, statistics_tables, write_tables
 from xorjax.sweep.results import Results
@@ -42,6 +47,8 @@ def run_study(study: Study, out: Path | None, device: str | None, memory: int | 
     # Planning refuses a run that cannot fit in memory, and should do so before the folder is made.
     make_plan([Job(cell, np.zeros(1, np.uint32)) for cell in study.cells], trainer.hardware)
     with claimed(out) if out else nullcontext():
+        if out:
+            _tell_changes(study, out / STORE, progress)
         study, findings, choices = examine_study(study, trainer)
         for warning in edge_warnings(choices):
             progress.warn(warning)
@@ -53,19 +60,24 @@ def run_study(study: Study, out: Path | None, device: str | None, memory: int | 
         # The block's curves stay in the store: as a table they would be twenty times the size of runs.csv.
         tables |= {} if is_block else {"curves.csv": curves_frame(study, findings)}
         tuning = {"tuning.csv": tuning_frame(choices)} if choices else {}
+        diagnostics = {} if is_block else diagnostic_tables(study, findings, tasks, trainer, out and out / STORE)
+        occasional = tuning | {name: labelled(study, table) for name, table in diagnostics.items()}
         if out:
             with progress.stage(f"Writing the tables and {counted(len(models), 'model')}"):
                 # It describes the study whose tables are about to be replaced.
                 remove_snapshot(out)
                 for name, table in tables.items():
                     write_csv(out / name, table)
-                write_tables(out, "tuning", tuning, progress)
+                write_tables(out, "occasional", occasional, progress)
                 for name, model in models.items():
                     model.save(out / MODELS / name)
-        evidence = gather(study, findings, tasks, tables["cells.csv"], choices, trainer.provenance)
+        signatures = _bleu_signatures(study)
+        provenance = trainer.provenance | signatures
+        evidence = gather(study, findings, tasks, tables["cells.csv"], choices, provenance, diagnostics)
         statistics = statistics_tables(evidence)
-        tables |= statistics | tuning
-        manifest = _manifest(study, trainer, time.perf_counter() - start) | {"tables": [*tables], "models": [*models]}
+        tables |= statistics | occasional
+        manifest = _manifest(study, trainer, time.perf_counter() - start) | signatures
+        manifest |= {"tables": [*tables], "models": [*models]}
         written = [*tables, "manifest.json"]
         if out:
             write_tables(out, "statistics", statistics, progress)
@@ -80,6 +92,7 @@ def run_study(study: Study, out: Path | None, device: str | None, memory: int | 
         effects=evidence.effects,
         comparisons=evidence.comparisons,
         tuning=tables.get("tuning.csv"),
+        predictions=tables.get("predictions.csv"),
         models=models,
         manifest=manifest,
         out=out,
@@ -101,14 +114,37 @@ def describe_plan(study: Study, out: Path, device: str | None, memory: int | Non
         f"{counted(plan.missing, 'run')} to train, {len(plan.stored):,} already in {out}",
         f"{counted(len(programs), 'program')}, {counted(sum(len(calls) for _, calls in plan.programs), 'call')}, "
         f"on {trainer.hardware.description}",
-        f"memory: about {peak / 2**20:,.1f} MiB of arrays in a call, "
+        f"memory: about {peak / 2**20:,.1f} MiB of arrays in a call and {plan.held_bytes >> 20:,} MiB for the rest, "
         f"of {trainer.hardware.memory / 2**20:,.1f} MiB allowed",
     ]
+    lines += dict.fromkeys(
+        c.bias.report for c in study.cells if isinstance(c, TransformerCell) and c.bias and c.bias.report
+    )
     if study.tuning_seeds:
         lines.append(
             f"That is the tuning. Each variant's chosen value then trains on {counted(len(study.seeds), 'seed')}."
         )
     return printable("\n".join(lines))
+
+
+def _tell_changes(study: Study, store: Path, progress: Progress) -> None:
+    contents: dict[str, set[str]] = defaultdict(set)
+    for cell in study.cells:
+        files = getattr(cell.task, "train_file", ())
+        contents[f"content of {'the data' if files else cell.task_name}"].add(cell.data_digest)
+        if isinstance(cell, TransformerCell) and cell.bias:
+            contents[f"content of {cell.model.logit_bias}"].add(cell.bias.bias.digest)
+    description = {**study.resolved, **{name: sorted(digests) for name, digests in contents.items()}}
+    if changes := changes_since_last(store, description):
+        progress.note(f"Since the last study in this folder, {listed(changes, 8)}. Only unchanged runs are reused.")
+    remember(store, description)
+
+
+def _bleu_signatures(study: Study) -> dict[str, list[str]]:
+    scored = {
+        cell.task: cell for cell in study.cells if isinstance(cell, TransformerCell) and cell.task.metric == "bleu"
+    }
+    return {"bleu_signature": sorted(set(map(bleu_signature, scored.values())))} if scored else {}
 
 
 def _model_name(cell: Cell) -> str:

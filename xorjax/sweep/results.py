@@ -26,6 +26,8 @@ class Results:
     """Each variant against its baseline, as in `comparisons.csv`. Empty for a study without one."""
     tuning: "pd.DataFrame | None"
     """For a study that tunes, a row for each value that was tried, as in `tuning.csv`."""
+    predictions: "pd.DataFrame | None"
+    """On the user's own data, the best model's answers to the test, as in `predictions.csv`."""
     models: dict[str, Any]
     """The successful minimal models and the best Transformers, by their names under `models/`."""
     manifest: dict[str, Any]

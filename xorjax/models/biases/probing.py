@@ -24,7 +24,9 @@ def probe_inputs(sizes: Architecture, tokens: int = _TOKENS, seed: int = 0) -> A
     return Inputs(*arrays)
 
 
-def declared_tensors(bias: Bias, numbers: Mapping[str, float], inputs: Inputs) -> dict[str, Tensor]:
+def declared_tensors(
+    bias: Bias, numbers: Mapping[str, float], inputs: Inputs, traces_numbers: bool = False
+) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
 
     def declare(name: str, tensor: Tensor) -> Array:
@@ -35,7 +37,7 @@ def declared_tensors(bias: Bias, numbers: Mapping[str, float], inputs: Inputs) -
         tensors[name] = tensor._replace(centre=float(tensor.centre), spread=float(tensor.spread))
         return jnp.zeros(tensor.shape)
 
-    jax.eval_shape(lambda inputs: bias.terms(inputs, numbers, declare), inputs)
+    jax.eval_shape(lambda inputs, own: bias.terms(inputs, own if traces_numbers else numbers, declare), inputs, numbers)
     return tensors
 
 
