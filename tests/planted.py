@@ -33,7 +33,11 @@ def _runs(cell, seeds, outcome):
     score = np.where(np.isnan(nll), np.nan, score)
     curve = nll[:, None] * np.linspace(3, 1, len(curve_steps(cell.train.steps)), dtype=np.float32)
     metrics = {"loss": nll, "exact_match": score, "nll": 1 - score, "validation_nll": nll, "entropy": nll + score}
-    params = np.random.default_rng(0).normal(size=(len(seeds), cell.num_params)).astype(np.float32)
+    params = (
+        np.random.default_rng(0)
+        .normal(size=(len(seeds), sum(t.size for t in cell.tensors.values())))
+        .astype(np.float32)
+    )
     fields = {"seed": seeds, "diverged": np.isnan(nll), "solved": cell.task.is_met_by(score), "score": -nll}
     return make_runs(
         fields | {"metrics": metrics, "curves": {"loss": curve, "validation_nll": curve}, "params": params}

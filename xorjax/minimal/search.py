@@ -7,8 +7,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from xorjax.analysis.minimality import RuledOut, minimality
 from xorjax.analysis.prover import Proof, prove_by_structure
 from xorjax.analysis.verdicts import Finding
@@ -18,11 +16,11 @@ from xorjax.minimal.selection import chosen_model, model_of, smallest_model
 from xorjax.models.block_config import BlockConfig
 from xorjax.report.block_screen import set_lines
 from xorjax.report.explain import claim_lines, smaller_sentence
-from xorjax.report.words import counted, wrapped
+from xorjax.report.words import wrapped
 from xorjax.study.block_cell import BlockCell
 from xorjax.study.kinds import Cell
 from xorjax.study.study import Study
-from xorjax.sweep.examine import examine
+from xorjax.sweep.examine import examine, examine_study
 from xorjax.sweep.trainer import Trainer
 
 MAX_TENSOR_CELLS = 4096
@@ -49,15 +47,15 @@ def search_study(study: Study, trainer: Trainer, or_best: bool) -> Model:
     groups: dict[Any, list[Cell]] = defaultdict(list)
     for cell in sorted(study.cells, key=lambda cell: cell.num_params):
         groups[cell.static_key].append(cell)
-    findings: list[Finding] = []
-    for group in groups.values():
+    # Tuning compares the cells of each variant, so none of those can be skipped.
+    findings = list(examine_study(study, trainer)[1].values()) if study.tuned else []
+    for group in () if study.tuned else groups.values():
         size = min((finding.cell.num_params for finding in findings if finding.witness), default=math.inf)
         cells = [cell for cell in group if cell.num_params <= size]
         findings += examine(cells, study.seeds, trainer, study.second_try).values()
     task = minimality(findings)
-    if task.smallest is None and (or_best or getattr(study.cells[0].task, "threshold", 0) is None):
-        best = max(findings, key=lambda finding: np.nan_to_num(finding.table.runs["score"], nan=-1e9).mean())
-        return model_of(best, [f"Of the {counted(len(findings), 'cell')} tried, this has the lowest validation NLL."])
+    if task.smallest is None and task.best and (or_best or not task.best.is_judged):
+        return chosen_model(task.best, task)
     if task.smallest is None:
         raise _nothing_found(study, task.smaller, "of the study")
     return chosen_model(task.smallest, task)
