@@ -26,7 +26,8 @@ def _labels(variants: Sequence[Variant]) -> pd.DataFrame:
 def labelled(study: Study, table: pd.DataFrame) -> pd.DataFrame:
     """With the varied fields in front. The table's index is the row of each cell in `cells.csv`."""
     labels = _labels(study.variants).loc[table.index].reset_index(drop=True)
-    return labels.join(table.reset_index(drop=True), lsuffix="_setting")
+    labels = labels.rename(columns=lambda name: f"task.{name}" if name in table else name)
+    return labels.join(table.reset_index(drop=True))
 
 
 def runs_frame(study: Study, findings: Mapping[str, Finding]) -> pd.DataFrame:

@@ -47,6 +47,7 @@ def state_file(store: Path, key: str) -> ArrayFile:
 
 def remove_half_written(store: Path) -> None:
     """What kills have left. Only the holder of the folder's lock may call this."""
-    for path in store.rglob(".*.partial"):
+    places = ("", "*/", "*/*/")
+    for path in (path for place in places for path in store.parent.glob(f"{place}.*.{'[0-9a-f]' * 8}.partial")):
         with contextlib.suppress(OSError):
             path.unlink()

@@ -83,7 +83,7 @@ class Trainer:
             if report and report not in self._warned:
                 self._warned.add(report)
                 self.progress.note(report)
-        key = digest([[cell.id for cell in cells], list(seeds), self.provenance["device"], hardware.memory])
+        key = digest([[cell.id for cell in cells], wanted.tolist(), self.provenance["device"], hardware.memory])
         check_same(digest([key, __version__]))
         stored = from_leader(Collected.read(self._store, cells, seeds))
         missing = np.array([~np.isin(wanted, stored.seeds(cell.id)) for cell in cells], bool).reshape(-1, len(seeds))
