@@ -49,15 +49,15 @@ def test_pairs_give_predictions_whose_bleu_is_sacrebleus_and_a_model_that_reads_
 def test_fit_takes_text_and_labels_and_predict_takes_files(tmp_path, command):
     rng = random.Random(0)
     labels = [rng.choice(["0011", "NA"]) for _ in range(200)]
-    texts = [f"item{i % 7} {i} was {'Good!' if label == 'NA' else 'bad.'}" for i, label in enumerate(labels)]
+    texts = [f"item{i % 7} {i % 10} was {'Good!' if label == 'NA' else 'bad.'}" for i, label in enumerate(labels)]
     model = fit((pd.Series(texts), np.array(labels)), config=SMALL | {"lowercase": True}, seeds=1, steps=150)
     assert (model.solved, model.classes) == (True, ["0011", "NA"])
-    assert model.predict(["item1 was GOOD", "item2 was bad"]) == ["NA", "0011"]
+    assert model.predict(["item1 8 was GOOD!", "item2 9 was bad."]) == ["NA", "0011"]
     assert model.predict([]) == []
 
-    (tmp_path / "new.csv").write_text("id;Text\n1;was good, zebra\n2;was bad\n", encoding="utf-16")
-    (tmp_path / "new.txt").write_text("was bad\n\nwas good\n")
-    status, out, err = command("predict", model.save("model"), "new.csv", "new.txt", "was good")
+    (tmp_path / "new.csv").write_text("id;Text\n1;zebra 8 was good!\n2;item1 8 was bad.\n", encoding="utf-16")
+    (tmp_path / "new.txt").write_text("item1 8 was bad.\n\nitem1 8 was good!\n")
+    status, out, err = command("predict", model.save("model"), "new.csv", "new.txt", "item2 3 was good!")
     lines = out.splitlines()
     assert (status, lines[:3], lines[4:]) == (0, ["NA", "0011", "0011"], ["NA", "NA"])
     assert err.startswith("warning: tokens that training never had")

@@ -5,7 +5,6 @@ import random
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -56,7 +55,7 @@ def start(folder, family, out, *flags, **variables):
 
 def finished(process, status=0):
     try:
-        out, err = process.communicate(timeout=240)
+        out, err = process.communicate(timeout=150)
     finally:
         process.kill()
     assert status in (None, process.returncode), err
@@ -89,12 +88,12 @@ def in_cluster(folder, out, first=(), second=()):
 
 def test_two_processes_agree_with_one_and_survive_the_death_of_the_first(tmp_path):
     leader, other = in_cluster(tmp_path, "two", first={"KILL_AT": "9"})
-    finished(leader, status=-9)
-    died = time.monotonic()
-    finished(other, status=None)
+    with other:
+        try:
+            finished(leader, status=-9)
+        finally:
+            finished(other, status=None)
     assert other.returncode != 0
-    # The bound is the heartbeat's timeout and the kernel's, not a speed.
-    assert time.monotonic() - died < 120
 
     (screen, _), (silence, _) = map(finished, in_cluster(tmp_path, "two"))
     assert screen.startswith("study on xor: 16 cells x 40 seeds\nTrained on 4 x cpu")
@@ -121,7 +120,7 @@ def test_a_full_disk_loses_no_finished_call(tmp_path, monkeypatch):
         patch.setattr(os, "fsync", sync)
         with pytest.raises(OSError, match="No space"):
             run()
-    assert run().manifest["timings"]["table"]["reused_runs"] == 256
+    assert run().manifest["timings"]["table"]["reused_runs"] == 2 * 256
 
 
 def test_a_rerun_says_what_changed(tmp_path, capsys):

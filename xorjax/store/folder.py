@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -51,6 +51,15 @@ def claimed(folder: Path) -> Iterator[None]:
     try:
         if not (folder / STORE / _MARKER).exists():
             write_json(folder / STORE / _MARKER, {"kind": _KIND, "format_version": FORMAT_VERSION})
+        _remove_half_written(folder)
         yield
     finally:
         lock.release()
+
+
+def _remove_half_written(folder: Path) -> None:
+    """What kills have left in the places that a sweep writes to."""
+    for place in (".", FIGURES, TABLES, f"{STORE}/**", f"{MODELS}/**"):
+        for path in folder.glob(f"{place}/.*.{'[0-9a-f]' * 8}.partial"):
+            with suppress(OSError):
+                path.unlink()

@@ -1,6 +1,5 @@
 """What lets a rerun go on as if it had never stopped: the plan's runs, and the state of unfinished calls."""
 
-import contextlib
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,11 +42,3 @@ def plan_file(store: Path, key: str) -> ArrayFile:
 
 def state_file(store: Path, key: str) -> ArrayFile:
     return ArrayFile(store / "unfinished" / f"{key}.npz")
-
-
-def remove_half_written(store: Path) -> None:
-    """What kills have left. Only the holder of the folder's lock may call this."""
-    places = ("", "*/", "*/*/")
-    for path in (path for place in places for path in store.parent.glob(f"{place}.*.{'[0-9a-f]' * 8}.partial")):
-        with contextlib.suppress(OSError):
-            path.unlink()

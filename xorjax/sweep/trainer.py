@@ -20,7 +20,7 @@ from xorjax.engine.running import CompiledProgram
 from xorjax.fields import digest
 from xorjax.report.progress import Progress
 from xorjax.report.words import counted
-from xorjax.store.resuming import plan_file, remove_half_written, state_file
+from xorjax.store.resuming import plan_file, state_file
 from xorjax.store.shards import append_shard
 from xorjax.study.block_cell import BlockCell
 from xorjax.study.kinds import Cell
@@ -107,8 +107,6 @@ class Trainer:
     def train(self, cells: Sequence[Cell], seeds: Sequence[int], purpose: str) -> dict[str, Trained]:
         """Every run of these cells, by cell id. `purpose` names the work in progress lines and timings."""
         cells = list({cell.id: cell for cell in cells}.values())
-        if self._store:
-            remove_half_written(self._store)
         plan, timings = self.plan(cells, seeds, records=True), self.timings[purpose]
         timings.reused_runs += len(plan.stored)
         timings.runs += plan.missing
