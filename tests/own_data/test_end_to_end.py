@@ -42,7 +42,10 @@ def test_pairs_give_predictions_whose_bleu_is_sacrebleus_and_a_model_that_reads_
     model = load(tmp_path / "out/models" / results.cells.saved_as[0])
     with pytest.warns(UserWarning, match="cut to their first 12|read as unknown") as caught:
         answers = model.predict([*said.input, " ", "one ☃", "two " * 20])
-    assert answers[: len(said) + 1] == [*said.prediction, ""]
+    # An answer that never ends gets more room from `predict` than from the test.
+    assert all(ours.startswith(theirs) for ours, theirs in zip(answers, said.prediction, strict=False))
+    assert np.mean(said.prediction == answers[: len(said)]) > 0.7
+    assert answers[len(said)] == ""
     assert len(caught) == 2
 
 

@@ -15,11 +15,26 @@ from xorjax.study.study import Study
 from xorjax.sweep.trainer import Trainer
 
 
+def first_runs(study: Study) -> tuple[list[Cell], Sequence[int]]:
+    """What a study trains first. Runs that only choose a value are spared the diagnostics, which compile slowly."""
+    if not study.tuning_seeds:
+        return study.cells, study.seeds
+    lean = [
+        cell
+        if isinstance(cell, BlockCell)
+        else dataclasses.replace(cell, train=cell.train.model_copy(update={"diagnostics": False}))
+        for cell in study.cells
+    ]
+    return lean, study.tuning_seeds
+
+
 def examine_study(study: Study, trainer: Trainer) -> tuple[Study, dict[str, Finding], list[Choice]]:
     """The study less the tuned values that were not chosen, the findings of its cells, and those choices."""
     if not study.tuned:
         return study, examine(study.cells, study.seeds, trainer, study.second_try), []
-    tried = trainer.train(study.cells, study.tuning_seeds or study.seeds, "tuning" if study.tuning_seeds else "table")
+    cells, seeds = first_runs(study)
+    first = trainer.train(cells, seeds, "tuning" if study.tuning_seeds else "table")
+    tried = {cell.id: first[stand_in.id] for cell, stand_in in zip(study.cells, cells, strict=True)}
     choices = choose(study, tried)
     study = dataclasses.replace(study, variants=tuple(choice.chosen for choice in choices))
     trained = trainer.train(study.cells, study.seeds, "table") if study.tuning_seeds else tried

@@ -32,7 +32,7 @@ from xorjax.study.kinds import Cell
 from xorjax.study.study import Study
 from xorjax.study.transformer_cell import TransformerCell
 from xorjax.sweep.diagnostic_tables import diagnostic_tables
-from xorjax.sweep.examine import examine_study
+from xorjax.sweep.examine import examine_study, first_runs
 from xorjax.sweep.reporting import REPORT_NAMES, finish_report, statistics_tables, write_tables
 from xorjax.sweep.results import Results
 from xorjax.sweep.trainer import Trainer
@@ -105,8 +105,8 @@ def describe_plan(study: Study, out: Path, device: str | None, memory: int | Non
     """What `run_study` would train, without training or writing anything."""
     check_folder(out)
     trainer = Trainer(find_hardware(device, memory), Progress(quiet=True), out / STORE)
-    seeds = study.tuning_seeds or study.seeds
-    plan = trainer.plan(study.cells, seeds)
+    cells, seeds = first_runs(study)
+    plan = trainer.plan(list({cell.id: cell for cell in cells}.values()), seeds)
     programs = [program for program, _ in plan.programs]
     peak = max((program.bytes_per_call for program in programs), default=0)
     lines = [
