@@ -66,6 +66,7 @@ def test_an_edited_file_is_another_cell_and_a_resaved_one_is_not(tmp_path):
         ({"train": table([*ROWS, (ROWS[0][0], "b")])}, {}, "line 2 and 'b' at"),
         ({"test": table([("new", "c")])}, {}, "never occur in training, such as 'c'"),
         ({"train": table([*ROWS, ("new", "A")])}, {}, "count as different labels"),
+        ({"train": table([*ROWS, ("new", "a.")])}, {}, "count as different labels"),
         ({"train": table([*ROWS, ("", "a")])}, {}, "have an empty side"),
         ({}, {"max_length": 1, "too_long": "truncate"}, "They are truncated"),
         ({"train": table([*ROWS, ("a b c", "a")])}, {"max_length": 2, "too_long": "drop"}, "They are dropped"),

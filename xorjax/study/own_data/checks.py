@@ -1,5 +1,6 @@
 """What in the user's examples would make the results mislead."""
 
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -27,7 +28,8 @@ def check_labels(records: Records) -> Iterator[str]:
         yield f"{len(unseen):,} label(s) never occur in training, such as {unseen[0].output!r} ({unseen[0].place})"
     spellings: dict[str, Record] = {}
     for label, record in first.items():
-        if (other := spellings.setdefault(str(label).casefold().removesuffix(".0"), record)) is not record:
+        spelling = unicodedata.normalize("NFKC", str(label)).casefold().removesuffix(".0").rstrip(".")
+        if (other := spellings.setdefault(spelling, record)) is not record:
             yield f"{other.output!r} ({other.place}) and {label!r} ({record.place}) count as different labels"
             break
 

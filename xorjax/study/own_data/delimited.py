@@ -77,8 +77,8 @@ def _long_fields() -> Iterator[None]:
 
 
 def _is_blank(cells: Sequence[str]) -> bool:
-    """Also Excel's `sep=;`, and the rule under a Markdown header."""
-    return not any(cells) or (cells[0].startswith("sep=") and not any(cells[1:])) or _is_rule(cells)
+    """Also Excel's `sep=;`, and Markdown's code fences and the rule under its headers."""
+    return not any(cells) or (cells[0].startswith(("sep=", "```")) and not any(cells[1:])) or _is_rule(cells)
 
 
 def _is_rule(cells: Sequence[str]) -> bool:

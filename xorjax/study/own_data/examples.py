@@ -74,6 +74,8 @@ def _held_out(records: dict[str, list[Record]], task: OwnTask, notes: list[str])
     missing = [name for name in ("test", "validation") if name not in records]
     inputs = sorted(dict.fromkeys(r.input for r in records["train"]), key=lambda x: hashed_place(x, task.data_seed))
     size = task.test_size or max(1, round(len(inputs) * task.held_out / 2))
+    if not any(inputs):
+        raise InputError(f"every input is empty, from {records['train'][0].place} on; check task.input")
     if len(inputs) <= size * len(missing):
         raise InputError(
             f"the training data has {len(inputs):,} different inputs, too few to hold out {size:,} for each of "
