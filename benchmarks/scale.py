@@ -26,7 +26,7 @@ def measure(name, *arguments):
 
 
 def seeds():
-    for count in (400, 4000, 4096):
+    for count in (400, 4096):
         measure(f"--all --seeds {count} --memory 2G", "--all", "--seeds", count, "--memory", "2G")
 
 

@@ -28,10 +28,10 @@ SIZES = (Size(8, 1, 2, 8, 16, 32, 1000), Size(32, 2, 4, 32, 32, 2, 400), Size(12
 
 
 def in_xorjax(size, grid=""):
-    """Through the public command, so the time includes the learning curves and the final evaluation."""
+    """Through the public command, so the time includes learning curves and an evaluation, on one example."""
     study = f"""
         seeds = {1 if grid else size.runs_per_core * CORES}
-        task = {{ name = "reverse", length = {size.length}, test_size = 8 }}
+        task = {{ name = "reverse", length = {size.length}, test_size = 1 }}
         model = {{ kind = "encoder", d_model = {size.width}, layers = {size.layers}, heads = {size.heads} }}
         train = {{ steps = {10 if grid else size.steps}, batch_size = {size.batch}, learning_rate = 1e-3 }}
         grid = {{ {grid} }}
