@@ -33,7 +33,8 @@ def test_the_csv_leads_to_the_conclusion_that_the_page_draws(tmp_path):
     assert shell("own-data.md", tmp_path).splitlines()[-1] == "positive"
     comparisons = pd.read_csv(tmp_path / "results/reviews/comparisons.csv").query("metric == 'accuracy'")
     conclusions = dict(zip(comparisons.variant, comparisons.conclusion, strict=True))
-    assert conclusions["no positions"] == "lower" != conclusions["no feed-forward"]
+    assert conclusions["no positions"] == "lower"
+    assert comparisons["mean"].min() < 0.65 < 0.85 < comparisons["baseline_mean"].min()
 
 
 def test_the_worked_bias_is_the_examples_file_and_passes_its_checks(tmp_path):

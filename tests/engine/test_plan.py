@@ -51,6 +51,12 @@ def test_more_runs_get_more_specialised_code_in_the_same_single_call():
     assert (len(few.shapes), few.calls, len(many.shapes), many.calls) == (2, 1, 8, 1)
 
 
+def test_cores_stay_idle_where_memory_cannot_hold_a_run_for_each():
+    (program,) = make_plan(jobs(1, CELLS[-1:]), hardware(devices=64, memory=20_000))
+    assert 1 <= program.teams < 64
+    assert program.bytes_per_call <= 20_000
+
+
 def test_a_run_that_cannot_fit_is_refused():
     with pytest.raises(InputError, match="raise --memory"):
         make_plan(jobs(1), hardware(memory=100))

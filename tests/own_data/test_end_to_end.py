@@ -53,7 +53,9 @@ def test_fit_takes_text_and_labels_and_predict_takes_files(tmp_path, command):
     rng = random.Random(0)
     labels = [rng.choice(["0011", "NA"]) for _ in range(200)]
     texts = [f"item{i % 7} {i % 10} was {'Good!' if label == 'NA' else 'bad.'}" for i, label in enumerate(labels)]
-    model = fit((pd.Series(texts), np.array(labels)), config=SMALL | {"lowercase": True}, seeds=1, steps=150)
+    model = fit(
+        (pd.Series(texts), pd.DataFrame({"label": labels})), config=SMALL | {"lowercase": True}, seeds=1, steps=150
+    )
     assert (model.solved, model.classes) == (True, ["0011", "NA"])
     assert model.predict(["item1 8 was GOOD!", "item2 9 was bad."]) == ["NA", "0011"]
     assert model.predict([]) == []
@@ -65,6 +67,7 @@ def test_fit_takes_text_and_labels_and_predict_takes_files(tmp_path, command):
     assert (status, lines[:3], lines[4:]) == (0, ["NA", "0011", "0011"], ["NA", "NA"])
     assert err.startswith("warning: tokens that training never had")
     assert command("predict", "model", "absent.txt")[0] == 2
+    assert "are both models" in command("predict", "model", "model", "text")[2]
 
 
 def test_fit_searches_sizes_for_sequences_of_tokens_and_keeps_the_labels_type():

@@ -53,6 +53,12 @@ def test_held_out_inputs_are_apart_from_training_and_have_no_say_in_the_vocabula
     assert {example.input for example in shuffled.shown} == {example.input for example in data.shown}
 
 
+def test_lowercase_does_not_change_what_is_held_out(tmp_path):
+    files = {"train": table((text.title(), label) for text, label in ROWS)}
+    kept, lowered = (cell_of(tmp_path, files, lowercase=flag).data.shown for flag in (False, True))
+    assert [example.line for example in kept] == [example.line for example in lowered]
+
+
 def test_an_edited_file_is_another_cell_and_a_resaved_one_is_not(tmp_path):
     first = cell_of(tmp_path, {"train": table(ROWS)}).id
     assert cell_of(tmp_path, {"train": "\ufeff" + table(ROWS).replace(",", "; ")}).id == first

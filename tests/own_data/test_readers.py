@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from xorjax import InputError
 from xorjax.study.own_data import records
+from xorjax.study.own_data.columns import Reading
 from xorjax.study.own_data.records import read_inputs, read_records
 from xorjax.study.own_data.settings import OwnTask
 
@@ -21,10 +22,10 @@ ROWS = [
 ]
 
 
-def read(folder, content, name="data.csv", notes=None, **settings):
+def read(folder, content, name="data.csv", reading=None, **settings):
     (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
     task = OwnTask.model_validate({"name": "classification"} | settings)
-    return [(r.input.strip(), r.output) for r in read_records([folder / name], task, [] if notes is None else notes)]
+    return [(r.input.strip(), r.output) for r in read_records([folder / name], task, reading or Reading())]
 
 
 def written(rows, **dialect):
@@ -70,7 +71,9 @@ def test_other_layouts(tmp_path, name, content, settings):
 
 @pytest.mark.parametrize("sep", [",", "\t"])
 def test_a_quoted_value_may_span_lines(tmp_path, sep):
-    rows = [("two\nlines", "a"), ("one", "b")]
+    rows = [("two\nlines", "a"), (f"one{sep}value", "b")]
+    numbered = written([("label", "text", "id"), *((y, x, 1) for x, y in rows)], delimiter=sep)
+    assert read(tmp_path, numbered) == rows
     assert read(tmp_path, written([("text", "label"), *rows], delimiter=sep)) == rows
 
 
@@ -84,10 +87,10 @@ def test_json_numbers_stay_as_written_and_tokens_are_joined(tmp_path):
 
 
 def test_every_guess_is_told(tmp_path):
-    notes = []
-    assert read(tmp_path, "café,a\nthé,b\nx,a\n".encode("cp1252"), notes=notes)[0] == ("café", "a")
-    assert "Windows-1252" in notes[0]
-    assert "line 1 is read as data" in notes[1]
+    reading = Reading()
+    assert read(tmp_path, "café,a\nthé,b\nx,a\n".encode("cp1252"), reading=reading)[0] == ("café", "a")
+    assert "Windows-1252" in reading.notes[0]
+    assert "line 1 is read as data" in reading.notes[1]
 
 
 @pytest.mark.parametrize(
@@ -98,6 +101,7 @@ def test_every_guess_is_told(tmp_path):
         ("a.csv", "text,label\na,b\nc, d,e\n", {}, "a.csv, line 3 has 3 columns, but line 1 has 2"),
         ("a.csv", "text,label\na,b\nc\nd,e\n", {}, "a.csv, line 3 ends before its column 'label'"),
         ("a.csv", 'text,label\na,b\n"c,d\ne,f\n', {}, "a.csv, line 3: a quote opens"),
+        ("a.csv", "text,label,stars\na,b,1\nbad,1\nc,d,2\n", {}, "line 3 ends before its column 'stars'"),
         ("a.csv", "p,q,r\na,b,c\n", {}, "cannot tell which column"),
         ("a.csv", "one\ntwo\n", {}, "needs two columns"),
         ("a.csv", "text,label\n", {}, "no rows"),
@@ -119,7 +123,7 @@ def test_parallel_files(tmp_path):
     def parallel(left, right):
         (tmp_path / "a.en").write_bytes(left.encode())
         (tmp_path / "a.de").write_bytes(right.encode("utf-16"))
-        found = read_records([tmp_path / "a.en", tmp_path / "a.de"], OwnTask(name="pairs"), [])
+        found = read_records([tmp_path / "a.en", tmp_path / "a.de"], OwnTask(name="pairs"), Reading())
         return [record[1:] for record in found]
 
     assert parallel("a\u2028b\n\nc\n\n\n", "x\r\n\r\ny") == [(1, "a\u2028b", "x"), (3, "c", "y")]
@@ -131,18 +135,47 @@ def test_a_file_past_the_limit_is_refused_unread(tmp_path):
     with (tmp_path / "a.csv").open("wb") as file:
         file.truncate(records.MAX_DATA_BYTES + 1)
     with pytest.raises(InputError, match="limit of 128 MiB"):
-        read_records([tmp_path / "a.csv"], OwnTask(name="pairs"), [])
+        read_records([tmp_path / "a.csv"], OwnTask(name="pairs"), Reading())
+
+
+def test_a_title_that_holds_the_delimiter_and_commas_in_every_text(tmp_path):
+    rows = [(f"item {i}, sadly", "ab"[i % 2]) for i in range(12)]
+    assert read(tmp_path, written([("Export", "2024"), ("tweet", "mood"), *rows])) == rows
+    assert read(tmp_path, written(rows, delimiter=";")) == rows
+
+
+def test_rows_above_a_header_and_unused_columns_are_told(tmp_path):
+    reading = Reading()
+    assert read(tmp_path, "cat,dog,x\nsource,target,label\na,b,c\n", reading=reading, name="a.csv") == [("a", "c")]
+    assert "1 row(s) above it are skipped" in reading.notes[0]
+    assert "'target' unused" in reading.notes[1]
+    (record,) = read_records([tmp_path / "a.csv"], OwnTask(name="pairs"), Reading())
+    assert record.output == "b"
+
+
+def test_a_later_file_is_read_by_the_first_ones_names(tmp_path):
+    reading = Reading()
+    first = read(tmp_path, "en,de\nyes,ja\nno,nein\n", reading=reading)
+    assert read(tmp_path, "DE,EN\nja,yes\nnein,no\n", reading=reading) == first
+    assert read(tmp_path, '{"de": "ja", "en": "yes"}', "a.jsonl", reading) == first[:1]
 
 
 @pytest.mark.parametrize(
-    ("name", "content"),
+    ("name", "content", "trained_on", "expected"),
     [
-        ("a.txt", "a, b\nc\n"),
-        ("a.csv", 'Text\n"a, b"\nc\n'),
-        ("a.csv", "id;text\n1;a, b\n2;c\n"),
-        ("a.csv", 'label,text\nx,"a, b"\ny,c\n'),
-        ("a.jsonl", '{"text": "a, b"}\n{"text": "c"}'),
+        ("a.txt", "a, b\nc\n", None, ["a, b", "c"]),
+        ("a.csv", 'Text\n"a,\nb"\n""\nc, d\n', None, ["a,\nb", "", "c, d"]),
+        ("a.csv", "id;text\n1;a, b\n2;c\n", "review", ["a, b", "c"]),
+        ("a.csv", "user,tweet\nann,a\nbob,c\n", "tweet", ["a", "c"]),
+        ("a.csv", "tweet\na\n", "tweet", ["a"]),
+        ("a.csv", "is it,question\nit is,statement\nwho,question\n", 1, ["is it", "it is", "who"]),
+        ("a.jsonl", '{"user": 1, "tweet": "a"}', "tweet", ["a"]),
     ],
 )
-def test_inputs_to_predict_need_no_outputs(name, content):
-    assert read_inputs(content, name, OwnTask(name="classification"), []) == ["a, b", "c"]
+def test_inputs_to_predict_need_no_outputs(name, content, trained_on, expected):
+    assert read_inputs(content, name, trained_on, []) == expected
+
+
+def test_a_file_to_predict_from_that_lacks_the_input_column_is_refused():
+    with pytest.raises(InputError, match="line 1 has no column 'tweet'"):
+        read_inputs("user,body\nann,a\n", "a.csv", "tweet", [])

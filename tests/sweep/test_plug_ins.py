@@ -36,6 +36,7 @@ def cells(bias, kind="decoder", **grid):
         (lambda x: jnp.eye(len(x)) * len(x), "encoder", "more padding moves"),
         (lambda k: jnp.linalg.norm(k[:, :, None] - k[:, None], axis=-1), "encoder", "not finite"),
         (lambda x: x, "encoder", r"has shape \(23, 8\); expected \(2, 23, 23\)"),
+        (lambda x, param: param("table", len(x))[None], "encoder", "depend on the number of tokens"),
         (lambda x: None, "encoder", "should be an array"),
         (lambda x: 1 / 0, "encoder", r"ZeroDivisionError.*test_plug_ins.py, line"),
         (lambda states: 0, "encoder", "takes some of the arguments"),
@@ -74,7 +75,15 @@ def test_functions_that_differ_only_in_what_they_close_over_are_different_cells(
     def scaled(by):
         return lambda x: by * jnp.eye(len(x))
 
-    assert len({cell.id for cell in transformer_cells(logit_bias=[scaled(1), scaled(2)])}) == 2
+    def window(width):
+        return lambda x: -9.0 * np.tri(len(x), k=-width)
+
+    def jitted(slopes):
+        helper = jax.jit(lambda x: slopes[:, None, None] * jnp.eye(len(x))[None])
+        return lambda x: helper(x)
+
+    biases = [scaled(1), scaled(2), window(30), window(35), jitted(np.float32([1, 2])), jitted(np.float32([2, 1]))]
+    assert len({cell.id for cell in transformer_cells(task={"length": 40}, logit_bias=biases)}) == 6
 
 
 def test_a_bias_may_branch_on_a_float():
@@ -99,7 +108,8 @@ def test_decoding_with_the_cache_gives_the_logits_of_the_whole_sequence():
 
 def test_a_saved_model_finds_its_bias_only_where_that_is_safe(tmp_path):
     file = tmp_path / "mine.py"
-    file.write_text(DECAY)
+    (tmp_path / "beside_the_bias.py").write_text("POWER = 1")
+    file.write_text(DECAY.replace("POWER = 1", "from beside_the_bias import POWER"))
     config = {"kind": "encoder", "layers": 1, "d_model": 8, "logit_bias": f"{file}:decay", "rate": 0.3}
     model = fit("majority", config=config | {"train_size": 100, "test_size": 10}, seeds=1, steps=10)
     expected, saved = model.predict_proba(["1 0 1"]), model.save(tmp_path / "model")

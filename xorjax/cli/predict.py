@@ -12,8 +12,8 @@ from xorjax.errors import InputError
 from xorjax.minimal import load
 from xorjax.minimal.block_model import BlockModel
 from xorjax.report.words import printable
+from xorjax.store.checkpoint import INDEX
 from xorjax.study.own_data.records import MAX_DATA_BYTES, read_inputs
-from xorjax.study.own_data.settings import OwnTask
 from xorjax.study.table_file import parse_bit_rows
 from xorjax.study.text import MAX_BYTES, decode, is_file, read_text
 from xorjax.tasks.truth_table import Row, all_rows
@@ -30,6 +30,11 @@ def predict(
     ] = None,
 ) -> None:
     """Print a saved model's predictions: CSV for a block, and a line an input for a Transformer."""
+    for given in inputs or ():
+        if given and is_file(Path(given, INDEX)):
+            raise InputError(
+                f"{model} and {given} are both models; name one. The column saved_as of cells.csv has the latest"
+            )
     loaded = load(model, logit_bias=logit_bias)
     if isinstance(loaded, BlockModel):
         _predict_rows(loaded, inputs)
@@ -40,24 +45,21 @@ def predict(
 def _predict_lines(loaded: Any, inputs: list[str] | None) -> None:
     if not inputs:
         raise InputError('give the inputs: text in quotes, such as "3 1 2", a file with one input a line, or -')
-    # Only the names of the columns, so that predicting needs none of the libraries that scoring did.
-    columns = {key: loaded._task["settings"].get(key) for key in ("input", "output", "label", "header")}
-    is_labelled = loaded._layout.form == "label"
-    task = OwnTask.model_validate({"name": "classification" if is_labelled else "pairs", **columns})
     notes: list[str] = []
-    lines = []
+    lines, column = [], loaded._task["input_column"]
     for given in inputs:
         source, text = _text(given, MAX_DATA_BYTES, notes)
         if text == given and re.fullmatch(r"\S+\.(txt|csv|tsv|jsonl)", given):
             raise InputError(f"cannot read {given}: there is no such file")
-        lines += [given] if text == given else read_inputs(text, source, task, notes) if text else []
+        lines += [given] if text == given else read_inputs(text, source, column, notes) if text else []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         outputs = loaded.predict(lines)
     for note in (*notes, *(warning.message for warning in caught)):
         print(printable(f"warning: {note}"), file=sys.stderr)
     for output in outputs:
-        print(printable(" ".join(map(str, output)) if isinstance(output, list) else str(output)))
+        line = (" ".join(map(str, output)) if isinstance(output, list) else str(output)).replace("\n", "\\n")
+        print(printable(line) if sys.stdout.isatty() else line)
 
 
 def _predict_rows(loaded: BlockModel, inputs: list[str] | None) -> None:

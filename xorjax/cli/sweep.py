@@ -4,8 +4,10 @@ import os
 import re
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -48,26 +50,22 @@ def sweep(
         return
 
     _check_cluster(cluster, processes, process_id)
-    if cluster is not None and not dry_run:
-        from xorjax.engine.cluster import join
+    with nullcontext(True) if cluster is None or dry_run else _in_cluster(cluster, processes, process_id) as leads:
+        settings = dict(map(parse_assignment, assignments or []))
+        checked = load_study(
+            "xor-all" if study is None else study, settings, seeds=seeds, steps=steps, task=task, label=label
+        )
+        name = checked.name if task is None else checked.name + "-" + re.sub(r"[^\w-]+", "", Path(task).stem)[:40]
+        folder, budget = Path("results", name) if out is None else as_folder(out), parse_memory(memory)
 
-        # First, since checking a study's plug-ins starts JAX.
-        join(cluster, processes, process_id)
-    settings = dict(map(parse_assignment, assignments or []))
-    checked = load_study(
-        "xor-all" if study is None else study, settings, seeds=seeds, steps=steps, task=task, label=label
-    )
-    name = checked.name if task is None else checked.name + "-" + re.sub(r"[^\w-]+", "", Path(task).stem)[:40]
-    folder, budget = Path("results", name) if out is None else as_folder(out), parse_memory(memory)
+        from xorjax.sweep.pipeline import describe_plan, run_study
 
-    from xorjax.sweep.pipeline import describe_plan, run_study
-
-    if dry_run:
-        print(describe_plan(checked, folder, device, budget))
-    elif cluster is None:
-        print(run_study(checked, folder, device, budget, quiet))
-    else:
-        _sweep_in_cluster(checked, folder, device, budget, quiet)
+        if dry_run:
+            screen = describe_plan(checked, folder, device, budget)
+        else:
+            screen = str(run_study(checked, folder if leads else None, device, budget, quiet or not leads))
+    if leads:
+        print(screen)
 
 
 def _check_cluster(address: str | None, processes: int | None, process_id: int | None) -> None:
@@ -80,14 +78,15 @@ def _check_cluster(address: str | None, processes: int | None, process_id: int |
         raise InputError("--cluster HOST:PORT needs --processes N, and a --process-id from 0 to N-1")
 
 
-def _sweep_in_cluster(study: Any, out: Path, device: str | None, memory: int | None, quiet: bool) -> None:
+@contextmanager
+def _in_cluster(address: str, processes: int | None, process_id: int | None) -> Iterator[bool]:
+    """Yields whether this process leads. It joins before the study is read, since checking a plug-in starts JAX."""
     from xorjax.engine import cluster
-    from xorjax.sweep.pipeline import run_study
 
+    cluster.join(address, processes, process_id)
     try:
         with cluster.output_to_stderr():
-            leads = cluster.is_leader()
-            results = run_study(study, out if leads else None, device, memory, quiet or not leads)
+            yield cluster.is_leader()
     except BaseException as error:
         if isinstance(error, InputError | OSError | KeyboardInterrupt):
             print(printable(f"error: {str(error) or 'interrupted'}"), file=sys.stderr, flush=True)
@@ -98,5 +97,3 @@ def _sweep_in_cluster(study: Any, out: Path, device: str | None, memory: int | N
             )
         # An orderly exit would wait for the others, which are waiting for this process.
         os._exit(2 if isinstance(error, InputError) else 1)
-    if leads:
-        print(results)

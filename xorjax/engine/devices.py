@@ -46,7 +46,7 @@ def find_hardware(platform: str | None = None, memory: int | None = None) -> Har
             f"device {platform!r}: JAX finds no {platform.upper()} here, only {jax.default_backend()}"
         ) from None
     limit = (jax.local_devices(backend=platform)[0].memory_stats() or {}).get("bytes_limit", 0)
-    return Hardware(devices, memory or from_leader(len(devices) * limit // 2 or _cpu_memory()))
+    return Hardware(devices, from_leader(memory or len(devices) * limit // 2 or _cpu_memory()))
 
 
 def _cpu_memory() -> int:

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xorjax.engine.block_family import BlockFamily
+from xorjax.engine.cluster import is_joined
 from xorjax.engine.devices import Hardware
 from xorjax.engine.family import Family
 from xorjax.engine.transformer_family import TransformerFamily
@@ -138,6 +139,9 @@ def _seconds_per_call(hardware: Hardware) -> float:
 def _program(group: _Group, hardware: Hardware, room: int) -> Program:
     family: Any = group.family
     cost, devices, runs = family.cost, len(hardware.devices), _count(group.jobs)
+    if hardware.platform == "cpu" and not is_joined():
+        # Cores share one memory, so some stay idle where it cannot hold a run for each.
+        devices = max(1, min(devices, hardware.memory // (cost.working_bytes + group.kept_bytes + cost.shared_bytes)))
     # Devices that would have no run of their own help with the others' batches.
     team = max(
         n for n in range(1, devices + 1) if devices % n == 0 and n <= max(1, min(devices // runs, cost.max_team))
@@ -153,7 +157,7 @@ def _program(group: _Group, hardware: Hardware, room: int) -> Program:
         )
     budget = max(room // devices - cost.shared_bytes, run_bytes)
     per_team = math.ceil(runs / teams)
-    affordable = int(_seconds_per_call(hardware) / teams / cost.seconds)
+    affordable = int(_seconds_per_call(hardware) / len(hardware.devices) * team / cost.seconds)
 
     if hardware.platform == "cpu" and family.broadcasts:
         # A full chunk even for few runs: narrower ones vectorise worse, and would round differently.

@@ -28,8 +28,9 @@ class Call:
 class CompiledProgram:
     def __init__(self, program: Program, hardware: Hardware) -> None:
         start = time.perf_counter()
-        self._program, self._mesh = program, mesh_of(program.shapes, hardware.devices)
-        self._stages = compile_training(program.shapes, hardware.devices, arguments(program, 0))
+        devices = hardware.devices[: program.teams * program.shapes[0].family.team]
+        self._program, self._mesh = program, mesh_of(program.shapes, devices)
+        self._stages = compile_training(program.shapes, devices, arguments(program, 0))
         self.compile_seconds = time.perf_counter() - start
 
     def call(self, index: int, snapshots: Snapshots | None, report: Callable[[float], None]) -> Call:

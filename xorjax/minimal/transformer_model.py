@@ -38,6 +38,7 @@ def task_description(cell: TransformerCell) -> dict[str, Any]:
         },
         "longest": cell.data.longest,
         "longest_output": cell.data.window or max(int((split.targets != PAD).sum(1).max()) for split in splits),
+        "input_column": cell.data.input_column,
         "window": cell.data.window,
         "logit_bias": cell.bias and bias_description(cell.bias),
         "num_params": cell.num_params,

@@ -41,7 +41,11 @@ def write_files(folder: Path, files: Files) -> None:
 def _save(arrays: dict[str, Any]) -> Files:
     with _orbax() as (orbax, scratch):
         orbax.save(scratch, arrays)
-        return read_files(scratch)
+        # Its note of success names the scratch path, which means nothing to whoever gets the checkpoint.
+        files = read_files(scratch).items()
+        return {
+            name: text.replace(bytes(scratch), b"arrays") if name.endswith(".txt") else text for name, text in files
+        }
 
 
 def _load(files: Files) -> Any:

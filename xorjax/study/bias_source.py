@@ -68,7 +68,7 @@ class BiasSource:
                 self.name, self.source_digest, self.function, tuple(i for i in values.items() if i[0] not in numbers)
             )
             if not self.is_built_in:
-                computed = probing.fingerprint(bias, numbers, inputs)
+                computed = probing.fingerprint(bias, numbers, sizes)
                 bias = dataclasses.replace(bias, digest=digest([self.source_digest, computed]))
             return bias, numbers
 

@@ -1,6 +1,7 @@
 """Loads the function that `file.py:function` names."""
 
 import runpy
+import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -20,10 +21,14 @@ def named_file(name: str, folder: Path) -> tuple[Path, str] | None:
 def function_in(path: Path, name: str) -> Callable[..., Any]:
     if not is_file(path):
         raise InputError(f"cannot read {path}: there is no such file")
+    # As for a script, so that it can import what lies beside it.
+    sys.path.insert(0, folder := str(path.parent.absolute()))
     try:
         names = runpy.run_path(str(path))
     except Exception as error:
         raise InputError(f"{path} failed: {failure(error)}") from error
+    finally:
+        sys.path.remove(folder)
     functions = {key: value for key, value in names.items() if callable(value) and not key.startswith("__")}
     if name not in functions:
         raise InputError(f"{path} has no function {name!r}. {suggestion(name, functions)}")

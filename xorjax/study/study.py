@@ -192,7 +192,8 @@ def _resolved(table: Mapping[str, Any], keys: Keys, place: str) -> dict[str, Any
 def _check_axes(base: dict[str, Any], grid: dict[str, Any], cases: list[dict[str, Any]], keys: Keys) -> None:
     for key, values in grid.items():
         if values != [] and not keys.is_axis(key, values):
-            raise InputError(f"[grid] {key} = {shown(values)}: should be a list of the values to try")
+            nested = ", each a list itself, as in [[a], [b]]" if isinstance(values, list) else ""
+            raise InputError(f"[grid] {key} = {shown(values)}: should be a list of the values to try{nested}")
         if any(key in case for case in cases):
             raise InputError(f"{key} is set both in [grid] and in a [[case]] or [when]")
     for key, value in itertools.chain(base.items(), *(case.items() for case in cases)):

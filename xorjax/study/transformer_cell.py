@@ -163,7 +163,7 @@ class TransformerCell:
     def id(self) -> str:
         # Defaults are left out, so a field added later does not change the ids in existing stores.
         model, train = (config.model_dump(exclude_defaults=True) for config in (self.model, self.train))
-        if self.bias:
+        if self.bias and self.bias.bias.digest != self.model.logit_bias:
             # A plug-in's defaults are its author's to change, and its file may move.
             model |= dict(self.bias.bias.options + self.bias.numbers) | {"logit_bias": self.bias.bias.digest}
         return digest({"data": self.data.digest, "solved": self.goal[1:], "model": model, "train": train})

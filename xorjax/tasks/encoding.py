@@ -111,6 +111,7 @@ class Corpus:
     shown: Sequence[Shown] = ()
     notes: Sequence[str] = ()
     """What the user must be warned of."""
+    input_column: str | int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,6 +128,7 @@ class Dataset:
     tokeniser: Tokeniser | None = dataclasses.field(compare=False, repr=False)
     shown: Sequence[Shown] = dataclasses.field(compare=False, repr=False)
     notes: Sequence[str] = dataclasses.field(compare=False, repr=False)
+    input_column: str | int | None = dataclasses.field(compare=False, repr=False)
 
     @property
     def longest(self) -> int:
@@ -177,7 +179,7 @@ def encode(corpus: Corpus, kind: str, mark_first: bool, buckets: int = 1) -> Dat
             digest.update(repr((name, array.shape)).encode() + array.astype("<i4").tobytes())
     inputs = len(corpus.splits["train"][0][0]) if corpus.is_table else None
     aside = layout, splits, orders.get("test", orders["train"]), corpus.tokeniser, corpus.shown, corpus.notes
-    return Dataset(digest.hexdigest()[:24], inputs, corpus.window, *aside)
+    return Dataset(digest.hexdigest()[:24], inputs, corpus.window, *aside, corpus.input_column)
 
 
 def _layout(corpus: Corpus, kind: str, mark_first: bool) -> Layout:

@@ -14,6 +14,7 @@ from xorjax.models.biases.plug_in import Bias, Inputs, total
 from xorjax.models.transformer_config import Architecture, Tensor
 
 _TOKENS, _REAL = 23, 13
+_MAX_TRACED_TOKENS = 1024
 _TOLERANCE = 1e-4
 
 
@@ -41,20 +42,25 @@ def declared_tensors(
     return tensors
 
 
-def fingerprint(bias: Bias, numbers: Mapping[str, float], inputs: Inputs) -> str:
+def fingerprint(bias: Bias, numbers: Mapping[str, float], sizes: Architecture) -> str:
     """Of the traced computation, so it also changes with the helpers and the globals that the function uses."""
 
     def traced(inputs: Inputs, numbers: Mapping[str, Any]) -> Any:
         return bias.terms(inputs, numbers, lambda _, tensor: jnp.zeros(tensor.shape) + tensor.centre + tensor.spread)
 
-    program = jax.make_jaxpr(traced)(inputs, numbers)
-    text = re.sub(r"0x[0-9a-f]+| at \S+:\d+", "", str(program)).encode()
-    return hashlib.sha256(text + b"".join(np.asarray(value).tobytes() for value in program.consts)).hexdigest()[:24]
+    # At the study's own length, where a constant such as a window's width shows.
+    inputs = probe_inputs(sizes, min(sizes.max_length, _MAX_TRACED_TOKENS))
+    program = jax.jit(traced).trace(inputs, dict(numbers)).lower(lowering_platforms=("cpu",))
+    return hashlib.sha256(program.as_text().encode()).hexdigest()[:24]
 
 
 def faults(bias: Bias, numbers: Mapping[str, float], sizes: Architecture) -> Iterator[tuple[str, str]]:
-    """Each as its kind (`future`, `padding` or `gradient`) and a sentence."""
+    """Each as its kind (`shape`, `future`, `padding` or `gradient`) and a sentence."""
     base, other = probe_inputs(sizes), probe_inputs(sizes, seed=1)
+    longer, shorter = (declared_tensors(bias, numbers, inputs) for inputs in (base, probe_inputs(sizes, _REAL)))
+    if longer != shorter:
+        yield "shape", "its parameters depend on the number of tokens, which varies; give them a fixed size"
+        return
     rng = np.random.default_rng(2)
     # Away from their start, since a parameter that starts at zero hides whatever it multiplies.
     params = {
@@ -62,7 +68,7 @@ def faults(bias: Bias, numbers: Mapping[str, float], sizes: Architecture) -> Ite
             t.centre
             + (t.spread or 0.1) * rng.choice([1] if t.centre > 0 else [-1, 1], t.shape) * rng.uniform(0.5, 1, t.shape)
         )
-        for name, t in declared_tensors(bias, numbers, base).items()
+        for name, t in longer.items()
     }
 
     @jax.jit

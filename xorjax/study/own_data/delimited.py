@@ -9,33 +9,43 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from xorjax.errors import InputError
-from xorjax.study.own_data.columns import USUAL_NAMES, Record, chosen_columns, folded, input_column, wanted_columns
+from xorjax.study.own_data.columns import USUAL_NAMES, Reading, Record, folded, input_column, wanted_columns
 from xorjax.study.own_data.settings import OwnTask
 
-_DELIMITERS = "\t,;|"
+_DELIMITERS = "\t;|,"
+"""In the order of preference, where two split a file equally well: text holds commas most often."""
 _SAMPLE_ROWS = 200
 _MAX_TITLE_ROWS = 10
 _QUOTED = re.compile(r'\s*"((?:[^"]|"")*)"\s*')
 Row = tuple[int, list[str]]
 
 
-def delimited_records(text: str, source: str, task: OwnTask, notes: list[str]) -> Iterator[Record]:
+def delimited_records(text: str, source: str, task: OwnTask, reading: Reading) -> Iterator[Record]:
     with _long_fields():
         delimiter = max(_DELIMITERS, key=lambda delimiter: _fitness(text, delimiter, task))
         rows = _rows(text, delimiter, source)
+    task = reading.guided(task, (cells for _, cells in rows[:_MAX_TITLE_ROWS]))
     width = _usual_width(rows)
     if width < 2:
         raise InputError(
             f"{source} needs two columns, an input and an output, separated by commas, semicolons or tabs. "
             "For parallel files, name both: train_file = ['inputs.txt', 'outputs.txt']"
         )
-    start, has_header = _start(rows, width, task, source, notes)
+    start, has_header = _start(rows, width, task, source, reading.notes)
     number, first = rows[start]
+    if any(_is_whole(cells, width) for _, cells in rows[:start]):
+        reading.notes.append(
+            f"{source}: line {number} is read as the header, so the {start} row(s) above it are skipped as a title. "
+            "If they are data, set task.header = false"
+        )
     body = rows[start + has_header :]
     used = [any(column < len(cells) and cells[column] for _, cells in body) for column in range(len(first))]
     names = first if has_header else [f"column {i + 1}" if is_used else "" for i, is_used in enumerate(used)]
-    columns = chosen_columns(names, task, f"{source}, line {number}")
+    columns = reading.choose(names, has_header, task, f"{source}, line {number}")
     width = max(i + 1 for i, name in enumerate(first) if name or used[i])
+    # A row that is short of a column which most rows fill has lost a value somewhere, perhaps before those wanted.
+    filled = Counter(max(i for i, cell in enumerate(cells) if cell) for _, cells in body[:_SAMPLE_ROWS])
+    last = max(*columns, *(min(i, width - 1) for i, _ in filled.most_common(1)))
 
     for number, cells in body:
         if any(cells[width:]):
@@ -43,27 +53,38 @@ def delimited_records(text: str, source: str, task: OwnTask, notes: list[str]) -
                 f"{source}, line {number} has {len(cells)} columns, but line {rows[start][0]} has {width}. "
                 f"Put text that holds {delimiter!r} in double quotes"
             )
-        if len(cells) <= max(columns):
-            raise InputError(f"{source}, line {number} ends before its column {names[max(columns)]!r}")
+        if len(cells) <= last:
+            raise InputError(f"{source}, line {number} ends before its column {names[last]!r}")
         # Two appended exports repeat their header.
         if not (has_header and cells == first):
             yield Record(source, number, *(cells[column] for column in columns))
 
 
-def delimited_inputs(text: str, source: str, task: OwnTask, notes: list[str]) -> list[str]:
-    """The inputs of a file that has their column's name in its header, or else is laid out like training data."""
-    wanted = {folded(task.input)} if isinstance(task.input, str) else set(USUAL_NAMES["input"]) - {"x"}
+def delimited_inputs(text: str, source: str, trained_on: str | int | None, notes: list[str]) -> list[str]:
+    """The inputs of a file to predict from, which need have no outputs. `trained_on` is training's input column."""
     with _long_fields():
-        for delimiter in sorted(_DELIMITERS, key=lambda delimiter: _fitness(text, delimiter, task), reverse=True):
-            top = itertools.islice(_parsed(text[: 2**20], delimiter, None), _MAX_TITLE_ROWS)
-            for line, names in (row for row in top if wanted & set(map(folded, row[1]))):
-                rows = _rows(text, delimiter if len(names) > 1 else "\t", source)
-                column, body = input_column(names, task, source), [row for row in rows if row[0] > line]
-                for number, cells in body:
-                    if any(cells[len(names) :]) or len(cells) <= column:
-                        raise InputError(f"{source}, line {number} has {len(cells)} columns, not {len(names)}")
-                return [cells[column] for _, cells in body if cells != names]
-    return [record.input for record in delimited_records(text, source, task, notes)]
+        delimiter = max(_DELIMITERS, key=lambda delimiter: _fitness(text, delimiter, OwnTask(name="pairs")))
+        first = next(_parsed(text, delimiter, None), (0, [""]))[1]
+        is_one_column = len(first) == 1 and input_column(first, trained_on) is not None
+        rows = [] if is_one_column else _rows(text, delimiter, source)
+        if (width := _usual_width(rows)) < 2:
+            # Here an empty value is a whole row, and must keep its place.
+            values = [cells[0].strip() for cells in csv.reader(io.StringIO(text), delimiter="\x1f") if cells]
+            rows, width = [(0, [value]) for value in values], 1
+    start = next((i for i, (_, cells) in enumerate(rows) if width == 1 or _is_whole(cells, width)), 0)
+    line, names = rows[start] if rows else (1, [])
+    column = input_column(names, trained_on)
+    has_header = column is not None
+    if column is None:
+        if width > 1 and not (isinstance(trained_on, int) and trained_on <= width):
+            wanted = trained_on if isinstance(trained_on, str) else "text"
+            raise InputError(f"{source}, line {line} has no column {wanted!r}; it has {', '.join(names)[:200]}")
+        column = trained_on - 1 if isinstance(trained_on, int) and width > 1 else 0
+        notes.append(f"{source} has no header that names the input, so column {column + 1} of every row is one")
+    for number, cells in (body := rows[start + has_header :]):
+        if any(cells[len(names) :]) or len(cells) <= column:
+            raise InputError(f"{source}, line {number} has {len(cells)} column(s), not {len(names)}")
+    return [cells[column] for _, cells in body if not (has_header and width > 1 and cells == names)]
 
 
 @contextmanager
@@ -108,9 +129,9 @@ def _rows(text: str, delimiter: str, source: str) -> list[Row]:
         lines = enumerate(text.split("\n"), 1)
         rows = [(number, [_unquoted(cell) for cell in line.split("\t")]) for number, line in lines]
         rows = [row for row in rows if not _is_blank(row[1])]
-        is_open = (cells[-1].startswith('"') and cells[-1].count('"') % 2 for _, cells in rows)
-        short = (len(cells) < 2 for _, cells in itertools.dropwhile(lambda row: len(row[1]) < 2, rows))
-        if not (any(short) and any(is_open)):
+        is_open = (cell.startswith('"') and cell.count('"') % 2 for _, cells in rows for cell in cells)
+        widths = {len(cells) for _, cells in itertools.dropwhile(lambda row: len(row[1]) < 2, rows)}
+        if len(widths) < 2 or not any(is_open):
             return rows
     # Spaces between a closing quote and the end of its line are no fault.
     return list(_parsed(_without_trailing_spaces(text), delimiter, source))
@@ -151,8 +172,7 @@ def _known_names(cells: Sequence[str], task: OwnTask) -> int:
 def _start(rows: Sequence[Row], width: int, task: OwnTask, source: str, notes: list[str]) -> tuple[int, bool]:
     """The index of the first row below any title, and whether that row is a header."""
     top = [_known_names(cells, task) for _, cells in rows[:_MAX_TITLE_ROWS]]
-    is_whole = (len(cells) >= width and sum(map(bool, cells)) > 1 for _, cells in rows[:_MAX_TITLE_ROWS])
-    start = next((i for i, whole in enumerate(is_whole) if whole), 0)
+    start = next((i for i, (_, cells) in enumerate(rows[:_MAX_TITLE_ROWS]) if _is_whole(cells, width)), 0)
     is_named = any(isinstance(name, str) for name in wanted_columns(task).values())
     if task.header is not False and (2 in top or (is_named and 1 in top)):
         return top.index(max(top)), True
@@ -162,12 +182,29 @@ def _start(rows: Sequence[Row], width: int, task: OwnTask, source: str, notes: l
     number, first = rows[start]
     has_header = is_named or _looks_like_header(first, rows[start + 1 :], top[start], task)
     has_header = has_header if task.header is None else task.header
+    if has_header and task.name == "classification" and _is_second_header(rows[start + 1 :]):
+        start += 1
+        number, first = rows[start]
     if start and not has_header:
         notes.append(f"{source}: what stands above line {number} is not a whole row, and is skipped as a title")
     if task.header is None and not is_named and first != [str(i) for i in range(len(first))]:
         read, other = ("the header", "false") if has_header else ("data", "true")
         notes.append(f"{source}, line {number} is read as {read}. If that is wrong, set task.header = {other}")
     return start, has_header
+
+
+def _is_whole(cells: Sequence[str], width: int) -> bool:
+    return len(cells) >= width and sum(map(bool, cells)) > 1
+
+
+def _is_second_header(rows: Sequence[Row]) -> bool:
+    """Whether the first of these is the true header, below a title that holds the delimiter: it alone has a value
+    of its own in a column where every other value repeats."""
+    for column in range(len(rows[0][1]) if len(rows) > 10 else 0):
+        counts = Counter(tuple(cells[column : column + 1]) for _, cells in rows)
+        if len(counts) > 2 and [key for key, count in counts.items() if count < 5] == [(rows[0][1][column],)]:
+            return counts[rows[0][1][column],] == 1 and all(len(cell.split()) == 1 for cell in rows[0][1])
+    return False
 
 
 def _looks_like_header(first: Sequence[str], body: Sequence[Row], known_names: int, task: OwnTask) -> bool:

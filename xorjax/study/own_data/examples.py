@@ -1,5 +1,6 @@
 """From the user's records or text to a data set: splits, tokens, limits, and warnings of what would mislead."""
 
+import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,7 +9,7 @@ from typing import Any
 
 from xorjax.errors import InputError
 from xorjax.study.own_data.checks import check_labels, contradictions, overlaps
-from xorjax.study.own_data.columns import Record
+from xorjax.study.own_data.columns import Reading, Record
 from xorjax.study.own_data.in_memory import InMemory
 from xorjax.study.own_data.records import read_data, read_records
 from xorjax.study.own_data.settings import OwnTask
@@ -24,11 +25,13 @@ def own_corpus(task: OwnTask, folder: Path, given: InMemory | None) -> Corpus:
     paths = {name: [folder / Path(file).expanduser() for file in getattr(task, f"{name}_file")] for name in SPLITS}
     if bool(given) == bool(paths["train"]):
         raise InputError("it has its examples already, so it takes no train_file" if given else "it needs a train_file")
-    notes: list[str] = []
+    reading = Reading()
+    notes = reading.notes
     if task.name == "text":
         return _text_corpus({name: read_data(files[0], notes) for name, files in paths.items() if files}, task, notes)
-    records = {name: read_records(files, task, notes) for name, files in paths.items() if files}
-    return _record_corpus({"train": list(given.records)} | records if given else records, task, notes)
+    records = {name: read_records(files, task, reading) for name, files in paths.items() if files}
+    corpus = _record_corpus({"train": list(given.records)} | records if given else records, task, notes)
+    return dataclasses.replace(corpus, input_column=next(iter(reading.columns), None))
 
 
 def _record_corpus(records: dict[str, list[Record]], task: OwnTask, notes: list[str]) -> Corpus:
@@ -70,9 +73,10 @@ def _record_corpus(records: dict[str, list[Record]], task: OwnTask, notes: list[
 
 
 def _held_out(records: dict[str, list[Record]], task: OwnTask, notes: list[str]) -> dict[str, list[Record]]:
-    """Cuts the splits that have no file out of the training data. Equal inputs stay together."""
+    """Cuts the splits that have no file out of the training data. Equal inputs stay together, in any case,
+    so that `lowercase` does not change the cut."""
     missing = [name for name in ("test", "validation") if name not in records]
-    inputs = sorted(dict.fromkeys(r.input for r in records["train"]), key=lambda x: hashed_place(x, task.data_seed))
+    inputs = sorted(dict.fromkeys(map(_uncased, records["train"])), key=lambda x: hashed_place(x, task.data_seed))
     size = task.test_size or max(1, round(len(inputs) * task.held_out / 2))
     if not any(inputs):
         raise InputError(f"every input is empty, from {records['train'][0].place} on; check task.input")
@@ -85,8 +89,12 @@ def _held_out(records: dict[str, list[Record]], task: OwnTask, notes: list[str])
     home = dict(zip(inputs, homes, strict=False))
     if len(home) < len(inputs):
         notes.append(f"train_size = {task.train_size:,} leaves {len(inputs) - len(home):,} training inputs unused")
-    cut = {name: [r for r in records["train"] if home.get(r.input) == name] for name in ("train", *missing)}
+    cut = {name: [r for r in records["train"] if home.get(_uncased(r)) == name] for name in ("train", *missing)}
     return {name: (records | cut)[name] for name in SPLITS}
+
+
+def _uncased(record: Record) -> Any:
+    return record.input.lower() if isinstance(record.input, str) else record.input
 
 
 def _within_length(

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from xorjax.errors import InputError
 from xorjax.study.own_data.columns import Record
 from xorjax.tasks.examples import MAX_LISTED, as_rows, as_tokens, checked_example
@@ -24,6 +26,8 @@ def in_memory(X: Any, y: Any, name: str | None) -> InMemory:
     if not all(isinstance(side, Iterable) and not isinstance(side, str) for side in (X, y)):
         raise InputError("X and y must be lists, with an entry for each example")
     inputs, outputs = as_rows(X), as_rows(y)
+    if name != "pairs" and getattr(y, "shape", ())[1:] == (1,):
+        outputs = np.ravel(y).tolist()
     if len(inputs) != len(outputs) or not inputs:
         raise InputError(f"X has {len(inputs):,} entries and y has {len(outputs):,}; they need the same, above 0")
     if len(inputs) > MAX_LISTED:

@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from xorjax.errors import InputError
-from xorjax.study.own_data.columns import Record, chosen_columns, input_column
+from xorjax.study.own_data.columns import Reading, Record, input_column
 from xorjax.study.own_data.delimited import delimited_inputs, delimited_records
 from xorjax.study.own_data.settings import OwnTask
 from xorjax.study.text import read_text
@@ -25,8 +26,13 @@ def read_data(path: Path, notes: list[str]) -> str:
     return text
 
 
-def read_records(paths: Sequence[Path], task: OwnTask, notes: list[str]) -> list[Record]:
-    texts = [read_data(path, notes) for path in paths]
+def read_records(paths: Sequence[Path], task: OwnTask, reading: Reading) -> list[Record]:
+    if len(paths) == 2 and any(path.suffix.lower() in (".csv", ".tsv", *_JSON_SUFFIXES) for path in paths):
+        raise InputError(
+            f"two files are read as parallel lines of inputs and outputs, but {paths[0].name} and {paths[1].name} "
+            f"are tables. To try each in turn, make a list of lists: [['{paths[0].name}'], ['{paths[1].name}']]"
+        )
+    texts = [read_data(path, reading.notes) for path in paths]
     for path, text in zip(paths, texts, strict=True):
         if text.count("\n") > 2 * MAX_LISTED + 100:
             raise InputError(f"{path} is past the limit of {MAX_LISTED:,} rows")
@@ -35,11 +41,11 @@ def read_records(paths: Sequence[Path], task: OwnTask, notes: list[str]) -> list
     if len(paths) == 2:
         found = _parallel_records(paths, texts)
     elif path.suffix.lower() in _JSON_SUFFIXES or re.match(r'\[?\s*\{\s*"', start):
-        found = _json_records(text, str(path), task)
+        found = _json_records(text, str(path), partial(_chosen_keys, task, reading))
     elif _IN_AND_OUT.match(start):
         found = _marked_records(text, str(path))
     else:
-        found = delimited_records(text, str(path), task, notes)
+        found = delimited_records(text, str(path), task, reading)
     records = list(found)
     if not records:
         raise InputError(f"{path} has no rows of data")
@@ -48,13 +54,13 @@ def read_records(paths: Sequence[Path], task: OwnTask, notes: list[str]) -> list
     return records
 
 
-def read_inputs(text: str, source: str, task: OwnTask, notes: list[str]) -> list[str]:
+def read_inputs(text: str, source: str, trained_on: str | int | None, notes: list[str]) -> list[str]:
     """What to predict from: a line an input, unless the name or the text shows one of the formats of training."""
     suffix = Path(source).suffix.lower()
     if suffix in (".csv", ".tsv"):
-        return delimited_inputs(text, source, task, notes)
+        return delimited_inputs(text, source, trained_on, notes)
     if suffix in _JSON_SUFFIXES:
-        return [record.input for record in _json_records(text, source, task, only_inputs=True)]
+        return [record.input for record in _json_records(text, source, partial(_input_key, trained_on))]
     if _IN_AND_OUT.match(text):
         return [record.input for record in _marked_records(text, source)]
     return text.removesuffix("\n").split("\n")
@@ -86,14 +92,24 @@ def _marked_records(text: str, source: str) -> Iterator[Record]:
         yield Record(source, number, match[1], match[2])
 
 
-def _json_records(text: str, source: str, task: OwnTask, only_inputs: bool = False) -> Iterator[Record]:
+def _chosen_keys(task: OwnTask, reading: Reading, keys: list[str], place: str) -> tuple[int, int]:
+    return reading.choose(keys, True, reading.guided(task, [keys]), place)
+
+
+def _input_key(trained_on: str | int | None, keys: list[str], place: str) -> tuple[int, int]:
+    column = 0 if len(keys) == 1 else input_column(keys, trained_on)
+    if column is None:
+        raise InputError(f"{place} has no {trained_on if isinstance(trained_on, str) else 'text'!r}")
+    return column, column
+
+
+def _json_records(text: str, source: str, choose: Callable[[list[str], str], tuple[int, int]]) -> Iterator[Record]:
     keys: list[str] = []
     for number, item in _json_items(text, source):
         if not isinstance(item, dict):
             raise InputError(f'{source}, line {number}: expected an object, such as {{"text": ..., "label": ...}}')
         if not keys:
-            asked = list(item), task, f"{source}, line {number}"
-            keys = [asked[0][i] for i in ([input_column(*asked)] * 2 if only_inputs else chosen_columns(*asked))]
+            keys = [list(item)[i] for i in choose(list(item), f"{source}, line {number}")]
         values = []
         for key in keys:
             if key not in item:
