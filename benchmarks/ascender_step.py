@@ -9,17 +9,12 @@ from xorjax.engine.devices import find_hardware
 from xorjax.engine.step_cost import step_flops, step_seconds
 from xorjax.sweep.options import load_study
 
-ROUNDS = 3
+ROUNDS = 5
 STUDY = {
     "task": {"name": "reverse", "length": 64, "train_size": 1000, "test_size": 8},
     "model": {"kind": "encoder", "d_model": 32, "layers": 2, "heads": 4, "d_ff": 128, "logit_bias": "ascender"},
     "train": {"batch_size": 16},
-    "case": [
-        {"name": "plain", "logit_bias": "none"},
-        {"name": "all three terms, k-NN"},
-        {"name": "all three terms, radius", "neighbourhood": "radius"},
-        {"name": "positional form", "form": "positional"},
-    ],
+    "case": [{"name": "plain", "logit_bias": "none"}, {"name": "all three terms, k-NN"}],
 }
 
 if __name__ == "__main__":

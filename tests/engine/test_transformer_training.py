@@ -166,3 +166,19 @@ def test_smoothing_and_f1():
     expected = optax.softmax_cross_entropy(logits[0], optax.smooth_labels(jnp.array([0.0, 0, 1]), 0.1))
     np.testing.assert_allclose(token_losses(logits, targets, range(4, 7), 0.1), [expected, 0], rtol=1e-5)
     assert token_f1(jnp.array([4, 4, 5, 3, 0]), jnp.array([5, 4, 6, 6, 3]), range(3, 7)) == pytest.approx(4 / 7)
+
+
+def test_a_batch_in_pieces_has_the_loss_of_the_whole_dropout_included():
+    (cell,) = transformer_cells({"dropout": 0.3}, task={"min_length": 60, "length": 80})
+    family = TransformerFamily.covering([cell])
+    traced = jax.tree.map(lambda x: x[0], family.traced(cell, SEEDS))
+
+    @jax.jit
+    def losses(traced):
+        batch = family.batch(jnp.int32(3), traced, family.data())
+        each = jax.lax.map(lambda piece: family.loss(traced["initial"], piece, traced), family.pieces(batch))
+        return each, family.loss(traced["initial"], batch, traced)
+
+    each, whole = losses(traced)
+    assert len(each) == 4
+    assert each.sum() == pytest.approx(whole, rel=1e-5)

@@ -35,7 +35,7 @@ def cells(bias, kind="decoder", **grid):
         (lambda x, param: param("gain") * centroid(x), "decoder", "leaks the future"),
         (lambda x: jnp.eye(len(x)) * len(x), "encoder", "more padding moves"),
         (lambda k: jnp.linalg.norm(k[:, :, None] - k[:, None], axis=-1), "encoder", "not finite"),
-        (lambda x: x, "encoder", r"has shape \(23, 8\); expected \(2, 23, 23\)"),
+        (lambda x: x, "encoder", r"has shape \(4, 8\); expected \(2, 4, 4\)"),
         (lambda x, param: param("table", len(x))[None], "encoder", "depend on the number of tokens"),
         (lambda x: None, "encoder", "should be an array"),
         (lambda x: 1 / 0, "encoder", r"ZeroDivisionError.*test_plug_ins.py, line"),

@@ -58,3 +58,10 @@ def draw_batch(train: Arrays, batch_size: int, window: int | None, team: int, st
     rows = part * size + jnp.arange(size)
     source, tokens, targets = (jnp.asarray(x)[rows % count] for x in examples)
     return Batch((source, tokens, jnp.where(rows[:, None] < count, targets, PAD)), stream, asked, part)
+
+
+def split_batch(batch: Batch, count: int) -> Batch:
+    """Equal parts, stacked on a new first axis. Each draws the dropout that it has in the whole."""
+    examples = tuple(array.reshape(count, len(array) // count, array.shape[1]) for array in batch.examples)
+    stream, asked = (jnp.broadcast_to(value, count) for value in (batch.stream, batch.asked))
+    return Batch(examples, stream, asked, batch.part * count + jnp.arange(count))

@@ -120,6 +120,9 @@ class BlockFamily:
     def batch(self, step: Array, traced: Tree, data: Tree, bucket: int = 0) -> Tree:
         return ()
 
+    def pieces(self, batch: Tree) -> None:
+        return None
+
     def loss(self, params: Array, batch: Tree, traced: Tree) -> Array:
         parts = jnp.split(params, [self.width * i for i in range(1, len(self.tensors))])
         masks = block.ComponentMasks(weights=True, bias=True, **(traced["flags"] | dict(self.fixed)))

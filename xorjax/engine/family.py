@@ -97,6 +97,9 @@ class Family(Hashable, Protocol):
 
     def batch(self, step: Array, traced: Tree, data: Tree, bucket: int = 0) -> Tree: ...
 
+    def pieces(self, batch: Tree) -> Tree | None:
+        """The batch as a stack of smaller ones whose losses add up, if a CPU is faster on those."""
+
     def loss(self, params: Array, batch: Tree, traced: Tree) -> Array: ...
 
     def monitor(self, params: Array, traced: Tree, data: Tree) -> Metrics:

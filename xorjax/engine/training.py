@@ -42,6 +42,8 @@ class _Run:
 
     family: Family
     every_step: bool
+    tuned: bool
+    """For a CPU."""
     data: Tree
     traced: Tree
 
@@ -102,9 +104,17 @@ class _Run:
 
     def _loss_and_gradient(self, bucket: int, index: Array, params: Array) -> tuple[Array, Array]:
         batch = self.family.batch(index, self.traced, self.data, bucket)
-        loss, pull_back = jax.vjp(lambda params: self.family.loss(params, batch, self.traced), params)
-        # Runs share no parameter, so the gradient of the sum of their losses is each run's own.
-        return loss, pull_back(jnp.ones_like(loss))[0]
+        pieces = self.family.pieces(batch) if self.tuned else None
+
+        def of(batch: Tree) -> tuple[Array, Array]:
+            loss, pull_back = jax.vjp(lambda params: self.family.loss(params, batch, self.traced), params)
+            # Runs share no parameter, so the gradient of the sum of their losses is each run's own.
+            return loss, pull_back(jnp.ones_like(loss))[0]
+
+        if pieces is None:
+            return of(batch)
+        zeros = jnp.zeros((), params.dtype), jnp.zeros_like(params)
+        return jax.lax.scan(lambda sums, piece: (jax.tree.map(jnp.add, sums, of(piece)), None), zeros, pieces)[0]
 
 
 def run_stage(
@@ -113,7 +123,7 @@ def run_stage(
     """One stage for a chunk of runs side by side. `traced` and the result have the runs on their first axis."""
 
     def one(traced: Tree, state: Tree) -> tuple[Tree, Tree]:
-        return getattr(_Run(family, every_step, data, traced), stage)(state, *numbers)
+        return getattr(_Run(family, every_step, tuned, data, traced), stage)(state, *numbers)
 
     if not family.broadcasts:
         if len(traced["initial"]) > 1:

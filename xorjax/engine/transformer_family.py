@@ -13,7 +13,7 @@ import optax
 from jax import Array
 from numpy.typing import NDArray
 
-from xorjax.engine.batches import Batch, batch_shapes, bucket_at, draw_batch
+from xorjax.engine.batches import Batch, batch_shapes, bucket_at, draw_batch, split_batch
 from xorjax.engine.diagnostics import DIAGNOSTICS, diagnose
 from xorjax.engine.family import Cost, Metrics, Outputs, Tree, for_each_seed, unit_draws
 from xorjax.engine.optimisers import SCHEDULES, make_optimiser
@@ -29,6 +29,7 @@ from xorjax.tasks.encoding import Dataset, spread_sample
 _CURVE_EXAMPLES = 128
 # A device's part of a step must outweigh adding up the gradients.
 _SHARED_STEP_SECONDS = 1e-3
+_ATTENTION_HEAVY, _CACHED_ELEMENTS = 6, 2**15
 _OPTION = "logit_bias."
 _CURVES = ("nll", "accuracy", "exact_match")
 _OPTIONAL = ("weight_decay", "clip_norm", "label_smoothing")
@@ -169,6 +170,15 @@ class TransformerFamily:
     def batch(self, step: Array, traced: Tree, data: Tree, bucket: int = 0) -> Batch:
         train, stream = data["splits"]["train"][bucket], noise.substream(traced["seed"], step)
         return draw_batch(train, self.batch_size, self.dataset.window, self.team, stream)
+
+    def pieces(self, batch: Batch) -> Batch | None:
+        """Where attention's matrices outweigh the other activations, a few examples at a time stay in the cache."""
+        rows, length = len(batch.examples[1]), max(array.shape[1] for array in batch.examples)
+        if self.sizes.heads * length < _ATTENTION_HEAVY * self.sizes.d_model:
+            return None
+        fitting = max(1, _CACHED_ELEMENTS // (self.sizes.heads * length**2))
+        count = rows // max(size for size in range(1, fitting + 1) if rows % size == 0)
+        return split_batch(batch, count) if count > 1 else None
 
     def loss(self, params: Array, batch: Batch, traced: Tree) -> Array:
         source, tokens, targets = batch.examples
