@@ -181,4 +181,4 @@ def test_a_batch_in_pieces_has_the_loss_of_the_whole_dropout_included():
 
     each, whole = losses(traced)
     assert len(each) == 4
-    assert each.sum() == pytest.approx(whole, rel=1e-5)
+    assert each.sum() == pytest.approx(float(whole), rel=1e-5)
