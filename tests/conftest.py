@@ -6,7 +6,6 @@ import pytest
 from hypothesis import settings
 
 import xorjax
-from xorjax.cli import main
 
 # Subprocesses too: the tests count compiles, and must not fill the developer's cache.
 os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
@@ -33,6 +32,9 @@ def no_training(monkeypatch):
 
 @pytest.fixture
 def command(monkeypatch, capsys, tmp_path):
+    # Not at the top: the notebook's test starts before xorjax's own libraries are installed.
+    from xorjax.cli import main
+
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments):
