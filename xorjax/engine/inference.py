@@ -14,10 +14,9 @@ from xorjax.engine.compiling import PRECISION
 from xorjax.models.decoding import decode
 from xorjax.models.transformer import Network
 from xorjax.models.transformer_config import Architecture, Flags
-from xorjax.tasks.encoding import padded
+from xorjax.tasks.encoding import Prompt, padded
 
 _BATCH_TOKENS = 4096
-Prompt = tuple[list[int], list[int]]
 
 
 def probabilities(network: Network, prompts: Sequence[Prompt]) -> Iterator[NDArray[np.float32]]:

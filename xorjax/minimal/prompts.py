@@ -5,13 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from xorjax.errors import InputError
-from xorjax.tasks.encoding import UNKNOWN, Layout
+from xorjax.tasks.encoding import UNKNOWN, Layout, Prompt
 from xorjax.tasks.examples import Input, as_tokens
 from xorjax.tasks.tokeniser import Tokeniser
 from xorjax.tasks.truth_table import as_bits
-
-Prompt = tuple[list[int], list[int]]
-"""The source, and the tokens up to where the model first answers."""
 
 
 def prompts_for(

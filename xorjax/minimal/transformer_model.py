@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from xorjax.errors import InputError
 from xorjax.minimal.inspection import Attention
 from xorjax.minimal.model import Model
-from xorjax.minimal.prompts import Prompt, prompts_for
+from xorjax.minimal.prompts import prompts_for
 from xorjax.minimal.saved_bias import bias_description, restored_bias
 from xorjax.models.transformer_config import Architecture
 from xorjax.report.words import aligned, counted, label_text
 from xorjax.study.transformer_cell import StudyModel, TransformerCell, TransformerTrain
-from xorjax.tasks.encoding import END, FIRST_TOKEN, PAD, Layout
+from xorjax.tasks.encoding import END, FIRST_TOKEN, PAD, Layout, Prompt
 from xorjax.tasks.examples import Token, as_rows
 from xorjax.tasks.tokeniser import Tokeniser
 

@@ -1,7 +1,6 @@
 """One file with all that the report of a folder's latest study is made from."""
 
 import json
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 from xorjax.errors import InputError
 from xorjax.store.files import replacing
 from xorjax.store.folder import STORE
+from xorjax.store.resuming import DAMAGE
 
 # NumPy's format, under a name that no reader of shards takes for one.
 _NAME = "latest.snapshot"
@@ -45,5 +45,5 @@ def read_snapshot(folder: Path) -> tuple[dict[str, Any], dict[str, NDArray[Any]]
         with path.open("rb") as file, np.load(file) as entries:
             arrays = dict(entries)
         return json.loads(arrays.pop(_DESCRIPTION).tobytes()), arrays
-    except (zipfile.BadZipFile, OSError, ValueError, EOFError, KeyError, RuntimeError):
+    except DAMAGE:
         raise InputError(f"{path} is damaged. Run the sweep again: it reuses the runs that are there") from None

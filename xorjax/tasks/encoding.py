@@ -19,6 +19,8 @@ PAD, UNKNOWN, MARK, END = range(4)
 FIRST_TOKEN = 4
 
 Form = Literal["label", "tags", "sequence"]
+Prompt = tuple[list[int], list[int]]
+"""The source, and the tokens up to where the model first answers."""
 
 # The share of the padded tokens that a further bucket must save. Evaluation happens seldom, so it asks more.
 _TRAINING_SAVING, _EVALUATION_SAVING = 0.04, 0.45
@@ -60,8 +62,7 @@ class Layout:
         known = ["<pad>", "<unknown>", "<mark>", "<end>", *self.ids]
         return [known[i] for i in ids]
 
-    def prompt(self, tokens: Input) -> tuple[list[int], list[int]]:
-        """The source, and the tokens up to where the model first answers."""
+    def prompt(self, tokens: Input) -> Prompt:
         ids = [self.ids.get(str(token), UNKNOWN) for token in tokens]
         if self.kind == "encoder_decoder":
             return [*ids, END], [MARK]
