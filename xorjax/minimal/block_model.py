@@ -71,17 +71,13 @@ class BlockModel(Model):
         config, bits = self._cell.model, as_bits(self._cell.table.rows[0] if x is None else x, "x")
         if bits.shape != (self.num_inputs,):
             raise InputError(f"expected x of shape ({self.num_inputs},), got {bits.shape}")
-        tokens = 2.0 * bits - 1 + config.positional_encoding * np.sin(np.arange(len(bits)))
         with np.errstate(all="ignore"):
-            q, k, v = (np.outer(tokens, self.params[f"w_{part}"]) + self.params[f"b_{part}"] for part in "qkv")
-            q, k, v = (array[None] if config.scoring == "dot" else array.T[:, :, None] for array in (q[:1], k, v))
-            weights = q @ k.swapaxes(1, 2) / np.sqrt(config.d_k)
-            if config.softmax:
-                axis = 2 if config.scoring == "dot" else 0
-                weights = np.exp(weights - np.logaddexp.reduce(weights, axis, keepdims=True))
-            q, k, v, weights = (array.astype(np.float32) for array in (q, k, v, weights))
+            q, k, v, a = (
+                row.astype(np.float32) for (row,) in block_float64.attention(config, self.params, [2.0 * bits - 1])
+            )
+        q, k, v = (array[None] if config.scoring == "dot" else array.T[:, :, None] for array in (q, k, v))
         names = list(map(str, bits))
-        return {"block": Attention(names[:1], names, q, k, v, weights)}
+        return {"block": Attention(names[:1], names, q, k, v, a.T[:, None])}
 
     def _exhibit(self) -> Exhibit:
         config, table = self._cell.model, self._cell.table

@@ -7,32 +7,38 @@ from numpy.typing import ArrayLike, NDArray
 
 from xorjax.models.block_config import NORM_EPSILON, BlockConfig
 
+_TOKENS, _FEATURES = -2, -1
 
-def logits(config: BlockConfig, params: Mapping[str, ArrayLike], tokens: ArrayLike) -> NDArray[np.float64]:
-    """Shape (..., rows), where `...` are any leading axes that the tensors share, such as seeds."""
-    p = {name: np.asarray(params[name], np.float64) for name in config.tensors}
-    head_b = p.pop("head_b")[..., None]
-    p = {name: tensor[..., None, None, :] for name, tensor in p.items()}
-    token_axis, feature_axis = -2, -1
 
+def attention(
+    config: BlockConfig, params: Mapping[str, ArrayLike], tokens: ArrayLike
+) -> tuple[NDArray[np.float64], ...]:
+    """The first token's q; k; v; and the weights. Each is (..., rows, tokens, features), or 1 long on those two."""
     x = np.asarray(tokens, np.float64)
     if config.positional_encoding:
         x = x + np.sin(np.arange(x.shape[1]))
-    q, k, v = (p[f"w_{part}"] * x[:, :, None] + p[f"b_{part}"] for part in "qkv")
+    q, k, v = (_spread(params[f"w_{part}"]) * x[:, :, None] + _spread(params[f"b_{part}"]) for part in "qkv")
+    q = q[..., :1, :]
 
-    a = q[..., :1, :] * k / np.sqrt(config.d_k)
+    a = q * k / np.sqrt(config.d_k)
     if config.scoring == "dot":
-        a = a.sum(feature_axis, keepdims=True)
+        a = a.sum(_FEATURES, keepdims=True)
     if config.softmax:
-        axis = token_axis if config.scoring == "dot" else feature_axis
+        axis = _TOKENS if config.scoring == "dot" else _FEATURES
         a = np.exp(a - a.max(axis, keepdims=True))
         a /= a.sum(axis, keepdims=True)
-    y = (a * v).sum(token_axis, keepdims=True)
+    return q, k, v, a
 
+
+def logits(config: BlockConfig, params: Mapping[str, ArrayLike], tokens: ArrayLike) -> NDArray[np.float64]:
+    """Shape (..., rows), where `...` are any leading axes that the tensors share, such as seeds."""
+    _, _, v, a = attention(config, params, tokens)
+    y = (a * v).sum(_TOKENS, keepdims=True)
     if config.layer_norm:
-        deviation = np.sqrt(y.var(feature_axis, keepdims=True) + NORM_EPSILON)
-        y = (y - y.mean(feature_axis, keepdims=True)) / deviation * p["gain"] + p["offset"]
-    result: NDArray[np.float64] = (y * p["head_w"]).sum((token_axis, feature_axis)) + head_b
+        deviation = np.sqrt(y.var(_FEATURES, keepdims=True) + NORM_EPSILON)
+        y = (y - y.mean(_FEATURES, keepdims=True)) / deviation * _spread(params["gain"]) + _spread(params["offset"])
+    head_b = np.asarray(params["head_b"], np.float64)[..., None]
+    result: NDArray[np.float64] = (y * _spread(params["head_w"])).sum((_TOKENS, _FEATURES)) + head_b
     return result
 
 
@@ -40,3 +46,8 @@ def probabilities(config: BlockConfig, params: Mapping[str, ArrayLike], tokens: 
     """P(label 1) for each row."""
     result: NDArray[np.float64] = np.exp(-np.logaddexp(0, -logits(config, params, tokens)))
     return result
+
+
+def _spread(tensor: ArrayLike) -> NDArray[np.float64]:
+    """Over the rows and the tokens."""
+    return np.asarray(tensor, np.float64)[..., None, None, :]

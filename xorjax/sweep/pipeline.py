@@ -35,7 +35,7 @@ from xorjax.sweep.diagnostic_tables import diagnostic_tables
 from xorjax.sweep.examine import examine_study, first_runs
 from xorjax.sweep.reporting import REPORT_NAMES, finish_report, statistics_tables, write_tables
 from xorjax.sweep.results import Results
-from xorjax.sweep.trainer import Trainer
+from xorjax.sweep.trainer import Trainer, bias_reports
 from xorjax.tasks.truth_table import is_table_name
 
 _NAME_PARTS = {"positional_encoding": "position", "layer_norm": "norm"}
@@ -106,6 +106,7 @@ def describe_plan(study: Study, out: Path, device: str | None, memory: int | Non
     check_folder(out)
     trainer = Trainer(find_hardware(device, memory), Progress(quiet=True), out / STORE)
     cells, seeds = first_runs(study)
+    trainer.warn_about(cells)
     plan = trainer.plan(list({cell.id: cell for cell in cells}.values()), seeds)
     programs = [program for program, _ in plan.programs]
     peak = max((program.bytes_per_call for program in programs), default=0)
@@ -117,9 +118,7 @@ def describe_plan(study: Study, out: Path, device: str | None, memory: int | Non
         f"memory: about {peak / 2**20:,.1f} MiB of arrays in a call and {plan.held_bytes >> 20:,} MiB for the rest, "
         f"of {trainer.hardware.memory / 2**20:,.1f} MiB allowed",
     ]
-    lines += dict.fromkeys(
-        c.bias.report for c in study.cells if isinstance(c, TransformerCell) and c.bias and c.bias.report
-    )
+    lines += bias_reports(study.cells)
     if study.tuning_seeds:
         lines.append(
             f"That is the tuning. Each variant's chosen value then trains on {counted(len(study.seeds), 'seed')}."

@@ -4,11 +4,12 @@ import dataclasses
 import importlib.metadata
 import platform
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from xorjax import __version__
 from xorjax.analysis.verdicts import Trained
@@ -53,13 +54,17 @@ class Plan:
     missing: int
     held_bytes: int
     """About what the process takes beside the arrays of a call."""
+    key: str
+    """Names the plan in the store."""
+    new_runs: NDArray[np.bool_] | None
+    """Which cells and seeds it is made for, unless it takes up an interrupted plan or has nothing to train."""
 
 
 class Trainer:
     def __init__(self, hardware: Hardware, progress: Progress, store: Path | None = None, every_step: bool = False):
         self.hardware, self.progress = hardware, progress
         self._store, self._every_step = store, every_step
-        self._warned: set[str] = set()
+        self._said: set[str] = set()
         self.timings: dict[str, Timings] = defaultdict(Timings)
         self.reused_from: list[dict[str, Any]] = []
         self.provenance: dict[str, Any] = {
@@ -73,41 +78,39 @@ class Trainer:
             "precision": {"training": "float32", "matmul": PRECISION},
         }
 
-    def plan(self, cells: Sequence[Cell], seeds: Sequence[int], records: bool = False) -> Plan:
+    def plan(self, cells: Sequence[Cell], seeds: Sequence[int]) -> Plan:
         """For the runs that the store lacks. Another plan would round differently, so an interrupted one is
-        taken up again: the store `records` which runs it was made for."""
+        taken up again."""
         hardware, wanted = self.hardware, np.array(seeds, np.uint32)
-        for note in (note for cell in cells for note in cell.notes):
-            self._warn(note)
-        for report in {cell.bias.report for cell in cells if isinstance(cell, TransformerCell) and cell.bias}:
-            if report and report not in self._warned:
-                self._warned.add(report)
-                self.progress.note(report)
         key = digest([[cell.id for cell in cells], wanted.tolist(), self.provenance["device"], hardware.memory])
         check_same(digest([key, __version__]))
         stored = from_leader(Collected.read(self._store, cells, seeds))
         missing = np.array([~np.isin(wanted, stored.seeds(cell.id)) for cell in cells], bool).reshape(-1, len(seeds))
-        file = plan_file(self._store, key) if self._store else None
-        earlier = from_leader(file.load() if file else None)
+        earlier = from_leader(plan_file(self._store, key).load() if self._store else None)
         is_resumed = earlier is not None and not (missing & ~earlier["planned"]).any()
         planned = earlier["planned"] if earlier and is_resumed else missing
 
         held = _PROCESS_BYTES + _HELD_COPIES * len(seeds) * sum(map(_record_bytes, cells))
         jobs = [Job(cell, wanted[row]) for cell, row in zip(cells, planned, strict=True)]
         programs = make_plan(jobs, hardware, self._every_step, held if hardware.platform == "cpu" else 0)
-        if file and records and missing.any() and not is_resumed:
-            file.save({"planned": planned})
 
         def is_open(jobs: Sequence[Sequence[Job]]) -> bool:
             return not all(np.isin(job.seeds, stored.seeds(job.cell.id)).all() for group in jobs for job in group)
 
         calls = [[i for i in range(p.calls) if not is_resumed or is_open(p.jobs_of_call(i))] for p in programs]
-        return Plan([pair for pair in zip(programs, calls, strict=True) if pair[1]], stored, int(missing.sum()), held)
+        unfinished = [pair for pair in zip(programs, calls, strict=True) if pair[1]]
+        new_runs = missing if missing.any() and not is_resumed else None
+        return Plan(unfinished, stored, int(missing.sum()), held, key, new_runs)
 
     def train(self, cells: Sequence[Cell], seeds: Sequence[int], purpose: str) -> dict[str, Trained]:
         """Every run of these cells, by cell id. `purpose` names the work in progress lines and timings."""
         cells = list({cell.id: cell for cell in cells}.values())
-        plan, timings = self.plan(cells, seeds, records=True), self.timings[purpose]
+        self.warn_about(cells)
+        for report in bias_reports(cells):
+            self._once(self.progress.note, report)
+        plan, timings = self.plan(cells, seeds), self.timings[purpose]
+        if self._store and plan.new_runs is not None:
+            plan_file(self._store, plan.key).save({"planned": plan.new_runs})
         timings.reused_runs += len(plan.stored)
         timings.runs += plan.missing
         for origin in plan.stored.provenance:
@@ -146,10 +149,23 @@ class Trainer:
                 timings.resumed_steps += call.resumed_at
                 report((done + 1) / len(calls))
 
+    def warn_about(self, cells: Sequence[Cell]) -> None:
+        for note in (note for cell in cells for note in cell.notes):
+            self._warn(note)
+
     def _warn(self, message: str) -> None:
-        if message not in self._warned and is_leader():
-            self._warned.add(message)
-            self.progress.warn(message)
+        self._once(self.progress.warn, message)
+
+    def _once(self, say: Callable[[str], None], message: str) -> None:
+        if message not in self._said and is_leader():
+            self._said.add(message)
+            say(message)
+
+
+def bias_reports(cells: Sequence[Cell]) -> list[str]:
+    """What the checks of the cells' plug-ins found."""
+    reports = (cell.bias.report for cell in cells if isinstance(cell, TransformerCell) and cell.bias)
+    return list(dict.fromkeys(filter(None, reports)))
 
 
 def _record_bytes(cell: Cell) -> int:
