@@ -1,4 +1,5 @@
 import dataclasses
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -126,3 +127,20 @@ def test_a_saved_model_finds_its_bias_only_where_that_is_safe(tmp_path):
     with pytest.raises(CheckpointError, match="needs its logit bias"):
         load(saved).predict(["1"])
     np.testing.assert_array_equal(load(saved, logit_bias=f"{moved}:decay").predict_proba(["1 0 1"]), expected)
+
+
+def test_a_saved_model_warns_when_its_bias_computes_something_else_from_the_same_source(tmp_path):
+    def reaching(window, power=1.0):
+        def decay(x, param):
+            distance = np.abs(np.arange(len(x))[:, None] - np.arange(len(x)))
+            return jnp.where(distance > window, -1e9, -param("slope", init=1.0) * distance**power)
+
+        return decay
+
+    config = {"kind": "encoder", "layers": 1, "d_model": 8, "train_size": 100, "test_size": 10, "length": 31}
+    saved = fit("majority", config=config | {"logit_bias": reaching(26)}, seeds=1, steps=2).save(tmp_path)
+    with warnings.catch_warnings(action="error"):
+        load(saved, logit_bias=reaching(26, 1 + 1e-5)).predict(["1"])
+    for changed in (reaching(26, 2.0), reaching(28)):
+        with pytest.warns(UserWarning, match="computes other values"):
+            load(saved, logit_bias=changed).predict(["1"])

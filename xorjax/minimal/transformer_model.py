@@ -40,7 +40,7 @@ def task_description(cell: TransformerCell) -> dict[str, Any]:
         "longest_output": cell.data.window or max(int((split.targets != PAD).sum(1).max()) for split in splits),
         "input_column": cell.data.input_column,
         "window": cell.data.window,
-        "logit_bias": cell.bias and bias_description(cell.bias),
+        "logit_bias": cell.bias and bias_description(cell.bias, cell.sizes),
         "num_params": cell.num_params,
         "tokeniser": cell.data.tokeniser and dataclasses.asdict(cell.data.tokeniser),
         "table_inputs": cell.data.table_inputs,
@@ -94,7 +94,7 @@ class TransformerModel(Model):
         if self._task["logit_bias"] is None:
             return sizes
         is_found = hasattr(self._bias, "terms")
-        bias = self._bias if is_found else restored_bias(self._task["logit_bias"], self._bias, self._folder)
+        bias = self._bias if is_found else restored_bias(self._task["logit_bias"], self._bias, self._folder, sizes)
         return dataclasses.replace(sizes, logit_bias=bias)
 
     def predict_proba(self, X: Iterable[Any]) -> NDArray[np.float64]:

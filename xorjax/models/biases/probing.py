@@ -16,10 +16,12 @@ from xorjax.models.transformer_config import Architecture, Tensor
 _TOKENS, _REAL = 23, 13
 _MAX_TRACED_TOKENS = 1024
 _TOLERANCE = 1e-4
+_SKETCH_SIZE = 8
 
 
 def probe_inputs(sizes: Architecture, tokens: int = _TOKENS, seed: int = 0) -> Any:
-    rng = np.random.default_rng(seed)
+    # Checkpoints hold figures that follow from these draws, and only RandomState promises never to change them.
+    rng = np.random.RandomState(seed)
     shapes = ((tokens, sizes.d_model), *((sizes.heads, tokens, d) for d in (sizes.d_k, sizes.d_k, sizes.d_v)))
     arrays: Any = [*(rng.normal(size=shape).astype(np.float32) for shape in shapes), np.ones((tokens, tokens), bool)]
     return Inputs(*arrays)
@@ -54,6 +56,29 @@ def fingerprint(bias: Bias, numbers: Mapping[str, float], sizes: Architecture) -
     return hashlib.sha256(program.as_text().encode()).hexdigest()[:24]
 
 
+def sketch(bias: Bias, numbers: Mapping[str, float], sizes: Architecture) -> list[float]:
+    """A few random projections of its values. Unlike `fingerprint`, they survive another JAX or another device."""
+    inputs = probe_inputs(sizes, min(sizes.max_length, _MAX_TRACED_TOKENS))
+    params = _probe_params(declared_tensors(bias, numbers, inputs))
+    with jax.default_matmul_precision("highest"):
+        values = jax.jit(lambda own: total(bias.terms(own, numbers, lambda name, _: params[name]), own.q))(inputs)
+    # Squashed, so that a mask's -1e9 does not drown the rest.
+    flat = np.arcsinh(np.nan_to_num(np.asarray(values, np.float64))).ravel()
+    rng = np.random.RandomState(3)
+    return [float(flat @ rng.normal(size=len(flat))) for _ in range(_SKETCH_SIZE)]
+
+
+def _probe_params(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Away from their start, since a parameter that starts at zero hides whatever it multiplies."""
+    rng = np.random.RandomState(2)
+
+    def moved(t: Tensor) -> Any:
+        signs = rng.choice([1] if t.centre > 0 else [-1, 1], t.shape)
+        return np.float32(t.centre + (t.spread or 0.1) * signs * rng.uniform(0.5, 1, t.shape))
+
+    return {name: moved(tensor) for name, tensor in tensors.items()}
+
+
 def faults(bias: Bias, numbers: Mapping[str, float], sizes: Architecture) -> Iterator[tuple[str, str]]:
     """Each as its kind (`shape`, `future`, `padding` or `gradient`) and a sentence."""
     base, other = probe_inputs(sizes), probe_inputs(sizes, seed=1)
@@ -61,15 +86,7 @@ def faults(bias: Bias, numbers: Mapping[str, float], sizes: Architecture) -> Ite
     if longer != shorter:
         yield "shape", "its parameters depend on the number of tokens, which varies; give them a fixed size"
         return
-    rng = np.random.default_rng(2)
-    # Away from their start, since a parameter that starts at zero hides whatever it multiplies.
-    params = {
-        name: np.float32(
-            t.centre
-            + (t.spread or 0.1) * rng.choice([1] if t.centre > 0 else [-1, 1], t.shape) * rng.uniform(0.5, 1, t.shape)
-        )
-        for name, t in longer.items()
-    }
+    params = _probe_params(longer)
 
     @jax.jit
     def evaluate(params: Any, arrays: Any, visible: Array) -> Any:
