@@ -30,6 +30,14 @@ def test_each_variant_gets_the_value_that_is_best_on_validation_data(capsys):
     assert "learning_rate = 0.1 is the highest value that was tried" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("rates", "is_unequal"), [(RATES, True), (RATES[:2], False)])
+def test_the_report_says_when_a_variant_and_its_baseline_chose_different_values(tmp_path, rates, is_unequal):
+    study = STUDY | {"baseline": {"heads": 1}, "grid": {"heads": [1, 2], "learning_rate": rates}}
+    planted_sweep(study, outcome, out=tmp_path)
+    caution = "In 1 of 1 comparison the two sides chose a different learning_rate"
+    assert (caution in (tmp_path / "report.html").read_text()) == is_unequal
+
+
 def test_with_tuning_seeds_only_the_chosen_value_trains_on_the_studys_seeds():
     trained = []
 

@@ -7,7 +7,7 @@ import pandas as pd
 
 from xorjax.analysis.metrics import SOLVED, direction
 from xorjax.analysis.paired import EXACT_SEEDS, MIN_SEEDS
-from xorjax.report.evidence import Evidence
+from xorjax.report.evidence import Evidence, Summary
 from xorjax.report.task_view import DECIDED, TaskView, change_text, effect_names, largest, level_text, term_text
 from xorjax.report.words import counted, listed, number
 
@@ -40,7 +40,19 @@ def cautions(evidence: Evidence) -> list[str]:
             f"{counts.sum():,} of {counted(diverged.size, 'run')} diverged ({listed(cells, 3)}). The statistics count "
             "them as failures: with a score of 0, or with the highest loss of any run that finished."
         )
-    return sentences + evidence.summary.tuning
+    return [*sentences, *evidence.summary.tuning, *_unequal_tuning(evidence.summary)]
+
+
+def _unequal_tuning(summary: Summary) -> list[str]:
+    """Two learning rates can score alike and still leave very different attention behind."""
+    pairs = [pair for task in summary.design.rows for pair in summary.design.pairs(task)]
+    unequal = {name: sum(chosen[row] != chosen[base] for row, base in pairs) for name, chosen in summary.tuned.items()}
+    return [
+        f"In {count:,} of {counted(len(pairs), 'comparison')} the two sides chose a different {name}, so the "
+        f"difference includes its effect. To compare at one value, add --set {name}=VALUE."
+        for name, count in unequal.items()
+        if count
+    ]
 
 
 def _outcome(task: TaskView) -> list[str]:
