@@ -36,6 +36,21 @@ def test_a_study_with_diagnostics_writes_its_tables_and_draws_them_again(tmp_pat
     assert (tmp_path / "report.html").read_bytes() == page
 
 
+@pytest.mark.parametrize(("plain_nll", "saved"), [(0.5, [True, False, True]), (5.0, [False, False, True])])
+def test_the_best_cell_with_a_bias_is_saved_and_drawn_whether_or_not_it_wins(tmp_path, capsys, plain_nll, saved):
+    def outcome(cell, seeds):
+        return (3 - cell.model.beta if cell.bias else plain_nll), 0.5
+
+    cases = [{"name": "plain"}] + [{"name": f"b{beta}", "logit_bias": "ascender", "beta": beta} for beta in (1.0, 2.0)]
+    cells = planted_sweep(TINY | {"seeds": 1, "case": cases}, outcome, tmp_path).cells
+    assert capsys.readouterr().err == ""
+    folders = cells.saved_as.fillna("")
+    assert (folders != "").tolist() == saved
+    assert cells.best.tolist() == [saved[0], False, not saved[0]]
+    assert ("of those with a logit bias" in xorjax.minimal.load(tmp_path / "models" / folders[2]).note) == saved[0]
+    assert "neighbourhood" in (tmp_path / "figures" / "attention.svg").read_text()
+
+
 def test_the_reader_switches_the_sensitivity_by_task_term_and_metric(tmp_path, visit):
     jitter = np.array([0.01, -0.02, 0.03, 0.0])
 

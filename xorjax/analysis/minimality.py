@@ -53,10 +53,12 @@ class Minimality:
     """By size, each cell that succeeds more often than every cell of at most its size."""
     best: Finding | None
     """Of Transformers, the cell with the best mean validation score."""
+    best_biased: Finding | None
+    """Where `best` has no logit bias, the best of the cells that have one."""
 
     @property
     def models(self) -> list[Finding]:
-        chosen = [self.smallest, *(minimal.smallest for minimal in self.sets), self.best]
+        chosen = [self.smallest, *(minimal.smallest for minimal in self.sets), self.best, self.best_biased]
         return list({finding.cell.id: finding for finding in chosen if finding}.values())
 
 
@@ -78,8 +80,10 @@ def minimality(findings: Sequence[Finding]) -> Minimality:
             front.append(finding)
     sets = _minimal_sets(findings, solved) if solved and isinstance(solved[0].cell.model, BlockConfig) else ()
     rivals = (f for f in findings if not isinstance(f.cell.model, BlockConfig) and f.table.standing[1] > -math.inf)
-    best = max(rivals, key=lambda finding: finding.table.standing, default=None)
-    return Minimality(tuple(findings), next(iter(solved), None), smaller, sets, tuple(front), best)
+    ranked = sorted(rivals, key=lambda finding: finding.table.standing, reverse=True)
+    best, biased = next(iter(ranked), None), next((finding for finding in ranked if finding.cell.bias), None)
+    best_biased = None if biased is best else biased
+    return Minimality(tuple(findings), next(iter(solved), None), smaller, sets, tuple(front), best, best_biased)
 
 
 def _simplicity(finding: Finding) -> tuple[Any, ...]:

@@ -47,6 +47,8 @@ def chosen_model(finding: Finding, task: Minimality) -> Model:
     """One of a sweep's minimal models, or its best."""
     if finding is task.best and finding is not task.smallest:
         return model_of(finding, ["Its cell has the best mean validation score of the study."])
+    if finding is task.best_biased and finding is not task.smallest:
+        return model_of(finding, ["Its cell has the best mean validation score of those with a logit bias."])
     if task.smallest and finding.cell.num_params == task.smallest.cell.num_params:
         return smallest_model(finding, task.smaller, "of the study")
     return model_of(finding, ["No subset of its components solved the task in the study."])

@@ -102,7 +102,7 @@ def _task_notes(
         sentences.insert(
             0, f"The task has {len(goals):,} settings, each with its own models; cells.csv marks them all."
         )
-    first, shown = goals[0].findings[0].cell, goals[0].best or goals[0].smallest
+    first, shown = goals[0].findings[0].cell, goals[0].best_biased or goals[0].best or goals[0].smallest
     return TaskNotes(
         metric=SOLVED if isinstance(first, BlockCell) else first.task.metric,
         goal=" or ".join(dict.fromkeys(goal_text(f.cell) for f in findings.values() if f.is_judged)),
@@ -135,6 +135,12 @@ def _model_sentences(goal: Minimality, names: Mapping[str, str]) -> list[str]:
         sentences.append(
             f"The best model has {named(goal.best)}, with a mean validation NLL of {number(loss)}{lowest}. "
             f"Its seed {seed} is saved."
+        )
+    if goal.best_biased:
+        loss, seed = -goal.best_biased.table.standing[1], goal.best_biased.table.best["seed"][0]
+        sentences.append(
+            f"The best with a logit bias has {named(goal.best_biased)}, with {number(loss)}. "
+            f"Its seed {seed} is saved too, and is the model whose attention the report draws."
         )
     return sentences
 

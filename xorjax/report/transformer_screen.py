@@ -44,6 +44,7 @@ def transformer_lines(study: Study, findings: Mapping[str, Finding], tasks: Sequ
         for title, chosen in (
             ("Smallest successful model", task.smallest),
             ("Best model on validation data", task.best),
+            ("Best model with a logit bias", task.best_biased),
         ):
             if chosen:
                 cell = chosen.cell
