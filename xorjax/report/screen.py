@@ -26,6 +26,7 @@ def sweep_screen(
     subject = next(iter(tasks)) if len(tasks) == 1 else counted(len(tasks), "task")
     lines = [
         f"{study.name} on {subject}: {counted(len(rows), 'cell')} x {counted(len(study.seeds), 'seed')}",
+        *file_lines(study),
         _timing_line(manifest),
         *_tally(rows),
         "",
@@ -37,6 +38,12 @@ def sweep_screen(
         models = ", ".join(f"models/{name}" for name in names) if len(names) <= 6 else f"{len(names)} models in models/"
         lines += ["", f"Written to {out}:", *wrapped(", ".join([*written, models]).strip(", "), "  ", "  ")]
     return printable("\n".join(lines))
+
+
+def file_lines(study: Study) -> list[str]:
+    """Which columns of each file became the inputs and the output."""
+    sentences = dict.fromkeys(cell.read_as for cell in study.cells if cell.read_as)
+    return [line for sentence in list(sentences)[:MAX_ROWS] for line in wrapped(sentence, "", "  ")]
 
 
 def conclusion_lines(evidence: Evidence) -> list[str]:

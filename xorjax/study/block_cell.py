@@ -44,6 +44,7 @@ class BlockCell:
     init: tuple[tuple[str, tuple[float, ...]], ...] = ()
     """Initial values that the user gave, by tensor."""
     notes: ClassVar[tuple[str, ...]] = ()
+    read_as: ClassVar[str] = ""
 
     @cached_property
     def id(self) -> str:

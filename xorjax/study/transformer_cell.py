@@ -180,6 +180,11 @@ class TransformerCell:
         return self.data.notes
 
     @property
+    def read_as(self) -> str:
+        """Which columns of a file became the inputs and the output. Empty for a task without a file."""
+        return self.data.read_as
+
+    @property
     def task_name(self) -> str:
         return self.task.name
 

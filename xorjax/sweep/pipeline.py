@@ -19,7 +19,7 @@ from xorjax.report.block_screen import block_lines
 from xorjax.report.frames import cells_frame, curves_frame, labelled, runs_frame, tuning_frame
 from xorjax.report.gather import edge_warnings, gather
 from xorjax.report.progress import Progress
-from xorjax.report.screen import conclusion_lines, sweep_screen
+from xorjax.report.screen import conclusion_lines, file_lines, sweep_screen
 from xorjax.report.transformer_screen import transformer_lines
 from xorjax.report.words import counted, listed, printable
 from xorjax.store.files import FORMAT_VERSION, write_json
@@ -112,6 +112,7 @@ def describe_plan(study: Study, out: Path, device: str | None, memory: int | Non
     peak = max((program.bytes_per_call for program in programs), default=0)
     lines = [
         f"{study.name}: {counted(len(study.variants), 'cell')} x {counted(len(seeds), 'seed')}",
+        *file_lines(study),
         f"{counted(plan.missing, 'run')} to train, {len(plan.stored):,} already in {out}",
         f"{counted(len(programs), 'program')}, {counted(sum(len(calls) for _, calls in plan.programs), 'call')}, "
         f"on {trainer.hardware.description}",

@@ -113,6 +113,8 @@ class Corpus:
     notes: Sequence[str] = ()
     """What the user must be warned of."""
     input_column: str | int | None = None
+    read_as: str = ""
+    """A sentence for the screen, on which columns of a file became the inputs and the output."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,6 +132,7 @@ class Dataset:
     shown: Sequence[Shown] = dataclasses.field(compare=False, repr=False)
     notes: Sequence[str] = dataclasses.field(compare=False, repr=False)
     input_column: str | int | None = dataclasses.field(compare=False, repr=False)
+    read_as: str = dataclasses.field(compare=False, repr=False)
 
     @property
     def longest(self) -> int:
@@ -180,7 +183,7 @@ def encode(corpus: Corpus, kind: str, mark_first: bool, buckets: int = 1) -> Dat
             digest.update(repr((name, array.shape)).encode() + array.astype("<i4").tobytes())
     inputs = len(corpus.splits["train"][0][0]) if corpus.is_table else None
     aside = layout, splits, orders.get("test", orders["train"]), corpus.tokeniser, corpus.shown, corpus.notes
-    return Dataset(digest.hexdigest()[:24], inputs, corpus.window, *aside, corpus.input_column)
+    return Dataset(digest.hexdigest()[:24], inputs, corpus.window, *aside, corpus.input_column, corpus.read_as)
 
 
 def _layout(corpus: Corpus, kind: str, mark_first: bool) -> Layout:

@@ -33,6 +33,8 @@ class Reading:
     notes: list[str] = field(default_factory=list)
     columns: tuple[str | int, ...] = ()
     """The input's and the output's in the first file: their names, or with no header their numbers."""
+    read_as: str = ""
+    """A sentence for the screen, on which columns became the input and the output."""
 
     def guided(self, task: OwnTask, rows: Iterable[Sequence[str]]) -> OwnTask:
         """A later file that has the first one's names is read by them, whatever their order."""

@@ -28,10 +28,11 @@ def own_corpus(task: OwnTask, folder: Path, given: InMemory | None) -> Corpus:
     reading = Reading()
     notes = reading.notes
     if task.name == "text":
-        return _text_corpus({name: read_data(files[0], notes) for name, files in paths.items() if files}, task, notes)
+        texts = {name: read_data(files[0], task, notes) for name, files in paths.items() if files}
+        return _text_corpus(texts, task, notes)
     records = {name: read_records(files, task, reading) for name, files in paths.items() if files}
     corpus = _record_corpus({"train": list(given.records)} | records if given else records, task, notes)
-    return dataclasses.replace(corpus, input_column=next(iter(reading.columns), None))
+    return dataclasses.replace(corpus, input_column=next(iter(reading.columns), None), read_as=reading.read_as)
 
 
 def _record_corpus(records: dict[str, list[Record]], task: OwnTask, notes: list[str]) -> Corpus:

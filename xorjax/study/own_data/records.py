@@ -19,7 +19,7 @@ _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _IN_AND_OUT = re.compile(r"\s*IN:(.*?)\sOUT:(.*)")
 
 
-def read_data(path: Path, notes: list[str]) -> str:
+def read_data(path: Path, task: OwnTask, notes: list[str]) -> str:
     text = read_text(path, MAX_DATA_BYTES, notes)
     if not text.strip():
         raise InputError(f"{path} is empty")
@@ -32,7 +32,7 @@ def read_records(paths: Sequence[Path], task: OwnTask, reading: Reading) -> list
             f"two files are read as parallel lines of inputs and outputs, but {paths[0].name} and {paths[1].name} "
             f"are tables. To try each in turn, make a list of lists: [['{paths[0].name}'], ['{paths[1].name}']]"
         )
-    texts = [read_data(path, reading.notes) for path in paths]
+    texts = [read_data(path, task, reading.notes) for path in paths]
     for path, text in zip(paths, texts, strict=True):
         if text.count("\n") > 2 * MAX_LISTED + 100:
             raise InputError(f"{path} is past the limit of {MAX_LISTED:,} rows")

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from xorjax.study.file_format import FileFormat
 from xorjax.study.transformer_cell import Buckets, Count, Length, Scored
 from xorjax.tasks.tokeniser import Unit, text_library
 
@@ -18,13 +19,13 @@ _METRICS = {
 _NOT_FOR = {
     "classification": ("length",),
     "pairs": ("length",),
-    "text": ("input", "output", "label", "header", "max_length", "too_long", "buckets"),
+    "text": ("input", "output", "label", "header", "delimiter", "quoting", "max_length", "too_long", "buckets"),
 }
 
 Column = str | Annotated[int, Field(ge=1)]
 
 
-class OwnTask(Scored):
+class OwnTask(FileFormat, Scored):
     """docs/own-data.md explains each field."""
 
     threshold: float | None = None
