@@ -5,7 +5,7 @@ from unittest import mock
 import numpy as np
 
 from xorjax.analysis.verdicts import Trained
-from xorjax.runs import best_run, curve_steps, make_runs
+from xorjax.runs import curve_steps, make_runs, runs_to_keep
 from xorjax.sweep.options import load_study
 from xorjax.sweep.pipeline import run_study
 from xorjax.sweep.trainer import Trainer
@@ -22,7 +22,7 @@ def planted_sweep(study, outcome, out=None):
     def train(trainer, cells, seeds, purpose):
         trainer.timings[purpose].runs += len(cells) * len(seeds)
         runs = {cell.id: _runs(cell, np.array(seeds, np.uint32), outcome) for cell in cells}
-        return {cell.id: Trained(cell, runs[cell.id], best_run(runs[cell.id])) for cell in cells}
+        return {cell.id: Trained(cell, runs[cell.id], runs_to_keep(runs[cell.id])) for cell in cells}
 
     with mock.patch.object(Trainer, "train", train):
         return run_study(load_study(study, None), out, None, None, True)

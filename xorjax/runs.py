@@ -26,6 +26,11 @@ def make_runs(fields: Mapping[str, Any]) -> Runs:
     return runs
 
 
+def columns_of(runs: Runs) -> dict[str, NDArray[Any]]:
+    """The fields of a structured array, as `make_runs` takes them."""
+    return {name: runs[name] for name in runs.dtype.names or ()}
+
+
 def merge_runs(parts: Sequence[Runs]) -> Runs:
     """Each seed once, in order."""
     runs = np.concatenate(parts)
@@ -33,9 +38,22 @@ def merge_runs(parts: Sequence[Runs]) -> Runs:
 
 
 def best_run(runs: Runs) -> Runs:
-    """The run with the highest score, a solved one if there is any, as a copy of length 1."""
-    score = np.where(runs["diverged"], -np.inf, runs["score"])
-    return runs[np.lexsort((-score, ~runs["solved"]))[:1]]
+    """The run with the highest score, as a copy of length 1."""
+    return runs[np.argsort(-_scores(runs), kind="stable")[:1]]
+
+
+def best_solved_run(runs: Runs) -> Runs:
+    """The same among the runs that solved the task, if any did."""
+    return best_run(runs[runs["solved"]] if runs["solved"].any() else runs)
+
+
+def runs_to_keep(runs: Runs) -> Runs:
+    """The one or two runs that may be saved as a model."""
+    return merge_runs([best_run(runs), best_solved_run(runs)])
+
+
+def _scores(runs: Runs) -> NDArray[np.float64]:
+    return np.where(runs["diverged"], -np.inf, runs["score"])
 
 
 def curve_steps(steps: int) -> NDArray[np.int64]:

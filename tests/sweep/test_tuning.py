@@ -38,16 +38,20 @@ def test_the_report_says_when_a_variant_and_its_baseline_chose_different_values(
     assert (caution in (tmp_path / "report.html").read_text()) == is_unequal
 
 
-def test_with_tuning_seeds_only_the_chosen_value_trains_on_the_studys_seeds():
+@pytest.mark.parametrize(
+    ("tuning_seeds", "finalists"),
+    [([7, 8], [(heads, rate) for heads in (1, 2) for rate in RATES]), ([7, 8, 9, 10, 11, 12], [(1, 0.01), (2, 0.1)])],
+)
+def test_only_values_that_the_tuning_seeds_rule_out_are_spared_the_studys_seeds(tuning_seeds, finalists):
     trained = []
 
     def recorded(cell, seeds):
         trained.append((cell.model.heads, cell.train.learning_rate, seeds.tolist()))
         return outcome(cell, seeds)
 
-    planted_sweep(STUDY | {"tuning_seeds": [7, 8]}, recorded)
-    tuning = [(heads, rate, [7, 8]) for heads in (1, 2) for rate in RATES]
-    assert trained == [*tuning, (1, 0.01, [0, 1, 2, 3]), (2, 0.1, [0, 1, 2, 3])]
+    planted_sweep(STUDY | {"tuning_seeds": tuning_seeds}, recorded)
+    tuning = [(heads, rate, tuning_seeds) for heads in (1, 2) for rate in RATES]
+    assert trained == [*tuning, *((heads, rate, [0, 1, 2, 3]) for heads, rate in finalists)]
 
 
 def test_a_value_that_diverges_loses_to_one_that_never_does():

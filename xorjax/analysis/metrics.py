@@ -26,5 +26,9 @@ def scored(metric: str, values: NDArray[np.float64], diverged: NDArray[np.bool_]
     """
     is_finite, sign = np.isfinite(values), direction(metric)
     worst = 0.0 if sign > 0 else values[is_finite].max() if sign and is_finite.any() else np.nan
-    is_lacking = np.isnan(values).all(1, keepdims=True) & ~diverged.all(1, keepdims=True)
-    return np.where(is_finite, values, np.where(is_lacking, np.nan, worst))
+    return np.where(is_finite, values, np.where(is_lacking(values, diverged)[:, None], np.nan, worst))
+
+
+def is_lacking(values: NDArray[np.float64], diverged: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """Which cells do not measure a metric: they have no value of it, though some run finished."""
+    return np.asarray(np.isnan(values).all(1) & ~diverged.all(1))

@@ -9,6 +9,7 @@ from typing import Any
 from xorjax.analysis.prover import Proof
 from xorjax.analysis.verdicts import Finding
 from xorjax.models.block_config import BlockConfig
+from xorjax.runs import Runs
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,19 @@ class Minimality:
     def models(self) -> list[Finding]:
         chosen = [self.smallest, *(minimal.smallest for minimal in self.sets), self.best, self.best_biased]
         return list({finding.cell.id: finding for finding in chosen if finding}.values())
+
+    def saved_run(self, finding: Finding) -> Runs:
+        """The run that stands for one of the `models`: its best, which for the smallest must have solved the task."""
+        trained = finding.witness or finding.table
+        return trained.best_solved if finding is self.smallest else trained.best
+
+    @property
+    def test_choices(self) -> list[str]:
+        """What the test data chose of the smallest model: its "cell" from several, and its "seed" over a better one."""
+        if self.smallest is None or not self.smallest.table.holds_out:
+            return []
+        is_other_seed = self.saved_run(self.smallest)["seed"][0] != self.smallest.table.best["seed"][0]
+        return ["cell"] * (len(self.findings) > 1) + ["seed"] * bool(is_other_seed)
 
 
 def by_task(findings: Iterable[Finding]) -> list[Minimality]:

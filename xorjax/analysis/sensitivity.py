@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from xorjax.analysis.design import Design, Measurements
+from xorjax.analysis.design import ABSENT, Design, Measurements
 from xorjax.analysis.metrics import SOLVED
 from xorjax.analysis.paired import paired_tests
 from xorjax.study.roles import CASE
@@ -36,7 +36,7 @@ def responses(design: Design, runs: Measurements, task: str) -> Iterator[Respons
     cases = np.array([design.factors[CASE][row] if CASE in levels else "" for row in rows])
     for factor in factors:
         labels = (design.factors[factor][row] for row in rows)
-        betas = np.array([np.nan if label == "default" else float(label) for label in labels])
+        betas = np.array([np.nan if label in ("default", ABSENT) else float(label) for label in labels])
         for case in list(dict.fromkeys(cases.tolist()))[:_MAX_CASES]:
             tried = np.unique(betas[(cases == case) & np.isfinite(betas)])
             term = ", ".join(filter(None, (case, factor if len(factors) > 1 or not case else "")))

@@ -38,6 +38,7 @@ def sweep(
     ] = None,
     processes: Annotated[int | None, Option(metavar="N", min=1, help="How many processes the cluster has.")] = None,
     process_id: Annotated[int | None, Option(metavar="I", min=0, help="This process's number, from 0.")] = None,
+    fresh: Annotated[bool, Option("--fresh", help="Train again, whatever the folder holds.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Check the study and print the plan.")] = False,
     quiet: Quiet = False,
 ) -> None:
@@ -61,9 +62,9 @@ def sweep(
         from xorjax.sweep.pipeline import describe_plan, run_study
 
         if dry_run:
-            screen = describe_plan(checked, folder, device, budget)
+            screen = describe_plan(checked, folder, device, budget, fresh)
         else:
-            screen = str(run_study(checked, folder if leads else None, device, budget, quiet or not leads))
+            screen = str(run_study(checked, folder if leads else None, device, budget, quiet or not leads, fresh))
     if leads:
         print(screen)
 

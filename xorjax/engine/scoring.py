@@ -1,5 +1,6 @@
 """A Transformer's loss and metrics."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,9 +15,18 @@ from xorjax.models.transformer import Network
 from xorjax.models.transformer_config import Architecture
 from xorjax.tasks.encoding import END, FIRST_TOKEN, PAD, Arrays
 
+_NATS_A_BYTE = math.log(256)
 
-def token_losses(logits: Array, targets: Array, ids: range, smoothing: Any = 0.0) -> Array:
-    """Cross-entropy at each position, and zero where nothing is asked."""
+
+def token_losses(logits: Array, targets: Array, ids: range, smoothing: Any = 0.0, rare_id: int | None = None) -> Array:
+    """Cross-entropy at each position, and zero where nothing is asked.
+
+    A target that the vocabulary lacks costs saying `rare_id`, and then spelling it with bytes drawn at random.
+    Without that price, the fewer tokens a model knew, the better its likelihood would be.
+    """
+    if rare_id is not None:
+        spelling = jnp.maximum(-targets, 0) * _NATS_A_BYTE
+        return token_losses(logits, jnp.where(targets < 0, rare_id, targets), ids, smoothing) + spelling
     log_p = jax.nn.log_softmax(logits)
     losses = -jnp.where(targets[:, None] == jnp.arange(ids.start, ids.stop)[None], log_p, 0).sum(-1)
     if may_be_on(smoothing):
@@ -25,9 +35,9 @@ def token_losses(logits: Array, targets: Array, ids: range, smoothing: Any = 0.0
 
 
 def token_f1(said: Array, targets: Array, ids: range) -> Array:
-    """F1 of the two bags of tokens."""
-    ours, theirs = (jnp.bincount(tokens, length=ids.stop)[FIRST_TOKEN:] for tokens in (said, targets))
-    total = ours.sum() + theirs.sum()
+    """F1 of the two bags of tokens. An unknown target is in the bag, and matches nothing."""
+    ours, theirs = (jnp.bincount(tokens.clip(PAD), length=ids.stop)[FIRST_TOKEN:] for tokens in (said, targets))
+    total = ours.sum() + theirs.sum() + (targets < 0).sum()
     return jnp.where(total > 0, 2 * jnp.minimum(ours, theirs).sum() / total, 1)
 
 
@@ -38,7 +48,9 @@ class Decoding(NamedTuple):
     """Outputs may grow to this total length, or to that of the longest example beside them if that is more."""
 
 
-def score_split(network: Network, split: Sequence[Arrays], team: int = 1, decoding: Decoding | None = None) -> Metrics:
+def score_split(
+    network: Network, split: Sequence[Arrays], rare_id: int | None, team: int = 1, decoding: Decoding | None = None
+) -> Metrics:
     """Accuracy and NLL are per asked token, given the true tokens before it. With `decoding`, exact match and F1
     are those of the decoded output, which is also given as `answers`; without, of the likeliest token at each
     asked position."""
@@ -52,7 +64,7 @@ def score_split(network: Network, split: Sequence[Arrays], team: int = 1, decodi
         counts = {
             "asked": is_asked.sum(),
             "accuracy": (is_asked & (said == targets)).sum(),
-            "nll": token_losses(logits, targets, ids).sum(),
+            "nll": token_losses(logits, targets, ids, rare_id=rare_id).sum(),
         }
         if decoding and decodes:
             prompt = jnp.where(jnp.arange(len(tokens)) <= is_asked.argmax(), tokens, PAD)

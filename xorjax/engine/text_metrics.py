@@ -8,16 +8,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xorjax.study.transformer_cell import TransformerCell
-from xorjax.tasks.tokeniser import text_library
+from xorjax.tasks.bleu import bleu_of
 
 
 def text_metrics(cell: TransformerCell, said: NDArray[np.int32]) -> dict[str, NDArray[np.float32]]:
     """`said` holds each run's answers to the test data."""
     truths = [example.output for example in cell.data.shown]
+    task: Any = cell.task
+
+    def bleu(ours: list[str], theirs: list[str]) -> float:
+        return bleu_of(ours, theirs, task.bleu_tokeniser, task.lowercase, cell.data.rare_id is not None)
+
     scorers: dict[str, Any] = {
         "macro_f1": macro_f1,
         "exact_match": lambda ours, theirs: np.mean([a == b for a, b in zip(ours, theirs, strict=True)]),
-        "bleu": lambda ours, theirs: _bleu(cell).corpus_score(ours, [theirs]).score,
+        "bleu": bleu,
     }
     answers = [cell.data.answers(ids) for ids in said]
     wanted = scorers.keys() & cell.task.metrics
@@ -29,15 +34,3 @@ def macro_f1(said: Sequence[str], truths: Sequence[str]) -> float:
     totals = Counter([*said, *truths])
     right = Counter(ours for ours, truth in zip(said, truths, strict=True) if ours == truth)
     return float(np.mean([2 * right[label] / total for label, total in totals.items()]))
-
-
-def bleu_signature(cell: TransformerCell) -> str:
-    bleu = _bleu(cell)
-    bleu.corpus_score([""], [[""]])
-    return str(bleu.get_signature())
-
-
-def _bleu(cell: TransformerCell) -> Any:
-    task: Any = cell.task
-    # `force` silences advice on tokenised text, which `bleu_tokeniser` is there for.
-    return text_library("sacrebleu", "BLEU").BLEU(lowercase=task.lowercase, tokenize=task.bleu_tokeniser, force=True)

@@ -24,7 +24,7 @@ from xorjax.models.transformer import Network
 from xorjax.models.transformer_config import Architecture, Flags
 from xorjax.runs import Runs, curve_steps, make_runs
 from xorjax.study.transformer_cell import TransformerCell
-from xorjax.tasks.encoding import Dataset, spread_sample
+from xorjax.tasks.encoding import Arrays, Dataset, spread_sample
 
 _CURVE_EXAMPLES = 128
 # A device's part of a step must outweigh adding up the gradients.
@@ -186,29 +186,33 @@ class TransformerFamily:
             self._network(params, traced), stream=batch.stream, part=batch.part, is_padded=self.dataset.is_padded
         )
         logits = network.logits(source, tokens).reshape(targets.size, -1)
-        losses = token_losses(logits, targets.ravel(), self.sizes.output_ids, self._resolved(traced)["label_smoothing"])
+        smoothing = self._resolved(traced)["label_smoothing"]
+        losses = token_losses(logits, targets.ravel(), self.sizes.output_ids, smoothing, self.dataset.rare_id)
         return losses.sum() / batch.asked
+
+    def _score(self, network: Network, split: Sequence[Arrays], decoding: Decoding | None = None) -> Metrics:
+        return score_split(network, split, self.dataset.rare_id, self.team, decoding)
 
     def monitor(self, params: Array, traced: Tree, data: Tree) -> Metrics:
         network = self._network(params, traced)
-        sampled = jax.lax.map(lambda sample: score_split(network, [sample], self.team), data["curves"])
+        sampled = jax.lax.map(lambda sample: self._score(network, [sample]), data["curves"])
         validation = jax.tree.map(lambda x: x[-1], sampled)
         if self.keeps_best:
-            validation = score_split(network, data["splits"]["validation"], self.team)
+            validation = self._score(network, data["splits"]["validation"])
         return {"loss": sampled["nll"][0]} | {f"validation_{name}": validation[name] for name in _CURVES}
 
     def evaluate(self, params: Array, traced: Tree, data: Tree) -> Metrics:
         network, splits, dataset = self._network(params, traced), data["splits"], self.dataset
         metrics = {}
         if not self.keeps_best:
-            validation = score_split(network, splits["validation"], self.team)
+            validation = self._score(network, splits["validation"])
             metrics = {f"validation_{name}": validation[name] for name in _CURVES}
         # Were the room to answer in set by a bucket's own outputs, it would tell the model how long they are.
         length = dataset.longest if dataset.shown or len(splits["test"]) > 1 else 0
         for split in sorted(splits.keys() - {"train", "validation"}):
             own_length = max(bucket.tokens.shape[1] for bucket in splits[split]) if split != "test" else length
             decoding = Decoding(self.beam, traced["settings"]["length_penalty"], own_length)
-            scores = score_split(network, splits[split], self.team, decoding)
+            scores = self._score(network, splits[split], decoding)
             answers = scores.pop("answers")
             metrics |= {name if split == "test" else f"{name}_{split}": value for name, value in scores.items()}
             if dataset.shown:
@@ -221,6 +225,7 @@ class TransformerFamily:
         diverged = ~np.isfinite(params).all(1) | ~np.isfinite(curves["loss"][:, -1])
         answers: Tree = {"answers": outputs.metrics["answers"]} if cell.data.shown else {}
         found = outputs.metrics | (text_metrics(cell, *answers.values()) if answers else {})
+        found |= cell.derived_metrics(np.asarray(found["nll"]))
         names = ["loss", *task.metrics, *(f"validation_{name}" for name in _CURVES)]
         names += [name for name in DIAGNOSTICS if name in found]
         extras: Tree = answers | ({"reliability": found["reliability"]} if self.diagnoses else {})

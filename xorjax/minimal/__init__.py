@@ -35,11 +35,11 @@ def fit(
 
     Args:
         task: A name such as "xor", "parity:3" or "table:0110", the path of a CSV file, or arrays `(X, y)`.
-            If X holds text or sequences, a few Transformers are tried, and the best is returned if none solves.
+            If X holds text or sequences, a few Transformers are tried, and validation data chooses among them.
             Or a study (a bundled name, a TOML file or a dict), whose smallest successful model is returned.
             With a Transformer's `config`, also a generated task's name or a task function.
         config: One model's settings, as a dict, JSON text or a JSON file. Switches left out are on.
-            The best seed is returned even if none solved, and `model.solved` is then false.
+            The best seed is returned, for a Transformer on validation data, and `model.solved` says if it solved.
             With a study, these settings override the study's.
         init: Initial values by tensor name, for a single run of `config`. Other tensors start as usual.
         granularity: Whether the search turns off whole components, or freezes single tensors too.
@@ -76,8 +76,10 @@ def fit(
     from xorjax.sweep.trainer import Trainer
 
     trainer = Trainer(find_hardware(device), Progress(quiet), every_step=True)
-    if is_study(task) or is_ladder:
-        return search.search_study(study, trainer, or_best=is_ladder)
+    if is_ladder:
+        return search.search_ladder(study, trainer)
+    if is_study(task):
+        return search.search_study(study, trainer)
     if settings is not None:
         return search.fit_cell(cell, study.seeds, trainer)
     return (search.search_tensors if granularity == "tensor" else search.search_components)(study, trainer)

@@ -9,6 +9,7 @@ import numpy as np
 from xorjax.errors import CheckpointError, InputError
 from xorjax.fields import file_digest
 from xorjax.models.transformer_config import Architecture
+from xorjax.revisions import REVISIONS
 from xorjax.study.text import is_file
 from xorjax.study.transformer_cell import CellBias
 
@@ -50,6 +51,8 @@ def restored_bias(description: dict[str, Any], given: Any, checkpoint: Path | No
     bias = Bias(name, str(id(source.function)), source.function, tuple(description["options"].items()))
     if bool(source.file) == bool(file) and source.source_digest != description["digest"]:
         warnings.warn(f"the source of logit_bias {source.name!r} is not the one that trained this model", stacklevel=2)
+    elif source.is_built_in and description.get("revision", 1) != REVISIONS[source.name]:
+        warnings.warn(f"the built-in logit_bias {source.name!r} has changed since it trained this model", stacklevel=2)
     elif trained := description.get("sketch"):
         change = np.subtract(sketch(bias, description["numbers"], sizes), trained)
         if np.linalg.norm(change) > _SKETCH_TOLERANCE * np.linalg.norm(trained):

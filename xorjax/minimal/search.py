@@ -15,7 +15,7 @@ from xorjax.minimal.model import Model
 from xorjax.minimal.selection import chosen_model, model_of, smallest_model
 from xorjax.models.block_config import BlockConfig
 from xorjax.report.block_screen import set_lines
-from xorjax.report.explain import claim_lines, smaller_sentence
+from xorjax.report.explain import claim_lines, goal_text, smaller_sentence
 from xorjax.report.words import wrapped
 from xorjax.study.block_cell import BlockCell
 from xorjax.study.kinds import Cell
@@ -39,10 +39,28 @@ def fit_cell(cell: Cell, seeds: Sequence[int], trainer: Trainer) -> Model:
     return model_of(finding, wrapped(_SCORING_NOTE) if lacks_scoring and not finding.witness else [])
 
 
-def search_study(study: Study, trainer: Trainer, or_best: bool) -> Model:
+def search_ladder(study: Study, trainer: Trainer) -> Model:
+    """Trains the cells from the smallest up, until one's best seed meets the threshold on validation data.
+
+    If none does, the best on validation data is returned. So the test data chooses nothing.
+    """
+    findings = []
+    for cell in sorted(study.cells, key=lambda cell: cell.num_params):
+        (finding,) = examine([cell], study.seeds, trainer, second_try=False).values()
+        task, metrics = finding.cell.task, finding.table.best["metrics"]
+        if task.is_met_by(metrics[f"validation_{task.metric}"])[0]:
+            return model_of(finding, [f"It is the first size to reach {goal_text(cell)} on validation data."])
+        findings.append(finding)
+    task = minimality(findings)
+    if task.best is None:
+        raise _nothing_found(study, task.smaller, "of the study")
+    return model_of(task.best, [f"No size reached {goal_text(task.best.cell)} on validation data, and this did best."])
+
+
+def search_study(study: Study, trainer: Trainer) -> Model:
     """Trains one compiled group after another, smallest first, and skips what is larger than a success.
 
-    With `or_best`, or where the task has no threshold, a search that finds nothing gives its best model.
+    Where the task has no threshold, it gives the best model.
     """
     groups: dict[Any, list[Cell]] = defaultdict(list)
     for cell in sorted(study.cells, key=lambda cell: cell.num_params):
@@ -54,7 +72,7 @@ def search_study(study: Study, trainer: Trainer, or_best: bool) -> Model:
         cells = [cell for cell in group if cell.num_params <= size]
         findings += examine(cells, study.seeds, trainer, study.second_try).values()
     task = minimality(findings)
-    if task.smallest is None and task.best and (or_best or not task.best.is_judged):
+    if task.smallest is None and task.best and not task.best.is_judged:
         return chosen_model(task.best, task)
     if task.smallest is None:
         raise _nothing_found(study, task.smaller, "of the study")

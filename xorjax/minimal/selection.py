@@ -10,16 +10,20 @@ from xorjax.analysis.verdicts import Finding
 from xorjax.minimal.block_model import BlockModel
 from xorjax.minimal.model import Model
 from xorjax.minimal.transformer_model import TransformerModel, task_description
-from xorjax.report.explain import claim_lines, smaller_sentence
+from xorjax.report.explain import chosen_by_test, claim_lines, smaller_sentence
 from xorjax.report.words import counted, wrapped
-from xorjax.runs import STEP_LOSS, curve_steps
+from xorjax.runs import STEP_LOSS, Runs, curve_steps
 from xorjax.study.block_cell import BlockCell
 
 
-def model_of(finding: Finding, note: Sequence[str] = (), proved_minimal: bool = False) -> Model:
-    """The witness, or the best seed of a cell that has none."""
+def model_of(
+    finding: Finding, note: Sequence[str] = (), proved_minimal: bool = False, saved: Runs | None = None
+) -> Model:
+    """The `saved` run of a finding as a model. By default that is its best, in the training that solved if one did."""
     trained = finding.witness or finding.table
-    cell, run = trained.cell, trained.best[0]
+    cell, run = trained.cell, (trained.best if saved is None else saved)[0]
+    if trained.holds_out and len(trained.runs) > 1 and run["seed"] == trained.best["seed"][0]:
+        note = [f"Seed {run['seed']} is the best of the {len(trained.runs):,} on validation data.", *note]
     steps, is_dense = cell.train.steps, STEP_LOSS in run["curves"].dtype.names
     shared: dict[str, Any] = {
         "params": {name: tensor.copy() for name, tensor in cell.unflatten(run["params"]).items()},
@@ -40,7 +44,7 @@ def model_of(finding: Finding, note: Sequence[str] = (), proved_minimal: bool = 
 def smallest_model(finding: Finding, smaller: RuledOut, scope: str, more: Sequence[str] = ()) -> Model:
     cells = f"{scope} with fewer than {counted(finding.cell.num_params, 'parameter')}"
     note = [*wrapped(smaller_sentence(smaller, cells)), *claim_lines(smaller), *more]
-    return model_of(finding, note, proved_minimal=not smaller.not_found)
+    return model_of(finding, note, not smaller.not_found, (finding.witness or finding.table).best_solved)
 
 
 def chosen_model(finding: Finding, task: Minimality) -> Model:
@@ -50,7 +54,7 @@ def chosen_model(finding: Finding, task: Minimality) -> Model:
     if finding is task.best_biased and finding is not task.smallest:
         return model_of(finding, ["Its cell has the best mean validation score of those with a logit bias."])
     if task.smallest and finding.cell.num_params == task.smallest.cell.num_params:
-        return smallest_model(finding, task.smaller, "of the study")
+        return smallest_model(finding, task.smaller, "of the study", wrapped(" ".join(chosen_by_test(task))))
     return model_of(finding, ["No subset of its components solved the task in the study."])
 
 

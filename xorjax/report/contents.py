@@ -30,6 +30,7 @@ _FACTORS = (
     "A main effect is averaged over the other factors. "
     "An interaction (\N{MULTIPLICATION SIGN}) is how much one effect changes with the other. "
 )
+_REPEATS = "A cell that does not take a factor stands at each of its levels."
 _COLOURS = "Colours run from white at 0 to blue at 1, or from red to blue over the range that a map's title gives."
 
 
@@ -93,6 +94,7 @@ def _grid(task: TaskView) -> Iterator[Picture]:
         parts = [
             "Each tile is a cell" + ("." if task.metric == SOLVED else f", with its mean {task.metric}."),
             f"{ON} is on and {OFF} is off." if ON in levels else "",
+            _REPEATS if len(task.design.places[task.name]) > len(task.rows) else "",
             grid.note,
         ]
         yield Picture("grid", "", " ".join(filter(None, parts)), partial(grid_figure, grid), grid)
@@ -118,13 +120,15 @@ def _effects(task: TaskView) -> Iterator[Picture]:
 
 
 def _parameters(task: TaskView) -> Iterator[Picture]:
-    if task.cells.dropna(subset="mean")["num_params"].nunique() > 1:
+    if task.has_one_unit() and task.cells.dropna(subset="mean")["num_params"].nunique() > 1:
         caption = f"Each cell's {task.label} against its number of parameters."
         yield Picture("parameters", "", caption, partial(parameters_figure, task))
 
 
 def _curves(task: TaskView) -> Iterator[Picture]:
     caption = "Lines are medians over the seeds, and bands run from the 10th to the 90th percentile."
+    if not task.has_one_unit("validation_nll"):
+        caption += " The figures are per token, and these cells' tokens or data differ: compare shapes, not heights."
     if len(task.notes.curves) < len(task.rows):
         caption += f" Capped at {len(task.notes.curves)} of {len(task.rows):,} cells, the saved models first."
     yield Picture("curves", "", caption, partial(curves_figure, task))

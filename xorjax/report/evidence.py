@@ -5,17 +5,20 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
-from xorjax.analysis.design import Design, Measurements
+from xorjax.analysis.design import Design, Measurements, numbered
 from xorjax.analysis.effects import comparisons_frame, effects_frame
 
 MAX_TASKS = 16
 """The tasks that get findings and a grid of their own."""
 MAX_DRAWN_TASKS = 6
 """The tasks that get figures too."""
+TEXT_TASKS = ("pairs", "text")
+_RIVALS = "rivals."
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class TaskNotes:
     curves: list[Curves]
     shown_row: int | None
     """The cell whose saved model is drawn."""
+    cautions: list[str] = dataclasses.field(default_factory=list)
+    """Sentences on what its cells are compared by, and on what they are not."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,8 @@ class Summary:
     """What all the cells share, and what they ran on."""
     tables: dict[str, dict[str, list[Any]]]
     """The columns of the diagnostics' tables, by file name. `row` is the cell."""
+    has_units: bool = False
+    """False in the folders of 0.1.1 and before, which did not record what each cell was scored on."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +86,13 @@ class Evidence:
     def comparisons(self) -> pd.DataFrame:
         return comparisons_frame(self.summary.design, self.runs)
 
+    def shown(self, metric: str) -> NDArray[np.float64]:
+        """Every run's figure as the screen and the report summarise it, with a row for each cell."""
+        values = np.full(self.runs.diverged.shape, np.nan)
+        for rows in self.summary.design.rows.values() if metric in self.runs.values else ():
+            values[rows] = self.runs.shown(metric, rows)
+        return values
+
     def table(self, name: str) -> pd.DataFrame:
         """Empty if the study has none of that name."""
         return pd.DataFrame(self.summary.tables.get(name, {"row": []})).set_index("row")
@@ -88,9 +102,34 @@ class Evidence:
         return int(self.runs.diverged.shape[1])
 
     def stored(self) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
-        return dataclasses.asdict(self.summary), {"diverged": self.runs.diverged, **self.runs.values}
+        arrays = _arrays(self.runs)
+        rivals = [arrays | _arrays(rival) for rival in self.runs.rivals]
+        if rivals:
+            arrays |= {_RIVALS + name: np.stack([rival[name] for rival in rivals]) for name in arrays}
+        return dataclasses.asdict(self.summary), arrays
 
     @classmethod
-    def restored(cls, summary: dict[str, Any], arrays: dict[str, NDArray[Any]]) -> "Evidence":
-        values = {name: array for name, array in arrays.items() if name != "diverged"}
-        return cls(TypeAdapter(Summary).validate_python(summary), Measurements(arrays["diverged"], values))
+    def restored(cls, stored: dict[str, Any], arrays: dict[str, NDArray[Any]]) -> "Evidence":
+        own = {name: array for name, array in arrays.items() if not name.startswith(_RIVALS)}
+        count = len(arrays.get(f"{_RIVALS}diverged", ()))
+        rivals = tuple(_measurements({name: arrays[_RIVALS + name][i] for name in own}) for i in range(count))
+        summary = TypeAdapter(Summary).validate_python(stored)
+        runs = dataclasses.replace(_measurements(own), rivals=rivals)
+        return cls(summary if summary.has_units else _with_assumed_units(summary, runs), runs)
+
+
+def _arrays(runs: Measurements) -> dict[str, NDArray[Any]]:
+    return {"diverged": runs.diverged, **runs.values}
+
+
+def _measurements(arrays: dict[str, NDArray[Any]]) -> Measurements:
+    return Measurements(arrays["diverged"], {name: array for name, array in arrays.items() if name != "diverged"})
+
+
+def _with_assumed_units(summary: Summary, runs: Measurements) -> Summary:
+    """For an earlier release's folder: outputs of text are not compared across the factors that change their tokens."""
+    design = summary.design
+    factors = [labels for factor, labels in design.factors.items() if factor in ("tokens", "vocabulary", "lowercase")]
+    keys = [key[1:] if key[0] in TEXT_TASKS else () for key in zip(design.tasks, *factors, strict=True)]
+    units = dict.fromkeys(runs.values, numbered(keys))
+    return dataclasses.replace(summary, design=dataclasses.replace(design, units=units))

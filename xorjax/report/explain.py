@@ -12,7 +12,7 @@ from xorjax.report.words import aligned, counted, wrapped
 from xorjax.tasks.truth_table import TruthTable, row_text
 
 if TYPE_CHECKING:
-    from xorjax.analysis.minimality import RuledOut
+    from xorjax.analysis.minimality import Minimality, RuledOut
 
 Params = Mapping[str, NDArray[Any]]
 
@@ -78,6 +78,16 @@ def smaller_sentence(ruled_out: "RuledOut", cells: str) -> str:
         f"Of the {counted(total, 'cell')} {cells}, {ruled_out.impossible:,} proved impossible and "
         f"{ruled_out.not_found:,} only not found: weights for those may exist."
     )
+
+
+def chosen_by_test(task: "Minimality") -> list[str]:
+    """The sentence to put beside the smallest model, if its test score helped to choose it."""
+    if not task.test_choices:
+        return []
+    return [
+        f"The test data chose its {' and '.join(task.test_choices)}, since solving is judged there, "
+        "so its test score may flatter it."
+    ]
 
 
 def claim_lines(ruled_out: "RuledOut") -> list[str]:

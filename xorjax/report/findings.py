@@ -1,15 +1,18 @@
 """A study's findings in plain sentences."""
 
+import itertools
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from xorjax.analysis.effects import NOT_COMPARABLE, UNSETTLED
 from xorjax.analysis.metrics import SOLVED, direction
-from xorjax.analysis.paired import EXACT_SEEDS, MIN_SEEDS
-from xorjax.report.evidence import Evidence, Summary
-from xorjax.report.task_view import DECIDED, TaskView, change_text, effect_names, largest, level_text, term_text
+from xorjax.analysis.paired import DECIDED, EXACT_SEEDS, MIN_SEEDS
+from xorjax.report.evidence import TEXT_TASKS, Evidence, Summary
+from xorjax.report.task_view import TaskView, change_text, effect_names, largest, level_text, term_text
 from xorjax.report.words import counted, listed, number
+from xorjax.study.transformer_cell import BITS
 
 
 def task_findings(task: TaskView) -> list[str]:
@@ -18,7 +21,8 @@ def task_findings(task: TaskView) -> list[str]:
 
 def conclusions(task: TaskView) -> list[str]:
     """What the statistics say."""
-    return [] if task.evidence.seeds < MIN_SEEDS else [*_comparisons(task), *_effects(task)]
+    tested = [] if task.evidence.seeds < MIN_SEEDS else [*_comparisons(task), *_effects(task)]
+    return [*(task.notes.cautions if task.metric == task.notes.metric else ()), *_not_comparable(task), *tested]
 
 
 def cautions(evidence: Evidence) -> list[str]:
@@ -40,7 +44,17 @@ def cautions(evidence: Evidence) -> list[str]:
             f"{counts.sum():,} of {counted(diverged.size, 'run')} diverged ({listed(cells, 3)}). The statistics count "
             "them as failures: with a score of 0, or with the highest loss of any run that finished."
         )
-    return [*sentences, *evidence.summary.tuning, *_unequal_tuning(evidence.summary)]
+    return [*sentences, *evidence.summary.tuning, *_unequal_tuning(evidence.summary), *_outdated(evidence.summary)]
+
+
+def _outdated(summary: Summary) -> list[str]:
+    """For the folder of a release whose statistics or metrics have since been corrected."""
+    faults = ["its findings ignore the luck of the tuning"] if summary.tuned else []
+    if set(summary.tasks) & set(TEXT_TASKS):
+        faults.append("its scores may count unknown tokens as right")
+    if summary.has_units or not faults:
+        return []
+    return [f"xorjax 0.1.1 or earlier ran this study, and {' and '.join(faults)}. Run the sweep again to correct that."]
 
 
 def _unequal_tuning(summary: Summary) -> list[str]:
@@ -65,15 +79,34 @@ def _outcome(task: TaskView) -> list[str]:
         parts += [f"for {undecided:,} no solution was found, though one may exist"] if undecided else []
         sentences.append(f"{'; '.join(parts)}. Solved means that, for some seed, {task.notes.goal}.")
     means = cells["mean"].dropna().sort_values(kind="stable")
-    if task.metric != SOLVED and len(means):
+    if task.metric != SOLVED and len(means) and task.has_one_unit():
         low, high = (f"{number(means.iloc[end])} ({task.design.name(means.index[end])})" for end in (0, -1))
         extent = f"is {number(means.iloc[0])}" if means.nunique() == 1 else f"ranges from {low} to {high}"
         sentences.append(f"Mean {task.metric} {extent}.")
     return sentences
 
 
+def _comparable(contrasts: pd.DataFrame) -> pd.DataFrame:
+    """The contrasts that have a meaning, the clearest and largest first."""
+    return largest(contrasts[contrasts["conclusion"] != NOT_COMPARABLE], len(contrasts))
+
+
+def _not_comparable(task: TaskView) -> list[str]:
+    comparisons, effects = (own[own["conclusion"] == NOT_COMPARABLE] for own in (task.comparisons, task.effects))
+    names = [f"{_spoken(row.variant)} against {_spoken(row.baseline)}" for row in comparisons.itertuples()]
+    names += effect_names(effects[effects["kind"] == "main"])
+    if not names:
+        return []
+    common = task.metric != BITS and BITS in task.evidence.runs.values and task.has_one_unit(BITS)
+    advice = f"{BITS} is their common unit" if common else "to compare them, score them on the same outputs"
+    return [
+        f"Not comparable by {task.label}: {listed(names, 3)}. These cells are scored on different things, such as "
+        f"other tokens, other case or other test examples; {advice}."
+    ]
+
+
 def _comparisons(task: TaskView) -> list[str]:
-    table = largest(task.comparisons, len(task.comparisons))
+    table = _comparable(task.comparisons)
     if table.empty:
         return []
     baselines = table["baseline"].unique()
@@ -90,11 +123,11 @@ def _comparisons(task: TaskView) -> list[str]:
         found = [f"{_spoken(row.variant)}, by {_size(task, row)}" for row in groups[word].itertuples()]
         sentences += [f"{word.capitalize()} {task.label}: {listed(found, 3)}."] if found else []
     undecided = groups["undecided"]
-    return sentences + _undecided(task, undecided, list(map(_spoken, undecided["variant"][:1])), "difference")
+    return sentences + _undecided(task, undecided, list(map(_spoken, undecided["variant"])), "difference")
 
 
 def _effects(task: TaskView) -> list[str]:
-    effects = largest(task.effects, len(task.effects))
+    effects = _comparable(task.effects)
     main, is_decided = effects[effects["kind"] == "main"], effects["conclusion"].isin(DECIDED)
     if main.empty:
         return []
@@ -109,7 +142,8 @@ def _effects(task: TaskView) -> list[str]:
         )
     if decided.empty:
         is_tied = (main["conclusion"] == "tied").all()
-        sentences.append(f"No factor has {'any' if is_tied else 'a clear'} main effect on {task.label}.")
+        other = " other" if (task.effects["conclusion"] == NOT_COMPARABLE).any() else ""
+        sentences.append(f"No{other} factor has {'any' if is_tied else 'a clear'} main effect on {task.label}.")
     for row in interactions[:1].itertuples():
         first = _changing(row.factor, row.level, row.reference)
         second = _changing(row.factor_2, row.level_2, row.reference_2)
@@ -120,11 +154,12 @@ def _effects(task: TaskView) -> list[str]:
             f"{first[0].lower()}{first[1:]} by {_size(task, row)}.{others}"
         )
     undecided = main[main["conclusion"] == "undecided"]
-    return sentences + _undecided(task, undecided, effect_names(undecided[:1]), "main effect")
+    return sentences + _undecided(task, undecided, effect_names(undecided), "main effect")
 
 
 def _undecided(task: TaskView, contrasts: pd.DataFrame, names: list[str], noun: str) -> list[str]:
-    """`contrasts` are in order of size."""
+    """`contrasts` are in order of size, and `names` has a name for each."""
+    sentences = []
     for row in contrasts[:1].to_dict("records"):
         low, high = (change_text(task.metric, row[side]) for side in ("low", "high"))
         aside = ", but not clear after the correction" if row["low"] * row["high"] > 0 else ""
@@ -132,8 +167,16 @@ def _undecided(task: TaskView, contrasts: pd.DataFrame, names: list[str], noun: 
         seeds = row["seeds_needed"]
         needed = "" if pd.isna(seeds) else f" If it is real, about {seeds:,} seeds would show it."
         lead = "Undecided" if len(contrasts) == 1 else f"The largest undecided {noun}"
-        return [f"{lead}: {names[0]}, at {change_text(task.metric, row['effect'])}{_unit(task)}{interval}.{needed}"]
-    return []
+        change = change_text(task.metric, row["effect"])
+        sentences.append(f"{lead}: {names[0]}, at {change}{_unit(task)}{interval}.{needed}")
+    if unsettled := list(itertools.compress(names, contrasts.get(UNSETTLED, ()))):
+        fields = list(task.evidence.summary.tuned)
+        sentences.append(
+            f"Clear at the chosen {' and '.join(fields)}, but not at every value that is still in doubt: "
+            f"{listed(unsettled, 3)}. To settle it, rank the values with more tuning_seeds or seeds, "
+            f"or compare at one value with --set {fields[0]}=VALUE."
+        )
+    return sentences
 
 
 def _spoken(name: Any) -> str:

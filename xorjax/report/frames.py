@@ -97,12 +97,14 @@ def tuning_frame(choices: Sequence[Choice]) -> pd.DataFrame:
     """A row for each variant and value that was tried. It holds nothing that was measured on test data."""
     variants, rows = [], []
     for choice in choices:
-        for variant, trained in choice.candidates:
-            score, is_chosen = trained.standing[1], variant is choice.chosen
-            loss = -score if np.isfinite(score) else np.nan
-            is_block = isinstance(variant.cell, BlockCell)
-            measured = {"solved_seeds": trained.solved_seeds, "loss": loss} if is_block else {"validation_nll": loss}
-            counts = {"seeds": len(trained.runs), "diverged_seeds": int(trained.runs["diverged"].sum())}
-            variants.append(variant)
-            rows.append(counts | measured | {"chosen": is_chosen, "at_edge": is_chosen and bool(choice.edges)})
+        for candidate in choice.candidates:
+            tuning, table, is_chosen = candidate.tuning, candidate.table, candidate is choice.chosen
+            row: dict[str, Any] = {"seeds": len(tuning.runs), "diverged_seeds": int(tuning.runs["diverged"].sum())}
+            loss = "validation_nll"
+            if isinstance(tuning.cell, BlockCell):
+                loss, row["solved_seeds"] = "loss", tuning.solved_seeds
+            row |= {loss: tuning.mean_loss, "chosen": is_chosen, "at_edge": is_chosen and bool(choice.edges)}
+            row |= {"in_doubt": candidate in choice.rivals, f"study_{loss}": table.mean_loss if table else np.nan}
+            variants.append(candidate.variant)
+            rows.append(row)
     return _labels(variants).join(pd.DataFrame(rows))

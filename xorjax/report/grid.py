@@ -43,15 +43,18 @@ def ablation_grid(task: TaskView) -> Grid:
     down = [factor for factor in levels if factor not in across]
     columns = list(itertools.product(*(levels[factor] for factor in across)))
     rows = list(itertools.islice(itertools.product(*(levels[factor] for factor in down)), MAX_GRID_ROWS))
-    place = {task.design.key(row, down + across): row for row in task.rows}
+    order = [list(levels).index(factor) for factor in down + across]
+    place = {tuple(key[i] for i in order): row for key, row in task.design.places[task.name].items()}
     means = task.cells["mean"]
     span = (0.0, 1.0) if task.metric == SOLVED else (means.min(), means.max())
     span = span[::-1] if direction(task.metric) < 0 else span
+    # Shades would rank figures that cannot be compared.
+    span = span if task.has_one_unit() else (0.0, 0.0)
 
     def tile(row: int | None) -> Tile:
         return Tile("", "#ffffff", "#000000", "", False) if row is None else _tile(task, row, task.cells.loc[row], span)
 
-    shown = len(rows) * len(columns)
+    shown = len({place.get(row + column) for row in rows for column in columns} - {None})
     return Grid(
         row_factors=down,
         rows=[tuple(map(_symbol, row)) for row in rows],
@@ -112,7 +115,7 @@ def _key(task: TaskView) -> list[tuple[Tile, str]]:
     entries = [
         ("solved" in verdicts and is_rate, "%", blue, "solved, by this percentage of seeds"),
         ("solved" in verdicts and not is_rate, SOLVED_MARK, blue, "solved"),
-        (not task.notes.goal, "", blue, darker),
+        (not task.notes.goal and task.has_one_unit(), "", blue, darker),
         (is_rate and (cells["witness"] == "search").any(), "0*", _blue(0), "solved on a second try"),
         ("impossible" in verdicts, IMPOSSIBLE_MARK, (FILLS["impossible"], "#55555c"), "proved impossible"),
         ("not_found" in verdicts, NOT_FOUND_MARK, (FILLS["not_found"], "#55555c"), "no solution found"),

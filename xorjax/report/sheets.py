@@ -12,7 +12,7 @@ import pandas as pd
 from xorjax.analysis.metrics import SOLVED
 from xorjax.report.evidence import Evidence
 from xorjax.report.task_view import change_text, effect_names, largest, level_text
-from xorjax.report.words import number, rate_interval
+from xorjax.report.words import STAND_INS, number, rate_interval
 
 MAX_SHEET_ROWS = 1000
 _NUMBER = re.compile(r"[-+]?\d[\d,]*(\.\d+)?(e[-+]?\d+)?")
@@ -72,15 +72,13 @@ def cells_sheet(evidence: Evidence, metrics: Sequence[str]) -> Sheet:
         columns.append(_words("diverged", map(str, cells["diverged_seeds"])))
     for metric in dict.fromkeys([*metrics, *evidence.runs.values]):
         if metric != SOLVED:
-            values = np.full(evidence.runs.diverged.shape, np.nan)
-            for task in dict.fromkeys(design.tasks[row] for row in rows):
-                values[design.rows[task]] = evidence.runs.shown(metric, design.rows[task])
+            values = evidence.shown(metric)
             columns.append(Column(metric, list(map(_mean_and_spread, values[rows])), True, metric in metrics))
     columns.append(Column("saved as", list(cells["saved_as"].fillna("")), False, False))
     if summary.is_block:
         columns.append(Column("reason", list(cells["reason"]), False, False))
     note = "Metrics are the mean (and standard deviation) over the seeds."
-    note += " A run that diverged scores 0, or the task's highest loss." if cells["diverged_seeds"].any() else ""
+    note += f" {STAND_INS}" if cells["diverged_seeds"].any() else ""
     return Sheet("cells", columns, note + _capped(len(rows), len(design.tasks), "cells"))
 
 

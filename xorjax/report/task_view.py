@@ -8,11 +8,10 @@ import pandas as pd
 
 from xorjax.analysis.design import Design
 from xorjax.analysis.metrics import SOLVED
+from xorjax.analysis.paired import DECIDED
 from xorjax.errors import InputError, suggestion
 from xorjax.report.evidence import MAX_TASKS, Evidence, TaskNotes
 from xorjax.report.words import number
-
-DECIDED = ("higher", "lower")
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,8 +35,11 @@ class TaskView:
     @cached_property
     def cells(self) -> pd.DataFrame:
         """With `mean`, that of the metric. The index is the row in `cells.csv`."""
-        values = self.evidence.runs.shown(self.metric, self.rows)
-        return self.evidence.cells.loc[self.rows].assign(mean=pd.DataFrame(values, self.rows).mean(axis=1))
+        return self.evidence.cells.loc[self.rows].assign(mean=self.evidence.runs.means(self.metric, self.rows))
+
+    def has_one_unit(self, metric: str | None = None) -> bool:
+        """Whether a metric, by default this view's, means the same in all the task's cells."""
+        return len(set(self.design.units_of(metric or self.metric, self.rows))) == 1
 
     @cached_property
     def comparisons(self) -> pd.DataFrame:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 WIDTH = 100
 MAX_ROWS = 40
+STAND_INS = "A run that diverged scores 0, or the task's highest loss."
 _UNSHOWABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from xorjax import __version__
 from xorjax.errors import CheckpointError
-from xorjax.store.files import FORMAT_VERSION, check_writable, read_versioned, write_json
+from xorjax.store.files import FORMAT_VERSION, check_writable, is_damaged, read_versioned, write_json
 from xorjax.store.orbax_files import from_files, read_files, to_files, write_files
 
 INDEX = "model.json"
@@ -32,6 +32,13 @@ def check_destination(folder: Path) -> str | None:
     except ValueError as error:
         raise CheckpointError(f"refusing to replace a file: {error}") from None
     return name if _ARRAYS_NAME.fullmatch(name) else None
+
+
+def set_damaged_index_aside(folder: Path) -> Path | None:
+    """Renames an index that would refuse a save by being damaged, and gives its new path."""
+    if not is_damaged(folder / INDEX, _KIND):
+        return None
+    return (folder / INDEX).rename(folder / f"{INDEX}.damaged-{secrets.token_hex(4)}")
 
 
 def save_checkpoint(folder: Path, description: dict[str, Any], arrays: dict[str, Any]) -> None:

@@ -8,9 +8,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from xorjax.errors import InputError
+from xorjax.errors import CheckpointError, InputError
 
 FORMAT_VERSION = 1
+
+
+class NewerFormatError(CheckpointError):
+    """A later release wrote the file."""
 
 
 @contextmanager
@@ -40,13 +44,22 @@ def read_versioned(path: Path, kind: str, error: type[InputError] = InputError) 
         raise error(f"{path} is damaged or unreadable: {cause}") from None
     version = content.get("format_version") if isinstance(content, dict) else None
     if type(version) is int and version > FORMAT_VERSION:
-        raise error(
+        raise NewerFormatError(
             f"{path} has format version {version}, from a newer xorjax; "
             f"this release reads up to version {FORMAT_VERSION}. Upgrade xorjax."
         )
     if type(version) is not int or version < 1 or content.get("kind") != kind:
         raise error(f"{path} is damaged, or is not that of a {kind}")
     return dict(content)
+
+
+def is_damaged(path: Path, kind: str) -> bool:
+    """Whether a file is there that neither this release nor a later one wrote as that kind of thing."""
+    try:
+        read_versioned(path, kind)
+    except InputError as error:
+        return path.exists() and not isinstance(error, NewerFormatError)
+    return False
 
 
 def check_writable(folder: Path) -> None:

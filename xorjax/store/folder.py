@@ -1,14 +1,15 @@
 """The output folder: claims it without harm to what is there, and keeps a second writer out."""
 
 import os
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from xorjax.errors import InputError
-from xorjax.store.files import FORMAT_VERSION, check_writable, read_versioned, write_json
+from xorjax.store.files import FORMAT_VERSION, check_writable, is_damaged, read_versioned, write_json
 
 STORE = "store"
 MODELS = "models"
@@ -26,7 +27,8 @@ def check_folder(folder: Path) -> None:
     marker = folder / STORE / _MARKER
     try:
         if marker.exists():
-            read_versioned(marker, _KIND)
+            if not is_damaged(marker, _KIND):
+                read_versioned(marker, _KIND)  # refuses the folder of a later release
             return
         taken = [name for name in _WRITTEN if os.path.lexists(folder / name)]
         taken += [name for name in (FIGURES, TABLES) if (folder / name).is_file()]
@@ -39,7 +41,7 @@ def check_folder(folder: Path) -> None:
 
 
 @contextmanager
-def claimed(folder: Path) -> Iterator[None]:
+def claimed(folder: Path, warn: Callable[[str], None] = warnings.warn) -> Iterator[None]:
     check_folder(folder)
     check_writable(folder)
     check_writable(folder / STORE)
@@ -49,8 +51,11 @@ def claimed(folder: Path) -> Iterator[None]:
     except Timeout:
         raise InputError(f"another sweep is writing to {folder}; wait for it, or choose another folder") from None
     try:
-        if not (folder / STORE / _MARKER).exists():
-            write_json(folder / STORE / _MARKER, {"kind": _KIND, "format_version": FORMAT_VERSION})
+        marker = folder / STORE / _MARKER
+        if damaged := is_damaged(marker, _KIND):
+            warn(f"{marker} was damaged, and is written again")
+        if damaged or not marker.exists():
+            write_json(marker, {"kind": _KIND, "format_version": FORMAT_VERSION})
         _remove_half_written(folder)
         yield
     finally:

@@ -1,4 +1,7 @@
-"""The append-only store of finished runs: one `.npz` shard a call, with an entry for each cell id."""
+"""The append-only store of finished runs: one `.npz` shard a call, with an entry for each cell id.
+
+A fresh sweep writes its shards to a folder of their own, which takes precedence once one rename has marked it whole.
+"""
 
 import json
 import secrets
@@ -31,10 +34,29 @@ def append_shard(store: Path, runs: Mapping[str, Runs], provenance: Mapping[str,
         np.savez(file, **entries)
 
 
+def fresh_store(store: Path) -> Path:
+    """Where a fresh sweep keeps its runs until it has them all."""
+    return store / "fresh-unfinished"
+
+
+def adopt_fresh_runs(store: Path) -> None:
+    """Puts the fresh runs before all that the store had of the same cells and seeds."""
+    number = max((int(folder.name.removeprefix("fresh-")) for folder in _fresh_folders(store)), default=0) + 1
+    fresh_store(store).rename(store / f"fresh-{number:06}")
+
+
+def _fresh_folders(store: Path) -> list[Path]:
+    """The latest first."""
+    return sorted(store.glob("fresh-" + "[0-9]" * 6), reverse=True)
+
+
 def read_shards(store: Path, cell_ids: Iterable[str], seeds: Iterable[int]) -> Iterator[Shard]:
-    """The stored runs of these cells and seeds, oldest first, and one shard at a time: together they may not fit."""
+    """The stored runs of these cells and seeds, one shard at a time: together they may not fit.
+
+    Where a run comes twice, the first is the one that counts.
+    """
     wanted, wanted_seeds = set(cell_ids), np.fromiter(seeds, np.uint32)
-    for path in sorted(store.glob("*.npz")):
+    for path in (path for folder in (*_fresh_folders(store), store) for path in sorted(folder.glob("*.npz"))):
         try:
             with path.open("rb") as file, np.load(file) as shard:
                 entries = {cell_id: shard[cell_id] for cell_id in wanted.intersection(shard.files)}

@@ -17,7 +17,8 @@ from xorjax.models.biases.options import option_fields
 from xorjax.models.biases.plug_in import Bias, Inputs
 from xorjax.models.biases.registry import BIASES
 from xorjax.models.transformer_config import Architecture, Tensor
-from xorjax.study.python_file import failure, function_in, named_file
+from xorjax.revisions import REVISIONS
+from xorjax.study.python_file import failure, function_in, named_file, uses_only_libraries
 from xorjax.study.transformer_cell import CellBias, StudyModel, TransformerTrain
 
 
@@ -57,6 +58,11 @@ class BiasSource:
     def is_built_in(self) -> bool:
         return BIASES.get(self.name) is self.function
 
+    @functools.cached_property
+    def _source_decides_gradient(self) -> bool:
+        """If so, the gradient need not enter the cell's id, and the runs that 0.1.1 stored without it stay valid."""
+        return self.is_built_in or uses_only_libraries(self.function, self.file)
+
     def bound(self, model: StudyModel, sizes: Architecture) -> CellBias:
         """The bias with this cell's options. Its floats are traced, unless the function branches on them."""
         values = {name: getattr(model, name) for name in self.options}
@@ -77,14 +83,19 @@ class BiasSource:
                 bias, numbers = with_traced(numbers)
             except (TypeError, ValueError):
                 bias, numbers = with_traced({})
+            former_digest = bias.digest
+            if not self._source_decides_gradient:
+                gradient = probing.gradient_fingerprint(bias, numbers, sizes)
+                bias = dataclasses.replace(bias, digest=digest([former_digest, gradient]))
             tensors = self._tensors(bias, numbers, inputs)
             report = "" if self.is_built_in else self._check(bias, numbers, sizes)
         except InputError:
             raise
         except Exception as error:
             raise InputError(f"logit_bias {self.name!r} failed: {failure(error, self.function)}") from error
-        origin = {"file": self.file and str(self.file.absolute()), "digest": self.source_digest}
-        return CellBias(bias, tuple(numbers.items()), tuple(tensors.items()), report, origin)
+        origin: dict[str, Any] = {"file": self.file and str(self.file.absolute()), "digest": self.source_digest}
+        origin |= {"revision": REVISIONS[self.name]} if self.is_built_in else {}
+        return CellBias(bias, tuple(numbers.items()), tuple(tensors.items()), report, origin, former_digest)
 
     def _tensors(self, bias: Bias, numbers: dict[str, float], inputs: Inputs) -> dict[str, Tensor]:
         """Traced once for all values of the floats, unless a parameter starts from one: a grid has thousands."""

@@ -10,6 +10,7 @@ from pydantic import Field
 
 from xorjax.fields import TRACED, Config, digest
 from xorjax.models.block_config import BlockConfig
+from xorjax.revisions import revised
 from xorjax.runs import MAX_STEPS
 from xorjax.tasks.truth_table import TruthTable
 
@@ -56,6 +57,7 @@ class BlockCell:
                 "model": self.model.model_dump(exclude_defaults=True),
                 "train": self.train.model_dump(exclude_defaults=True),
                 "init": self.init,
+                **revised("block"),
             }
         )
 

@@ -1,6 +1,7 @@
 """Finds and parses study files, and the `--set` values that override them."""
 
 import os
+import re
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,9 @@ from typing import Any
 
 from xorjax.errors import InputError, suggestion
 from xorjax.study.text import is_file, read_text
+
+_PIECES = re.compile(r"""\B"[^"]*"|\B'[^']*'|.""", re.DOTALL)
+"""A quoted text, or any one character."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,13 @@ def parse_assignment(text: str) -> tuple[str, Any]:
     key, equals, value = (part.strip() for part in text.partition("="))
     if not (key and equals and value):
         raise InputError(f"--set {text!r}: expected KEY=VALUE, as in --set d_k=2")
-    return key, _parse_value(value)
+    try:
+        return key, _parse_value(value)
+    except InputError as error:
+        raise InputError(
+            f"--set {text!r}: {error}. Put each text in double quotes and the whole in single quotes, "
+            """as in --set 'frozen=[["q", "k"], ["v"]]'"""
+        ) from None
 
 
 def _parse_value(text: str) -> Any:
@@ -53,9 +63,30 @@ def _parse_value(text: str) -> Any:
         pass
     if text in ("True", "False"):
         return text == "True"
-    if "," in text or (text.startswith("[") and text.endswith("]")):
-        return [_parse_value(item.strip()) for item in text.strip("[]").split(",")]
+    if text != "," and len(items := _items(text)) > 1:
+        return list(map(_parse_value, items))
+    if text.startswith("[") and text.endswith("]"):
+        return list(map(_parse_value, _items(text[1:-1])))
+    if text.startswith("{") and text.endswith("}"):
+        entries = (item.partition("=") for item in _items(text[1:-1]))
+        return {name.strip(): _parse_value(value.strip()) for name, _, value in entries}
     try:
         return float(text) if "." in text else text
     except ValueError:
         return text
+
+
+def _items(text: str) -> list[str]:
+    """Cuts at the commas that are outside all brackets and quotes."""
+    items, depth = [""], 0
+    for piece in _PIECES.findall(text):
+        depth += (piece in ("[", "{")) - (piece in ("]", "}"))
+        if depth < 0:
+            break
+        if piece == "," and not depth:
+            items.append("")
+        else:
+            items[-1] += piece
+    if depth and "," in text:
+        raise InputError("its brackets do not match")
+    return [text] if depth else [item.strip() for item in items]

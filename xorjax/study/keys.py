@@ -1,7 +1,7 @@
 """The keys of a study: dotted (`model.d_k`), or short where that is unambiguous."""
 
 import difflib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar, get_origin
@@ -22,10 +22,17 @@ class Keys:
     """The fields that a study may set, given the config class of each of its sections."""
 
     classes: Mapping[str, type[Config]]
+    owner_of: Callable[[str], str | None]
+    """What takes a field that these classes lack, if anything does."""
 
     @cached_property
     def dotted(self) -> list[str]:
         return [f"{section}.{name}" for section, cls in self.classes.items() for name in cls.model_fields]
+
+    @cached_property
+    def names(self) -> list[str]:
+        """The keys without their sections."""
+        return [dotted.partition(".")[2] for dotted in self.dotted]
 
     def _ending_in(self, name: str) -> list[str]:
         return [key for key in self.dotted if key.partition(".")[2] == name]
@@ -39,8 +46,9 @@ class Keys:
         if matches:
             raise InputError(f"{place}: {key!r} is ambiguous; write {' or '.join(matches)}")
         section, _, name = key.rpartition(".")
-        names = [dotted.partition(".")[2] for dotted in self.dotted]
-        for nearest in difflib.get_close_matches(name.lower(), names, n=1):
+        if name not in self.names and (owner := self.owner_of(name)):
+            raise InputError(f"{place}: no cell of this study takes {key!r}, which is for {owner}")
+        for nearest in difflib.get_close_matches(name.lower(), self.names, n=1):
             home = self._ending_in(nearest)[0]
             meant = home if section else self.column(home)
             raise InputError(f"{place}: unknown key {key!r}. Did you mean {meant!r}?")

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,11 +14,12 @@ from xorjax.models.block_config import BlockConfig
 from xorjax.study.block_cell import BlockCell, BlockTrain, TableTask
 from xorjax.study.keys import Keys, validated
 from xorjax.study.own_data.in_memory import InMemory
-from xorjax.study.own_data.settings import FILE_KEYS, OWN_TASKS
+from xorjax.study.own_data.settings import FILE_KEYS, OWN_TASKS, OwnTask
 from xorjax.study.table_file import load_table, names_a_file
 from xorjax.study.task_source import OwnSource, TaskSource, find_task
 from xorjax.study.transformer_cell import (
     SCORING,
+    Scored,
     SequenceTask,
     StudyModel,
     TransformerCell,
@@ -65,6 +67,42 @@ def builder_for(tables: Sequence[Mapping[str, Any]], overrides: Mapping[str, Any
     return _TransformerBuilder(tasks, named(*_BIAS_KEYS), folder)
 
 
+def orphaned_keys(
+    tables: Sequence[Mapping[str, Any]], overrides: Mapping[str, Any], keys: Keys, folder: Path
+) -> set[str]:
+    """Every spelling of the options that the study gives to a task or a bias which the overrides have replaced."""
+    orphans = set()
+    for section, spellings in (("task", TASK_KEYS), ("model", _BIAS_KEYS)):
+        replaced = _values(tables, spellings) if overrides.keys() & set(spellings) else ()
+        for name in replaced:
+            # A plug-in may be replaced because its file is gone.
+            with suppress(InputError):
+                source = find_task(name, folder) if section == "task" else _find_bias(name, folder)
+                fields = set(source.config_class.model_fields) - set(keys.names)
+                orphans |= {*fields, *(f"{section}.{field}" for field in fields)}
+    return orphans
+
+
+def _owner_of(name: str) -> str | None:
+    """What takes a key of that name, among the things that are built in."""
+    owners: dict[str, Sequence[type[Config]]] = {
+        "the block": [TableTask, BlockConfig, BlockTrain],
+        "Transformers": [StudyModel, TransformerTrain, Scored],
+        "generated tasks": [SequenceTask],
+        f"the tasks {', '.join(OWN_TASKS)}": [OwnTask],
+        **{f"the task {task!r}": [find_task(task, Path()).config_class] for task in TASKS},
+        "logit_bias = 'ascender'": [_find_bias("ascender", Path()).config_class],
+    }
+    return next((owner for owner, classes in owners.items() if any(name in c.model_fields for c in classes)), None)
+
+
+def _find_bias(name: Any, folder: Path) -> Any:
+    # It loads JAX, which a study without a bias does not wait for.
+    from xorjax.study.bias_source import find_bias
+
+    return find_bias(name, folder)
+
+
 def named_values(tables: Sequence[Mapping[str, Any]], overrides: Mapping[str, Any], keys: Sequence[str]) -> list[Any]:
     """Every value that a study gives to one field, which has these spellings."""
     return list(_values([overrides], keys)) or list(_values(tables, keys))
@@ -94,7 +132,7 @@ def _section(settings: Mapping[str, Any], name: str) -> dict[str, Any]:
 
 
 class _BlockBuilder:
-    keys = Keys({"task": TableTask, "model": BlockConfig, "train": BlockTrain})
+    keys = Keys({"task": TableTask, "model": BlockConfig, "train": BlockTrain}, _owner_of)
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -126,14 +164,11 @@ class _TransformerBuilder:
         self._biases: dict[Any, Any] = {}
         self._bound: dict[Any, Any] = {}
         models = [StudyModel, *(self._bias(name).config_class for name in bias_names if name != "none")]
-        self.keys = Keys({"task": _any_of(classes), "model": _any_of(models), "train": TransformerTrain})
+        self.keys = Keys({"task": _any_of(classes), "model": _any_of(models), "train": TransformerTrain}, _owner_of)
 
     def _bias(self, name: Any) -> Any:
-        # It loads JAX, which a study without a bias does not wait for.
-        from xorjax.study.bias_source import find_bias
-
         if repr(name) not in self._biases:
-            self._biases[repr(name)] = find_bias(name, self._folder)
+            self._biases[repr(name)] = _find_bias(name, self._folder)
         return self._biases[repr(name)]
 
     def _source(self, name: Any) -> TaskSource | OwnSource:

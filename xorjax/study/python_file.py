@@ -1,14 +1,20 @@
 """Loads the function that `file.py:function` names."""
 
+import ast
+import inspect
 import runpy
-import sys
+import textwrap
 import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from xorjax.errors import InputError, suggestion
+from xorjax.study.helper_modules import HelperModules
 from xorjax.study.text import is_file
+
+_LIBRARIES = {"jax", "flax", "numpy", "jaxtyping", "math", "functools", "itertools", "typing", "__future__"}
+_READS_ELSEWHERE = {"open", "exec", "eval", "__import__", "globals"}
 
 
 def named_file(name: str, folder: Path) -> tuple[Path, str] | None:
@@ -19,26 +25,44 @@ def named_file(name: str, folder: Path) -> tuple[Path, str] | None:
 
 
 def function_in(path: Path, name: str) -> Callable[..., Any]:
+    """Runs the file, and gives its function of that name. Like a script, the file can import what lies beside it."""
     if not is_file(path):
         raise InputError(f"cannot read {path}: there is no such file")
-    # As for a script, so that it can import what lies beside it.
-    sys.path.insert(0, folder := str(path.parent.absolute()))
+    helpers = HelperModules(path.parent.absolute())
     try:
-        names = runpy.run_path(str(path))
+        with helpers.in_use():
+            names = runpy.run_path(str(path))
     except Exception as error:
         raise InputError(f"{path} failed: {failure(error)}") from error
-    finally:
-        sys.path.remove(folder)
     functions = {key: value for key, value in names.items() if callable(value) and not key.startswith("__")}
     if name not in functions:
         raise InputError(f"{path} has no function {name!r}. {suggestion(name, functions)}")
-    return functions[name]
+    # Calls too, since the function may import a helper only then.
+    return helpers.in_use()(functions[name])
+
+
+def uses_only_libraries(function: Callable[..., Any], file: Path | None) -> bool:
+    """Whether the source of a function, or of its whole file, says all that it does beyond calling JAX and NumPy."""
+    try:
+        source = file.read_bytes() if file else textwrap.dedent(inspect.getsource(function))
+        nodes = list(ast.walk(ast.parse(source)))
+    except (OSError, TypeError, SyntaxError):
+        return False
+    modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    modules += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
+    names = {node.id for node in nodes if isinstance(node, ast.Name)}
+    if not file:
+        if not inspect.isfunction(function) or function.__closure__ or hasattr(function, "__wrapped__"):
+            return False
+        used = (function.__globals__[name] for name in names & function.__globals__.keys())
+        modules += [value.__name__ if inspect.ismodule(value) else "" for value in used]
+    return all(module.partition(".")[0] in _LIBRARIES for module in modules) and not names & _READS_ELSEWHERE
 
 
 def failure(error: Exception, function: Callable[..., Any] | None = None) -> str:
     """The error and where it arose: with a `function`, the last line that ran in that function's own file."""
     frames = traceback.extract_tb(error.__traceback__)
-    own = getattr(getattr(function, "__code__", None), "co_filename", None)
+    own = getattr(getattr(function and inspect.unwrap(function), "__code__", None), "co_filename", None)
     frame = next((frame for frame in reversed(frames) if own in (None, frame.filename)), None)
     place = f" ({Path(frame.filename).name}, line {frame.lineno})" if frame and type(error) is not SyntaxError else ""
     message = str(error).partition("\n")[0]

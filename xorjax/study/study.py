@@ -12,7 +12,15 @@ from xorjax.errors import InputError, suggestion
 from xorjax.study.block_cell import BlockCell
 from xorjax.study.document import Document
 from xorjax.study.keys import SECTIONS, Keys, flatten, shown
-from xorjax.study.kinds import TASK_KEYS, Cell, CellBuilder, builder_for, from_working_folder, named_values
+from xorjax.study.kinds import (
+    TASK_KEYS,
+    Cell,
+    CellBuilder,
+    builder_for,
+    from_working_folder,
+    named_values,
+    orphaned_keys,
+)
 from xorjax.study.own_data.settings import OWN_TASKS
 from xorjax.study.roles import CASE, TASK, baseline_labels, tuned_keys
 from xorjax.tasks.registry import TASKS
@@ -93,12 +101,19 @@ def _build(document: Document, overrides: dict[str, Any]) -> Study:
 
     overrides = {key: from_working_folder(key, value) for key, value in overrides.items()}
     written_when = _settings_by_task(content.get("when", {}), [written, written_grid, *written_cases], overrides)
-    builder = builder_for([written, written_grid, *written_cases, *written_when.values()], overrides, document.folder)
+    tables = [written, written_grid, *written_cases, *written_when.values()]
+    builder = builder_for(tables, overrides, document.folder)
     keys = builder.keys
-    base = _resolved(written, keys, "")
-    grid = _resolved(written_grid, keys, "[grid]")
-    cases = [_resolved(case, keys, f"case {name!r}") for name, case in zip(names, written_cases, strict=True)]
-    when = {task: _resolved(table, keys, f"[when.{task}]") for task, table in written_when.items()}
+    orphans = orphaned_keys(tables, overrides, keys, document.folder)
+    content = _without_roles_of(orphans, content)
+
+    def resolved_table(table: Mapping[str, Any], place: str) -> dict[str, Any]:
+        return _resolved({key: value for key, value in table.items() if key not in orphans}, keys, place)
+
+    base = resolved_table(written, "")
+    grid = resolved_table(written_grid, "[grid]")
+    cases = [resolved_table(case, f"case {name!r}") for name, case in zip(names, written_cases, strict=True)]
+    when = {task: resolved_table(table, f"[when.{task}]") for task, table in written_when.items()}
     _check_axes(base, grid, [*cases, *when.values()], keys)
 
     overrides = _resolved(overrides, keys, "override")
@@ -136,6 +151,18 @@ def _build(document: Document, overrides: dict[str, Any]) -> Study:
     return Study(
         document.name, seeds, variants, second_try, as_json, description, factors, baseline, tuned, tuning_seeds
     )
+
+
+def _without_roles_of(orphans: set[str], content: dict[str, Any]) -> dict[str, Any]:
+    """A key that no cell takes any more is neither tuned nor part of the baseline."""
+    content, tuned, baseline = dict(content), content.get("tuned"), content.get("baseline")
+    if isinstance(baseline, dict):
+        content["baseline"] = {key: value for key, value in flatten(baseline) if key not in orphans}
+    names = tuned if isinstance(tuned, list) else [tuned]
+    if any(str(name) in orphans for name in names):
+        content["tuned"] = [name for name in names if str(name) not in orphans]
+        content["tuning_seeds"] = content.get("tuning_seeds") if content["tuned"] else None
+    return content
 
 
 def _function_name(task: Any) -> str:

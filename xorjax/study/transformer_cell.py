@@ -1,6 +1,6 @@
 """A cell of a Transformer study, and its `[task]` and `[train]`."""
 
-from collections.abc import Sequence
+import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
@@ -11,12 +11,15 @@ from pydantic import Field, field_validator, model_validator
 
 from xorjax.fields import TRACED, Config, digest
 from xorjax.models.transformer_config import Architecture, Rate, Tensor, TransformerConfig, count_params
+from xorjax.revisions import revised
 from xorjax.runs import CURVE_INTERVALS, MAX_STEPS
+from xorjax.tasks.bleu import bleu_warning
 from xorjax.tasks.encoding import Dataset
 from xorjax.tasks.examples import MAX_LENGTH, MAX_LISTED
 
 METRICS = ("accuracy", "exact_match", "token_f1", "nll", "perplexity")
-LOWER_IS_BETTER = ("nll", "perplexity")
+BITS = "bits_per_character"
+LOWER_IS_BETTER = ("nll", "perplexity", BITS)
 
 Length = Annotated[int, Field(ge=1, le=MAX_LENGTH)]
 Count = Annotated[int, Field(ge=1, le=MAX_LISTED)]
@@ -103,6 +106,8 @@ class CellBias:
     """What the checks found."""
     origin: dict[str, Any] = field(compare=False)
     """What a checkpoint remembers in order to find the function again."""
+    former_digest: str = field(compare=False)
+    """`bias.digest` up to 0.1.1, which left the gradient out."""
 
 
 class TransformerTrain(Config):
@@ -161,12 +166,27 @@ class TransformerCell:
 
     @cached_property
     def id(self) -> str:
+        bias_digest = self.bias.bias.digest if self.bias else None
+        return self._id(self.data.digest, bias_digest, revised("transformer", self.model.logit_bias))
+
+    @cached_property
+    def former_id(self) -> str:
+        """The id up to 0.1.1. Where it is not `id`, the runs that it names cannot be trusted."""
+        return self._id(self.data.former_digest, self.bias.former_digest if self.bias else None, {})
+
+    def _id(self, data_digest: str, bias_digest: str | None, revisions: dict[str, int]) -> str:
         # Defaults are left out, so a field added later does not change the ids in existing stores.
         model, train = (config.model_dump(exclude_defaults=True) for config in (self.model, self.train))
-        if self.bias and self.bias.bias.digest != self.model.logit_bias:
+        if self.bias and bias_digest != self.model.logit_bias:
             # A plug-in's defaults are its author's to change, and its file may move.
-            model |= dict(self.bias.bias.options + self.bias.numbers) | {"logit_bias": self.bias.bias.digest}
-        return digest({"data": self.data.digest, "solved": self.goal[1:], "model": model, "train": train})
+            model |= dict(self.bias.bias.options + self.bias.numbers) | {"logit_bias": bias_digest}
+        return digest({"data": data_digest, "solved": self.goal[1:], "model": model, "train": train} | revisions)
+
+    def derived_metrics(self, nll: NDArray[np.float32]) -> dict[str, NDArray[np.float32]]:
+        """The metrics that follow from each run's test NLL."""
+        if BITS not in self.task.metrics:
+            return {}
+        return {BITS: nll * np.float32(self.data.tokens_per_character / math.log(2))}
 
     @property
     def goal(self) -> tuple[Any, ...]:
@@ -175,9 +195,18 @@ class TransformerCell:
         return repr(self.task.model_dump(exclude=SCORING)), self.task.metric, self.task.threshold, *bleu
 
     @property
-    def notes(self) -> Sequence[str]:
+    def notes(self) -> list[str]:
         """What the user must be warned of."""
-        return self.data.notes
+        notes, task, train = list(self.data.notes), self.task.model_dump(), self.train
+        if self.task.metric == "bleu":
+            references = tuple(example.output for example in self.data.shown)
+            notes += filter(None, [bleu_warning(references, task["bleu_tokeniser"])])
+        if train.warmup > train.steps:
+            notes.append(
+                f"warmup = {train.warmup:,} is longer than steps = {train.steps:,}, so the learning rate only reaches "
+                f"{train.steps / train.warmup:.0%} of learning_rate and never follows its schedule. Lower warmup"
+            )
+        return notes
 
     @property
     def read_as(self) -> str:

@@ -20,6 +20,7 @@ def run(
     device: str | None = None,
     memory: str | int | None = None,
     quiet: bool = False,
+    fresh: bool = False,
 ) -> Results:
     """Trains every cell of a study over its seeds, and gives each cell a verdict.
 
@@ -31,6 +32,7 @@ def run(
         device: "cpu", "gpu" or "tpu". By default, the best that is present.
         memory: The budget for the arrays of one call, as bytes or as text such as "2G".
         quiet: Whether to keep progress off standard error.
+        fresh: Whether to train every run again, whatever `out` holds. Its runs are replaced once all have finished.
 
     Raises:
         InputError: Before any training, for a bad study, value, device or folder.
@@ -40,4 +42,4 @@ def run(
 
     from xorjax.sweep.pipeline import run_study
 
-    return run_study(checked, folder, device, budget, quiet)
+    return run_study(checked, folder, device, budget, quiet, fresh)

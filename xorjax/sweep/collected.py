@@ -9,31 +9,40 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xorjax.analysis.verdicts import Trained
-from xorjax.runs import STEP_LOSS, Runs, best_run, make_runs, merge_runs
+from xorjax.runs import STEP_LOSS, Runs, columns_of, make_runs, merge_runs, runs_to_keep
 from xorjax.store.shards import read_shards
 from xorjax.study.kinds import Cell
+from xorjax.study.transformer_cell import TransformerCell
 
 KEPT_PARAM_BYTES = 4096
 
 
 class Collected:
-    """Large parameters, answers and dense curves would outgrow memory, so only a cell's best run keeps them."""
+    """Large parameters, answers and dense curves would outgrow memory, so only a cell's best runs keep them."""
 
     def __init__(self) -> None:
         self._parts: dict[str, list[Runs]] = defaultdict(list)
-        self._bests: dict[str, Runs] = {}
+        self._kept: dict[str, Runs] = {}
         self.provenance: list[dict[str, Any]] = []
         self.damaged: list[Path] = []
+        self.outdated: list[Cell] = []
+        """The cell of each run that the store holds only in a form that an earlier release got wrong."""
 
     @classmethod
     def read(cls, store: Path | None, cells: Sequence[Cell], seeds: Sequence[int]) -> Self:
-        collected = cls()
-        for shard in read_shards(store, (cell.id for cell in cells), seeds) if store else ():
-            collected.add(shard.runs)
+        collected, by_id = cls(), {cell.id: cell for cell in cells}
+        replaced = {c.former_id: c.id for c in cells if isinstance(c, TransformerCell) and c.former_id != c.id}
+        outdated: set[tuple[str, int]] = set()
+        for shard in read_shards(store, by_id | replaced, seeds) if store else ():
             if shard.provenance is None:
                 collected.damaged.append(shard.path)
-            else:
+                continue
+            current = {key: _up_to_date(by_id[key], runs) for key, runs in shard.runs.items() if key in by_id}
+            if collected.add(current):
                 collected.provenance.append(shard.provenance)
+            for key in shard.runs.keys() & replaced:
+                outdated |= {(replaced[key], seed) for seed in shard.runs[key]["seed"].tolist()}
+        collected.outdated = [by_id[key] for key, seed in outdated if seed not in collected.seeds(key)]
         return collected
 
     def __len__(self) -> int:
@@ -42,20 +51,32 @@ class Collected:
     def seeds(self, cell_id: str) -> NDArray[np.uint32]:
         return np.concatenate([np.zeros(0, np.uint32), *(runs["seed"] for runs in self._parts.get(cell_id, ()))])
 
-    def add(self, finished: Mapping[str, Runs]) -> None:
-        """Where a run comes twice, the older one counts."""
+    def add(self, finished: Mapping[str, Runs]) -> int:
+        """Takes the runs that it does not have yet, and says how many those are."""
+        added = 0
         for cell_id, runs in finished.items():
             if len(runs := runs[~np.isin(runs["seed"], self.seeds(cell_id))]):
-                rivals = [self._bests[cell_id]] if cell_id in self._bests else []
-                self._bests[cell_id] = best_run(merge_runs([*rivals, best_run(runs)]))
+                rivals = [self._kept[cell_id]] if cell_id in self._kept else []
+                self._kept[cell_id] = runs_to_keep(merge_runs([*rivals, runs_to_keep(runs)]))
                 self._parts[cell_id].append(_light(runs))
+                added += len(runs)
+        return added
 
     def pop(self, cell: Cell) -> Trained:
-        return Trained(cell, merge_runs(self._parts.pop(cell.id)), self._bests.pop(cell.id))
+        return Trained(cell, merge_runs(self._parts.pop(cell.id)), self._kept.pop(cell.id))
+
+
+def _up_to_date(cell: Cell, runs: Runs) -> Runs:
+    """Stored runs with their derived metrics worked out again, since an earlier release may not have had them."""
+    if not isinstance(cell, TransformerCell) or not (derived := cell.derived_metrics(runs["metrics"]["nll"])):
+        return runs
+    stored = columns_of(runs["metrics"]) | derived
+    metrics = {name: stored[name] for name in ("loss", *cell.task.metrics, *stored)}
+    return make_runs(columns_of(runs) | {"metrics": metrics, "solved": cell.task.is_met_by(metrics[cell.task.metric])})
 
 
 def _light(runs: Runs) -> Runs:
     heavy = {"answers"}
     heavy |= {"params"} if runs.dtype["params"].itemsize > KEPT_PARAM_BYTES else set()
     heavy |= {"curves"} if STEP_LOSS in (runs.dtype["curves"].names or ()) else set()
-    return make_runs({name: runs[name] for name in runs.dtype.names or () if name not in heavy})
+    return make_runs({name: column for name, column in columns_of(runs).items() if name not in heavy})

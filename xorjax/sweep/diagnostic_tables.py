@@ -12,26 +12,32 @@ from xorjax.analysis.verdicts import Finding
 from xorjax.engine.cluster import is_leader
 from xorjax.engine.step_cost import step_flops, step_seconds
 from xorjax.fields import digest
+from xorjax.runs import Runs
 from xorjax.store.resuming import ArrayFile
 from xorjax.study.study import Study
 from xorjax.study.transformer_cell import TransformerCell
 from xorjax.sweep.trainer import Trainer
+from xorjax.tasks.encoding import Dataset
 
 
 def diagnostic_tables(
-    study: Study, findings: Mapping[str, Finding], tasks: Sequence[Minimality], trainer: Trainer, store: Path | None
+    study: Study,
+    findings: Mapping[str, Finding],
+    tasks: Sequence[Minimality],
+    trainer: Trainer,
+    store: Path | None,
+    fresh: bool,
 ) -> dict[str, pd.DataFrame]:
-    """By file name. Each frame's index is the row of its cell in `cells.csv`."""
+    """By file name. Each frame's index is the row of its cell in `cells.csv`. `fresh` measures the costs again."""
     rows = dict(enumerate(findings[variant.cell.id] for variant in study.variants))
-    best = {task.best.cell.id for task in tasks if task.best}
+    best = {task.best.cell.id: task.saved_run(task.best) for task in tasks if task.best}
     chosen = {finding.cell.id: row for row, finding in reversed(rows.items()) if finding.cell.id in best}
+    cells = [(row, rows[row].cell) for row in sorted(chosen.values())]
     diagnosed = {row: finding for row, finding in rows.items() if "reliability" in _fields(finding)}
     parts = {
-        "predictions.csv": {
-            row: _predictions(rows[row]) for row in sorted(chosen.values()) if rows[row].cell.data.shown
-        },
+        "predictions.csv": {row: _predictions(cell.data, best[cell.id]) for row, cell in cells if cell.data.shown},
         "reliability.csv": {row: _reliability(finding) for row, finding in diagnosed.items()},
-        "costs.csv": _costs({row: finding.cell for row, finding in diagnosed.items()}, trainer, store),
+        "costs.csv": _costs({row: finding.cell for row, finding in diagnosed.items()}, trainer, store, fresh),
         "bias_parameters.csv": {row: _parameters(f) for row, f in rows.items() if "bias_params" in _fields(f)},
     }
     return {name: pd.concat(frames).droplevel(1) for name, frames in parts.items() if frames}
@@ -41,10 +47,9 @@ def _fields(finding: Finding) -> tuple[str, ...]:
     return finding.table.runs.dtype.names or ()
 
 
-def _predictions(finding: Finding) -> pd.DataFrame:
-    data = finding.cell.data
+def _predictions(data: Dataset, run: Runs) -> pd.DataFrame:
     frame = pd.DataFrame(data.shown, columns=["line", "input", "truth"])
-    frame["prediction"] = data.answers(finding.table.best["answers"][0])
+    frame["prediction"] = data.answers(run["answers"][0])
     return frame.assign(correct=frame["prediction"] == frame["truth"])
 
 
@@ -65,7 +70,9 @@ def _parameters(finding: Finding) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["seed", "layer", "parameter", "head", "value"])
 
 
-def _costs(cells: Mapping[int, TransformerCell], trainer: Trainer, store: Path | None) -> dict[int, pd.DataFrame]:
+def _costs(
+    cells: Mapping[int, TransformerCell], trainer: Trainer, store: Path | None, fresh: bool
+) -> dict[int, pd.DataFrame]:
     """Cells that compile to the same code are measured once. The store keeps the figures, so a rerun repeats them."""
     if not cells or not is_leader():
         return {}
@@ -76,7 +83,7 @@ def _costs(cells: Mapping[int, TransformerCell], trainer: Trainer, store: Path |
             shape = repr((cell.static_key, cell.model.flags, cell.model.frozen, cell.model.bias))
             key = digest([shape, trainer.hardware.description])
             file = ArrayFile(store / "costs" / f"{key}.npz") if store else None
-            measured[key] = measured.get(key) or (file.load() if file else None)
+            measured[key] = measured.get(key) or (file.load() if file and not fresh else None)
             if not measured[key]:
                 measured[key] = {"step_flops": step_flops(cell), "step_seconds": step_seconds(cell, trainer.hardware)}
                 if file:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from xorjax.analysis.prover import prove, prove_by_structure
 from xorjax.analysis.second_try import retry_cells, retry_seeds
-from xorjax.analysis.tuning import Choice, choose
+from xorjax.analysis.tuning import Choice, choose, shortlist
 from xorjax.analysis.verdicts import Finding, Trained
 from xorjax.report.words import counted
 from xorjax.study.block_cell import BlockCell
@@ -34,11 +34,12 @@ def examine_study(study: Study, trainer: Trainer) -> tuple[Study, dict[str, Find
         return study, examine(study.cells, study.seeds, trainer, study.second_try), []
     cells, seeds = first_runs(study)
     first = trainer.train(cells, seeds, "tuning" if study.tuning_seeds else "table")
-    tried = {cell.id: first[stand_in.id] for cell, stand_in in zip(study.cells, cells, strict=True)}
-    choices = choose(study, tried)
-    study = dataclasses.replace(study, variants=tuple(choice.chosen for choice in choices))
-    trained = trainer.train(study.cells, study.seeds, "table") if study.tuning_seeds else tried
-    chosen = {cell.id: trained[cell.id] for cell in study.cells}
+    tuning = table = {cell.id: first[stand_in.id] for cell, stand_in in zip(study.cells, cells, strict=True)}
+    if study.tuning_seeds:
+        table = trainer.train([variant.cell for variant in shortlist(study, tuning)], study.seeds, "table")
+    choices = choose(study, tuning, table)
+    study = dataclasses.replace(study, variants=tuple(choice.chosen.variant for choice in choices))
+    chosen = {cell.id: table[cell.id] for cell in study.cells}
     return study, _judge(chosen, study.seeds, trainer, study.second_try), choices
 
 

@@ -4,7 +4,8 @@ import dataclasses
 import re
 import time
 from collections import defaultdict
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 from xorjax.analysis.minimality import by_task
 from xorjax.engine.devices import find_hardware
 from xorjax.engine.plan import Job, make_plan
-from xorjax.engine.text_metrics import bleu_signature
+from xorjax.minimal.model import Model
 from xorjax.minimal.selection import chosen_model
 from xorjax.report.block_screen import block_lines
 from xorjax.report.frames import cells_frame, curves_frame, labelled, runs_frame, tuning_frame
@@ -22,9 +23,11 @@ from xorjax.report.progress import Progress
 from xorjax.report.screen import conclusion_lines, file_lines, sweep_screen
 from xorjax.report.transformer_screen import transformer_lines
 from xorjax.report.words import counted, listed, printable
+from xorjax.store.checkpoint import INDEX, set_damaged_index_aside
 from xorjax.store.files import FORMAT_VERSION, write_json
 from xorjax.store.folder import MODELS, STORE, check_folder, claimed
 from xorjax.store.history import changes_since_last, remember
+from xorjax.store.shards import adopt_fresh_runs, fresh_store
 from xorjax.store.snapshot import remove_snapshot
 from xorjax.store.tables import write_csv
 from xorjax.study.block_cell import BlockCell, BlockTrain, TableTask
@@ -35,21 +38,25 @@ from xorjax.sweep.diagnostic_tables import diagnostic_tables
 from xorjax.sweep.examine import examine_study, first_runs
 from xorjax.sweep.reporting import REPORT_NAMES, finish_report, statistics_tables, write_tables
 from xorjax.sweep.results import Results
-from xorjax.sweep.trainer import Trainer, bias_reports
+from xorjax.sweep.trainer import Trainer, bias_reports, outdated_warnings
+from xorjax.tasks.bleu import bleu_signature
 from xorjax.tasks.truth_table import is_table_name
 
 _NAME_PARTS = {"positional_encoding": "position", "layer_norm": "norm"}
 
 
-def run_study(study: Study, out: Path | None, device: str | None, memory: int | None, quiet: bool) -> Results:
+def run_study(
+    study: Study, out: Path | None, device: str | None, memory: int | None, quiet: bool, fresh: bool = False
+) -> Results:
     start, progress = time.perf_counter(), Progress(quiet)
-    trainer = Trainer(find_hardware(device, memory), progress, out and out / STORE)
+    trainer = Trainer(find_hardware(device, memory), progress, out and _store_to_train_in(out, fresh))
     # Planning refuses a run that cannot fit in memory, and should do so before the folder is made.
     make_plan([Job(cell, np.zeros(1, np.uint32)) for cell in study.cells], trainer.hardware)
-    with claimed(out) if out else nullcontext():
+    with claimed(out, progress.warn) if out else nullcontext():
         if out:
             _tell_changes(study, out / STORE, progress)
-        study, findings, choices = examine_study(study, trainer)
+        with _replacing_stored_runs(out / STORE, progress) if out and fresh else nullcontext():
+            study, findings, choices = examine_study(study, trainer)
         for warning in edge_warnings(choices):
             progress.warn(warning)
         tasks = by_task(findings.values())
@@ -60,7 +67,7 @@ def run_study(study: Study, out: Path | None, device: str | None, memory: int | 
         # The block's curves stay in the store: as a table they would be twenty times the size of runs.csv.
         tables |= {} if is_block else {"curves.csv": curves_frame(study, findings)}
         tuning = {"tuning.csv": tuning_frame(choices)} if choices else {}
-        diagnostics = {} if is_block else diagnostic_tables(study, findings, tasks, trainer, out and out / STORE)
+        diagnostics = {} if is_block else diagnostic_tables(study, findings, tasks, trainer, out and out / STORE, fresh)
         occasional = tuning | {name: labelled(study, table) for name, table in diagnostics.items()}
         if out:
             with progress.stage(f"Writing the tables and {counted(len(models), 'model')}"):
@@ -70,7 +77,7 @@ def run_study(study: Study, out: Path | None, device: str | None, memory: int | 
                     write_csv(out / name, table)
                 write_tables(out, "occasional", occasional, progress)
                 for name, model in models.items():
-                    model.save(out / MODELS / name)
+                    _save_model(model, out / MODELS / name, progress)
         signatures = _bleu_signatures(study)
         provenance = trainer.provenance | signatures
         evidence = gather(study, findings, tasks, tables["cells.csv"], choices, provenance, diagnostics)
@@ -84,7 +91,8 @@ def run_study(study: Study, out: Path | None, device: str | None, memory: int | 
             write_json(out / "manifest.json", manifest)
             with progress.stage("Writing the report"):
                 written = [*REPORT_NAMES * finish_report(out, evidence, models, progress), *written]
-    body = (block_lines if is_block else transformer_lines)(study, findings, tasks) + conclusion_lines(evidence)
+    body = block_lines(study, findings, tasks) if is_block else transformer_lines(study, findings, tasks, evidence)
+    body += conclusion_lines(evidence)
     return Results(
         runs=tables["runs.csv"],
         cells=tables["cells.csv"],
@@ -101,10 +109,10 @@ def run_study(study: Study, out: Path | None, device: str | None, memory: int | 
     )
 
 
-def describe_plan(study: Study, out: Path, device: str | None, memory: int | None) -> str:
+def describe_plan(study: Study, out: Path, device: str | None, memory: int | None, fresh: bool = False) -> str:
     """What `run_study` would train, without training or writing anything."""
     check_folder(out)
-    trainer = Trainer(find_hardware(device, memory), Progress(quiet=True), out / STORE)
+    trainer = Trainer(find_hardware(device, memory), Progress(quiet=True), _store_to_train_in(out, fresh))
     cells, seeds = first_runs(study)
     trainer.warn_about(cells)
     plan = trainer.plan(list({cell.id: cell for cell in cells}.values()), seeds)
@@ -119,12 +127,31 @@ def describe_plan(study: Study, out: Path, device: str | None, memory: int | Non
         f"memory: about {peak / 2**20:,.1f} MiB of arrays in a call and {plan.held_bytes >> 20:,} MiB for the rest, "
         f"of {trainer.hardware.memory / 2**20:,.1f} MiB allowed",
     ]
-    lines += bias_reports(study.cells)
+    lines += [*outdated_warnings(plan.stored), *bias_reports(study.cells)]
     if study.tuning_seeds:
-        lines.append(
-            f"That is the tuning. Each variant's chosen value then trains on {counted(len(study.seeds), 'seed')}."
-        )
+        own_seeds = counted(len(study.seeds), "seed")
+        lines.append(f"That is the tuning. Each value that it does not rule out then trains on {own_seeds}.")
     return printable("\n".join(lines))
+
+
+def _store_to_train_in(out: Path, fresh: bool) -> Path:
+    return fresh_store(out / STORE) if fresh else out / STORE
+
+
+@contextmanager
+def _replacing_stored_runs(store: Path, progress: Progress) -> Iterator[None]:
+    """The runs that are trained inside take the place of the stored ones, but only once all have finished."""
+    if fresh_store(store).is_dir():
+        progress.note("Going on with the fresh sweep that was interrupted.")
+    fresh_store(store).mkdir(exist_ok=True)
+    yield
+    adopt_fresh_runs(store)
+
+
+def _save_model(model: Model, folder: Path, progress: Progress) -> None:
+    if aside := set_damaged_index_aside(folder):
+        progress.warn(f"{folder / INDEX} was damaged, so the model is written again; the old file is now {aside.name}")
+    model.save(folder)
 
 
 def _tell_changes(study: Study, store: Path, progress: Progress) -> None:
@@ -141,10 +168,9 @@ def _tell_changes(study: Study, store: Path, progress: Progress) -> None:
 
 
 def _bleu_signatures(study: Study) -> dict[str, list[str]]:
-    scored = {
-        cell.task: cell for cell in study.cells if isinstance(cell, TransformerCell) and cell.task.metric == "bleu"
-    }
-    return {"bleu_signature": sorted(set(map(bleu_signature, scored.values())))} if scored else {}
+    tasks: list[Any] = [cell.task for cell in study.cells if getattr(cell.task, "metric", None) == "bleu"]
+    settings = {(task.bleu_tokeniser, task.lowercase) for task in tasks}
+    return {"bleu_signature": sorted(bleu_signature(*setting) for setting in settings)} if settings else {}
 
 
 def _model_name(cell: Cell) -> str:

@@ -59,7 +59,7 @@ def finish_report(folder: Path, evidence: Evidence, models: Mapping[str, Any], p
 def report_again(folder: Path, metric: str | None, progress: Progress) -> str:
     """From the folder alone. Gives the closing screen."""
     check_snapshot(folder)
-    with claimed(folder):
+    with claimed(folder, progress.warn):
         description, arrays = read_snapshot(folder)
         try:
             evidence = Evidence.restored(description["summary"], arrays)

@@ -3,7 +3,7 @@
 import dataclasses
 import importlib.metadata
 import platform
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -118,6 +118,8 @@ class Trainer:
                 self.reused_from.append(origin)
         for path in plan.stored.damaged:
             self._warn(f"{path} is damaged and is ignored; runs that only it held are trained again")
+        for warning in outdated_warnings(plan.stored):
+            self._warn(warning)
         if self.hardware.platform == "cpu" and plan.missing and plan.held_bytes > self.hardware.memory:
             self._warn(
                 f"JAX and this study's results take about {plan.held_bytes >> 20:,} MiB, which is more than the memory "
@@ -166,6 +168,21 @@ def bias_reports(cells: Sequence[Cell]) -> list[str]:
     """What the checks of the cells' plug-ins found."""
     reports = (cell.bias.report for cell in cells if isinstance(cell, TransformerCell) and cell.bias)
     return list(dict.fromkeys(filter(None, reports)))
+
+
+def outdated_warnings(stored: Collected) -> list[str]:
+    """Why stored runs are trained again though the study has not changed."""
+
+    def reason(cell: Any) -> str:
+        if cell.data.former_digest != cell.data.digest:
+            return "xorjax 0.1.1 or earlier scored them, and counted an unknown target as a right answer"
+        if cell.bias and cell.bias.former_digest != cell.bias.bias.digest:
+            name = cell.bias.bias.name
+            return f"xorjax 0.1.1 or earlier did not record the gradient of {name!r}, which may have changed"
+        return "a built-in part has changed"
+
+    counts = Counter(map(reason, stored.outdated))
+    return [f"training {counted(count, 'stored run')} again: {why}" for why, count in sorted(counts.items())]
 
 
 def _record_bytes(cell: Cell) -> int:

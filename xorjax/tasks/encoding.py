@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -27,12 +27,19 @@ _TRAINING_SAVING, _EVALUATION_SAVING = 0.04, 0.45
 
 
 class Arrays(NamedTuple):
-    """`targets[i, t]` is what the model should say at position t of `tokens[i]`, or PAD where nothing counts."""
+    """`targets[i, t]` is what the model should say at position t of `tokens[i]`, or PAD where nothing counts.
+
+    A target that the vocabulary lacks is negative, so no answer equals it: -n if it takes n bytes to spell.
+    """
 
     source: NDArray[np.int32]
     """What the encoder of an encoder-decoder reads. Otherwise it has no columns."""
     tokens: NDArray[np.int32]
     targets: NDArray[np.int32]
+
+
+Buckets = dict[str, tuple[Arrays, ...]]
+"""Each split, in buckets of similar length."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,14 +80,24 @@ class Layout:
     def row(self, tokens: Input, output: Output) -> tuple[list[int], list[int], list[int]]:
         """One example's part of each of the `Arrays`."""
         source, prompt = self.prompt(tokens)
-        answer = [PAD if t is None else self.ids[str(t)] for t in (output if isinstance(output, tuple) else [output])]
+        answer = [self._target(token) for token in (output if isinstance(output, tuple) else [output])]
         unasked = [PAD] * (len(prompt) - 1)
         if self.form == "tags":
             return source, prompt, answer
         if self.form == "label":
             return source, prompt, answer + unasked if self.mark_first else unasked + answer
-        answer = [token_id for token_id in answer if token_id != PAD]
-        return source, prompt + answer, [*unasked, *answer, END]
+        answer = [target for target in answer if target != PAD]
+        read_back = [target if target > 0 else self.ids[RARE] for target in answer]
+        return source, prompt + read_back, [*unasked, *answer, END]
+
+    def _target(self, token: Token | None) -> int:
+        if token is None:
+            return PAD
+        token_id = self.ids.get(str(token), UNKNOWN)
+        if FIRST_TOKEN <= token_id < FIRST_TOKEN + len(self.outputs):
+            return token_id
+        # One byte more says where the token ends.
+        return -(len(str(token).encode(errors="replace")) + 1)
 
 
 def padded(rows: Sequence[Sequence[int]], width: int = 0) -> NDArray[np.int32]:
@@ -98,6 +115,14 @@ class Shown(NamedTuple):
     output: str
 
 
+class Truths(NamedTuple):
+    """What a split of the user's own data asks for, apart from how that is cut into tokens."""
+
+    digest: str
+    characters: int
+    """In all the outputs, if they are text."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Corpus:
     """A task's examples, before a kind of model lays them out."""
@@ -107,9 +132,13 @@ class Corpus:
     tokeniser: Tokeniser | None = None
     known: frozenset[Token] | None = None
     """The input tokens that get an id of their own, if not all do."""
+    known_outputs: frozenset[Token] | None = None
+    """The same for the output tokens."""
     window: int | None = None
     """For running text: the one training example is all of it, and a batch holds windows of this length."""
     shown: Sequence[Shown] = ()
+    truths: Mapping[str, Truths] = dataclasses.field(default_factory=dict)
+    """By split."""
     notes: Sequence[str] = ()
     """What the user must be warned of."""
     input_column: str | int | None = None
@@ -123,16 +152,36 @@ class Dataset:
     table_inputs: int | None
     """The number of inputs, if the task is a truth table."""
     window: int | None
+    former_digest: str = dataclasses.field(compare=False, repr=False)
+    """The digest up to 0.1.1, which took every unknown target for one ordinary token."""
     layout: Layout = dataclasses.field(compare=False, repr=False)
-    splits: dict[str, tuple[Arrays, ...]] = dataclasses.field(compare=False, repr=False)
-    """Each split in buckets of similar length."""
+    splits: Buckets = dataclasses.field(compare=False, repr=False)
     test_order: NDArray[np.int64] = dataclasses.field(compare=False, repr=False)
     """For each test example, its place among the rows of the buckets."""
     tokeniser: Tokeniser | None = dataclasses.field(compare=False, repr=False)
     shown: Sequence[Shown] = dataclasses.field(compare=False, repr=False)
+    truths: Mapping[str, Truths] = dataclasses.field(compare=False, repr=False)
     notes: Sequence[str] = dataclasses.field(compare=False, repr=False)
     input_column: str | int | None = dataclasses.field(compare=False, repr=False)
     read_as: str = dataclasses.field(compare=False, repr=False)
+
+    @cached_property
+    def rare_id(self) -> int | None:
+        """The id that stands for the unknown targets, or None if there are none."""
+        return self.layout.ids[RARE] if _has_unknown_targets(self.splits) else None
+
+    @cached_property
+    def validation_tokens(self) -> int:
+        """How many tokens the validation data asks for."""
+        return self._count_targets("validation")
+
+    @cached_property
+    def tokens_per_character(self) -> float:
+        """How many tokens the test data asks for, for each character of its text."""
+        return self._count_targets("test") / self.truths["test"].characters
+
+    def _count_targets(self, split: str) -> int:
+        return sum(int(np.count_nonzero(bucket.targets)) for bucket in self.splits[split])
 
     @property
     def longest(self) -> int:
@@ -168,8 +217,6 @@ def spread_sample(dataset: Dataset, split: str, count: int) -> Arrays:
 
 def encode(corpus: Corpus, kind: str, mark_first: bool, buckets: int = 1) -> Dataset:
     layout = _layout(corpus, kind, mark_first)
-    digest = hashlib.sha256(repr((dataclasses.astuple(layout), corpus.window)).encode())
-    digest.update(repr([example.output for example in corpus.shown]).encode())
     splits, orders = {}, {}
     for name, examples in corpus.splits.items():
         rows = [layout.row(*example) for example in examples]
@@ -179,11 +226,42 @@ def encode(corpus: Corpus, kind: str, mark_first: bool, buckets: int = 1) -> Dat
         members = ([rows[i] for i in np.flatnonzero(homes == home)] for home in range(homes.max() + 1))
         splits[name] = tuple(Arrays(*map(padded, zip(*own, strict=True))) for own in members)
         orders[name] = np.argsort(np.argsort(homes, kind="stable"))
-        for array in (array for bucket in splits[name] for array in bucket):
+    digest = _digest(corpus, layout, splits)
+    return Dataset(
+        digest=digest,
+        table_inputs=len(corpus.splits["train"][0][0]) if corpus.is_table else None,
+        window=corpus.window,
+        former_digest=_digest(corpus, layout, _as_before(splits, layout)) if _has_unknown_targets(splits) else digest,
+        layout=layout,
+        splits=splits,
+        test_order=orders.get("test", orders["train"]),
+        tokeniser=corpus.tokeniser,
+        shown=corpus.shown,
+        truths=corpus.truths,
+        notes=corpus.notes,
+        input_column=corpus.input_column,
+        read_as=corpus.read_as,
+    )
+
+
+def _digest(corpus: Corpus, layout: Layout, splits: Buckets) -> str:
+    digest = hashlib.sha256(repr((dataclasses.astuple(layout), corpus.window)).encode())
+    digest.update(repr([example.output for example in corpus.shown]).encode())
+    for name, split in splits.items():
+        for array in (array for bucket in split for array in bucket):
             digest.update(repr((name, array.shape)).encode() + array.astype("<i4").tobytes())
-    inputs = len(corpus.splits["train"][0][0]) if corpus.is_table else None
-    aside = layout, splits, orders.get("test", orders["train"]), corpus.tokeniser, corpus.shown, corpus.notes
-    return Dataset(digest.hexdigest()[:24], inputs, corpus.window, *aside, corpus.input_column, corpus.read_as)
+    return digest.hexdigest()[:24]
+
+
+def _has_unknown_targets(splits: Buckets) -> bool:
+    return any((bucket.targets < 0).any() for split in splits.values() for bucket in split)
+
+
+def _as_before(splits: Buckets, layout: Layout) -> Buckets:
+    def merged(bucket: Arrays) -> Arrays:
+        return bucket._replace(targets=np.where(bucket.targets < 0, layout.ids[RARE], bucket.targets))
+
+    return {name: tuple(map(merged, split)) for name, split in splits.items()}
 
 
 def _layout(corpus: Corpus, kind: str, mark_first: bool) -> Layout:
@@ -192,6 +270,8 @@ def _layout(corpus: Corpus, kind: str, mark_first: bool) -> Layout:
         raise InputError("predicting running text needs kind = 'decoder'")
     form = "tags" if corpus.window else _form(examples, kind)
     answers = {token for _, output in examples for token in (output if isinstance(output, tuple) else [output])}
+    if corpus.known_outputs is not None:
+        answers &= corpus.known_outputs
     # Whether or not the test data need it, so that they have no say in the model.
     answers |= {RARE} if corpus.tokeniser and form != "label" else set()
     outputs = _vocabulary(token for token in answers if token is not None)

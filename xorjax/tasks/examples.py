@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from xorjax.errors import InputError
 
 MAX_LISTED = 1_000_000
@@ -124,9 +126,14 @@ def checked_example(item: Any) -> Example:
 
 def as_rows(values: Iterable[Any]) -> list[Any]:
     """The rows of a list, an array or a pandas object. A frame with one column of text is that column."""
-    rows = list(values.to_numpy() if hasattr(values, "to_numpy") else values)
+    rows = [_as_numpy(row) for row in _as_numpy(values)]
     is_column = getattr(values, "shape", ())[1:] == (1,) and all(isinstance(row[0], str) for row in rows)
     return [row[0] for row in rows] if is_column else rows
+
+
+def _as_numpy(value: Any) -> Any:
+    """Any library's array as NumPy's, and one without axes as its number. Anything else stays as it is."""
+    return np.asarray(value)[()] if hasattr(value, "__array__") else value
 
 
 def as_tokens(value: Any) -> Input:

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -52,7 +52,28 @@ def fingerprint(bias: Bias, numbers: Mapping[str, float], sizes: Architecture) -
 
     # At the study's own length, where a constant such as a window's width shows.
     inputs = probe_inputs(sizes, min(sizes.max_length, _MAX_TRACED_TOKENS))
-    program = jax.jit(traced).trace(inputs, dict(numbers)).lower(lowering_platforms=("cpu",))
+    return _program_digest(traced, inputs, dict(numbers))
+
+
+def gradient_fingerprint(bias: Bias, numbers: Mapping[str, float], sizes: Architecture) -> list[Any]:
+    """What `fingerprint` misses: the traced gradient, and which parameters train."""
+    inputs = probe_inputs(sizes, min(sizes.max_length, _MAX_TRACED_TOKENS))
+    tensors = declared_tensors(bias, numbers, inputs)
+
+    def gradient(params: Any, inputs: Inputs, numbers: Mapping[str, Any], cotangent: Array) -> Any:
+        def values(params: Any, x: Array, q: Array, k: Array, v: Array) -> Array:
+            return total(bias.terms(Inputs(x, q, k, v, inputs.visible), numbers, lambda name, _: params[name]), q)
+
+        return jax.vjp(values, params, *inputs[:4])[1](cotangent)
+
+    params = {name: np.zeros(tensor.shape, np.float32) for name, tensor in tensors.items()}
+    cotangent = np.zeros((sizes.heads, *inputs.visible.shape), np.float32)
+    program = _program_digest(gradient, params, inputs, dict(numbers), cotangent)
+    return [program, {name: bool(tensor.trains) for name, tensor in tensors.items()}]
+
+
+def _program_digest(function: Callable[..., Any], *arguments: Any) -> str:
+    program = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cpu",))
     return hashlib.sha256(program.as_text().encode()).hexdigest()[:24]
 
 

@@ -11,11 +11,13 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator, PercentFormatter
 
+from xorjax.analysis.design import ABSENT
 from xorjax.analysis.metrics import SOLVED, direction
+from xorjax.analysis.paired import DECIDED
 from xorjax.report.evidence import Curves
 from xorjax.report.figures.canvas import BLUE, INK, MUTED, ORANGE, SERIES, blank, panel, shortened, text_width
 from xorjax.report.grid import Grid, Tile
-from xorjax.report.task_view import DECIDED, TaskView
+from xorjax.report.task_view import TaskView
 from xorjax.study.roles import CASE
 
 _ROW = 0.24
@@ -191,7 +193,8 @@ def _curve_name(task: TaskView, row: int) -> str:
     levels = task.design.levels[task.name]
     labels = {factor: task.design.factors[factor][row] for factor in levels}
     if len(levels) > 2:
-        parts = (v if f == CASE else f if v == "true" else f"{f} {v}" for f, v in labels.items() if v != "false")
+        said = {factor: level for factor, level in labels.items() if level not in ("false", ABSENT)}
+        parts = (v if f == CASE else f if v == "true" else f"{f} {v}" for f, v in said.items())
         name = ", ".join(parts) or "all off"
     else:
         name = task.design.name(row) or task.name

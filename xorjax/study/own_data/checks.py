@@ -8,6 +8,9 @@ from xorjax.errors import InputError
 from xorjax.study.own_data.columns import Record
 
 MAX_LABELS = 10_000
+_LONG_LINE = 40
+"""Shorter lines often repeat by chance."""
+_PAIRS_OF_SPLITS = (("train", "validation"), ("train", "test"), ("validation", "test"))
 Records = Mapping[str, Sequence[Record]]
 
 
@@ -47,12 +50,32 @@ def contradictions(records: Records) -> Iterator[str]:
         )
 
 
-def overlaps(records: Records) -> Iterator[str]:
-    for earlier, later in (("train", "validation"), ("train", "test"), ("validation", "test")):
-        inputs = {record.input: record for record in reversed(records[earlier])}
-        if shared := [record for record in records[later] if record.input in inputs]:
+def overlaps(records: Records, seen: Mapping[str, Sequence[Any]]) -> Iterator[str]:
+    """Warns of inputs that are in two splits. `seen` holds each record's input as the model will see it."""
+    for earlier, later in _PAIRS_OF_SPLITS:
+        first = dict(zip(reversed(seen[earlier]), reversed(records[earlier]), strict=True))
+        shared = [(record, first[x]) for x, record in zip(seen[later], records[later], strict=True) if x in first]
+        if not shared:
+            continue
+        merged = sum(record.input != other.input for record, other in shared)
+        cause = (
+            f". {merged:,} of them differ only in what max_length cuts off or the vocabulary lacks" if merged else ""
+        )
+        yield (
+            f"the splits overlap: {len(shared):,} of the {len(records[later]):,} {later} inputs are also in "
+            f"{earlier}, which flatters the {later} figures; the first is {shared[0][0].place}, "
+            f"also at {shared[0][1].place}{cause}"
+        )
+
+
+def text_overlaps(seen: Mapping[str, str]) -> Iterator[str]:
+    """Warns of long lines that are in two splits of a running text. `seen` holds each as the model will see it."""
+    for earlier, later in _PAIRS_OF_SPLITS:
+        lines = {line for line in seen[later].split("\n") if len(line) > _LONG_LINE}
+        # A few lines can be looked for anywhere, which also covers a text without line breaks.
+        others = seen[earlier] if len(lines) <= 100 else set(seen[earlier].split("\n"))
+        if shared := sum(line in others for line in lines):
             yield (
-                f"the splits overlap: {len(shared):,} of the {len(records[later]):,} {later} inputs are also in "
-                f"{earlier}, which flatters the {later} figures; the first is {shared[0].place}, "
-                f"also at {inputs[shared[0].input].place}"
+                f"the splits overlap: {shared:,} of the {len(lines):,} long lines of the {later} text are in the "
+                f"{earlier.replace('train', 'training')} text too"
             )

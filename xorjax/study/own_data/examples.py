@@ -8,16 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from xorjax.errors import InputError
-from xorjax.study.own_data.checks import check_labels, contradictions, overlaps
+from xorjax.fields import digest
+from xorjax.study.own_data.checks import check_labels, contradictions, overlaps, text_overlaps
 from xorjax.study.own_data.columns import Reading, Record
 from xorjax.study.own_data.in_memory import InMemory
 from xorjax.study.own_data.records import read_data, read_records
 from xorjax.study.own_data.settings import OwnTask
-from xorjax.tasks.encoding import Corpus, Shown
+from xorjax.tasks.encoding import Corpus, Shown, Truths
 from xorjax.tasks.examples import MAX_TOKENS, Example, Splits, Token, hashed_place
 from xorjax.tasks.tokeniser import RARE, Tokeniser
 
-SPLITS = ("train", "validation", "test")
+_HELD_OUT = ("validation", "test")
+SPLITS = ("train", *_HELD_OUT)
 _DEFAULT_VOCABULARY = {"characters": 30_000, "words": 30_000, "subwords": 4_000}
 
 
@@ -47,7 +49,7 @@ def _record_corpus(records: dict[str, list[Record]], task: OwnTask, notes: list[
         return Record(record.source, record.line, left, right)
 
     records = _held_out({name: list(map(cleaned, split)) for name, split in records.items()}, task, notes)
-    notes += [*(check_labels(records) if is_labelled else ()), *contradictions(records), *overlaps(records)]
+    notes += [*(check_labels(records) if is_labelled else ()), *contradictions(records)]
     texts = [side for record in records["train"] for side in record[2 : 3 if is_labelled else 4]]
     tokeniser = tokeniser.trained_on([text for text in texts if isinstance(text, str)], _vocabulary_size(task))
 
@@ -67,10 +69,18 @@ def _record_corpus(records: dict[str, list[Record]], task: OwnTask, notes: list[
 
     shown = [Shown(record.line, text(record.input), text(record.output)) for record in records["test"]]
     known = _vocabulary(splits, task, notes)
-    if not is_labelled:
-        said = known & {token for _, output in splits["train"] for token in output}
-        splits = {name: [(x, _or_rare(y, said)) for x, y in split] for name, split in splits.items()}
-    return Corpus(splits, tokeniser=tokeniser, known=known, shown=shown, notes=notes)
+    seen = {name: [_or_rare(x, known) for x, _ in split] for name, split in splits.items()}
+    notes += overlaps(records, seen)
+
+    def truths(name: str) -> Truths:
+        outputs = [text(output) for _, output in splits[name]]
+        lines = [record.line for record in records[name]]
+        # An output's end counts as a character, as a line break would.
+        return Truths(digest([lines, outputs]), sum(len(output) + 1 for output in outputs))
+
+    said = None if is_labelled else known & {token for _, output in splits["train"] for token in output}
+    held_out = {name: truths(name) for name in _HELD_OUT}
+    return Corpus(splits, False, tokeniser, known, known_outputs=said, shown=shown, truths=held_out, notes=notes)
 
 
 def _held_out(records: dict[str, list[Record]], task: OwnTask, notes: list[str]) -> dict[str, list[Record]]:
@@ -127,10 +137,6 @@ def _within_length(
 
 def _text_corpus(texts: dict[str, str], task: OwnTask, notes: list[str]) -> Corpus:
     """The splits that have no file are the end of the training text, so no window of theirs is trained on."""
-    for name in texts.keys() - {"train"}:
-        lines = {line for line in texts[name].split("\n") if len(line) > 40}
-        if shared := len(lines & set(texts["train"].split("\n"))):
-            notes.append(f"{shared:,} of the {len(lines):,} long lines of the {name} text are in the training text too")
     size = task.test_size or max(1, round(len(texts["train"]) * task.held_out / 2))
     for name in ("test", "validation"):
         if name not in texts:
@@ -146,14 +152,22 @@ def _text_corpus(texts: dict[str, str], task: OwnTask, notes: list[str]) -> Corp
         if len(stream) < (least := task.length + 1 if name == "train" else 2):
             raise InputError(f"the {name} text has {len(stream):,} tokens, and needs at least {least}")
     known = _vocabulary({name: [(stream, "")] for name, stream in streams.items()}, task, notes)
+    seen = {name: _or_rare(stream, known) for name, stream in streams.items()}
+    notes += text_overlaps({name: tokeniser.join(stream) for name, stream in seen.items()})
 
-    def windows(name: str, stream: tuple[Token, ...]) -> list[Example]:
-        size = len(stream) if name == "train" else task.length
-        pieces = (stream[start : start + size + 1] for start in range(0, len(stream) - 1, size))
-        return [(piece[:-1], piece[1:]) for piece in pieces]
+    def windows(name: str) -> list[Example]:
+        inputs, targets = seen[name][:-1], streams[name][1:]
+        size = len(inputs) if name == "train" else task.length
+        return [(inputs[start : start + size], targets[start : start + size]) for start in range(0, len(inputs), size)]
 
-    splits = {name: windows(name, _or_rare(stream, known)) for name, stream in streams.items()}
-    return Corpus(splits, tokeniser=tokeniser, window=task.length, notes=notes)
+    def truths(name: str) -> Truths:
+        text = tokeniser.normalised(texts[name])
+        # Nothing comes before the first token, so it is not predicted.
+        return Truths(digest(text), len(text) - len(streams[name][0]))
+
+    splits = {name: windows(name) for name in SPLITS}
+    held_out = {name: truths(name) for name in _HELD_OUT}
+    return Corpus(splits, tokeniser=tokeniser, known_outputs=known, window=task.length, truths=held_out, notes=notes)
 
 
 def _check_size(tokens: int) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from xorjax.study.file_format import FileFormat
-from xorjax.study.transformer_cell import Buckets, Count, Length, Scored
+from xorjax.study.transformer_cell import BITS, Buckets, Count, Length, Scored
 from xorjax.tasks.tokeniser import Unit, text_library
 
 OWN_TASKS = {"classification": "encoder", "pairs": "encoder_decoder", "text": "decoder"}
@@ -13,8 +13,8 @@ OWN_TASKS = {"classification": "encoder", "pairs": "encoder_decoder", "text": "d
 FILE_KEYS = ("train_file", "validation_file", "test_file")
 _METRICS = {
     "classification": ("accuracy", "macro_f1", "nll", "perplexity"),
-    "pairs": ("exact_match", "accuracy", "token_f1", "nll", "perplexity"),
-    "text": ("nll", "perplexity", "accuracy"),
+    "pairs": ("exact_match", "accuracy", "token_f1", "nll", "perplexity", BITS),
+    "text": ("nll", "perplexity", "accuracy", BITS),
 }
 _NOT_FOR = {
     "classification": ("length",),

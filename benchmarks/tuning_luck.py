@@ -1,0 +1,112 @@
+"""Simulates tuned studies of a task that a run learns suddenly or never, and counts their findings.
+
+    python -m benchmarks.tuning_luck
+
+Only the training is made up. The choice of the learning rate and the statistics are the product's own.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from xorjax.analysis.design import Design
+from xorjax.analysis.effects import comparisons_frame
+from xorjax.analysis.paired import DECIDED
+from xorjax.analysis.verdicts import Trained
+from xorjax.report.gather import measurements
+from xorjax.runs import make_runs
+from xorjax.sweep.examine import examine_study
+from xorjax.sweep.options import load_study
+
+RATES = [0.001, 0.003, 0.01, 0.03]
+# The chance that a run learns the task, at each of the rates.
+PEAKED = (0.05, 0.7, 0.3, 0.05)
+SHIFTED = (0.05, 0.3, 0.7, 0.05)
+CLOSE = (0.3, 0.7, 0.55, 0.3)
+FLAT = (0.5, 0.5, 0.5, 0.5)
+SURE = (0.3, 1.0, 1.0, 0.3)
+LOW = (0.05, 0.4, 0.15, 0.05)
+HIGH = (0.2, 0.8, 0.5, 0.2)
+
+
+class Outcome(NamedTuple):
+    """Shares of the simulated studies."""
+
+    findings: float
+    findings_without_doubt: float
+    """Were the tuning seeds' best rates taken for certain."""
+    runs: float
+    """The mean number of runs for a variant."""
+
+
+@dataclass
+class CoinTrainer:
+    """Stands in for the trainer. The first variant is the baseline, and the others share their chances."""
+
+    rng: np.random.Generator
+    baseline: tuple[float, ...]
+    others: tuple[float, ...]
+    runs: int = 0
+
+    def train(self, cells, seeds, purpose):
+        return {cell.id: self._trained(cell, seeds) for cell in cells}
+
+    def _trained(self, cell, seeds):
+        chances = self.baseline if cell.model.d_ff == 1 else self.others
+        learnt = self.rng.random(len(seeds)) < chances[RATES.index(cell.train.learning_rate)]
+        noise = self.rng.normal(size=(2, len(seeds)))
+        nll = np.where(learnt, 0.03, 2.0) * np.exp(0.1 * noise[0])
+        accuracy = np.where(learnt, 0.98, 0.24) + 0.005 * noise[1]
+        fields = {"seed": np.array(seeds, np.uint32), "diverged": np.zeros(len(seeds), bool), "solved": learnt}
+        runs = make_runs(fields | {"score": -nll, "metrics": {"accuracy": accuracy}})
+        self.runs += len(seeds)
+        return Trained(cell, runs, runs)
+
+
+def simulate(baseline, others, variants, seeds, tuning_seeds, studies=1000):
+    """How many studies report that some variant's accuracy differs from the baseline's."""
+    document = {
+        "seeds": seeds,
+        "tuned": ["learning_rate"],
+        "tuning_seeds": tuning_seeds,
+        "task": {"name": "recall", "train_size": 20, "test_size": 5, "metric": "accuracy"},
+        "model": {"kind": "decoder"},
+        "grid": {"d_ff": list(range(1, variants + 1)), "learning_rate": RATES},
+    }
+    study = load_study(document, None)
+    design = Design(["recall"] * variants, {"d_ff": list(map(str, range(1, variants + 1)))}, {"d_ff": "1"})
+    trainer = CoinTrainer(np.random.default_rng(0), baseline, others)
+
+    def has_finding(rows, choices):
+        table = comparisons_frame(design, measurements(rows, choices))
+        return table.conclusion[table.metric == "accuracy"].isin(DECIDED).any()
+
+    found = []
+    for _ in range(studies):
+        _, _, choices = examine_study(study, trainer)
+        first = [max(choice.candidates, key=lambda each: each.tuning.standing).table for choice in choices]
+        found.append([has_finding([choice.chosen.table for choice in choices], choices), has_finding(first, [])])
+    return Outcome(*np.mean(found, axis=0), trainer.runs / studies / variants)
+
+
+def main():
+    scenes = {
+        "None: one rate is clearly best": (PEAKED, PEAKED),
+        "None: the best rates differ": (PEAKED, SHIFTED),
+        "None: two rates are close": (CLOSE, CLOSE),
+        "None: the rate does not matter": (FLAT, FLAT),
+        "From 70% of runs to all": (PEAKED, SURE),
+        "From 40% of runs to 80%": (LOW, HIGH),
+    }
+    print("| True effect | Variants | Seeds | Tuning seeds | Findings | Without the doubt | Runs a variant |")
+    for name, chances in scenes.items():
+        for variants in (2, 11) if name.startswith("None") else (2,):
+            for seeds, tuning_seeds in ((8, None), (8, 2), (32, None), (32, 2), (32, 6), (32, 8), (32, 16)):
+                found, certain, runs = simulate(*chances, variants, seeds, tuning_seeds)
+                setting = f"{name} | {variants} | {seeds} | {tuning_seeds or 0}"
+                print(f"| {setting} | {found:.1%} | {certain:.1%} | {runs:.0f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

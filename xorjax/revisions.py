@@ -1,0 +1,12 @@
+"""The revision of each built-in part. It enters the ids of the cells that use the part.
+
+Raise a number whenever a change makes that part compute or train differently, so that stores do not hand back runs of
+the old code. tests/test_revisions.py pins what each revision computes, and fails until you do.
+"""
+
+REVISIONS = {"block": 1, "transformer": 1, "ascender": 1}
+
+
+def revised(*parts: str) -> dict[str, int]:
+    """What these parts add to a cell's id. A first revision adds nothing, and nor does a part that is not built in."""
+    return {f"revision of {part}": REVISIONS[part] for part in parts if REVISIONS.get(part, 1) > 1}

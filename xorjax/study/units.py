@@ -1,0 +1,47 @@
+"""Says in which cells a metric means the same, so that nats a word are never set against nats a character."""
+
+from collections.abc import Hashable, Sequence
+
+from xorjax.study.transformer_cell import BITS, SCORING, TransformerCell
+
+_PER_TOKEN = ("loss", "nll", "perplexity", "accuracy", "token_f1", "ece", "noisy_accuracy")
+_PER_EXAMPLE = ("exact_match", "macro_f1", "bleu", BITS)
+_KEEP_THE_TEST_DATA = {*SCORING, "train_size", "test_lengths", "buckets"}
+
+
+def unit_of(cell: TransformerCell, metric: str) -> Hashable:
+    """Equal for the cells in which the metric can be compared."""
+    data, metric = cell.data, cell.task.metric if metric == "solved" else metric
+    name = metric.removeprefix("validation_").partition("_at_")[0]
+    if name not in (*_PER_TOKEN, *_PER_EXAMPLE):
+        return None  # it describes the model, as an entropy does, and ranks nothing
+    truths = data.truths.get("validation" if metric.startswith("validation_") else "test")
+    if name in _PER_TOKEN:
+        return truths and truths.digest, _tokens(cell)
+    if name == "exact_match" and data.window:
+        return truths and truths.digest, _tokens(cell), data.window
+    return truths and truths.digest, getattr(cell.task, "bleu_tokeniser", None) if name == "bleu" else None
+
+
+def common_metric(cells: Sequence[TransformerCell]) -> str:
+    """The metric to compare a task's cells by: its own, unless that is per token and their tokens differ."""
+    task = cells[0].task
+    name, at, length = task.metric.partition("_at_")
+    tokens = {(_tokens(cell), getattr(cell.task, "vocabulary", None)) for cell in cells}
+    if name not in _PER_TOKEN or len(tokens) == 1 or cells[0].data.layout.form == "label":
+        return task.metric
+    return BITS if BITS in task.metrics else f"exact_match{at}{length}"
+
+
+def changes_test_data(cells: Sequence[TransformerCell]) -> list[str]:
+    """The keys of a generated task in which its cells differ, such as `length`, and their test data with them."""
+    if cells[0].data.truths:
+        return []  # on the user's own data, such cells have different units
+    first, *others = (task.model_dump(exclude=_KEEP_THE_TEST_DATA) for task in {cell.task: None for cell in cells})
+    return [key for key, value in first.items() if any(other.get(key) != value for other in others)]
+
+
+def _tokens(cell: TransformerCell) -> Hashable:
+    """What one output token is. A generated output also has an end token, which is easy to get right."""
+    tokeniser, form = cell.data.tokeniser, cell.data.layout.form
+    return (form, tokeniser.unit, tokeniser.subword_model) if tokeniser and form != "label" else form
