@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from xorjax import InputError
-from xorjax.study.own_data import records
 from xorjax.study.own_data.columns import Reading
 from xorjax.study.own_data.records import read_inputs, read_records
 from xorjax.study.own_data.settings import OwnTask
+from xorjax.study.text import MAX_DATA_BYTES, Source
 
 ROWS = [
     ("good, very good", "pos"),
@@ -22,10 +22,13 @@ ROWS = [
 ]
 
 
+def reading_of(**settings):
+    return Reading(OwnTask.model_validate({"name": "classification"} | settings))
+
+
 def read(folder, content, name="data.csv", reading=None, **settings):
     (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    task = OwnTask.model_validate({"name": "classification"} | settings)
-    return [(r.input.strip(), r.output) for r in read_records([folder / name], task, reading or Reading())]
+    return [(r.input.strip(), r.output) for r in read_records([folder / name], reading or reading_of(**settings))]
 
 
 def written(rows, **dialect):
@@ -87,9 +90,9 @@ def test_json_numbers_stay_as_written_and_tokens_are_joined(tmp_path):
 
 
 def test_every_guess_is_told(tmp_path):
-    reading = Reading()
+    reading = reading_of()
     assert read(tmp_path, "café,a\nthé,b\nx,a\n".encode("cp1252"), reading=reading)[0] == ("café", "a")
-    assert "Windows-1252" in reading.notes[0]
+    assert "read as cp1252. If that garbles it, set encoding" in reading.notes[0]
     assert "line 1 is read as data" in reading.notes[1]
 
 
@@ -98,15 +101,15 @@ def test_every_guess_is_told(tmp_path):
     [
         ("a.csv", "text,label\na,b\n", {"label": "lable"}, "a.csv, line 1 has no column 'lable'. Did you mean 'label'"),
         ("a.csv", "Title\ntext,label\na,b\n", {"input": "body"}, "a.csv, line 2 has no column 'body'"),
-        ("a.csv", "text,label\na,b\nc, d,e\n", {}, "a.csv, line 3 has 3 columns, but line 1 has 2"),
+        ("a.csv", "text,label\na,b\nc, d,e\n", {}, "a.csv, line 3 has more columns than 2"),
         ("a.csv", "text,label\na,b\nc\nd,e\n", {}, "a.csv, line 3 ends before its column 'label'"),
         ("a.csv", 'text,label\na,b\n"c,d\ne,f\n', {}, "a.csv, line 3: a quote opens"),
         ("a.csv", "text,label,stars\na,b,1\nbad,1\nc,d,2\n", {}, "line 3 ends before its column 'stars'"),
         ("a.csv", "p,q,r\na,b,c\n", {}, "cannot tell which column"),
-        ("a.csv", "one\ntwo\n", {}, "needs two columns"),
+        ("a.csv", "one\ntwo\n", {}, "has no columns"),
         ("a.csv", "text,label\n", {}, "no rows"),
         ("a.csv", " \n", {}, "is empty"),
-        ("a.csv", "text,label\né,b\n".encode() + b"\xff,c", {}, "a.csv, line 3 is not valid UTF-8"),
+        ("a.csv", "text,label\né,b\n".encode() + b"\xff,c", {"encoding": "utf-8"}, "a.csv, line 3 is not valid utf-8"),
         ("a.jsonl", '{"text": "a", "label": 1}\n\n{"text": "b",\n{"text": "c"}', {}, "line 3 is not valid JSON"),
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b"}', {}, "a.jsonl, line 2 has no 'label'"),
         ("a.jsonl", '{"text": "a", "label": null}', {}, "line 1: 'label' is null"),
@@ -123,7 +126,7 @@ def test_parallel_files(tmp_path):
     def parallel(left, right):
         (tmp_path / "a.en").write_bytes(left.encode())
         (tmp_path / "a.de").write_bytes(right.encode("utf-16"))
-        found = read_records([tmp_path / "a.en", tmp_path / "a.de"], OwnTask(name="pairs"), Reading())
+        found = read_records([tmp_path / "a.en", tmp_path / "a.de"], reading_of(name="pairs"))
         return [record[1:] for record in found]
 
     assert parallel("a\u2028b\n\nc\n\n\n", "x\r\n\r\ny") == [(1, "a\u2028b", "x"), (3, "c", "y")]
@@ -133,9 +136,9 @@ def test_parallel_files(tmp_path):
 
 def test_a_file_past_the_limit_is_refused_unread(tmp_path):
     with (tmp_path / "a.csv").open("wb") as file:
-        file.truncate(records.MAX_DATA_BYTES + 1)
+        file.truncate(MAX_DATA_BYTES + 1)
     with pytest.raises(InputError, match="limit of 128 MiB"):
-        read_records([tmp_path / "a.csv"], OwnTask(name="pairs"), Reading())
+        read_records([tmp_path / "a.csv"], reading_of(name="pairs"))
 
 
 def test_a_title_that_holds_the_delimiter_and_commas_in_every_text(tmp_path):
@@ -145,16 +148,16 @@ def test_a_title_that_holds_the_delimiter_and_commas_in_every_text(tmp_path):
 
 
 def test_rows_above_a_header_and_unused_columns_are_told(tmp_path):
-    reading = Reading()
+    reading = reading_of()
     assert read(tmp_path, "cat,dog,x\nsource,target,label\na,b,c\n", reading=reading, name="a.csv") == [("a", "c")]
-    assert "1 row(s) above it are skipped" in reading.notes[0]
+    assert "1 row(s) above the table (set skip_rows = 1" in reading.notes[0]
     assert "'target' unused" in reading.notes[1]
-    (record,) = read_records([tmp_path / "a.csv"], OwnTask(name="pairs"), Reading())
+    (record,) = read_records([tmp_path / "a.csv"], reading_of(name="pairs"))
     assert record.output == "b"
 
 
 def test_a_later_file_is_read_by_the_first_ones_names(tmp_path):
-    reading = Reading()
+    reading = reading_of()
     first = read(tmp_path, "en,de\nyes,ja\nno,nein\n", reading=reading)
     assert read(tmp_path, "DE,EN\nja,yes\nnein,no\n", reading=reading) == first
     assert read(tmp_path, '{"de": "ja", "en": "yes"}', "a.jsonl", reading) == first[:1]
@@ -173,9 +176,9 @@ def test_a_later_file_is_read_by_the_first_ones_names(tmp_path):
     ],
 )
 def test_inputs_to_predict_need_no_outputs(name, content, trained_on, expected):
-    assert read_inputs(content, name, trained_on, []) == expected
+    assert read_inputs(content, Source(name, is_data=True), trained_on) == expected
 
 
 def test_a_file_to_predict_from_that_lacks_the_input_column_is_refused():
     with pytest.raises(InputError, match="line 1 has no column 'tweet'"):
-        read_inputs("user,body\nann,a\n", "a.csv", "tweet", [])
+        read_inputs("user,body\nann,a\n", Source("a.csv", is_data=True), "tweet")

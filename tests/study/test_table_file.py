@@ -3,7 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from xorjax import InputError
-from xorjax.study.table_file import read_table
+from xorjax.study.file_format import FileFormat
+from xorjax.study.table_file import load_table
 from xorjax.tasks.truth_table import named_table
 
 # Not symmetric, so that a swapped or dropped column shows.
@@ -14,10 +15,10 @@ CODES = (
 )
 
 
-def read(folder, content, label=None):
+def read(folder, content, label=None, **keys):
     path = folder / "table.csv"
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return read_table(path, label)
+    return load_table(path.name, label, folder, FileFormat(**keys))
 
 
 @given(

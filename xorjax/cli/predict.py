@@ -3,6 +3,7 @@
 import re
 import sys
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,9 +14,11 @@ from xorjax.minimal import load
 from xorjax.minimal.block_model import BlockModel
 from xorjax.report.words import printable
 from xorjax.store.checkpoint import INDEX
-from xorjax.study.own_data.records import MAX_DATA_BYTES, read_inputs
-from xorjax.study.table_file import parse_bit_rows
-from xorjax.study.text import MAX_BYTES, decode, is_file, read_text
+from xorjax.study.file_format import FileFormat
+from xorjax.study.keys import validated
+from xorjax.study.own_data.records import read_inputs
+from xorjax.study.table_file import input_rows, read_columns
+from xorjax.study.text import MAX_DATA_BYTES, Source, decode, is_file, read_text
 from xorjax.tasks.truth_table import Row, all_rows
 
 
@@ -28,6 +31,10 @@ def predict(
     logit_bias: Annotated[
         str | None, Option(metavar="FILE.py:FUNCTION", help="The model's plug-in, if its file has moved or changed.")
     ] = None,
+    encoding: Annotated[str | None, Option(help="The files' encoding, such as cp1252.")] = None,
+    delimiter: Annotated[str | None, Option(help="What parts the files' columns: a character, tab or space.")] = None,
+    quoting: Annotated[str | None, Option(metavar="true|false", help="Whether quotes follow CSV's rules.")] = None,
+    skip_rows: Annotated[int | None, Option(help="How many lines stand above each file's table.")] = None,
 ) -> None:
     """Print a saved model's predictions: CSV for a block, and a line an input for a Transformer."""
     for given in inputs or ():
@@ -35,58 +42,60 @@ def predict(
             raise InputError(
                 f"{model} and {given} are both models; name one. The column saved_as of cells.csv has the latest"
             )
+    given_keys = {"encoding": encoding, "delimiter": delimiter, "quoting": quoting, "skip_rows": skip_rows}
     loaded = load(model, logit_bias=logit_bias)
-    if isinstance(loaded, BlockModel):
-        _predict_rows(loaded, inputs)
-    else:
-        _predict_lines(loaded, inputs)
-
-
-def _predict_lines(loaded: Any, inputs: list[str] | None) -> None:
-    if not inputs:
-        raise InputError('give the inputs: text in quotes, such as "3 1 2", a file with one input a line, or -')
-    notes: list[str] = []
-    lines, column = [], loaded._task["input_column"]
-    for given in inputs:
-        source, text = _text(given, MAX_DATA_BYTES, notes)
-        if text == given and re.fullmatch(r"\S+\.(txt|csv|tsv|jsonl)", given):
-            raise InputError(f"cannot read {given}: there is no such file")
-        lines += [given] if text == given else read_inputs(text, source, column, notes) if text else []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        outputs = loaded.predict(lines)
-    for note in (*notes, *(warning.message for warning in caught)):
+    reading = Source("", validated(FileFormat, given_keys, "predict"), is_data=not isinstance(loaded, BlockModel))
+    lines = _text_outputs(loaded, inputs, reading) if reading.is_data else _table_outputs(loaded, inputs, reading)
+    for note in dict.fromkeys(reading.notes):
         print(printable(f"warning: {note}"), file=sys.stderr)
-    for output in outputs:
-        line = (" ".join(map(str, output)) if isinstance(output, list) else str(output)).replace("\n", "\\n")
+    for line in lines:
         print(printable(line) if sys.stdout.isatty() else line)
 
 
-def _predict_rows(loaded: BlockModel, inputs: list[str] | None) -> None:
+def _text_outputs(loaded: Any, inputs: list[str] | None, reading: Source) -> list[str]:
+    if not inputs:
+        raise InputError('give the inputs: text in quotes, such as "3 1 2", a file with one input a line, or -')
+    lines = []
+    for given in inputs:
+        text, source = _text(given, reading)
+        if text == given and re.fullmatch(r"\S+\.(txt|csv|tsv|jsonl)", given):
+            raise InputError(f"cannot read {given}: there is no such file")
+        lines += [given] if text == given else read_inputs(text, source, loaded._task["input_column"]) if text else []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        outputs = loaded.predict(lines)
+    reading.notes.extend(str(warning.message) for warning in caught)
+    return [(" ".join(map(str, out)) if isinstance(out, list) else str(out)).replace("\n", "\\n") for out in outputs]
+
+
+def _table_outputs(loaded: Any, inputs: list[str] | None, reading: Source) -> list[str]:
     width = loaded.num_inputs
     # `predict MODEL 0 1` is one row, written with spaces.
     if inputs and len(inputs) == width and all(bit in ("0", "1", "-1", "+1") for bit in inputs):
         inputs = [",".join(inputs)]
-    rows = [row for given in inputs for row in _rows(given, width)] if inputs else list(all_rows(width))
-    print(",".join([*(f"x{j + 1}" for j in range(width)), "probability", "prediction"]))
-    for row, probability, label in zip(rows, loaded.predict_proba(rows), loaded.predict(rows), strict=True):
-        print(",".join([*map(str, row), f"{probability:.6f}", str(label)]))
+    rows = [row for given in inputs for row in _rows(given, width, reading)] if inputs else list(all_rows(width))
+    header = [*(f"x{j + 1}" for j in range(width)), "probability", "prediction"]
+    results = zip(rows, loaded.predict_proba(rows), loaded.predict(rows), strict=True)
+    return [",".join(map(str, row)) for row in (header, *((*row, f"{p:.6f}", label) for row, p, label in results))]
 
 
-def _text(given: str, limit: int = MAX_BYTES, notes: list[str] | None = None) -> tuple[str, str]:
-    """What to call an input in messages, and its text."""
+def _text(given: str, reading: Source) -> tuple[str, Source]:
+    """An argument's text, and what it came from."""
     if given == "-":
-        return "standard input", decode(sys.stdin.buffer.read(limit + 1), "standard input", limit, notes)
+        source = replace(reading, name="standard input")
+        return decode(sys.stdin.buffer.read(MAX_DATA_BYTES + 1), source), source
     if is_file(Path(given)):
-        return given, read_text(Path(given), limit, notes)
-    return f"{given!r}, which is no file,", given
+        source = replace(reading, name=given)
+        return read_text(Path(given), source), source
+    return given, Source(f"{given!r}, which is no file,")
 
 
-def _rows(given: str, width: int) -> tuple[Row, ...]:
-    source, text = _text(given)
+def _rows(given: str, width: int, reading: Source) -> list[Row]:
+    text, source = _text(given, reading)
     if set(text) <= set("01\n"):
-        text = "\n".join(",".join(line) for line in text.split("\n"))
-    rows = parse_bit_rows(text, source).rows
-    if len(rows[0]) != width:
-        raise InputError(f"{source} has {len(rows[0])} columns, but the model takes {width} inputs and no label")
+        text = "\n".join((source.keys.delimiter or ",").join(line) for line in text.split("\n"))
+    columns = read_columns(text, source)
+    columns, rows = input_rows(columns, list(columns[0].cells), source)
+    if len(columns) != width:
+        raise InputError(f"{source.name} has {len(columns)} columns, but the model takes {width} inputs and no label")
     return rows

@@ -73,9 +73,12 @@ def fit(
 
     from xorjax.engine.devices import find_hardware
     from xorjax.minimal import search
+    from xorjax.report.screen import file_lines
     from xorjax.sweep.trainer import Trainer
 
     trainer = Trainer(find_hardware(device), Progress(quiet), every_step=True)
+    for line in file_lines(study):
+        trainer.progress.note(line)
     if is_ladder:
         return search.search_ladder(study, trainer)
     if is_study(task):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,10 +12,11 @@ from xorjax.fields import TRACED, Config, digest
 from xorjax.models.block_config import BlockConfig
 from xorjax.revisions import revised
 from xorjax.runs import MAX_STEPS
+from xorjax.study.file_format import FileFormat
 from xorjax.tasks.truth_table import TruthTable
 
 
-class TableTask(Config):
+class TableTask(FileFormat):
     """The `[task]` of a block study. The table that it names is kept beside it, in the cell."""
 
     name: Annotated[str, TRACED] = "xor"
@@ -44,8 +45,6 @@ class BlockCell:
     table: TruthTable
     init: tuple[tuple[str, tuple[float, ...]], ...] = ()
     """Initial values that the user gave, by tensor."""
-    notes: ClassVar[tuple[str, ...]] = ()
-    read_as: ClassVar[str] = ""
 
     @cached_property
     def id(self) -> str:
@@ -53,13 +52,23 @@ class BlockCell:
         return digest(
             {
                 "table": self.table.code,
-                "task": self.task.model_dump(exclude_defaults=True, exclude={"name", "label"}),
+                "task": self.task.model_dump(
+                    exclude_defaults=True, exclude={"name", "label", *FileFormat.model_fields}
+                ),
                 "model": self.model.model_dump(exclude_defaults=True),
                 "train": self.train.model_dump(exclude_defaults=True),
                 "init": self.init,
                 **revised("block"),
             }
         )
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return self.table.notes
+
+    @property
+    def read_as(self) -> str:
+        return self.table.read_as
 
     @property
     def task_name(self) -> str:

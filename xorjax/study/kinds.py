@@ -136,7 +136,7 @@ class _BlockBuilder:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._tables: dict[tuple[str, str | None], TruthTable] = {}
+        self._tables: dict[TableTask, TruthTable] = {}
 
     def cell(self, settings: Mapping[str, Any]) -> BlockCell:
         name = settings.get("task.name")
@@ -148,10 +148,9 @@ class _BlockBuilder:
         task = validated(TableTask, _section(settings, "task"), "task")
         model = validated(BlockConfig, _section(settings, "model"), "model")
         train = validated(BlockTrain, _section(settings, "train"), "train")
-        source = (task.name, task.label)
-        if source not in self._tables:
-            self._tables[source] = load_table(*source, self._folder)
-        return BlockCell(task, model, train, self._tables[source])
+        if task not in self._tables:
+            self._tables[task] = load_table(task.name, task.label, self._folder, task)
+        return BlockCell(task, model, train, self._tables[task])
 
 
 class _TransformerBuilder:

@@ -11,7 +11,8 @@ from pydantic import create_model
 
 from xorjax.errors import InputError, suggestion
 from xorjax.fields import function_options
-from xorjax.study.own_data.examples import own_corpus
+from xorjax.study.file_format import FileFormat
+from xorjax.study.own_data.examples import SPLITS, own_corpus
 from xorjax.study.own_data.in_memory import InMemory
 from xorjax.study.own_data.settings import OWN_TASKS, OwnTask
 from xorjax.study.python_file import failure, function_in, named_file
@@ -27,6 +28,10 @@ _SAMPLED_TRAIN_SIZE = 20_000
 OWN_DATA_HINT = (
     "A file as the task is a truth table; for text, set the task to classification, pairs or text, and train_file"
 )
+
+
+class _TableTask(FileFormat, SequenceTask):
+    """A truth table may be a file, and so takes the keys that say how one is read."""
 
 
 @dataclass(frozen=True)
@@ -69,11 +74,13 @@ class TaskSource:
 
     @functools.cached_property
     def config_class(self) -> type[SequenceTask]:
-        return create_model("Task", __base__=SequenceTask, **self.options)
+        return create_model("Task", __base__=SequenceTask, **self.options) if self.function else _TableTask
 
     def corpus(self, task: Any) -> Corpus:
         try:
-            splits = self._table_splits(task) if self.function is None else self._generated(self.function, task)
+            if self.function is None:
+                return self._table_corpus(task)
+            splits = self._generated(self.function, task)
         except InputError as error:
             raise InputError(f"task {self.name!r}: {error}") from None
         except Exception as error:
@@ -84,17 +91,18 @@ class TaskSource:
                     f"task {self.name!r} has too few different inputs: its split {name!r} is empty. "
                     "Change length, test_lengths or held_out"
                 )
-        return Corpus(splits, is_table=self.function is None)
+        return Corpus(splits)
 
-    def _table_splits(self, task: SequenceTask) -> Splits:
+    def _table_corpus(self, task: _TableTask) -> Corpus:
         """A truth table asks what a model can represent, so all of its rows train, and all are tested."""
         if task.length or task.min_length or task.test_lengths or task.train_size:
             raise InputError("a truth table takes no lengths and no train_size")
         try:
-            table = load_table(self.name, task.label, self.folder)
+            table = load_table(self.name, task.label, self.folder, task)
         except InputError as error:
             raise InputError(f"{error}. {OWN_DATA_HINT}" if is_file(self.folder / self.name) else str(error)) from None
-        return {name: list(zip(table.rows, table.labels, strict=True)) for name in ("train", "validation", "test")}
+        splits: Splits = {name: list(zip(table.rows, table.labels, strict=True)) for name in SPLITS}
+        return Corpus(splits, is_table=True, notes=table.notes, read_as=table.read_as)
 
     def _generated(self, function: Callable[..., Any], task: SequenceTask) -> Splits:
         if task.label is not None:

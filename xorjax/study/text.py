@@ -1,65 +1,82 @@
 """Reads a user's text file, however it was saved."""
 
-import codecs
-import os
+import math
+import re
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from charset_normalizer import from_bytes
+
 from xorjax.errors import InputError
+from xorjax.study.file_format import FileFormat
 
 MAX_BYTES = 2**20
-
-# UTF-32's little-endian mark starts with UTF-16's, so it goes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+MAX_DATA_BYTES = 128 * 2**20
+_GUESSES = ["cp1252", "latin_1", "utf_16_le", "utf_16_be"]
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", *_GUESSES]  # in the order of preference
+_SEPARATOR = re.compile(r"[\t\n\r ,;|]")
+_ARCHIVES = (b"\x1f\x8b", b"PAR1", b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
-def read_text(path: Path, limit: int = MAX_BYTES, notes: list[str] | None = None) -> str:
-    """The file's text with `\\n` line ends and no byte-order mark. A guessed encoding is added to `notes`."""
+@dataclass(frozen=True)
+class Source:
+    """A file that is being read, with the user's keys for it and the warnings so far."""
+
+    name: str
+    keys: FileFormat = field(default_factory=FileFormat)
+    notes: list[str] = field(default_factory=list)
+    is_data: bool = False
+    """Whether its values are free text, as in own data, and not bits or settings."""
+
+    @property
+    def first_line(self) -> int:
+        return (self.keys.skip_rows or 0) + 1
+
+    def at(self, line: int) -> str:
+        return f"{self.name}, line {line}"
+
+    def warn(self, text: str) -> None:
+        self.notes.append(f"{self.name} {text}")
+
+
+def read_text(path: Path, source: Source | None = None) -> str:
     try:
         with path.open("rb") as file:
-            _check_size(os.fstat(file.fileno()).st_size, str(path), limit)
-            return decode(file.read(limit + 1), str(path), limit, notes)
+            return decode(file.read(MAX_DATA_BYTES + 1), source or Source(str(path)))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _check_size(size: int, source: str, limit: int) -> None:
-    if size > limit:
-        raise InputError(f"{source} is larger than the limit of {limit >> 20} MiB")
-
-
-def decode(data: bytes, source: str, limit: int = MAX_BYTES, notes: list[str] | None = None) -> str:
-    _check_size(len(data), source, limit)
-    if data.startswith((b"\x1f\x8b", b"PAR1")):
-        raise InputError(f"{source} is compressed or Parquet, not text; unpack it, or save it as CSV")
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise InputError(f"{source} is a workbook or an archive, not text; save it as CSV")
+def decode(data: bytes, source: Source) -> str:
+    """The text below the skipped lines, with `\\n` line ends and no byte-order mark."""
+    if len(data) > (limit := MAX_DATA_BYTES if source.is_data else MAX_BYTES):
+        raise InputError(f"{source.name} is larger than the limit of {limit >> 20} MiB")
+    if data.startswith(_ARCHIVES):
+        raise InputError(f"{source.name} is compressed, Parquet or a workbook, not text; unpack it, or save it as CSV")
+    encoding = source.keys.encoding or _likeliest_encoding(data, source)
     try:
-        text = data.decode(_encoding(data))
-    except UnicodeDecodeError as error:
-        place = f"{source}, line {data.count(10, 0, error.start) + 1} is not valid {error.encoding.upper()}"
-        if notes is not None and not data[: error.start].isascii():
-            raise InputError(f"{place}, though the lines above it are; save the whole file as UTF-8") from None
-        # What Excel and Notepad write on Western Windows.
-        text = data.decode("cp1252", errors="replace")
-        if notes is not None:
-            notes.append(f"{place}, so the file is read as Windows-1252. If that garbles it, save it as UTF-8")
+        text = data.decode(encoding)
+    except LookupError:
+        raise InputError(f"unknown encoding {encoding!r}; give one such as utf-8, utf-16, cp1252 or gbk") from None
+    except UnicodeError as error:
+        line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        raise InputError(f"{source.at(line)} is not valid {encoding}; mend it, or set another encoding") from None
     if "\0" in text:
-        raise InputError(f"{source} is not a text file")
-    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+        raise InputError(f"{source.name} is not a text file, or needs another encoding than {encoding}")
+    text = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    skipped = source.first_line - 1
+    return "".join(text.split("\n", skipped)[skipped:])
 
 
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    if data.count(0) > len(data) // 4:
-        return "utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"
-    return "utf-8"
+def _likeliest_encoding(data: bytes, source: Source) -> str:
+    # The library's own ranking judges the language, and so takes some valid UTF-8 for Windows-1252.
+    matches = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    # In the wrong encoding, UTF-16 either has zeros or loses its commas, spaces and line ends.
+    fitting = (each for each in matches if "\0" not in str(each) and (each.bom or _SEPARATOR.search(str(each))))
+    encoding = min((match.encoding for match in fitting), key=_ENCODINGS.index, default="utf_8")
+    if encoding in _GUESSES:
+        source.warn(f"is not UTF-8, so it is read as {encoding}. If that garbles it, set encoding")
+    return encoding
 
 
 def is_file(path: Path) -> bool:

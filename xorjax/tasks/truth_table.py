@@ -27,15 +27,25 @@ _RULES: dict[str, Callable[[Row], int]] = {
 
 @dataclass(frozen=True)
 class TruthTable:
-    """Distinct rows of bits in counting order, with their labels. The name is for display only."""
+    """Distinct rows of bits in counting order, with their labels. The other fields are for display only."""
 
     rows: tuple[Row, ...]
     labels: tuple[int, ...]
     name: str = field(default="table", compare=False)
+    read_as: str = field(default="", compare=False)
+    """Which columns of its file became the inputs and the label."""
+    notes: tuple[str, ...] = field(default=(), compare=False)
+    """What the user must be warned of."""
 
     @property
     def num_inputs(self) -> int:
         return len(self.rows[0])
+
+    @property
+    def fixed_inputs(self) -> list[int]:
+        """The inputs that follow from those before them, as an AND of two others does."""
+        patterns = [len({row[:count] for row in self.rows}) for count in range(self.num_inputs + 1)]
+        return [i for i in range(1, self.num_inputs) if patterns[i + 1] == patterns[i]]
 
     @property
     def tokens(self) -> NDArray[np.float64]:

@@ -27,12 +27,12 @@ def own_corpus(task: OwnTask, folder: Path, given: InMemory | None) -> Corpus:
     paths = {name: [folder / Path(file).expanduser() for file in getattr(task, f"{name}_file")] for name in SPLITS}
     if bool(given) == bool(paths["train"]):
         raise InputError("it has its examples already, so it takes no train_file" if given else "it needs a train_file")
-    reading = Reading()
+    reading = Reading(task)
     notes = reading.notes
     if task.name == "text":
-        texts = {name: read_data(files[0], task, notes) for name, files in paths.items() if files}
+        texts = {name: read_data(files[0], reading) for name, files in paths.items() if files}
         return _text_corpus(texts, task, notes)
-    records = {name: read_records(files, task, reading) for name, files in paths.items() if files}
+    records = {name: read_records(files, reading) for name, files in paths.items() if files}
     corpus = _record_corpus({"train": list(given.records)} | records if given else records, task, notes)
     return dataclasses.replace(corpus, input_column=next(iter(reading.columns), None), read_as=reading.read_as)
 
