@@ -24,7 +24,6 @@ RATES = [0.001, 0.003, 0.01, 0.03]
 PEAKED = (0.05, 0.7, 0.3, 0.05)
 SHIFTED = (0.05, 0.3, 0.7, 0.05)
 CLOSE = (0.3, 0.7, 0.55, 0.3)
-FLAT = (0.5, 0.5, 0.5, 0.5)
 SURE = (0.3, 1.0, 1.0, 0.3)
 LOW = (0.05, 0.4, 0.15, 0.05)
 HIGH = (0.2, 0.8, 0.5, 0.2)
@@ -36,8 +35,6 @@ class Outcome(NamedTuple):
     findings: float
     findings_without_doubt: float
     """Were the tuning seeds' best rates taken for certain."""
-    runs: float
-    """The mean number of runs for a variant."""
 
 
 @dataclass
@@ -47,7 +44,6 @@ class CoinTrainer:
     rng: np.random.Generator
     baseline: tuple[float, ...]
     others: tuple[float, ...]
-    runs: int = 0
 
     def train(self, cells, seeds, purpose):
         return {cell.id: self._trained(cell, seeds) for cell in cells}
@@ -60,17 +56,16 @@ class CoinTrainer:
         accuracy = np.where(learnt, 0.98, 0.24) + 0.005 * noise[1]
         fields = {"seed": np.array(seeds, np.uint32), "diverged": np.zeros(len(seeds), bool), "solved": learnt}
         runs = make_runs(fields | {"score": -nll, "metrics": {"accuracy": accuracy}})
-        self.runs += len(seeds)
         return Trained(cell, runs, runs)
 
 
-def simulate(baseline, others, variants, seeds, tuning_seeds, studies=1000):
+def simulate(baseline, others, variants, seeds, tuning_seeds, studies=2000):
     """How many studies report that some variant's accuracy differs from the baseline's."""
     document = {
         "seeds": seeds,
         "tuned": ["learning_rate"],
         "tuning_seeds": tuning_seeds,
-        "task": {"name": "recall", "train_size": 20, "test_size": 5, "metric": "accuracy"},
+        "task": {"name": "recall", "train_size": 20, "test_size": 5, "metric": "accuracy", "threshold": None},
         "model": {"kind": "decoder"},
         "grid": {"d_ff": list(range(1, variants + 1)), "learning_rate": RATES},
     }
@@ -79,33 +74,30 @@ def simulate(baseline, others, variants, seeds, tuning_seeds, studies=1000):
     trainer = CoinTrainer(np.random.default_rng(0), baseline, others)
 
     def has_finding(rows, choices):
-        table = comparisons_frame(design, measurements(rows, choices))
-        return table.conclusion[table.metric == "accuracy"].isin(DECIDED).any()
+        return comparisons_frame(design, measurements(rows, choices)).conclusion.isin(DECIDED).any()
 
     found = []
     for _ in range(studies):
         _, _, choices = examine_study(study, trainer)
         first = [max(choice.candidates, key=lambda each: each.tuning.standing).table for choice in choices]
         found.append([has_finding([choice.chosen.table for choice in choices], choices), has_finding(first, [])])
-    return Outcome(*np.mean(found, axis=0), trainer.runs / studies / variants)
+    return Outcome(*np.mean(found, axis=0))
 
 
 def main():
     scenes = {
-        "None: one rate is clearly best": (PEAKED, PEAKED),
-        "None: the best rates differ": (PEAKED, SHIFTED),
-        "None: two rates are close": (CLOSE, CLOSE),
-        "None: the rate does not matter": (FLAT, FLAT),
-        "From 70% of runs to all": (PEAKED, SURE),
-        "From 40% of runs to 80%": (LOW, HIGH),
+        "None, and one rate is clearly best": (PEAKED, PEAKED, 2),
+        "None, and the two best rates differ": (PEAKED, SHIFTED, 2),
+        "None, and two rates are close": (CLOSE, CLOSE, 2),
+        "The same, with ten variants": (CLOSE, CLOSE, 11),
+        "From 70% of runs to all": (PEAKED, SURE, 2),
+        "From 40% of runs to 80%": (LOW, HIGH, 2),
     }
-    print("| True effect | Variants | Seeds | Tuning seeds | Findings | Without the doubt | Runs a variant |")
-    for name, chances in scenes.items():
-        for variants in (2, 11) if name.startswith("None") else (2,):
-            for seeds, tuning_seeds in ((8, None), (8, 2), (32, None), (32, 2), (32, 6), (32, 8), (32, 16)):
-                found, certain, runs = simulate(*chances, variants, seeds, tuning_seeds)
-                setting = f"{name} | {variants} | {seeds} | {tuning_seeds or 0}"
-                print(f"| {setting} | {found:.1%} | {certain:.1%} | {runs:.0f} |", flush=True)
+    budgets = [(8, 6), (32, None), (32, 2), (32, 6)]
+    print("| True effect |", " | ".join(f"{seeds} seeds + {tuning or 0}" for seeds, tuning in budgets), "|")
+    for name, scene in scenes.items():
+        outcomes = [simulate(*scene, *budget) for budget in budgets]
+        print(f"| {name} |", " | ".join(f"{found:.1%} ({sure:.0%})" for found, sure in outcomes), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ TINY = {
 }
 
 
-def planted_sweep(study, outcome, out=None):
+def planted_training(outcome):
     """`outcome(cell, seeds)` gives the validation NLL and the test score. An NLL of NaN is a run that diverged."""
 
     def train(trainer, cells, seeds, purpose):
@@ -24,7 +24,11 @@ def planted_sweep(study, outcome, out=None):
         runs = {cell.id: _runs(cell, np.array(seeds, np.uint32), outcome) for cell in cells}
         return {cell.id: Trained(cell, runs[cell.id], runs_to_keep(runs[cell.id])) for cell in cells}
 
-    with mock.patch.object(Trainer, "train", train):
+    return mock.patch.object(Trainer, "train", train)
+
+
+def planted_sweep(study, outcome, out=None):
+    with planted_training(outcome):
         return run_study(load_study(study, None), out, None, None, True)
 
 
@@ -33,12 +37,16 @@ def _runs(cell, seeds, outcome):
     score = np.where(np.isnan(nll), np.nan, score)
     curve = nll[:, None] * np.linspace(3, 1, len(curve_steps(cell.train.steps)), dtype=np.float32)
     metrics = {"loss": nll, "exact_match": score, "nll": 1 - score, "validation_nll": nll, "entropy": nll + score}
+    if cell.task.metric == "accuracy":
+        metrics |= {"accuracy": score, "validation_accuracy": 1 - nll}
     params = (
         np.random.default_rng(0)
         .normal(size=(len(seeds), sum(t.size for t in cell.tensors.values())))
         .astype(np.float32)
     )
     fields = {"seed": seeds, "diverged": np.isnan(nll), "solved": cell.task.is_met_by(score), "score": -nll}
+    if cell.data.shown:
+        fields["answers"] = np.zeros((len(seeds), len(cell.data.shown), 1), np.int32)
     return make_runs(
         fields | {"metrics": metrics, "curves": {"loss": curve, "validation_nll": curve}, "params": params}
     )

@@ -1,5 +1,6 @@
 import json
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -7,6 +8,7 @@ from tests import block_reference
 from tests.helpers import FIVE_PARAMETERS, XOR_LABELS, XOR_TOKENS
 from xorjax import InputError, NoModelFound
 from xorjax.minimal import fit
+from xorjax.minimal.request import task_study
 from xorjax.models import AttentionBlock, BlockConfig
 
 
@@ -96,3 +98,23 @@ def test_predictions_take_any_convention_and_agree_with_the_linen_module(small_m
 def test_bad_arguments_are_refused_before_training(options, message):
     with pytest.raises(InputError, match=message):
         fit(**options)
+
+
+@pytest.mark.parametrize(
+    ("X", "y", "config"),
+    [
+        ([[0, 0], [0, 1], [1, 0], [1, 1]], [0, 1, 1, 0], {"d_k": 1}),
+        ([[i % 7, i % 5, i % 3] for i in range(30)], [i % 2 for i in range(30)], {"kind": "encoder"}),
+        ([[i % 7, i % 5, i % 3] for i in range(30)], [[i % 2] for i in range(30)], {"kind": "encoder"}),
+        ([[i % 7, i % 5] for i in range(30)], [[i % 5, i % 7] for i in range(30)], {"kind": "decoder"}),
+    ],
+)
+def test_jax_arrays_give_the_cell_that_numpys_give(X, y, config):
+    def cell_id(as_array):
+        return task_study((as_array(X), as_array(y)), config, {}).cells[0].id
+
+    assert cell_id(jnp.array) == cell_id(np.array)
+
+
+def test_a_model_predicts_from_jax_arrays(small_model):
+    assert small_model.predict(jnp.array([[0, 1], [1, 1]])).tolist() == small_model.predict([[0, 1], [1, 1]]).tolist()

@@ -40,3 +40,25 @@ def test_an_output_folder_is_reported_and_rerun_without_training(released, famil
     assert "Findings" in (released / family / "report.html").read_text(encoding="utf-8")
     xorjax.sweep.run(released / f"{family}.toml", out=released / family, quiet=True)
     pd.testing.assert_frame_equal(pd.read_csv(released / family / "runs.csv")[before.columns], before)
+
+
+@pytest.mark.usefixtures("no_training")
+def test_a_report_on_an_old_folder_withdraws_what_was_wrong_and_its_models_open(released, command):
+    status, screen, _ = command("report", released / "text", "--quiet")
+    screen = " ".join(screen.split())
+    assert (status, "Worse nll" in screen) == (0, False)
+    assert "Not comparable by nll" in screen
+    assert "its findings ignore the luck of the tuning and its scores may count unknown tokens as right" in screen
+    assert sorted(xorjax.minimal.load(path).num_params for path in (released / "text/models").iterdir()) == [180, 220]
+
+
+def test_old_runs_stay_where_they_are_right_and_are_trained_again_where_a_metric_was_corrected(released, capsys):
+    """The test text has two words that the training text lacks, but no such character."""
+    before = pd.read_csv(released / "text/runs.csv").set_index("tokens")
+    results = xorjax.sweep.run(released / "text.toml", out=released / "text", quiet=True)
+    after, table = results.runs.set_index("tokens"), results.manifest["timings"]["table"]
+    assert (table["runs"], table["reused_runs"]) == (6, 6)
+    assert "training 6 stored runs again: xorjax 0.1.1 or earlier scored them" in capsys.readouterr().err
+    np.testing.assert_allclose(after.nll["characters"], before.nll["characters"], rtol=1e-6)
+    np.testing.assert_allclose(after.bits_per_character["characters"], before.nll["characters"] / np.log(2), rtol=1e-5)
+    assert after.nll["words"].min() > before.nll["words"].max()

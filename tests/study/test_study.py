@@ -1,6 +1,6 @@
 import pytest
 
-from tests.helpers import all_configs
+from tests.helpers import all_configs, transformer_cells
 from xorjax import InputError
 from xorjax.study.document import bundled_studies, parse_assignment, read_document
 from xorjax.study.study import build_study
@@ -121,10 +121,53 @@ def test_bad_studies_name_the_file_and_the_cause(tmp_path, text, message):
         ("k=my.csv", "my.csv"),
         ("k=1,2", [1, 2]),
         ("k=[dot,featurewise]", ["dot", "featurewise"]),
+        ("k=[[q,k],[v],[]]", [["q", "k"], ["v"], []]),
+        ("k=[a.en, a.de], [b.en, b.de]", [["a.en", "a.de"], ["b.en", "b.de"]]),
+        ('k=[["a,b"],[c]]', [["a,b"], ["c"]]),
+        ("k={positions=rope,frozen=[q,k]}", {"positions": "rope", "frozen": ["q", "k"]}),
+        ("k=[q,k,]", ["q", "k"]),
+        ("k=it's,o'clock", ["it's", "o'clock"]),
+        ("k=,", ","),
     ],
 )
 def test_set_values(text, value):
     assert parse_assignment(text) == ("k", value)
+
+
+def test_a_set_value_whose_brackets_do_not_match_is_told_how_to_quote():
+    with pytest.raises(InputError, match=r"brackets do not match. Put each text in double quotes"):
+        parse_assignment("frozen=[[q,k],[v]")
+
+
+@pytest.mark.parametrize(("warmup", "is_told"), [(20, False), (21, True)])
+def test_a_warm_up_longer_than_the_training_gets_a_warning(warmup, is_told):
+    (cell,) = transformer_cells(train={"steps": 20, "warmup": warmup})
+    assert any("warmup = 21 is longer than steps = 20" in note for note in cell.notes) == is_told
+
+
+def test_the_options_of_a_bias_go_with_it_when_it_is_overridden():
+    study = load_study("ascender-width", {"logit_bias": "none", "train_size": 20, "test_size": 5})
+    assert ({cell.bias for cell in study.cells}, len(study.cells)) == ({None}, 10)
+
+
+def test_so_do_the_options_of_a_task_as_axes_too():
+    task, grid = {"name": "dyck", "train_size": 20, "test_size": 5}, {"brackets": [1, 2], "heads": [1, 2]}
+    study = {"task": task, "model": {"kind": "encoder"}, "grid": grid, "baseline": {"brackets": 1, "heads": 1}}
+    overridden = load_study(study, {"task": "copy"})
+    assert (overridden.factors, overridden.baseline) == (("heads",), {"heads": 1})
+
+
+@pytest.mark.parametrize(
+    ("study", "settings", "owner"),
+    [
+        ("ascender-width", {"logit_bias": "none", "neighbours": 3}, "logit_bias = 'ascender'"),
+        ("xor-all", {"kind": "encoder"}, "the block"),
+        ("xor-all", {"heads": 2}, "Transformers"),
+    ],
+)
+def test_a_key_that_no_cell_takes_is_not_called_unknown(study, settings, owner):
+    with pytest.raises(InputError, match=f"no cell of this study takes '.*', which is for {owner}"):
+        load_study(study, settings)
 
 
 def test_settings_under_when_apply_to_their_task_alone_and_yield_to_overrides():

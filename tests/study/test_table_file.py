@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from xorjax import InputError
 from xorjax.study.file_format import FileFormat
 from xorjax.study.table_file import load_table
+from xorjax.sweep.options import load_study
 from xorjax.tasks.truth_table import named_table
 
 # Not symmetric, so that a swapped or dropped column shows.
@@ -15,10 +16,10 @@ CODES = (
 )
 
 
-def read(folder, content, label=None, **keys):
+def read(folder, content, label=None):
     path = folder / "table.csv"
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return load_table(path.name, label, folder, FileFormat(**keys))
+    return load_table(path.name, label, folder, FileFormat())
 
 
 @given(
@@ -59,6 +60,56 @@ def test_any_ordinary_file_reads_as_the_clean_one(
 )
 def test_what_spreadsheets_and_pandas_write(tmp_path, content):
     assert read(tmp_path, content) == IMPLIES
+
+
+@pytest.mark.parametrize(
+    ("content", "code"),
+    [
+        ("A B | Y\n0 0 | 0\n0 1 | 1\n1 0 | 1\n1 1 | 0\n", "0110"),
+        ("p\tq\t|\tout\n---+---\nF\tF\t|\tT\nF\tT\t|\tT\nT\tF\t|\tF\nT\tT\t|\tT\n", "1101"),
+        ("a,b,y\n0,0,0\n0,1,1\n1,0,1\n1,1,-\n", "011-"),
+        ("F F -\nF T T\nT F F\nT T -\n", "-10-"),
+    ],
+)
+def test_a_bar_before_the_output_and_open_rows(tmp_path, content, code):
+    assert read(tmp_path, content).code == code
+
+
+@pytest.mark.parametrize(
+    ("content", "label"),
+    [
+        ("a,b,y,note\n0,0,0,same\n0,1,1,differ\n1,0,1,differ\n1,1,0,same\n", "y"),
+        ("note;a;b;y\nboth off;0;0;0\n;0;1;1\n;1;0;1\nboth on;1;1;0\n", None),
+    ],
+)
+def test_a_column_of_remarks_is_left_out_with_a_warning(tmp_path, content, label):
+    table = read(tmp_path, content, label)
+    assert (table.code, len(table.notes)) == ("0110", 1)
+    assert "no bits in its column 'note', which is unused" in table.notes[0]
+
+
+@pytest.mark.parametrize("study", ["xor-all", "xor-heads"])
+def test_the_screen_names_the_inputs_and_warns_of_those_that_others_fix(tmp_path, command, study):
+    (tmp_path / "gates.csv").write_text("A,B,AND,OR,XOR\n0,0,0,0,0\n0,1,0,1,1\n1,0,0,1,1\n1,1,1,1,0\n")
+    status, screen, warnings = command("sweep", study, "--task", "gates.csv", "--label", "XOR", "--dry-run")
+    assert (status, "the inputs are 'A', 'B', 'AND', 'OR', and the label is 'XOR'" in screen) == (0, True)
+    assert "inputs that the others fix: 'AND' and 'OR'" in warnings
+
+
+def test_a_half_adders_other_output_is_told_and_a_plain_table_has_no_warning(tmp_path):
+    (note,) = read(tmp_path, "0 0 0 0\n0 1 1 0\n1 0 1 0\n1 1 0 1\n").notes
+    assert "the others fix: column 3." in note
+    assert read(tmp_path, "0 0 0\n0 1 1\n1 0 1\n").notes == ()
+
+
+def test_the_keys_say_outright_how_a_table_is_read_and_do_not_change_its_cell(tmp_path):
+    (tmp_path / "odd.txt").write_bytes("Export,1,0\n入力:b:y\n0:0:1\n0:1:1\n1:0:0\n1:1:1\n".encode("shift_jis"))
+    with pytest.raises(InputError, match="line 2: column 3 is empty"):
+        load_study({"task": {"name": tmp_path / "odd.txt"}}, None)
+    keys = {"encoding": "shift_jis", "delimiter": ":", "skip_rows": 1}
+    (cell,) = load_study({"task": {"name": tmp_path / "odd.txt"} | keys}, None).cells
+    assert cell.id == load_study({"task": {"name": "table:1101"}}, None).cells[0].id
+    assert "the inputs are '入力', 'b'" in cell.read_as
 
 
 def test_the_label_column_can_be_named(tmp_path):

@@ -66,7 +66,7 @@ def _parse_value(text: str) -> Any:
     if text != "," and len(items := _items(text)) > 1:
         return list(map(_parse_value, items))
     if text.startswith("[") and text.endswith("]"):
-        return list(map(_parse_value, _items(text[1:-1])))
+        return [_parse_value(item) for item in _items(text[1:-1]) if item]
     if text.startswith("{") and text.endswith("}"):
         entries = (item.partition("=") for item in _items(text[1:-1]))
         return {name.strip(): _parse_value(value.strip()) for name, _, value in entries}

@@ -55,7 +55,7 @@ def _parsed(text: str, delimiter: str, quoting: bool, source: Source) -> list[Ro
     rows, line = [], source.first_line
     try:
         for cells in reader:
-            rows.append((line, [cell.strip() for cell in cells]))
+            rows.append((line, [cell if "\n" in cell else cell.strip() for cell in cells]))
             line = source.first_line + reader.line_num
     except csv.Error:
         hint = 'Write each quote inside a quoted value as "", or keep all quotes as text with quoting = false'

@@ -100,7 +100,9 @@ def _bits(column: Column, lines: list[int], source: Source, hint: str = "") -> l
 
 
 def _bit(cell: str) -> int | None:
-    cell = unicodedata.normalize("NFKC", cell).lower().replace("\u2212", "-").replace("\u2013", "-").strip("'\"\u200b")
+    cell = (
+        unicodedata.normalize("NFKC", cell).lower().replace("\u2212", "-").replace("\u2013", "-").strip("'\"\n\u200b")
+    )
     number = _NUMBER.fullmatch(cell)
     return int(number[1]) if number else _WORDS.get(cell)
 

@@ -1,0 +1,63 @@
+"""Pins what each revision of a built-in part computes.
+
+If one of these fails, stores hold runs that the code would no longer give. Raise the part's number in
+xorjax/revisions.py, and pin the new values under it.
+"""
+
+import numpy as np
+import pytest
+
+from tests.helpers import block_cell, cpu_trainer, transformer_cells
+from xorjax.models import BlockConfig
+from xorjax.models.biases.registry import BIASES
+from xorjax.revisions import REVISIONS
+
+TRAIN = {"steps": 8, "learning_rate": 0.05}
+FAR = {"distance": "position", "neighbourhood": "hybrid", "radius": 2.0, "heading": "value", "standardize": True}
+ADAM = {"weight_decay": 0.1, "clip_norm": 0.5, "label_smoothing": 0.1, "schedule": "inverse_sqrt", "average_last": 2}
+UNUSUAL = {"norm": "pre", "norm_type": "rms", "score_scale": "log_n", "dropout": 0.1, "activation": "gelu"}
+
+
+def cells_of(part):
+    if part == "block":
+        models = [BlockConfig(scoring=s, d_k=3, softmax=on) for s in ("dot", "featurewise") for on in (True, False)]
+        return [block_cell(model, **TRAIN, weight_decay=0.1) for model in models]
+    if part == "transformer":
+        positions = ["sinusoidal", "learned", "rope", "alibi", "start"]
+        return [
+            *transformer_cells({"kind": "encoder_decoder"}, TRAIN | ADAM, positions=positions),
+            *transformer_cells({"kind": "decoder"} | UNUSUAL, TRAIN | {"optimiser": "sgd"}),
+        ]
+    options = [{"neighbours": 2}, FAR | {"neighbours": 2}, {"form": "positional"}]
+    return [transformer_cells({"logit_bias": part, "beta": 1.0} | own, TRAIN)[0] for own in options]
+
+
+def final_losses(part):
+    return [float(t.runs["metrics"]["loss"][0]) for t in cpu_trainer().train(cells_of(part), [0], "table").values()]
+
+
+PINNED = {
+    ("block", 1): [0.58167, 0.52707, 0.57871, 0.60303],
+    ("transformer", 1): [2.16132, 2.18586, 2.27013, 2.30451, 2.22615, 2.36863],
+    ("ascender", 1): [2.22383, 2.23544, 2.14651],
+}
+
+
+@pytest.mark.parametrize("part", REVISIONS)
+def test_a_part_trains_as_its_revision_did(part):
+    np.testing.assert_allclose(final_losses(part), PINNED[part, REVISIONS[part]], rtol=2e-4)
+
+
+def test_every_built_in_bias_has_a_revision():
+    assert BIASES.keys() <= REVISIONS.keys()
+
+
+@pytest.mark.parametrize("part", REVISIONS)
+def test_a_new_revision_changes_the_cells_that_use_the_part_and_no_others(part, monkeypatch):
+    def ids():
+        return {name: cells_of(name)[0].id for name in REVISIONS}
+
+    before = ids()
+    monkeypatch.setitem(REVISIONS, part, REVISIONS[part] + 1)
+    changed = {name for name, own in ids().items() if own != before[name]}
+    assert changed == ({"transformer", "ascender"} if part == "transformer" else {part})
