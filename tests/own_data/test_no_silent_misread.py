@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 
 from tests.own_data.test_readers import read, reading_of, written
 from xorjax import InputError
-from xorjax.study.own_data.records import read_data
+from xorjax.study.own_data.records import read_data, read_inputs
+from xorjax.study.text import Source
+from xorjax.sweep.options import load_study
 
 PIECES = st.sampled_from([*'""",;|\t\n #-é결', "tea", "NA", "0", "1.10", "label"])
 VALUES = (
@@ -96,7 +98,7 @@ def test_stray_quotes_in_a_tsv_swallow_no_rows(tmp_path, lines):
 def test_stray_quotes_that_join_the_rows_of_a_csv_are_told(tmp_path):
     content, reading = 'text,label\n"Come in,pos\ncold tea,neg\nsaid the cook",pos\n', reading_of()
     assert len(read(tmp_path, content, reading=reading)) == 1
-    assert "take in any lines between them, from line 2" in reading.notes[0]
+    assert "take in 2 more line(s), from line 2" in reading.notes[0]
     assert len(read(tmp_path, content, quoting=False)) == 3
 
 
@@ -197,3 +199,16 @@ def test_predict_takes_the_same_keys(tmp_path, command, small_model):
     model, keys = small_model.save(tmp_path / "model"), ("--encoding", "gbk", "--delimiter", ":", "--skip-rows", 1)
     assert command("predict", model, "rows.txt", *keys) == command("predict", model, "01", "11")
     assert command("predict", model, "rows.txt")[0] == 2
+
+
+def test_an_empty_line_among_inputs_in_one_column_is_told():
+    source = Source("a.csv", is_data=True)
+    assert read_inputs("text\na\n\nb\n", source, "text") == ["a", "b"]
+    assert "has empty lines, which get no answer" in source.notes[0]
+
+
+def test_a_spreadsheets_total_does_not_become_a_class_in_silence(tmp_path):
+    rows = [(f"n {i}", "ab"[i % 2]) for i in range(80)]
+    (tmp_path / "a.csv").write_text(written([("text", "label"), *rows, ("Total", 80)]))
+    (cell,) = load_study({"task": {"name": "classification", "train_file": tmp_path / "a.csv"}}, None).cells
+    assert any("'80'" in note and "line 82" in note for note in cell.notes)

@@ -108,6 +108,7 @@ def test_every_guess_is_told(tmp_path):
         ("a.csv", "p,q,r\na,b,c\n", {}, "cannot tell which column"),
         ("a.csv", "one\ntwo\n", {}, "has no columns"),
         ("a.csv", "text,label\n", {}, "no rows"),
+        ("a.csv", "\ufefftext,label\né,b\n".encode() + b"\xff,c", {}, "a.csv, line 3 is not valid utf_8"),
         ("a.csv", " \n", {}, "is empty"),
         ("a.csv", "text,label\né,b\n".encode() + b"\xff,c", {"encoding": "utf-8"}, "a.csv, line 3 is not valid utf-8"),
         ("a.jsonl", '{"text": "a", "label": 1}\n\n{"text": "b",\n{"text": "c"}', {}, "line 3 is not valid JSON"),
@@ -180,5 +181,5 @@ def test_inputs_to_predict_need_no_outputs(name, content, trained_on, expected):
 
 
 def test_a_file_to_predict_from_that_lacks_the_input_column_is_refused():
-    with pytest.raises(InputError, match="line 1 has no column 'tweet'"):
+    with pytest.raises(InputError, match="line 1, which should be a header, has no column 'tweet'"):
         read_inputs("user,body\nann,a\n", Source("a.csv", is_data=True), "tweet")

@@ -1,7 +1,9 @@
 """What releases wrote must open in every later one. Never regenerate these files: add a folder for a new format."""
 
 import json
+import pickle
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,8 @@ import pytest
 
 import xorjax
 from xorjax.store.files import FORMAT_VERSION
+from xorjax.sweep.collected import Collected
+from xorjax.sweep.options import load_study
 
 RELEASED = sorted((Path(__file__).parents[1] / "data").glob("format-*"))
 
@@ -50,6 +54,12 @@ def test_a_report_on_an_old_folder_withdraws_what_was_wrong_and_its_models_open(
     assert "Not comparable by nll" in screen
     assert "its findings ignore the luck of the tuning and its scores may count unknown tokens as right" in screen
     assert sorted(xorjax.minimal.load(path).num_params for path in (released / "text/models").iterdir()) == [180, 220]
+
+
+def test_what_an_old_store_holds_can_be_sent_to_the_other_hosts(released):
+    stored = Collected.read(released / "text/store", load_study(released / "text.toml", None).cells, [0, 1, 2])
+    sent = pickle.loads(pickle.dumps(stored))
+    assert (len(sent), Counter(map(type, sent.outdated))) == (6, {str: 6})
 
 
 def test_old_runs_stay_where_they_are_right_and_are_trained_again_where_a_metric_was_corrected(released, capsys):

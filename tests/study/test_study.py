@@ -162,7 +162,7 @@ def test_so_do_the_options_of_a_task_as_axes_too():
     [
         ("ascender-width", {"logit_bias": "none", "neighbours": 3}, "logit_bias = 'ascender'"),
         ("xor-all", {"kind": "encoder"}, "the block"),
-        ("xor-all", {"heads": 2}, "Transformers"),
+        ("xor-all", {"heads": 2}, "Transformers. The model is the block until you set kind"),
     ],
 )
 def test_a_key_that_no_cell_takes_is_not_called_unknown(study, settings, owner):

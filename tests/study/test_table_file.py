@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from xorjax import InputError
-from xorjax.study.file_format import FileFormat
 from xorjax.study.table_file import load_table
+from xorjax.study.text import FileFormat
 from xorjax.sweep.options import load_study
 from xorjax.tasks.truth_table import named_table
 
@@ -92,7 +92,7 @@ def test_a_column_of_remarks_is_left_out_with_a_warning(tmp_path, content, label
 def test_the_screen_names_the_inputs_and_warns_of_those_that_others_fix(tmp_path, command, study):
     (tmp_path / "gates.csv").write_text("A,B,AND,OR,XOR\n0,0,0,0,0\n0,1,0,1,1\n1,0,0,1,1\n1,1,1,1,0\n")
     status, screen, warnings = command("sweep", study, "--task", "gates.csv", "--label", "XOR", "--dry-run")
-    assert (status, "the inputs are 'A', 'B', 'AND', 'OR', and the label is 'XOR'" in screen) == (0, True)
+    assert (status, "the inputs are 'A', 'B', 'AND', 'OR' and the label 'XOR'" in screen) == (0, True)
     assert "inputs that the others fix: 'AND' and 'OR'" in warnings
 
 
@@ -112,7 +112,19 @@ def test_the_keys_say_outright_how_a_table_is_read_and_do_not_change_its_cell(tm
     assert "the inputs are '入力', 'b'" in cell.read_as
 
 
+@pytest.mark.parametrize("top", ["a,b,y\nO,O,O\n", "O,O,O\n", "a,b,y\nO,O,l\n"])
+def test_a_mistyped_first_row_that_passes_for_a_header_is_told(tmp_path, top):
+    (note,) = read(tmp_path, f"{top}0,1,1\n1,0,1\n1,1,0\n").notes
+    assert "read as its header" in note
+
+
+def test_ditto_marks_that_join_rows_are_told(tmp_path):
+    table = read(tmp_path, 'a,b,y,note\n0,0,0,off\n0,1,1,one\n1,0,1,"\n1,1,0,"\n', "y")
+    assert "take in 1 more line(s), from line 4. Set quoting" in table.notes[0]
+
+
 def test_the_label_column_can_be_named(tmp_path):
+    assert read(tmp_path, "Label,a,b\n1,0,0\n1,0,1\n0,1,0\n1,1,1\n") == IMPLIES
     assert read(tmp_path, "Out,a,b\n1,0,0\n1,0,1\n0,1,0\n1,1,1\n", label="out") == IMPLIES
 
 

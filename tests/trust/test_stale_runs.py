@@ -80,6 +80,12 @@ def test_tasks_get_their_own_helpers_and_see_edits_even_when_they_import_late(tm
     assert labels(task("a", "r")) == [["r0", "r1"]]
 
 
+def test_a_task_that_yields_its_examples_can_import_its_helper_late(tmp_path):
+    source = "def f():\n    from helper import LABEL\n    yield from (([i], LABEL) for i in range(20))\n"
+    study = {"task": {"name": plug_in(tmp_path, source, "LABEL = 'p'")}, "model": {"kind": "encoder"}}
+    assert load_study(study, None).cells[0].data.layout.outputs == ("p",)
+
+
 def test_a_module_of_the_callers_own_is_neither_taken_for_a_helper_nor_lost(tmp_path, monkeypatch):
     expected = bias_id(bias := plug_in(tmp_path, SLOPED, "SLOPE = 1.0"))
     mine = type(sys)("helper")
@@ -94,6 +100,12 @@ def test_a_module_of_the_callers_own_is_neither_taken_for_a_helper_nor_lost(tmp_
 def test_an_edit_that_changes_only_the_gradient_changes_the_cell(tmp_path, edited):
     first, changed, again = (bias_id(plug_in(tmp_path, LEARNT, helper)) for helper in (HELPER, edited, HELPER))
     assert first == again != changed
+
+
+def test_so_does_one_in_a_file_that_numpy_reads(tmp_path):
+    reads = f"import numpy\nLEARN, prepare = bool(numpy.loadtxt({str(tmp_path / 'flag.txt')!r})), jnp.asarray"
+    source = LEARNT.replace("from helper import LEARN, prepare", reads)
+    assert len({bias_id(plug_in(tmp_path, source, flag, "flag.txt")) for flag in "01"}) == 2
 
 
 def test_so_does_one_in_what_a_function_closes_over():
@@ -131,6 +143,14 @@ def test_fresh_trains_again_and_its_runs_are_the_ones_that_stay(tmp_path, spoilt
     assert (trained(fresh), trained(later)) == (6, 0)
     assert later.runs.loss.tolist() == fresh.runs.loss.tolist() == (spoilt.loss / 2).tolist()
     assert trained(run(tmp_path, fresh=True)) == 6
+
+
+def test_no_run_that_fresh_replaced_comes_back(tmp_path, spoilt):
+    run(tmp_path, seeds=2, fresh=True)
+    assert trained(run(tmp_path)) == 2
+    (shard,) = tmp_path.glob("store/fresh-*/*.npz")
+    shard.write_bytes(b"")
+    assert run(tmp_path).runs.loss.tolist() == pytest.approx((spoilt.loss / 2).tolist(), rel=0.01)
 
 
 def test_an_interrupted_fresh_sweep_keeps_the_old_runs_and_can_go_on(tmp_path, spoilt, monkeypatch):

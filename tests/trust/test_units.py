@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import xorjax
-from tests.planted import planted_sweep
+from tests.planted import TINY, planted_sweep
 from xorjax.engine.scoring import token_f1, token_losses
 from xorjax.sweep.options import load_study
 from xorjax.tasks.bleu import bleu_of
@@ -106,6 +106,19 @@ def test_an_unknown_target_costs_its_spelling_and_matches_nothing():
     np.testing.assert_allclose(losses, [math.log(4), math.log(4) + 3 * math.log(256)], rtol=1e-6)
     assert token_f1(jnp.array([5, rare]), jnp.array([5, -3]), ids) == 0.5
     assert bleu_of(["<unk> <unk>"], ["< unk > < unk >"], "13a", False, has_unknown=True) == 0
+
+
+@pytest.mark.parametrize(("vocabulary", "can_score"), [(100, True), (3, False)])
+def test_an_unknown_token_that_the_data_writes_out_is_no_prize_for_a_small_vocabulary(tmp_path, vocabulary, can_score):
+    (tmp_path / "a.txt").write_text(" ".join(random.Random(0).choices([*FOODS, "<unk>", "<unk>"], k=600)))
+    task = {"name": "text", "train_file": tmp_path / "a.txt", "tokens": "words", "vocabulary": vocabulary}
+    data = load_study({"task": task}, None).cells[0].data
+    assert any((bucket.targets == data.layout.ids["<unk>"]).any() for bucket in data.splits["test"]) == can_score
+
+
+def test_success_under_two_thresholds_is_not_compared():
+    results = planted_sweep(TINY | {"seeds": 12, "grid": {"threshold": [0.1, 0.9]}}, lambda cell, seeds: (1.0, 0.5))
+    assert results.effects.set_index("metric").conclusion["solved"] == "not_comparable"
 
 
 def bleu_notes(folder, rows, **keys):

@@ -1,6 +1,7 @@
 """The tables of `effects.csv` and `comparisons.csv`. Every contrast is taken within a task, seed by seed."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -59,20 +60,18 @@ def _tested(contrasts: Contrasts, runs: Measurements, metric: str, rows: Sequenc
     def side(part: sparse.csr_array, values: Floats) -> Floats:
         return np.where(is_tested[:, None], part @ values, np.nan)
 
-    # For a success rate: how far one run's outcome moves a contrast, and how large the contrast can be.
-    limit = added.sum(1).round()
-    flip, bound = (2 * limit / cells.clip(1), limit) if metric == SOLVED else (None, None)
     own, base = side(added, values), side(subtracted, values)
     differences = _difference(own, base)
+    test = _test_of(metric, differences, added.sum(1).round(), cells)
     if runs.rivals:
         # Each side takes its best value in doubt, its second best and so on. For two cells, that is every pair.
         ranked = runs.ranked(metric, rows)
         owns, bases = ([side(part, values) for values in ranked] for part in (added, subtracted))
-        at_chosen = paired_tests(differences, flip, bound, rivals=())["conclusion"]
-        tests = paired_tests(differences, flip, bound, (_difference(one, other) for one in owns for other in bases))
-        tests[UNSETTLED] = np.isin(at_chosen, DECIDED) & ~np.isin(tests["conclusion"], DECIDED)
+        tests = test(rivals=(_difference(one, other) for one in owns for other in bases))
+        is_clear_as_chosen = np.isin(test(rivals=())["conclusion"], DECIDED)
+        tests[UNSETTLED] = is_clear_as_chosen & ~np.isin(tests["conclusion"], DECIDED)
     else:
-        tests = paired_tests(differences, flip, bound)
+        tests = test()
 
     outcomes = [~contrasts.is_comparable, is_void]
     tests["conclusion"] = np.select(outcomes, [NOT_COMPARABLE, "diverged"], tests["conclusion"])
@@ -82,6 +81,14 @@ def _tested(contrasts: Contrasts, runs: Measurements, metric: str, rows: Sequenc
         tests["mean"], tests["baseline_mean"] = (x.sum(1, where=is_paired) / is_paired.sum(1) for x in (own, base))
     is_kept = (tests["seeds"] > 0) | ~contrasts.is_comparable | ((tests["diverged_runs"] > 0) & (metric != SOLVED))
     return {name: column[is_kept] for name, column in (contrasts.names | tests).items()}
+
+
+def _test_of(metric: str, differences: Floats, order: Floats, cells: Integers) -> Callable[..., Columns]:
+    """`order` is 1 for a difference and 2 for an interaction, and `cells` counts the cells in each contrast."""
+    if metric != SOLVED:
+        return partial(paired_tests, differences)
+    # A contrast of success rates is at most its order, and its cells' weights add up to twice that.
+    return partial(paired_tests, differences, flip=2 * order / cells.clip(1), limit=order)
 
 
 def _positive_part(weights: sparse.csr_array) -> sparse.csr_array:

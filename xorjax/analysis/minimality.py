@@ -73,7 +73,8 @@ class Minimality:
         if self.smallest is None or not self.smallest.table.holds_out:
             return []
         is_other_seed = self.saved_run(self.smallest)["seed"][0] != self.smallest.table.best["seed"][0]
-        return ["cell"] * (len(self.findings) > 1) + ["seed"] * bool(is_other_seed)
+        chosen = {"cell": len(self.findings) > 1, "seed": is_other_seed}
+        return [what for what, is_chosen in chosen.items() if is_chosen]
 
 
 def by_task(findings: Iterable[Finding]) -> list[Minimality]:

@@ -115,9 +115,10 @@ def _run_losses(trained: Trained) -> Floats:
 
 
 def _all_losses(candidate: Candidate) -> Floats:
+    parts = [part for part in (candidate.tuning, candidate.table) if part]
     # Without tuning seeds the two are the same runs, which count once.
-    parts = [candidate.tuning] if candidate.table is candidate.tuning else [candidate.tuning, candidate.table]
-    return np.concatenate([_run_losses(part) for part in parts if part])
+    _, once = np.unique(np.concatenate([part.runs["seed"] for part in parts]), return_index=True)
+    return np.concatenate([_run_losses(part) for part in parts])[once]
 
 
 def _lowest(losses: Floats) -> int:

@@ -14,11 +14,10 @@ from xorjax.minimal import load
 from xorjax.minimal.block_model import BlockModel
 from xorjax.report.words import printable
 from xorjax.store.checkpoint import INDEX
-from xorjax.study.file_format import FileFormat
 from xorjax.study.keys import validated
 from xorjax.study.own_data.records import read_inputs
 from xorjax.study.table_file import input_rows, read_columns
-from xorjax.study.text import MAX_DATA_BYTES, Source, decode, is_file, read_text
+from xorjax.study.text import MAX_DATA_BYTES, FileFormat, Source, decode, is_file, read_text
 from xorjax.tasks.truth_table import Row, all_rows
 
 

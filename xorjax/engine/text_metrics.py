@@ -21,7 +21,7 @@ def text_metrics(cell: TransformerCell, said: NDArray[np.int32]) -> dict[str, ND
 
     scorers: dict[str, Any] = {
         "macro_f1": macro_f1,
-        "exact_match": lambda ours, theirs: np.mean([a == b for a, b in zip(ours, theirs, strict=True)]),
+        "exact_match": lambda ours, _: np.mean(cell.data.are_right(ours)),
         "bleu": bleu,
     }
     answers = [cell.data.answers(ids) for ids in said]

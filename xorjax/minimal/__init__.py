@@ -45,7 +45,7 @@ def fit(
         granularity: Whether the search turns off whole components, or freezes single tensors too.
         seeds: A count, or the seeds themselves. By default 64 for the block, 4 for a Transformer, and 1 with `init`.
         confidence: The probability that every row must give its true label. By default 0.9.
-        label: The CSV column that holds the label. By default the last.
+        label: The CSV column that holds the label. By default one headed "label", or else the last.
         device: "cpu", "gpu" or "tpu". By default, the best that is present.
         quiet: Whether to keep progress off standard error.
 

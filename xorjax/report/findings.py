@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from xorjax.analysis.design import ABSENT
 from xorjax.analysis.effects import NOT_COMPARABLE, UNSETTLED
 from xorjax.analysis.metrics import SOLVED, direction
 from xorjax.analysis.paired import DECIDED, EXACT_SEEDS, MIN_SEEDS
@@ -60,7 +61,10 @@ def _outdated(summary: Summary) -> list[str]:
 def _unequal_tuning(summary: Summary) -> list[str]:
     """Two learning rates can score alike and still leave very different attention behind."""
     pairs = [pair for task in summary.design.rows for pair in summary.design.pairs(task)]
-    unequal = {name: sum(chosen[row] != chosen[base] for row, base in pairs) for name, chosen in summary.tuned.items()}
+    unequal = {
+        name: sum(len({chosen[row], chosen[base]} - {ABSENT}) > 1 for row, base in pairs)
+        for name, chosen in summary.tuned.items()
+    }
     return [
         f"In {count:,} of {counted(len(pairs), 'comparison')} the two sides chose a different {name}, so the "
         f"difference includes its effect. To compare at one value, add --set {name}=VALUE."
@@ -159,13 +163,14 @@ def _effects(task: TaskView) -> list[str]:
 
 def _undecided(task: TaskView, contrasts: pd.DataFrame, names: list[str], noun: str) -> list[str]:
     """`contrasts` are in order of size, and `names` has a name for each."""
-    sentences = []
+    sentences, is_in_doubt = [], bool(task.evidence.runs.rivals) and not any(contrasts.get(UNSETTLED, ()))
     for row in contrasts[:1].to_dict("records"):
         low, high = (change_text(task.metric, row[side]) for side in ("low", "high"))
         aside = ", but not clear after the correction" if row["low"] * row["high"] > 0 else ""
         interval = f" (95% interval {low} to {high}{aside})" if low else ""
         seeds = row["seeds_needed"]
-        needed = "" if pd.isna(seeds) else f" If it is real, about {seeds:,} seeds would show it."
+        unranked = " More seeds would rank the tuned values, and may settle it." if is_in_doubt else ""
+        needed = unranked if pd.isna(seeds) else f" If it is real, about {seeds:,} seeds would show it."
         lead = "Undecided" if len(contrasts) == 1 else f"The largest undecided {noun}"
         change = change_text(task.metric, row["effect"])
         sentences.append(f"{lead}: {names[0]}, at {change}{_unit(task)}{interval}.{needed}")

@@ -1,5 +1,6 @@
 """The screen that a sweep of Transformers ends with."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -45,6 +46,7 @@ def transformer_lines(
         "",
         *(["No cell solved the task."] if goals and not any(task.smallest for task in tasks) else []),
     ]
+    settings = Counter(task.findings[0].cell.task_name for task in tasks)
     for task in tasks[:MAX_ROWS]:
         for title, chosen in (
             ("Smallest successful model", task.smallest),
@@ -55,7 +57,8 @@ def transformer_lines(
                 cell = chosen.cell
                 own = next(variant.labels for variant in study.variants if variant.cell.id == cell.id)
                 named = f" ({', '.join(f'{c} = {label_text(own[c])}' for c in columns)})" if columns else ""
-                sentence = f"{title} for {cell.task_name}: {counted(cell.num_params, 'parameter')}{named}."
+                scope = f"one setting of {cell.task_name}" if settings[cell.task_name] > 1 else cell.task_name
+                sentence = f"{title} for {scope}: {counted(cell.num_params, 'parameter')}{named}."
                 caution = chosen_by_test(task) if title.startswith("Smallest") else []
                 lines += wrapped(" ".join([sentence, *caution]))
     return lines

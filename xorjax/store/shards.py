@@ -6,7 +6,9 @@ A fresh sweep writes its shards to a folder of their own, which takes precedence
 import json
 import secrets
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,10 +16,11 @@ from typing import Any
 import numpy as np
 
 from xorjax.runs import Runs
-from xorjax.store.files import replacing
+from xorjax.store.files import replacing, write_json
 from xorjax.store.resuming import DAMAGE
 
 _PROVENANCE = "provenance"
+_REPLACED = "replaced.json"
 
 
 @dataclass(frozen=True)
@@ -39,10 +42,28 @@ def fresh_store(store: Path) -> Path:
     return store / "fresh-unfinished"
 
 
-def adopt_fresh_runs(store: Path) -> None:
-    """Puts the fresh runs before all that the store had of the same cells and seeds."""
+def adopt_fresh_runs(store: Path, cell_ids: Iterable[str]) -> None:
+    """Makes the fresh runs of these cells count in place of all that the store had of them, for any seed."""
+    replaced = {"cells": sorted(cell_ids), "shards": [path.name for path in _shard_paths(store)]}
+    write_json(fresh_store(store) / _REPLACED, replaced)
     number = max((int(folder.name.removeprefix("fresh-")) for folder in _fresh_folders(store)), default=0) + 1
     fresh_store(store).rename(store / f"fresh-{number:06}")
+
+
+def _replaced_cells(store: Path) -> dict[str, set[str]]:
+    """By the name of a shard, the cells whose runs in it no longer count."""
+    cells: dict[str, set[str]] = defaultdict(set)
+    for folder in _fresh_folders(store):
+        # Without this record the fresh runs are still read first.
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            replaced = json.loads((folder / _REPLACED).read_bytes())
+            for name in replaced["shards"]:
+                cells[name].update(replaced["cells"])
+    return cells
+
+
+def _shard_paths(store: Path) -> list[Path]:
+    return [path for folder in (*_fresh_folders(store), store) for path in sorted(folder.glob("*.npz"))]
 
 
 def _fresh_folders(store: Path) -> list[Path]:
@@ -56,10 +77,13 @@ def read_shards(store: Path, cell_ids: Iterable[str], seeds: Iterable[int]) -> I
     Where a run comes twice, the first is the one that counts.
     """
     wanted, wanted_seeds = set(cell_ids), np.fromiter(seeds, np.uint32)
-    for path in (path for folder in (*_fresh_folders(store), store) for path in sorted(folder.glob("*.npz"))):
+    replaced = _replaced_cells(store)
+    for path in _shard_paths(store):
         try:
             with path.open("rb") as file, np.load(file) as shard:
-                entries = {cell_id: shard[cell_id] for cell_id in wanted.intersection(shard.files)}
+                entries = {
+                    cell_id: shard[cell_id] for cell_id in wanted.intersection(shard.files) - replaced[path.name]
+                }
                 origin = json.loads(shard[_PROVENANCE].item())
         except DAMAGE:
             yield Shard(path, {}, None)

@@ -12,7 +12,7 @@ from xorjax.fields import TRACED, Config, digest
 from xorjax.models.block_config import BlockConfig
 from xorjax.revisions import revised
 from xorjax.runs import MAX_STEPS
-from xorjax.study.file_format import FileFormat
+from xorjax.study.text import FileFormat
 from xorjax.tasks.truth_table import TruthTable
 
 

@@ -4,12 +4,16 @@ Python imports a module once, by its name alone. So two plug-ins with a `helper.
 edit to it would go unseen until the next process.
 """
 
+import functools
+import inspect
+import itertools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
+from typing import Any
 
 
 class _SourceOnlyLoader(SourceFileLoader):
@@ -27,9 +31,8 @@ class HelperModules:
         self._outer_path: list[str] = []
         self._names: set[str] = set()
         self._modules: dict[str, ModuleType] = {}
-        self._beside = {path.stem for path in folder.glob("*.py")} | {
-            p.parent.name for p in folder.glob("*/__init__.py")
-        }
+        self._beside = {path.stem for path in folder.glob("*.py")}
+        self._beside |= {path.parent.name for path in folder.glob("*/__init__.py")}
         PathFinder.invalidate_caches()
 
     @contextmanager
@@ -47,6 +50,25 @@ class HelperModules:
             self._folders, sys.path[:] = self._own_folders(), self._outer_path
             self._modules = {name: sys.modules.pop(name) for name in self._names if name in sys.modules}
             sys.modules.update(hidden)
+
+    def lent_to(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The function with these helpers in use whenever it runs, since it may import one only then."""
+
+        @functools.wraps(function)
+        def called(*args: Any, **kwargs: Any) -> Any:
+            with self.in_use():
+                result = function(*args, **kwargs)
+            return self._steps_of(result) if inspect.isgenerator(result) else result
+
+        return called
+
+    def _steps_of(self, generator: Iterator[Any]) -> Iterator[Any]:
+        while True:
+            with self.in_use():
+                items = list(itertools.islice(generator, 1))
+            if not items:
+                return
+            yield from items
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         """Python's hook for imports. None leaves a module that is no helper to the usual search."""

@@ -96,6 +96,11 @@ def _owner_of(name: str) -> str | None:
     return next((owner for owner, classes in owners.items() if any(name in c.model_fields for c in classes)), None)
 
 
+def _owner_beside_the_block(name: str) -> str | None:
+    owner = _owner_of(name)
+    return owner and f"{owner}. The model is the block until you set kind to one of {', '.join(_KINDS[1:])}"
+
+
 def _find_bias(name: Any, folder: Path) -> Any:
     # It loads JAX, which a study without a bias does not wait for.
     from xorjax.study.bias_source import find_bias
@@ -132,7 +137,7 @@ def _section(settings: Mapping[str, Any], name: str) -> dict[str, Any]:
 
 
 class _BlockBuilder:
-    keys = Keys({"task": TableTask, "model": BlockConfig, "train": BlockTrain}, _owner_of)
+    keys = Keys({"task": TableTask, "model": BlockConfig, "train": BlockTrain}, _owner_beside_the_block)
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

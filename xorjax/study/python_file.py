@@ -14,7 +14,18 @@ from xorjax.study.helper_modules import HelperModules
 from xorjax.study.text import is_file
 
 _LIBRARIES = {"jax", "flax", "numpy", "jaxtyping", "math", "functools", "itertools", "typing", "__future__"}
-_READS_ELSEWHERE = {"open", "exec", "eval", "__import__", "globals"}
+_READS_ELSEWHERE = {
+    "open",
+    "exec",
+    "eval",
+    "__import__",
+    "globals",
+    "load",
+    "loadtxt",
+    "genfromtxt",
+    "fromfile",
+    "memmap",
+}
 
 
 def named_file(name: str, folder: Path) -> tuple[Path, str] | None:
@@ -37,8 +48,7 @@ def function_in(path: Path, name: str) -> Callable[..., Any]:
     functions = {key: value for key, value in names.items() if callable(value) and not key.startswith("__")}
     if name not in functions:
         raise InputError(f"{path} has no function {name!r}. {suggestion(name, functions)}")
-    # Calls too, since the function may import a helper only then.
-    return helpers.in_use()(functions[name])
+    return helpers.lent_to(functions[name])
 
 
 def uses_only_libraries(function: Callable[..., Any], file: Path | None) -> bool:
@@ -56,6 +66,7 @@ def uses_only_libraries(function: Callable[..., Any], file: Path | None) -> bool
             return False
         used = (function.__globals__[name] for name in names & function.__globals__.keys())
         modules += [value.__name__ if inspect.ismodule(value) else "" for value in used]
+    names |= {node.attr for node in nodes if isinstance(node, ast.Attribute)}
     return all(module.partition(".")[0] in _LIBRARIES for module in modules) and not names & _READS_ELSEWHERE
 
 

@@ -38,9 +38,10 @@ def _split(text: str, delimiter: str, source: Source) -> list[Row]:
         quoting, rows = True, _parsed(text, delimiter, True, source)
         # Two stray quotes make one value of the rows between them.
         doubts = [line for line, row in rows for cell in row if "\n" in cell and (delimiter in cell or len(row) == 1)]
-    if doubts and source.is_data:
-        outcome = "lose their quotes, and take in any lines between them" if quoting else "keep their quotes as text"
-        hint = "Set quoting = true to read quotes as CSV does, or quoting = false to keep them"
+    if doubts and (source.is_data or delimiter != "\t"):
+        joined = sum(cell.count("\n") for _, cells in rows for cell in cells)
+        outcome = f"lose their quotes and take in {joined:,} more line(s)" if quoting else "keep their quotes as text"
+        hint = "Set quoting = false to keep quotes as text, or quoting = true if they follow CSV's rules"
         source.warn(f"has {len(doubts):,} value(s) that {outcome}, from line {doubts[0]}. {hint}")
     return rows
 
@@ -69,8 +70,12 @@ def _is_quoted(rows: list[Row]) -> bool:
     if all(_QUOTED.fullmatch(cell) for _, cells in rows for cell in cells if '"' in cell):
         return True
     width = usual_width(rows)
-    halves = ((len(cells), sum(cell.count('"') % 2 for cell in cells)) for _, cells in rows)
-    return any((count > 0 and length < width) or (count > 1 and length > width) for length, count in halves)
+    shapes = ((len(cells), sum(cell.count('"') % 2 for cell in cells)) for _, cells in rows)
+    return any((unpaired > 0 and own < width) or (unpaired > 1 and own > width) for own, unpaired in shapes)
+
+
+def cell_at(cells: list[str], index: int) -> str:
+    return cells[index] if index < len(cells) else ""
 
 
 def usual_width(rows: Sequence[Row]) -> int:
@@ -80,9 +85,8 @@ def usual_width(rows: Sequence[Row]) -> int:
 
 
 def check_widths(rows: Sequence[Row], width: int, source: Source) -> None:
-    for line, cells in rows:
-        if any(cells[width:]):
-            raise InputError(f"{source.at(line)} has more columns than {width}. Quote its values, or set delimiter")
+    if long := [line for line, cells in rows if any(cells[width:])]:
+        raise InputError(f"{source.at(long[0])} has more columns than {width}. Quote its values, or set delimiter")
 
 
 def named_column(names: Sequence[str], name: str | int, place: str) -> int:

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from xorjax.errors import InputError
-from xorjax.study.file_format import FileFormat
-from xorjax.study.table import Row, check_widths, named_column, read_rows
-from xorjax.study.text import Source, is_file, read_text
+from xorjax.study.table import Row, cell_at, check_widths, named_column, read_rows
+from xorjax.study.text import FileFormat, Source, is_file, read_text
 from xorjax.tasks.truth_table import TruthTable, check_num_inputs, is_table_name, named_table, table_from_rows
 
 _WORDS = {"true": 1, "false": 0, "yes": 1, "no": 0, "t": 1, "f": 0, "y": 1, "n": 0}
@@ -20,10 +19,8 @@ _COMMENT = re.compile(r"```|#(?!(|##+|[A-Z/0]+[!?]|N/A)$)")
 
 class Column(NamedTuple):
     number: int
-    name: str
-    """Empty in a file with no header."""
-    cells: dict[int, str]
-    """By line."""
+    name: str  # empty in a file with no header
+    cells: dict[int, str]  # by line
 
     def __str__(self) -> str:
         return repr(self.name) if self.name else f"column {self.number}"
@@ -34,26 +31,28 @@ def names_a_file(name: str, folder: Path) -> bool:
 
 
 def load_table(name: str, label: str | None, folder: Path, keys: FileFormat) -> TruthTable:
-    """The truth table of that name, or the one in that file, whose label is last or in the column named `label`."""
+    """The truth table of that name, or the one in that file, whose label is in the column so named, or the last."""
     if not names_a_file(name, folder):
-        table = named_table(name)
-        if label is not None:
+        if label is not None and is_table_name(name):
             raise InputError(f"label = {label!r} names a column of a file, but the task is {name!r}")
-        return table
+        return named_table(name)
     path = folder / Path(name).expanduser()
     source = Source(str(path), keys)
     columns = read_columns(read_text(path, source), source)
-    if label is not None and not columns[-1].name:
+    names = [column.name for column in columns]
+    if label is not None and not names[-1]:
         raise InputError(f"{path} has no header, so no column is named {label!r}")
-    output = columns.pop(-1 if label is None else named_column([c.name for c in columns], label, str(path)))
+    label = label or next((own for own in reversed(names) if own.lower() in ("label", "output", "out", "target")), None)
+    output = columns.pop(named_column(names, label or len(names), str(path)))
     lines = [line for line, cell in output.cells.items() if cell != "-"]
     labels = _bits(output, lines, source, ", or - for an open row. Set label if another column holds the outputs")
     inputs, rows = input_rows(columns, lines, source)
     check_num_inputs(len(inputs), f"{path}, beside its label,")
-    table = table_from_rows(zip((f"line {line}" for line in lines), rows, labels, strict=True), str(path))
+    entries = zip((f"line {line}" for line in lines), rows, labels, strict=True)
+    table = table_from_rows(entries, f"{path}, with {output} as its label")
     if fixed := " and ".join(str(inputs[i]) for i in table.fixed_inputs):
         source.warn(f"has inputs that the others fix: {fixed}. If they are outputs, delete their columns")
-    read_as = f"In {path.name} the inputs are {', '.join(map(str, inputs))}, and the label is {output}."
+    read_as = f"{path.name}, {len(lines)} rows: the inputs are {', '.join(map(str, inputs))} and the label {output}."
     return dataclasses.replace(table, name=path.name, read_as=read_as, notes=tuple(source.notes))
 
 
@@ -70,10 +69,13 @@ def read_columns(text: str, source: Source) -> list[Column]:
     used = sorted({i for _, cells in body for i, cell in enumerate(cells) if cell})
     names = {i: name for i, name in enumerate(above) if name}
     check_widths(body, max([len(body[0][1]), *(i + 1 for i in names)]), source)
-    names = names if len(names) > 1 and names.keys() >= set(used[1:]) else {}
+    names = names if len(names) > 1 and all(i in names for i in used[1:]) else {}
+    headers = sum(len(names) == sum(map(bool, cells)) for _, cells in rows[:start])
+    if headers > 1 or len(set(names.values())) == 1:
+        source.warn(f"has line {rows[start - 1][0]} read as its header. If that is no mistyped row, set skip_rows")
     # Empty margins are left out, and so are spacers that the header leaves unnamed.
     indices = sorted({*used, *names}) if names else range(used[0], used[-1] + 1)
-    columns = [Column(i + 1, names.get(i, ""), {line: "".join(row[i : i + 1]) for line, row in body}) for i in indices]
+    columns = [Column(i + 1, names.get(i, ""), {line: cell_at(row, i) for line, row in body}) for i in indices]
     return columns[1:] if len(columns) > 1 and _numbers_the_rows(columns[0], bool(names)) else columns
 
 
@@ -91,7 +93,7 @@ def _bits(column: Column, lines: list[int], source: Source, hint: str = "") -> l
     if None in values:
         line = lines[values.index(None)]
         found = f"holds {column.cells[line][:40]!r}" if column.cells[line] else "is empty"
-        hint += f". If this line is a title, set skip_rows = {line}" if line == lines[0] else ""
+        hint += f". If this line is a title, set skip_rows = {line}" if line == lines[0] and not column.name else ""
         raise InputError(f"{source.at(line)}: column {column.number} {found}; expected 0/1, -1/1 or TRUE/FALSE{hint}")
     if 0 in values and -1 in values:
         found = f"both 0 (line {lines[values.index(0)]}) and -1 (line {lines[values.index(-1)]})"
@@ -100,9 +102,7 @@ def _bits(column: Column, lines: list[int], source: Source, hint: str = "") -> l
 
 
 def _bit(cell: str) -> int | None:
-    cell = (
-        unicodedata.normalize("NFKC", cell).lower().replace("\u2212", "-").replace("\u2013", "-").strip("'\"\n\u200b")
-    )
+    cell = re.sub("[\u2212\u2013]", "-", unicodedata.normalize("NFKC", cell)).lower().strip("'\"\n\u200b")
     number = _NUMBER.fullmatch(cell)
     return int(number[1]) if number else _WORDS.get(cell)
 

@@ -11,13 +11,12 @@ from pydantic import create_model
 
 from xorjax.errors import InputError, suggestion
 from xorjax.fields import function_options
-from xorjax.study.file_format import FileFormat
 from xorjax.study.own_data.examples import SPLITS, own_corpus
 from xorjax.study.own_data.in_memory import InMemory
 from xorjax.study.own_data.settings import OWN_TASKS, OwnTask
 from xorjax.study.python_file import failure, function_in, named_file
 from xorjax.study.table_file import load_table, names_a_file
-from xorjax.study.text import is_file
+from xorjax.study.text import FileFormat, is_file
 from xorjax.study.transformer_cell import SequenceTask
 from xorjax.tasks.encoding import Corpus
 from xorjax.tasks.examples import MAX_LENGTH, Splits, SplitSizes, listed_splits, sampled_splits

@@ -1,21 +1,41 @@
-"""Reads a user's text file, however it was saved."""
+"""Reads a user's text file, as their keys say or however it was saved."""
 
 import math
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated
 
 from charset_normalizer import from_bytes
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from xorjax.errors import InputError
-from xorjax.study.file_format import FileFormat
+from xorjax.fields import Config
 
 MAX_BYTES = 2**20
 MAX_DATA_BYTES = 128 * 2**20
 _GUESSES = ["cp1252", "latin_1", "utf_16_le", "utf_16_be"]
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", *_GUESSES]  # in the order of preference
-_SEPARATOR = re.compile(r"[\t\n\r ,;|]")
+# In the wrong encoding, UTF-8 shows its mark, and UTF-16 either has zeros or loses its commas, spaces and line ends.
+_READABLE = re.compile(r"(?!ï»¿)[^\0\t\n\r ,;|]*[\t\n\r ,;|][^\0]*")
 _ARCHIVES = (b"\x1f\x8b", b"PAR1", b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_WORDS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "none": False, "true": True, "false": False}
+_IN_WORDS = BeforeValidator(lambda value: _WORDS.get(str(value).lower(), value))
+
+
+def _one_character(delimiter: str) -> str:
+    if len(delimiter) != 1 or delimiter in '"\r\n':
+        raise ValueError("should be tab, space, or one character other than a quote or a line end")
+    return delimiter
+
+
+class FileFormat(Config):
+    """The keys that say outright how a file is read. docs/files.md explains each."""
+
+    encoding: str | None = None
+    delimiter: Annotated[str, _IN_WORDS, AfterValidator(_one_character)] | None = None
+    quoting: Annotated[bool, _IN_WORDS] | None = None
+    skip_rows: Annotated[int, Field(ge=0, le=1_000_000)] | None = None
 
 
 @dataclass(frozen=True)
@@ -56,11 +76,11 @@ def decode(data: bytes, source: Source) -> str:
     encoding = source.keys.encoding or _likeliest_encoding(data, source)
     try:
         text = data.decode(encoding)
-    except LookupError:
-        raise InputError(f"unknown encoding {encoding!r}; give one such as utf-8, utf-16, cp1252 or gbk") from None
-    except UnicodeError as error:
-        line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{source.at(line)} is not valid {encoding}; mend it, or set another encoding") from None
+    except (LookupError, ValueError):
+        raise InputError(f"unknown encoding {encoding!r}; give one such as utf-8, utf-16, cp1252 or gbk") from None
     if "\0" in text:
         raise InputError(f"{source.name} is not a text file, or needs another encoding than {encoding}")
     text = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
@@ -71,8 +91,7 @@ def decode(data: bytes, source: Source) -> str:
 def _likeliest_encoding(data: bytes, source: Source) -> str:
     # The library's own ranking judges the language, and so takes some valid UTF-8 for Windows-1252.
     matches = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
-    # In the wrong encoding, UTF-16 either has zeros or loses its commas, spaces and line ends.
-    fitting = (each for each in matches if "\0" not in str(each) and (each.bom or _SEPARATOR.search(str(each))))
+    fitting = (match for match in matches if match.bom or _READABLE.fullmatch(str(match)))
     encoding = min((match.encoding for match in fitting), key=_ENCODINGS.index, default="utf_8")
     if encoding in _GUESSES:
         source.warn(f"is not UTF-8, so it is read as {encoding}. If that garbles it, set encoding")

@@ -11,16 +11,18 @@ _KEEP_THE_TEST_DATA = {*SCORING, "train_size", "test_lengths", "buckets"}
 
 def unit_of(cell: TransformerCell, metric: str) -> Hashable:
     """Equal for the cells in which the metric can be compared."""
-    data, metric = cell.data, cell.task.metric if metric == "solved" else metric
+    if metric == "solved":
+        return cell.task.metric, cell.task.threshold, unit_of(cell, cell.task.metric)
     name = metric.removeprefix("validation_").partition("_at_")[0]
     if name not in (*_PER_TOKEN, *_PER_EXAMPLE):
         return None  # it describes the model, as an entropy does, and ranks nothing
-    truths = data.truths.get("validation" if metric.startswith("validation_") else "test")
+    truths = cell.data.truths.get("validation" if metric.startswith("validation_") else "test")
+    outputs = truths.digest if truths else None
     if name in _PER_TOKEN:
-        return truths and truths.digest, _tokens(cell)
-    if name == "exact_match" and data.window:
-        return truths and truths.digest, _tokens(cell), data.window
-    return truths and truths.digest, getattr(cell.task, "bleu_tokeniser", None) if name == "bleu" else None
+        return outputs, _tokens(cell)
+    if name == "exact_match" and cell.data.window:
+        return outputs, _tokens(cell), cell.data.window
+    return outputs, getattr(cell.task, "bleu_tokeniser", None) if name == "bleu" else None
 
 
 def common_metric(cells: Sequence[TransformerCell]) -> str:

@@ -25,8 +25,8 @@ class Collected:
         self._kept: dict[str, Runs] = {}
         self.provenance: list[dict[str, Any]] = []
         self.damaged: list[Path] = []
-        self.outdated: list[Cell] = []
-        """The cell of each run that the store holds only in a form that an earlier release got wrong."""
+        self.outdated: list[str] = []
+        """The cell id of each run that the store holds only in a form that an earlier release got wrong."""
 
     @classmethod
     def read(cls, store: Path | None, cells: Sequence[Cell], seeds: Sequence[int]) -> Self:
@@ -42,7 +42,7 @@ class Collected:
                 collected.provenance.append(shard.provenance)
             for key in shard.runs.keys() & replaced:
                 outdated |= {(replaced[key], seed) for seed in shard.runs[key]["seed"].tolist()}
-        collected.outdated = [by_id[key] for key, seed in outdated if seed not in collected.seeds(key)]
+        collected.outdated = [key for key, seed in outdated if seed not in collected.seeds(key)]
         return collected
 
     def __len__(self) -> int:

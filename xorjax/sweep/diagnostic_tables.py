@@ -49,8 +49,8 @@ def _fields(finding: Finding) -> tuple[str, ...]:
 
 def _predictions(data: Dataset, run: Runs) -> pd.DataFrame:
     frame = pd.DataFrame(data.shown, columns=["line", "input", "truth"])
-    frame["prediction"] = data.answers(run["answers"][0])
-    return frame.assign(correct=frame["prediction"] == frame["truth"])
+    answers = data.answers(run["answers"][0])
+    return frame.assign(prediction=answers, correct=data.are_right(answers))
 
 
 def _reliability(finding: Finding) -> pd.DataFrame:

@@ -34,7 +34,8 @@ def examine_study(study: Study, trainer: Trainer) -> tuple[Study, dict[str, Find
         return study, examine(study.cells, study.seeds, trainer, study.second_try), []
     cells, seeds = first_runs(study)
     first = trainer.train(cells, seeds, "tuning" if study.tuning_seeds else "table")
-    tuning = table = {cell.id: first[stand_in.id] for cell, stand_in in zip(study.cells, cells, strict=True)}
+    tuning = {cell.id: first[stand_in.id] for cell, stand_in in zip(study.cells, cells, strict=True)}
+    table = tuning
     if study.tuning_seeds:
         table = trainer.train([variant.cell for variant in shortlist(study, tuning)], study.seeds, "table")
     choices = choose(study, tuning, table)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from xorjax.analysis.minimality import by_task
+from xorjax.analysis.paired import EXACT_SEEDS
 from xorjax.engine.devices import find_hardware
 from xorjax.engine.plan import Job, make_plan
 from xorjax.minimal.model import Model
@@ -55,7 +56,7 @@ def run_study(
     with claimed(out, progress.warn) if out else nullcontext():
         if out:
             _tell_changes(study, out / STORE, progress)
-        with _replacing_stored_runs(out / STORE, progress) if out and fresh else nullcontext():
+        with _replacing_stored_runs(out / STORE, trainer) if out and fresh else nullcontext():
             study, findings, choices = examine_study(study, trainer)
         for warning in edge_warnings(choices):
             progress.warn(warning)
@@ -127,10 +128,11 @@ def describe_plan(study: Study, out: Path, device: str | None, memory: int | Non
         f"memory: about {peak / 2**20:,.1f} MiB of arrays in a call and {plan.held_bytes >> 20:,} MiB for the rest, "
         f"of {trainer.hardware.memory / 2**20:,.1f} MiB allowed",
     ]
-    lines += [*outdated_warnings(plan.stored), *bias_reports(study.cells)]
+    lines += [*outdated_warnings(plan.stored, cells), *bias_reports(study.cells)]
     if study.tuning_seeds:
         own_seeds = counted(len(study.seeds), "seed")
-        lines.append(f"That is the tuning. Each value that it does not rule out then trains on {own_seeds}.")
+        left = "that it does not rule out" if len(seeds) >= EXACT_SEEDS else "(so few seeds rule none out)"
+        lines.append(f"That is the tuning. Each value {left} then trains on {own_seeds}.")
     return printable("\n".join(lines))
 
 
@@ -139,13 +141,13 @@ def _store_to_train_in(out: Path, fresh: bool) -> Path:
 
 
 @contextmanager
-def _replacing_stored_runs(store: Path, progress: Progress) -> Iterator[None]:
+def _replacing_stored_runs(store: Path, trainer: Trainer) -> Iterator[None]:
     """The runs that are trained inside take the place of the stored ones, but only once all have finished."""
-    if fresh_store(store).is_dir():
-        progress.note("Going on with the fresh sweep that was interrupted.")
-    fresh_store(store).mkdir(exist_ok=True)
+    if (folder := fresh_store(store)).is_dir():
+        trainer.progress.warn(f"going on with the fresh sweep that was interrupted; to start again, delete {folder}")
+    folder.mkdir(exist_ok=True)
     yield
-    adopt_fresh_runs(store)
+    adopt_fresh_runs(store, trainer.cell_ids)
 
 
 def _save_model(model: Model, folder: Path, progress: Progress) -> None:

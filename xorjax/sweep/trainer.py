@@ -66,6 +66,8 @@ class Trainer:
         self._store, self._every_step = store, every_step
         self._said: set[str] = set()
         self.timings: dict[str, Timings] = defaultdict(Timings)
+        self.cell_ids: set[str] = set()
+        """Of every cell that it has been asked for."""
         self.reused_from: list[dict[str, Any]] = []
         self.provenance: dict[str, Any] = {
             "versions": {"xorjax": __version__, "python": platform.python_version()}
@@ -105,6 +107,7 @@ class Trainer:
     def train(self, cells: Sequence[Cell], seeds: Sequence[int], purpose: str) -> dict[str, Trained]:
         """Every run of these cells, by cell id. `purpose` names the work in progress lines and timings."""
         cells = list({cell.id: cell for cell in cells}.values())
+        self.cell_ids |= {cell.id for cell in cells}
         self.warn_about(cells)
         for report in bias_reports(cells):
             self._once(self.progress.note, report)
@@ -118,7 +121,7 @@ class Trainer:
                 self.reused_from.append(origin)
         for path in plan.stored.damaged:
             self._warn(f"{path} is damaged and is ignored; runs that only it held are trained again")
-        for warning in outdated_warnings(plan.stored):
+        for warning in outdated_warnings(plan.stored, cells):
             self._warn(warning)
         if self.hardware.platform == "cpu" and plan.missing and plan.held_bytes > self.hardware.memory:
             self._warn(
@@ -170,7 +173,7 @@ def bias_reports(cells: Sequence[Cell]) -> list[str]:
     return list(dict.fromkeys(filter(None, reports)))
 
 
-def outdated_warnings(stored: Collected) -> list[str]:
+def outdated_warnings(stored: Collected, cells: Sequence[Cell]) -> list[str]:
     """Why stored runs are trained again though the study has not changed."""
 
     def reason(cell: Any) -> str:
@@ -181,7 +184,8 @@ def outdated_warnings(stored: Collected) -> list[str]:
             return f"xorjax 0.1.1 or earlier did not record the gradient of {name!r}, which may have changed"
         return "a built-in part has changed"
 
-    counts = Counter(map(reason, stored.outdated))
+    by_id = {cell.id: cell for cell in cells}
+    counts = Counter(reason(by_id[cell_id]) for cell_id in stored.outdated)
     return [f"training {counted(count, 'stored run')} again: {why}" for why, count in sorted(counts.items())]
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -96,8 +96,12 @@ class Layout:
         token_id = self.ids.get(str(token), UNKNOWN)
         if FIRST_TOKEN <= token_id < FIRST_TOKEN + len(self.outputs):
             return token_id
-        # One byte more says where the token ends.
-        return -(len(str(token).encode(errors="replace")) + 1)
+        return _unknown(token)
+
+
+def _unknown(token: Token) -> int:
+    """The target for a token that the model cannot say: minus its bytes, and one more that says where it ends."""
+    return -(len(str(token).encode(errors="replace")) + 1)
 
 
 def padded(rows: Sequence[Sequence[int]], width: int = 0) -> NDArray[np.int32]:
@@ -180,6 +184,11 @@ class Dataset:
         """How many tokens the test data asks for, for each character of its text."""
         return self._count_targets("test") / self.truths["test"].characters
 
+    def are_right(self, answers: Sequence[str]) -> list[bool]:
+        """Which answers to the test data are its outputs. One with a stand-in for an unknown token never is."""
+        pairs = zip(answers, self.shown, strict=True)
+        return [answer == shown.output and (self.rare_id is None or RARE not in answer) for answer, shown in pairs]
+
     def _count_targets(self, split: str) -> int:
         return sum(int(np.count_nonzero(bucket.targets)) for bucket in self.splits[split])
 
@@ -226,6 +235,8 @@ def encode(corpus: Corpus, kind: str, mark_first: bool, buckets: int = 1) -> Dat
         members = ([rows[i] for i in np.flatnonzero(homes == home)] for home in range(homes.max() + 1))
         splits[name] = tuple(Arrays(*map(padded, zip(*own, strict=True))) for own in members)
         orders[name] = np.argsort(np.argsort(homes, kind="stable"))
+    if _has_unknown_targets({"train": splits["train"]}):
+        splits = _with_written_unknowns(splits, layout)
     digest = _digest(corpus, layout, splits)
     return Dataset(
         digest=digest,
@@ -257,11 +268,17 @@ def _has_unknown_targets(splits: Buckets) -> bool:
     return any((bucket.targets < 0).any() for split in splits.values() for bucket in split)
 
 
-def _as_before(splits: Buckets, layout: Layout) -> Buckets:
-    def merged(bucket: Arrays) -> Arrays:
-        return bucket._replace(targets=np.where(bucket.targets < 0, layout.ids[RARE], bucket.targets))
+def _with_written_unknowns(splits: Buckets, layout: Layout) -> Buckets:
+    """A model that learns to say "<unk>" for the tokens it lacks must not score where the data itself has one."""
+    return _with_targets(splits, lambda targets: np.where(targets == layout.ids[RARE], _unknown(RARE), targets))
 
-    return {name: tuple(map(merged, split)) for name, split in splits.items()}
+
+def _as_before(splits: Buckets, layout: Layout) -> Buckets:
+    return _with_targets(splits, lambda targets: np.where(targets < 0, layout.ids[RARE], targets))
+
+
+def _with_targets(splits: Buckets, change: Callable[[NDArray[np.int32]], NDArray[np.int32]]) -> Buckets:
+    return {name: tuple(b._replace(targets=change(b.targets)) for b in split) for name, split in splits.items()}
 
 
 def _layout(corpus: Corpus, kind: str, mark_first: bool) -> Layout:

@@ -1,7 +1,9 @@
 """What in the user's examples would make the results mislead."""
 
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from statistics import median
 from typing import Any
 
 from xorjax.errors import InputError
@@ -29,6 +31,9 @@ def check_labels(records: Records) -> Iterator[str]:
         yield f"{len(records['train']):,} training examples have {len(trained):,} labels; are the columns swapped?"
     if unseen := [record for label, record in first.items() if label not in trained]:
         yield f"{len(unseen):,} label(s) never occur in training, such as {unseen[0].output!r} ({unseen[0].place})"
+    counts = Counter(record.output for record in records["train"])
+    if (lone := [label for label, count in counts.items() if count == 1]) and median(counts.values()) >= 20:
+        yield f"the label {lone[0]!r} is only once in training ({first[lone[0]].place}); is that row a total?"
     spellings: dict[str, Record] = {}
     for label, record in first.items():
         spelling = unicodedata.normalize("NFKC", str(label)).casefold().removesuffix(".0").rstrip(".")

@@ -98,4 +98,4 @@ def input_names(cells: Sequence[str], trained_on: str | int | None) -> list[str]
 
 def input_column(names: Sequence[str], trained_on: str | int | None, place: str) -> int:
     name = next(iter(input_names(names, trained_on)), trained_on or "text")
-    return 0 if len(names) == 1 else named_column(names, name, place)
+    return 0 if len(names) == 1 else named_column(names, name, f"{place}, which should be a header,")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from xorjax.errors import InputError
 from xorjax.study.own_data.columns import Reading, input_column, input_names
-from xorjax.study.table import SAMPLE_ROWS, Row, check_widths, read_rows, usual_width
+from xorjax.study.table import SAMPLE_ROWS, Row, cell_at, check_widths, read_rows, usual_width
 from xorjax.study.text import Source
 
 _UNSPLIT = "\x1f"
@@ -23,11 +23,11 @@ def delimited_rows(text: str, source: Source, reading: Reading) -> list[Row]:
     if usual_width(rows) < 2:
         raise InputError(
             f"{source.name} has no columns. It needs two, as in LABEL<tab>TEXT, TEXT,LABEL, TEXT;LABEL or TEXT|LABEL, "
-            "or else set delimiter. Also read: JSON Lines, 'IN: ... OUT: ...', and train_file = ['in.txt', 'out.txt']"
+            "or a delimiter to match. Also read: JSON Lines, 'IN: ... OUT: ...', and train_file = ['in.txt', 'out.txt']"
         )
     start, has_header = _find_header(rows, start, source, reading)
     (line, first), body = rows[start], _body(rows, start, has_header, source)
-    used = [any(any(cells[i : i + 1]) for _, cells in body) for i in range(len(first))]
+    used = [any(cell_at(cells, i) for _, cells in body) for i in range(len(first))]
     names = first if has_header else [f"column {i + 1}" if is_used else "" for i, is_used in enumerate(used)]
     if any(is_used and not any(names[i:]) for i, is_used in enumerate(used)):
         source.warn("has values to the right of its last named column, which are unused")
@@ -43,6 +43,8 @@ def delimited_inputs(text: str, source: Source, trained_on: str | int | None) ->
     body = _body(rows, start, bool(input_names(names, trained_on)), source)
     if names[column].lower() not in (str(trained_on).lower(), "text", "input"):
         source.warn(f"does not name training's input, so that is column {column + 1} of its last {len(body):,} row(s)")
+    if len(names) == 1 and "\n\n" in text.strip():
+        source.warn('has empty lines, which get no answer. Write an empty input as ""')
     return _values(body, names, [column], source)
 
 
@@ -95,6 +97,7 @@ def _find_header(rows: list[Row], start: int, source: Source, reading: Reading) 
     task = reading.task
     known = [reading.known_names(cells) for _, cells in rows[: _TITLE_ROWS if task.skip_rows is None else 1]]
     is_named = any(isinstance(name, str) for name in reading.wanted(()))
+    # One usual name may be chance, unless the user gave it or it stands where no whole row does.
     if task.header is not False and (2 in known or 1 in (known if is_named else known[:start])):
         return known.index(max(known)), True
     is_labelled, first = task.name == "classification", rows[start][1]
@@ -102,7 +105,8 @@ def _find_header(rows: list[Row], start: int, source: Source, reading: Reading) 
     seems_header = _is_unique(rows[start:]) if is_labelled else known[start] > 0 or _is_terse(rows[start:])
     seems_header |= is_numbered and _is_unique([(line, cells[:1]) for line, cells in rows[start:]])
     has_header = (is_named or seems_header) if task.header is None else task.header
-    start += is_labelled and has_header and task.skip_rows is None and _is_second_header(rows[start + 1 :])
+    if is_labelled and has_header and task.skip_rows is None and _is_second_header(rows[start + 1 :]):
+        start += 1
     if task.header is None and not is_named:
         read, other = ("the header", "false") if has_header else ("data", "true")
         source.notes.append(f"{source.at(rows[start][0])} is read as {read}. If that is wrong, set header = {other}")
@@ -117,9 +121,9 @@ def _is_unique(rows: list[Row]) -> bool:
 
 def _is_second_header(rows: list[Row]) -> bool:
     """Whether the first of these is the header, below a title: it has single words, and the only rare label."""
-    columns = zip(*(cells for _, cells in rows), strict=False)
-    is_odd = any(len(set(own)) > 2 and own[0] not in own[1:] and min(Counter(own[1:]).values()) >= 5 for own in columns)
-    return is_odd and " " not in "".join(rows[0][1])
+    counts = map(Counter, zip(*(cells for _, cells in rows[1:]), strict=False))
+    labels = (set(own) for own in counts if len(own) > 1 and min(own.values()) >= 5)
+    return any(own.isdisjoint(rows[0][1]) for own in labels) and " " not in "".join(rows[0][1])
 
 
 def _is_terse(rows: list[Row]) -> bool:

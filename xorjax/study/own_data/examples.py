@@ -94,7 +94,7 @@ def _held_out(records: dict[str, list[Record]], task: OwnTask, notes: list[str])
     if len(inputs) <= size * len(missing):
         raise InputError(
             f"the training data has {len(inputs):,} different inputs, too few to hold out {size:,} for each of "
-            f"{' and '.join(missing)}. Lower test_size, or give validation_file and test_file"
+            f"{' and '.join(missing)}. Check task.input, lower test_size, or give validation_file and test_file"
         )
     homes = [*(name for name in missing for _ in range(size)), *["train"] * (task.train_size or len(inputs))]
     home = dict(zip(inputs, homes, strict=False))

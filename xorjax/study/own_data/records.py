@@ -33,12 +33,11 @@ def read_records(paths: Sequence[Path], reading: Reading) -> list[Record]:
     source, text = Source(str(paths[0]), reading.task, reading.notes, is_data=True), texts[0]
     if max(text.count("\n") for text in texts) > 2 * MAX_LISTED + 100:
         raise InputError(f"{source.name} is past the limit of {MAX_LISTED:,} rows")
-    start = text.lstrip()[:10_000]
     if len(paths) == 2:
         rows = _parallel_rows(paths, texts, source)
-    elif paths[0].suffix.lower() in _JSON or re.match(r'\[?\s*\{\s*"', start):
+    elif paths[0].suffix.lower() in _JSON or re.match(r'\s*+\[?\s*\{\s*"', text):
         rows = _json_rows(text, source, reading.choose)
-    elif _IN_AND_OUT.match(start):
+    elif _IN_AND_OUT.match(text):
         rows = _marked_rows(text, source)
     else:
         rows = delimited_rows(text, source, reading)
@@ -74,14 +73,12 @@ def _parallel_rows(paths: Sequence[Path], texts: Sequence[str], source: Source) 
 
 
 def _marked_rows(text: str, source: Source) -> list[Row]:
-    rows = []
     # Not `splitlines`, which also breaks at characters that may stand inside a sentence.
-    for line, content in enumerate(text.split("\n"), source.first_line):
-        if match := _IN_AND_OUT.fullmatch(content):
-            rows.append((line, [match[1], match[2]]))
-        elif content.strip():
-            raise InputError(f"{source.at(line)}: expected 'IN: ... OUT: ...', like the first line")
-    return rows
+    lines = enumerate(text.split("\n"), source.first_line)
+    matches = {line: _IN_AND_OUT.fullmatch(content) for line, content in lines if content.strip()}
+    if faulty := [line for line, match in matches.items() if not match]:
+        raise InputError(f"{source.at(faulty[0])}: expected 'IN: ... OUT: ...', like the first line")
+    return [(line, list(match.groups())) for line, match in matches.items() if match]
 
 
 def _json_rows(text: str, source: Source, choose: Callable[[list[str], str, list[Row]], list[int]]) -> list[Row]:

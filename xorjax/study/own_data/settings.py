@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from xorjax.study.file_format import FileFormat
+from xorjax.study.text import FileFormat
 from xorjax.study.transformer_cell import BITS, Buckets, Count, Length, Scored
 from xorjax.tasks.tokeniser import Unit, text_library
 
