@@ -98,7 +98,7 @@ def test_the_findings_are_those_that_were_planted(visit, cases):
     text = visit(cases).locator("main").inner_text()
     assert "2 of 9 cells solved the task" in text
     assert "corrected for 8 comparisons: 7 worse, 1 undecided" in text
-    assert re.search(r"The best model has \d[\d,]* parameters \(결과\)", text)
+    assert re.search(r"The best model on validation data has \d[\d,]* parameters \(결과\)", text)
     assert f"1 of 54 runs diverged (1 in {NAMES[-1]})" in text
     assert cases.cells.query("best").case.tolist() == ["결과"]
     assert "Best model on validation data" in str(cases)

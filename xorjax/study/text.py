@@ -1,4 +1,4 @@
-"""Reads a user's text file, as their keys say or however it was saved."""
+"""Reads a user's text file: as its keys say, or else however it was saved."""
 
 import math
 import re
