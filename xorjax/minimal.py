@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from xorjax.core.errors import CheckpointError, InputError
+from xorjax.core.interrupts import no_lost_interrupts
 from xorjax.core.paths import PathLike, as_folder
+from xorjax.core.platforms import computing_on
 from xorjax.core.progress import Progress
 from xorjax.families import FAMILIES
 from xorjax.families.model import DESCRIBED, Model, saved_parts
@@ -65,6 +67,13 @@ def fit(
     seeds = 1 if seeds is None and init is not None else seeds
     options = {"seeds": seeds, "steps": steps, "learning_rate": learning_rate, "confidence": confidence, "label": label}
     options = {key: value for key, value in options.items() if value is not None}
+    with no_lost_interrupts(), computing_on(device):
+        return _fitted(task, settings, options, init, granularity, device, quiet)
+
+
+def _fitted(
+    task: Any, settings: Any, options: Mapping[str, Any], init: Any, granularity: str, device: str | None, quiet: bool
+) -> Model:
     study = (given_study if is_study(task) else task_study)(task, settings, options)
     cell = study.cells[0] if init is None else study.cells[0].with_initial_weights(init)
 

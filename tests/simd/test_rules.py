@@ -36,6 +36,7 @@ def of_floats(x, y):
     binary = (lax.add, lax.sub, lax.mul, lax.div, lax.max, lax.min, lax.lt, lax.le, lax.gt, lax.ge, lax.eq, lax.ne)
     powers = [x**n for n in (-2, 0, 1, 3, 4)] + [x**y, jnp.clip(x, -1, 2), lax.clamp(y, x, 2.0), x / 3]
     casts = [x.astype(dtype) for dtype in (jnp.int32, jnp.uint32, bool)] + [abs(x).view(jnp.int32)]
+    casts += [lax.reduce_precision(x * y, 8, bits) for bits in (1, 7)]
     return [f(x) for f in (*unary, *roots)], [f(x, y) for f in binary], powers, casts
 
 

@@ -14,6 +14,7 @@ from xorjax import __version__
 from xorjax.cli.minimal import minimal
 from xorjax.cli.predict import predict
 from xorjax.cli.report import report
+from xorjax.cli.stopping import stopping_on_signals
 from xorjax.cli.sweep import sweep
 from xorjax.core.errors import InputError, NoModelFound, SoundnessError
 from xorjax.core.formatting import printable
@@ -62,7 +63,7 @@ def _run(app: typer.Typer, name: str) -> None:
         # Finished work must not end in an error because the terminal cannot show a task's name.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with _collecting_seldom():
+        with stopping_on_signals(), _collecting_seldom():
             app(prog_name=name)
     except (InputError, NoModelFound, SoundnessError, OSError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)

@@ -6,9 +6,11 @@ from typing import Annotated
 from typer import Argument, Option
 
 from xorjax.cli.options import TASK_HELP, Device, Label, Quiet, Seeds, Steps
+from xorjax.cli.stopping import farewell
 from xorjax.core.errors import InputError
 from xorjax.core.formatting import printable
 from xorjax.core.paths import as_folder
+from xorjax.core.platforms import start_only
 from xorjax.minimal import fit
 from xorjax.store.checkpoint import check_destination
 
@@ -37,6 +39,8 @@ def minimal(
         raise InputError("give the task once: as an argument, or with --task")
     if out is not None:
         check_destination(as_folder(out))
+    start_only(device)
+    farewell.advice = "A search keeps no runs, so the same command starts again. `xorjax sweep` keeps its runs."
     model = fit(
         given[0], granularity=granularity.value, seeds=seeds, steps=steps, label=label, device=device, quiet=quiet
     )

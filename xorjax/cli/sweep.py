@@ -1,20 +1,19 @@
 """`xorjax sweep`."""
 
-import os
 import re
-import sys
-import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
+from xorjax.cli.cluster import check_cluster, in_cluster
 from xorjax.cli.options import TASK_HELP, Device, Label, Quiet, Seeds, Steps
+from xorjax.cli.stopping import farewell
 from xorjax.core.errors import InputError
-from xorjax.core.formatting import aligned, printable
+from xorjax.core.formatting import aligned
 from xorjax.core.paths import as_folder
+from xorjax.core.platforms import allocate_as_needed, start_only
 from xorjax.runner.options import load_study, parse_memory
 from xorjax.study.document import bundled_studies, parse_assignment, read_document
 
@@ -51,14 +50,20 @@ def sweep(
         print("\n".join(aligned(rows, "<<")))
         return
 
-    _check_cluster(cluster, processes, process_id)
-    with nullcontext(True) if cluster is None or dry_run else _in_cluster(cluster, processes, process_id) as leads:
+    check_cluster(cluster, processes, process_id)
+    start_only(device)
+    if budget := parse_memory(memory):
+        allocate_as_needed()
+    with nullcontext(True) if cluster is None or dry_run else in_cluster(cluster, processes, process_id) as leads:
         settings = dict(map(parse_assignment, assignments or []))
         checked = load_study(
             "xor-all" if study is None else study, settings, seeds=seeds, steps=steps, task=task, label=label
         )
         name = checked.name if task is None else checked.name + "-" + re.sub(r"[^\w-]+", "", Path(task).stem)[:40]
-        folder, budget = Path("results", name) if out is None else as_folder(out), parse_memory(memory)
+        folder = Path("results", name) if out is None else as_folder(out)
+        if not dry_run:
+            place = folder if leads else "the first process's folder"
+            farewell.advice = f"Finished runs are kept in {place}. Run the same command again to go on."
 
         from xorjax.runner.sweeping import describe_plan, run_study
 
@@ -68,34 +73,3 @@ def sweep(
             screen = str(run_study(checked, folder if leads else None, device, budget, quiet or not leads, fresh))
     if leads:
         print(screen)
-
-
-def _check_cluster(address: str | None, processes: int | None, process_id: int | None) -> None:
-    if address in (None, "auto"):
-        if (processes, process_id) != (None, None):
-            raise InputError("--processes and --process-id go with --cluster HOST:PORT")
-    elif not ((port := re.fullmatch(r"[\w.:\[\]-]+:(\d{1,5})", str(address))) and 0 < int(port[1]) < 2**16):
-        raise InputError(f"--cluster {address!r}: expected HOST:PORT, or auto")
-    elif processes is None or process_id is None or process_id >= processes:
-        raise InputError("--cluster HOST:PORT needs --processes N, and a --process-id from 0 to N-1")
-
-
-@contextmanager
-def _in_cluster(address: str, processes: int | None, process_id: int | None) -> Iterator[bool]:
-    """Yields whether this process leads. It joins before the study is read, since checking a plug-in starts JAX."""
-    from xorjax.engine import cluster
-
-    cluster.join(address, processes, process_id)
-    try:
-        with cluster.output_to_stderr():
-            yield cluster.is_leader()
-    except BaseException as error:
-        if isinstance(error, InputError | OSError | KeyboardInterrupt):
-            print(printable(f"error: {str(error) or 'interrupted'}"), file=sys.stderr, flush=True)
-        else:
-            traceback.print_exc()
-            print(
-                "error: the cluster failed. Finished work is kept: run the command again", file=sys.stderr, flush=True
-            )
-        # An orderly exit would wait for the others, which are waiting for this process.
-        os._exit(2 if isinstance(error, InputError) else 1)

@@ -2,10 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_serializer
 
 from xorjax.core.errors import InputError, suggestion
 
@@ -15,6 +15,7 @@ YIELDS = "yields"
 """In a field's `Annotated`: the key is newer than plug-ins that may have an option of its name, and gives way to it."""
 Rate = Annotated[float, Field(ge=0, lt=1)]
 Steps = Annotated[int, Field(ge=1, le=10_000_000)]
+Precision = Annotated[Literal["highest", "high", "bfloat16"], YIELDS]
 
 
 class Config(BaseModel):
@@ -28,6 +29,20 @@ class Config(BaseModel):
     def static_values(self) -> tuple[tuple[str, Any], ...]:
         fields = type(self).model_fields
         return tuple((name, value) for name, value in self if TRACED not in fields[name].metadata)
+
+
+class WithNewKeys(Config):
+    """A config whose dump leaves out the keys that yield, unless they are set."""
+
+    @model_serializer(mode="wrap")
+    def _without_unset_keys_that_yield(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        # As `fit`'s config, a dump overrides a study's keys, and must not change a part that it never named.
+        unset = {*yielding_keys(type(self)), "logit_bias"} - self.model_fields_set
+        return {key: value for key, value in dump(self).items() if key not in unset}
+
+
+def yielding_keys(cls: type[Config]) -> list[str]:
+    return [name for name, field in cls.model_fields.items() if YIELDS in field.metadata]
 
 
 C = TypeVar("C", bound=Config)

@@ -98,6 +98,11 @@ class Cell(abc.ABC):
         """Equal for the cells that can share compiled code."""
         return tuple(getattr(self, section).static_values() for section in SECTIONS)
 
+    @property
+    def precision(self) -> str:
+        """That of a training step."""
+        return getattr(self.train, "precision", "highest")
+
     def for_tuning(self) -> Self:
         """Gives this cell without the work that tuning does not need, such as diagnostics."""
         return self

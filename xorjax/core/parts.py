@@ -3,7 +3,7 @@
 import inspect
 import pkgutil
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -135,15 +135,15 @@ class Part:
                     f"xorjax fills: {', '.join(self.kind.given)}{definition(self.function)}"
                 )
 
-    def config_class(self, base: type[C], *beside: type[Config], displaces: bool = False) -> type[C]:
+    def config_class(self, base: type[C], *beside: type[Config], displaces: Collection[str] = ()) -> type[C]:
         """Extends a config with this part's options, whose names must be new to it and to those `beside` it.
 
-        With `displaces`, an option may have the name of a key that `YIELDS`.
+        An option may have the name of a key in `displaces`, if that key `YIELDS`.
         """
         classes: list[type[Config]] = [base, *beside]
         for name in self.options:
             keys = [cls.model_fields[name] for cls in classes if name in cls.model_fields]
-            is_a_key = any(not (displaces and YIELDS in key.metadata) for key in keys)
+            is_a_key = any(not (name in displaces and YIELDS in key.metadata) for key in keys)
             if is_a_key or name.startswith("_") or hasattr(base, name):
                 given = f". xorjax fills only {', '.join(self.kind.given)}" if self.kind.given else ""
                 raise InputError(f"{self}: the parameter name {name!r} is taken; rename it{given}")

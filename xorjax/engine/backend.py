@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from xorjax.core.interrupts import result_of
 from xorjax.core.runs import curve_steps
 from xorjax.engine.compiling import Types
 from xorjax.engine.effort import CHECKED_RUNS, scratch_allowance
@@ -57,7 +58,7 @@ def backend_name(descriptions: Iterable[str]) -> str | None:
 def checked(backend: Backend) -> Backend:
     """Waits for a backend's check, and gives XLA in its place if that has failed."""
     for kernel in backend.kernels.values():
-        if fault := _checks[kernel].result():
+        if fault := result_of(_checks[kernel]):
             return Backend(None, fault)
     return backend
 
@@ -89,7 +90,7 @@ def translated(shape: Shape, data: Tree, runs: Tree, stage: str = "advance") -> 
 @functools.lru_cache(maxsize=32)
 def _translated(stage: str, group: Group, every_step: bool, lanes: int, types: Types) -> Backend:
     group, (data, run) = dataclasses.replace(group, in_lanes=True), types.tree
-    start, function = (stage_of_run(name, group, every_step, for_cpu=True) for name in ("start", stage))
+    start, function = (stage_of_run(name, group, every_step) for name in ("start", stage))
     state = jax.eval_shape(start, (data, ()), (run, None))
     stretch = whole_stretch(group) if stage == "advance" else ()
     try:
@@ -111,7 +112,7 @@ def _start_check(stage: str, kernel: Kernel, shape: Shape, data: Tree, runs: Tre
     spread = np.linspace(0, runs.seed.size - 1, count).astype(int)
     chosen = np.unravel_index(np.resize(spread, shape.lanes), runs.seed.shape)
     arguments = (data, stretch), jax.tree.map(lambda array: array[chosen], runs)
-    start = stage_of_run("start", shape.group, shape.every_step, for_cpu=True)
+    start = stage_of_run("start", shape.group, shape.every_step)
 
     def both_ways(shared: Tree, runs: Tree) -> tuple[Tree, Tree, Tree]:
         state = _under_way(jax.vmap(start, (None, 0))((shared[0], ()), (runs, None)), step - np.int32(1))
@@ -120,9 +121,10 @@ def _start_check(stage: str, kernel: Kernel, shape: Shape, data: Tree, runs: Tre
         return state if stage == "advance" else jax.tree.map(jnp.zeros_like, ours), ours, theirs
 
     loading = in_background(kernel.load)
-    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+    cpu = jax.local_devices(backend="cpu")[0]
+    with jax.default_device(cpu):
         lowered = jax.jit(both_ways).lower(*arguments)
-    options = accepted(HASTY_OPTIONS)
+    options = accepted(HASTY_OPTIONS, cpu)
 
     def check() -> str:
         if error := loading.exception():

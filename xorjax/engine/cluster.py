@@ -3,13 +3,16 @@
 import os
 import pickle
 import sys
-from collections.abc import Iterator
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax._src.distributed import global_state
 from jax.experimental import multihost_utils
 
 from xorjax.core.cpus import use_every_core
@@ -17,8 +20,11 @@ from xorjax.core.errors import InputError
 
 _JOIN_SECONDS = 300
 _HEARTBEAT_SECONDS = 30
-# The others wait at the end while the first writes the report.
-_LEAVE_SECONDS = 3600
+_LISTEN_SECONDS = 0.2
+# A process that leaves breaks the others' connections, so each stays until all have heard that they are to stop.
+_LINGER_SECONDS = 1.0
+_NEWS = "xorjax/news/"
+_ENDED = "ended"
 
 T = TypeVar("T")
 
@@ -38,7 +44,8 @@ def is_joined() -> bool:
 
 
 def is_leader() -> bool:
-    return not is_joined() or jax.process_index() == 0
+    """Whether this is process 0. On a TPU pod `jax.process_index()` is another number, which follows the topology."""
+    return not is_joined() or global_state.process_id == 0
 
 
 def join(address: str, processes: int | None, process_id: int | None) -> None:
@@ -46,7 +53,6 @@ def join(address: str, processes: int | None, process_id: int | None) -> None:
     settings: dict[str, Any] = {
         "initialization_timeout": _JOIN_SECONDS,
         "heartbeat_timeout_seconds": _HEARTBEAT_SECONDS,
-        "shutdown_timeout_seconds": _LEAVE_SECONDS,
     }
     if address != "auto":
         settings |= {"coordinator_address": address, "num_processes": processes, "process_id": process_id}
@@ -55,11 +61,57 @@ def join(address: str, processes: int | None, process_id: int | None) -> None:
         if address.startswith(("127.", "localhost:")):
             settings["coordinator_bind_address"] = address
     use_every_core()
+    # That service would take SIGTERM, and wait for the program to ask about it.
+    jax.config.update("jax_enable_preemption_service", False)
     try:
         jax.distributed.initialize(**settings)
     except ValueError as error:
         raise InputError(f"--cluster {address}: {error} Give HOST:PORT, --processes and --process-id.") from None
+    if address == "auto" and owns_visible_gpus(os.environ):
+        for vendor in ("cuda", "rocm"):
+            jax.config.update(f"jax_{vendor}_visible_devices", "all")
     _membership.is_joined = True
+
+
+def owns_visible_gpus(environment: Mapping[str, str]) -> bool:
+    """Whether no other process shares this one's GPUs. Under Slurm and Open MPI, JAX would still take only one."""
+    tasks, hosts = environment.get("SLURM_NTASKS"), environment.get("SLURM_STEP_NUM_NODES")
+    is_alone = (tasks is not None and tasks == hosts) or environment.get("OMPI_COMM_WORLD_LOCAL_SIZE") == "1"
+    return (is_alone or "SLURM_GPUS_PER_TASK" in environment) and "JAX_LOCAL_DEVICE_IDS" not in environment
+
+
+def stop_all(signal_number: int) -> None:
+    """Tells every process to stop, and returns when this one may exit. The leader relays the news, so it goes last."""
+    _announce(str(signal_number))
+    time.sleep(_LINGER_SECONDS * (2 if is_leader() else 1))
+
+
+@contextmanager
+def until_the_leader_ends(on_stop: Callable[[int], None]) -> Iterator[None]:
+    """Listens for `stop_all`, and gives its signal to `on_stop`. The others listen on while the leader writes."""
+
+    def listen() -> None:
+        while not (news := _client().key_value_dir_get(_NEWS)):
+            time.sleep(_LISTEN_SECONDS)
+        if numbers := [int(value) for _, value in news if value != _ENDED]:
+            on_stop(numbers[0])
+
+    listener = threading.Thread(target=listen, daemon=True)
+    listener.start()
+    yield
+    if is_leader():
+        _announce(_ENDED)
+    while listener.is_alive():
+        listener.join(_LISTEN_SECONDS)
+
+
+def _client() -> Any:
+    """JAX's link to the store of keys on process 0. A collective would not reach a process that is busy."""
+    return global_state.client
+
+
+def _announce(news: str) -> None:
+    _client().key_value_set(f"{_NEWS}{global_state.process_id}", news, allow_overwrite=True)
 
 
 @contextmanager
@@ -80,11 +132,11 @@ def from_leader(value: T) -> T:
     if not is_joined():
         return value
     payload = np.frombuffer(pickle.dumps(value) if is_leader() else b"", np.uint8)
-    size = multihost_utils.broadcast_one_to_all(np.array(divmod(len(payload), 2**30), np.int32))
+    size = multihost_utils.broadcast_one_to_all(np.array(divmod(len(payload), 2**30), np.int32), is_leader())
     size = int(size[0]) * 2**30 + int(size[1])
     # Each new size would be another compile, and narrow integers are widened on the way.
     padded = np.pad(payload, (0, max(1 << size.bit_length(), 1024) - len(payload))).view(np.uint32)
-    return pickle.loads(np.asarray(multihost_utils.broadcast_one_to_all(padded), np.uint32).tobytes())
+    return pickle.loads(np.asarray(multihost_utils.broadcast_one_to_all(padded, is_leader()), np.uint32).tobytes())
 
 
 def check_same(digest: str) -> None:

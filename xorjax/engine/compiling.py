@@ -14,15 +14,20 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from xorjax.engine.group import TEAM, Group, Tree
 from xorjax.engine.loop import Stage, stage_of_run, whole_stretch
 from xorjax.engine.plan import Shape
+from xorjax.engine.precision import FULL
 from xorjax.engine.simd.kernel import Kernel
 from xorjax.engine.workers import HASTY_OPTIONS, accepted, in_background
-
-PRECISION = "highest"
 
 _CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_prefer_vector_width": 512,
     # A product with a transpose folded into it misses YNNPACK, and attention's gradients then loop over tiny matrices.
     "xla_disable_hlo_passes": "transpose-folding",
+}
+GPU_OPTIONS = {
+    # Adds up in a fixed order, and chooses kernels without timing them, so that a run repeats bit for bit.
+    "xla_gpu_exclude_nondeterministic_ops": True,
+    # Only a cluster's first process writes the cache. In a rerun the others would wait for its share of the tuning.
+    "xla_gpu_shard_autotuning": False,
 }
 _programs = itertools.count()
 _WHOLE, _SPLIT = PartitionSpec(), PartitionSpec("runs")
@@ -42,11 +47,11 @@ def placed(tree: Tree, mesh: Mesh, is_split: bool) -> Tree:
     return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, sharding, lambda index: x[index]), tree)
 
 
-def _stage_of_chunk(name: str, shape: Shape, kernel: Kernel | None, for_cpu: bool) -> Stage:
+def _stage_of_chunk(name: str, shape: Shape, kernel: Kernel | None) -> Stage:
     """Gives a stage for the runs of a chunk, which lie on the first axis of their own arrays."""
     if name == "whole":
-        start, finish = (_stage_of_chunk(stage, shape, None, for_cpu) for stage in ("start", "finish"))
-        advance = _stage_of_chunk("advance", shape, kernel, for_cpu)
+        start, finish = (_stage_of_chunk(stage, shape, None) for stage in ("start", "finish"))
+        advance = _stage_of_chunk("advance", shape, kernel)
 
         def whole(shared: Tree, own: Tree) -> Tree:
             (data, _), (runs, _) = shared, own
@@ -57,7 +62,7 @@ def _stage_of_chunk(name: str, shape: Shape, kernel: Kernel | None, for_cpu: boo
 
     if kernel:
         return kernel
-    stage = stage_of_run(name, shape.group, shape.every_step, for_cpu)
+    stage = stage_of_run(name, shape.group, shape.every_step)
 
     def in_turn(shared: Tree, own: Tree) -> Tree:
         return jax.lax.map(functools.partial(stage, shared), own)
@@ -71,12 +76,12 @@ def _stage_of_chunk(name: str, shape: Shape, kernel: Kernel | None, for_cpu: boo
 
     # Even a batch axis of size 1 turns plain products into slower batched ones. And a long chunk that was planned
     # for generated code may hold more runs than XLA takes well side by side.
-    is_too_wide = for_cpu and name == "advance" and shape.lanes > shape.group.cost.cpu_lanes
+    is_too_wide = shape.group.platform == "cpu" and name == "advance" and shape.lanes > shape.group.cost.cpu_lanes
     return in_turn if shape.lanes == 1 or is_too_wide else side_by_side
 
 
 def sharded_training(
-    shapes: Sequence[Shape], devices: Sequence[Any], stage: str = "whole", kernels: Kernels = (), for_cpu: bool = False
+    shapes: Sequence[Shape], devices: Sequence[Any], stage: str = "whole", kernels: Kernels = ()
 ) -> Any:
     """A jitted function of `(data, runs, states, stretch)`, which gives the stage's results.
 
@@ -86,10 +91,10 @@ def sharded_training(
 
     def train_all(data: Tree, runs: Tree, states: Tree, stretch: Tree) -> Tree:
         def train_group(shape: Shape, kernel: Kernel | None, data: Tree, *own: Tree) -> Tree:
-            return jax.lax.map(functools.partial(_stage_of_chunk(stage, shape, kernel, for_cpu), (data, stretch)), own)
+            return jax.lax.map(functools.partial(_stage_of_chunk(stage, shape, kernel), (data, stretch)), own)
 
         nothing = [None] * len(shapes)
-        with jax.default_matmul_precision(PRECISION):
+        with jax.default_matmul_precision(FULL):
             return tuple(map(train_group, shapes, kernels or nothing, data, runs, states or nothing))
 
     mesh, specs = mesh_of(shapes, devices), (_WHOLE, _SPLIT, _SPLIT, _WHOLE)
@@ -163,9 +168,10 @@ def _compile(
     stage: str, shapes: tuple[Shape, ...], kernels: Kernels, devices: tuple[Any, ...], types: Types
 ) -> _Compiling:
     """Traces a stage, and hands it to the compiler. It is kept, so that a repeated `fit` does not compile."""
-    for_cpu = devices[0].platform == "cpu"
-    lowered = sharded_training(shapes, devices, stage, kernels, for_cpu).lower(*types.tree)
-    options = accepted(_CPU_OPTIONS | (HASTY_OPTIONS if stage in shapes[0].brief_stages else {})) if for_cpu else {}
+    lowered = sharded_training(shapes, devices, stage, kernels).lower(*types.tree)
+    cpu_options = _CPU_OPTIONS | (HASTY_OPTIONS if stage in shapes[0].brief_stages else {})
+    wanted: dict[str, dict[str, Any]] = {"cpu": cpu_options, "gpu": GPU_OPTIONS}
+    options = accepted(wanted.get(shapes[0].group.platform, {}), jax.local_devices(backend=devices[0].platform)[0])
 
     def compiled() -> Any:
         for kernel in filter(None, kernels):

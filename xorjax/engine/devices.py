@@ -49,12 +49,17 @@ def find_hardware(platform: str | None = None, memory: int | None = None) -> Har
     except RuntimeError:
         if platform is None:
             raise
-        raise InputError(
-            f"device {platform!r}: JAX finds no {platform.upper()} here, only {jax.default_backend()}"
-        ) from None
+        found = f"JAX finds no {platform.upper()} here, only {jax.default_backend()}"
+        raise InputError(f"device {platform!r}: {found}. `xorjax doctor` may say why") from None
     limit = (jax.local_devices(backend=platform)[0].memory_stats() or {}).get("bytes_limit", 0)
     budget = memory or len(devices) * limit // 2 or _cpu_memory()
     return Hardware(devices, *from_leader((budget, widest_lanes())))
+
+
+def host_device() -> Any:
+    """The first CPU device, or None where `JAX_PLATFORMS` leaves the CPU out."""
+    platforms = jax.config.values["jax_platforms"]
+    return jax.local_devices(backend="cpu")[0] if not platforms or "cpu" in platforms.split(",") else None
 
 
 def _cpu_memory() -> int:

@@ -5,7 +5,7 @@ import itertools
 import math
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -47,6 +47,9 @@ class Cost:
     """Training time of 16 runs on one core, as generated code."""
     evaluation_seconds: float = math.inf
     """The time of `evaluate` on one core."""
+    launches: int = 0
+    """How many kernels an accelerator runs one after another in the training, however many runs it has."""
+    evaluation_launches: int = 0
 
 
 class Run(NamedTuple):
@@ -89,6 +92,10 @@ class Group(abc.ABC):
     """How many shapes a batch may have."""
     team: int = 1
     """How many devices share each batch. The planner sets it, and their losses and gradients are added."""
+    platform: str = "cpu"
+    """What the methods are traced for: "cpu", "gpu" or "tpu". The planner sets it."""
+    precision: str = "highest"
+    """That of `loss` and its gradient in a step. The planner takes it from the cells."""
 
     in_lanes: bool = False
     """Whether the methods are traced for generated code, which is fastest on one example at a time."""
@@ -149,6 +156,10 @@ class Group(abc.ABC):
         """Whether the time of a step is to be measured, after the training."""
         return False
 
+    def on_platform(self, platform: str) -> Self:
+        """Gives the group whose methods suit that kind of device."""
+        return replace(self, platform=platform)
+
     def for_training(self) -> Self:
         """Leaves out what only `evaluate` reads, so that groups which differ in no more share their training code."""
         return self
@@ -156,7 +167,15 @@ class Group(abc.ABC):
     @property
     def cost(self) -> Cost:
         seconds = self.steps * self.size * 1e-7
-        return Cost(seconds, 1.0, 256 * self.size, 4 * self.size, cpu_lanes=16, vector_seconds=4 * seconds)
+        return Cost(
+            seconds=seconds,
+            vector_seconds=4 * seconds,
+            launches=100 * self.steps,
+            compile_seconds=1.0,
+            working_bytes=256 * self.size,
+            param_bytes=4 * self.size,
+            cpu_lanes=16,
+        )
 
     def initial(self, cell: Any, seeds: NDArray[np.uint32]) -> NDArray[np.float32]:
         """Draws each run's parameters. A tensor's stream follows from its name, so cells with one seed start alike."""

@@ -16,7 +16,9 @@ from jax import Array
 from numpy.typing import NDArray
 
 from xorjax.core.runs import STEP_LOSS, curve_steps
+from xorjax.engine.accelerator import burst_steps
 from xorjax.engine.group import TEAM, Group, Outputs, Run, Tree
+from xorjax.engine.precision import in_precision, rounded
 
 
 class Notes(NamedTuple):
@@ -35,7 +37,7 @@ class State(NamedTuple):
     params: Array
     moments: Tree
     losses: Array | None
-    """Every step's loss, if that is asked for."""
+    """Every step's loss, if that is asked for. One more entry takes those of any steps past the end."""
     notes: Notes
 
 
@@ -50,12 +52,12 @@ Stage = Callable[[Tree, Tree], Tree]
 """A function of `(data, stretch)`, which all runs share, and of a run's own `(run, state)`."""
 
 
-def stage_of_run(name: str, group: Group, every_step: bool, for_cpu: bool) -> Stage:
+def stage_of_run(name: str, group: Group, every_step: bool) -> Stage:
     """Gives a stage for one run. `finish` returns its outputs, and the others its state."""
 
     def stage(shared: Tree, own: Tree) -> Tree:
         (data, stretch), (run, state) = shared, own
-        return getattr(_Stages(group, every_step, for_cpu, data, run), name)(state, *stretch)
+        return getattr(_Stages(group, every_step, data, run), name)(state, *stretch)
 
     return stage
 
@@ -68,7 +70,6 @@ def whole_stretch(group: Group) -> tuple[np.int32, np.int32]:
 class _Stages:
     group: Group
     every_step: bool
-    for_cpu: bool
     data: Tree
     run: Run
 
@@ -79,7 +80,7 @@ class _Stages:
             average=jnp.zeros_like(initial) if average_shares(group)[-1] < 1 else None,
             best=(jnp.full((), jnp.inf, initial.dtype), initial) if group.keeps_best else None,
         )
-        losses = jnp.zeros(group.steps, initial.dtype) if self.every_step else None
+        losses = jnp.zeros(group.steps + 1, initial.dtype) if self.every_step else None
         return State(initial, group.optimiser(self.run).init(group.split(initial)), losses, notes)
 
     def advance(self, state: State, start: Array, stop: Array) -> State:
@@ -90,7 +91,7 @@ class _Stages:
 
         def segment(point: Array, state: State) -> State:
             first, last = bounds[point], bounds[point + 1]
-            state = jax.lax.fori_loop(jnp.maximum(first, start), jnp.minimum(last, stop), self._step, state)
+            state = self._steps(jnp.maximum(first, start), jnp.minimum(last, stop), state)
             observe = partial(self._observe, point, state.params)
             return state._replace(notes=jax.lax.cond(last <= stop, observe, lambda notes: notes, state.notes))
 
@@ -102,7 +103,7 @@ class _Stages:
         params = state.params if notes.best is None else notes.best[1]
         params = params if notes.average is None else jnp.where(self.run.trains, notes.average, params)
         curves = dict(zip(self.group.curves, notes.curves.T, strict=True))
-        curves |= {} if state.losses is None else {STEP_LOSS: state.losses}
+        curves |= {} if state.losses is None else {STEP_LOSS: state.losses[:-1]}
         return Outputs(params, curves, self.group.evaluate(self.group.split(params), self.run, self.data))
 
     def _observe(self, point: Array, params: Array, notes: Notes) -> Notes:
@@ -115,6 +116,27 @@ class _Stages:
             now = figures["validation_nll"], params
             notes = notes._replace(best=jax.tree.map(partial(jnp.where, now[0] < notes.best[0]), now, notes.best))
         return notes
+
+    def _steps(self, start: Array, stop: Array, state: State) -> State:
+        """Takes these steps. An accelerator takes them in bursts of a fixed length, and drops any that are spare.
+
+        In a loop whose length it does not know, XLA's GPU runtime waits for the host after every turn.
+        """
+        if self.group.platform == "cpu":
+            return jax.lax.fori_loop(start, stop, self._step, state)
+        length = burst_steps(self.group)
+
+        def step_if_due(state: State, index: Array) -> tuple[State, None]:
+            stepped = self._step(index, state)
+            new, old = (stepped.params, stepped.moments), (state.params, state.moments)
+            params, moments = jax.tree.map(partial(jnp.where, index < stop), new, old)
+            # A spare step's loss may stay, since the real step of that index writes over it.
+            return stepped._replace(params=params, moments=moments), None
+
+        def burst(number: Array, state: State) -> State:
+            return jax.lax.scan(step_if_due, state, start + number * length + jnp.arange(length))[0]
+
+        return jax.lax.fori_loop(0, (stop - start + length - 1) // length, burst, state)
 
     def _step(self, index: Array, state: State) -> State:
         group, run, params = self.group, self.run, state.params
@@ -133,8 +155,14 @@ class _Stages:
         )
 
     def _loss_and_gradient(self, bucket: int, index: Array, params: Array) -> tuple[Array, Array]:
-        batch = self.group.batch(index, self.run, self.data, bucket)
-        pieces = self.group.pieces(batch) if self.for_cpu else None
+        group, batch = self.group, self.group.batch(index, self.run, self.data, bucket)
+        if group.precision == "bfloat16":
+            # The optimiser keeps the float32 weights. What does not train may be a table that has to stay exact.
+            params = jnp.where(self.run.trains, rounded(params), params)
+        return in_precision(group.precision, group.platform, partial(self._on_batch, batch, params))
+
+    def _on_batch(self, batch: Tree, params: Array) -> tuple[Array, Array]:
+        pieces = self.group.pieces(batch) if self.group.platform == "cpu" else None
 
         of = partial(jax.value_and_grad(self.group.loss), self.group.split(params), run=self.run)
         if pieces is None:

@@ -13,15 +13,14 @@ from numpy.typing import NDArray
 from xorjax.core.errors import InputError
 from xorjax.core.family import Cell
 from xorjax.core.runs import CURVE_INTERVALS
+from xorjax.engine import accelerator
 from xorjax.engine.cluster import is_joined
 from xorjax.engine.devices import Hardware
 from xorjax.engine.effort import Lanes, choose_lanes, generates_finish, is_brief, scratch_allowance, vector_seconds
 from xorjax.engine.group import Group
 
-# By the families' estimates. Compiled code cannot be interrupted, shows no progress and saves nothing.
+# By the families' estimates. Runs are stored when their call ends, so an interruption loses no more than this.
 _CALL_SECONDS = 30
-# How many CPU cores an accelerator is taken to be worth. A guess: it only sets the length of a call.
-_ACCELERATOR_CORES = 100
 # Fixing a flag saves about a third of a group's time, so it pays once a part trains for three compiles' time.
 _SPECIALISE_AFTER_COMPILES = 3
 # Groups that compile in no more time than this may share a program. Slower ones compile apart, while others train.
@@ -43,7 +42,7 @@ class Shape:
     lanes: int
     chunks: int
     is_long: bool
-    """Whether even one chunk takes too long for a compiled call, so that it advances in stretches."""
+    """Whether even one chunk takes too long for a call, so that it is saved on the way."""
     why_xla: str
     """Why it gets no generated code, or "" if it is to."""
     brief_stages: tuple[str, ...] = ()
@@ -103,7 +102,7 @@ class _Load:
 
     @classmethod
     def of(cls, jobs: tuple[Job, ...], hardware: Hardware, every_step: bool) -> "_Load":
-        group = jobs[0].cell.family.group([job.cell for job in jobs])
+        group = group_of([job.cell for job in jobs], hardware)
         return cls(group, jobs, every_step, choose_lanes(group, _count(jobs), len(hardware.devices), hardware.lanes))
 
     def with_ready_code(self, ready: Mapping[Group, int], hardware: Hardware) -> "_Load":
@@ -122,14 +121,18 @@ class _Load:
         """A run's inputs and outputs, which stay for the whole call, on the device and on the host."""
         return 2 * (4 * self.group.cost.param_bytes + 8 * (CURVE_INTERVALS + self.every_step * self.group.steps))
 
-    @property
-    def run_seconds(self) -> float:
-        cost, lanes = self.group.cost, self.lanes.width
-        return vector_seconds(cost, lanes) / lanes if lanes else cost.seconds
+    def seconds(self, runs: float) -> float:
+        """The time for which this many runs keep a team busy. An accelerator takes them side by side."""
+        cost, width, share = self.group.cost, self.lanes.width, runs / self.group.team
+        if self.group.platform != "cpu":
+            return accelerator.training_seconds(cost, share) + accelerator.evaluation_seconds(cost, share)
+        return share * (vector_seconds(cost, width) / width if width else cost.seconds)
 
-    @property
-    def seconds(self) -> float:
-        return _count(self.jobs) * self.run_seconds
+
+def group_of(cells: Sequence[Cell], hardware: Hardware) -> Group:
+    """Makes the group that trains these cells on this hardware."""
+    group: Group = cells[0].family.group(cells)
+    return dataclasses.replace(group, precision=cells[0].precision).on_platform(hardware.platform)
 
 
 def make_plan(
@@ -147,7 +150,7 @@ def make_plan(
 
     programs = [_program(load, hardware, room) for load in loads]
     total_bytes = sum(program.bytes_per_call for program in programs)
-    is_short = sum(load.seconds for load in loads) <= _seconds_per_call(hardware)
+    is_short = sum(load.seconds(_count(load.jobs) / len(hardware.devices)) for load in loads) <= _CALL_SECONDS
     is_plain = all(p.calls == 1 and p.teams == len(hardware.devices) and p.is_whole for p in programs)
     if programs and is_short and is_plain and total_bytes <= room:
         shapes = tuple(program.shapes[0] for program in programs)
@@ -183,17 +186,13 @@ def _specialised(load: _Load, fields: Sequence[str], hardware: Hardware) -> list
     if not fields:
         return [load]
     split = _split(load.jobs, lambda job: getattr(job.cell.model, fields[0]))
-    if load.seconds / len(split) < _SPECIALISE_AFTER_COMPILES * load.group.cost.compile_seconds:
+    if load.seconds(_count(load.jobs) / len(split)) < _SPECIALISE_AFTER_COMPILES * load.group.cost.compile_seconds:
         return [load]
     parts = [_Load.of(jobs, hardware, load.every_step) for jobs in split] if split[1:] else [load]
     if min(part.lanes.width for part in parts) < load.lanes.width:
         # Emptier vectors would cost more than fixing the field saves.
         return [load]
     return [piece for part in parts for piece in _specialised(part, fields[1:], hardware)]
-
-
-def _seconds_per_call(hardware: Hardware) -> float:
-    return _CALL_SECONDS * len(hardware.devices) * (1 if hardware.platform == "cpu" else _ACCELERATOR_CORES)
 
 
 def _program(load: _Load, hardware: Hardware, room: int) -> Program:
@@ -217,17 +216,18 @@ def _program(load: _Load, hardware: Hardware, room: int) -> Program:
         )
     budget = max(room // devices - cost.shared_bytes, run_bytes)
     per_team = math.ceil(runs / teams)
-    affordable = int(_seconds_per_call(hardware) / len(hardware.devices) * team / load.run_seconds)
 
-    most = min(cost.cpu_lanes if hardware.platform == "cpu" else per_team, budget // run_bytes)
+    suited = cost.cpu_lanes if hardware.platform == "cpu" else accelerator.most_lanes(cost, _CALL_SECONDS)
+    most = min(suited, budget // run_bytes)
     lanes = load.lanes.width or math.ceil(per_team / math.ceil(per_team / most))
+    affordable = int(_CALL_SECONDS / load.seconds(lanes))
     needed = math.ceil(per_team / lanes)
     fitting = (budget - lanes * working_bytes) // (lanes * load.kept_bytes)
-    calls = math.ceil(needed / max(1, min(fitting, affordable // lanes)))
+    calls = math.ceil(needed / max(1, min(fitting, affordable)))
     chunks = math.ceil(needed / calls)
     bytes_per_call = devices * (cost.shared_bytes + lanes * (working_bytes + chunks * load.kept_bytes))
     work = {"start": 0, "advance": cost.seconds, "finish": cost.evaluation_seconds}
     brief = tuple(stage for stage, seconds in work.items() if is_brief(runs * seconds / devices, cost))
     in_lanes = generates_finish(load.group, runs, devices, load.lanes.width)
-    shape = Shape(load.group, load.every_step, lanes, chunks, affordable < lanes, load.lanes.why_none, brief, in_lanes)
+    shape = Shape(load.group, load.every_step, lanes, chunks, not affordable, load.lanes.why_none, brief, in_lanes)
     return Program((shape,), (load.jobs,), teams, math.ceil(runs / (teams * lanes * chunks)), bytes_per_call)

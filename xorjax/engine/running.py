@@ -11,14 +11,15 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
+from xorjax.core.interrupts import interruptibly, result_of
 from xorjax.core.runs import Runs
+from xorjax.engine import accelerator
 from xorjax.engine.backend import Backend, checked, forget_backends, start_backend, translated
 from xorjax.engine.cluster import to_host
 from xorjax.engine.compiling import compile_stages, compile_whole, forget_programs, mesh_of, placed
 from xorjax.engine.devices import Hardware
 from xorjax.engine.group import Outputs, Tree
-from xorjax.engine.long_call import drive
-from xorjax.engine.loop import whole_stretch
+from xorjax.engine.long_call import Driver
 from xorjax.engine.plan import Job, Program, Shape
 from xorjax.engine.workers import drop_waiting_work, thread_count
 from xorjax.store.array_file import ArrayFile
@@ -42,6 +43,7 @@ class CompiledProgram:
         self.program = program
         self._devices = hardware.devices[: program.teams * program.shapes[0].group.team]
         self._mesh = mesh_of(program.shapes, self._devices)
+        self._driver = Driver(program.shapes[0].group.steps, self._mesh)
         # The first call's arrays give the compiler its shapes, and are kept for that call.
         self._packed = {0: arguments(program, 0)}
         self.backends = list(map(start_backend, program.shapes, *self._packed[0]))
@@ -53,10 +55,10 @@ class CompiledProgram:
             self.backends = backends
             self._start_compiling()
         for stage in self._stages.values():
-            stage.result()
+            result_of(stage)
 
     def call(self, index: int, saved: ArrayFile | None, report: Callable[[float], None]) -> Call:
-        """Makes the call of that index. A long one keeps its state in `saved`, and reports how far it is."""
+        """Makes the call of that index. One of a single chunk keeps its state in `saved`, and reports how far it is."""
         self.wait()
         program, start, resumed_at = self.program, time.perf_counter(), 0
         data, runs = self._packed.pop(index) if index in self._packed else arguments(program, index)
@@ -78,12 +80,15 @@ class CompiledProgram:
 
         def timed(steps: int) -> float:
             start = time.perf_counter()
-            jax.block_until_ready(self._run("advance", data, chunk, state, (np.int32(end), np.int32(end + steps))))
+            self._run("advance", data, chunk, state, (np.int32(end), np.int32(end + steps)))
             return (time.perf_counter() - start) / steps
 
         # From the estimate, and not from a first timing, since the processes of a cluster must all take as many.
-        estimate = shape.lanes * shape.group.cost.seconds / end
-        steps = max(2 * shape.group.buckets, int(_TIMING_SECONDS / max(estimate, 1e-6)))
+        if shape.group.platform == "cpu":
+            estimate = shape.lanes * shape.group.cost.seconds / end
+            steps = max(2 * shape.group.buckets, int(_TIMING_SECONDS / max(estimate, 1e-6)))
+        else:
+            steps = 2 * shape.group.buckets * accelerator.burst_steps(shape.group)
         return min(timed(steps) for _ in range(_TIMING_ROUNDS)) / shape.lanes
 
     def _start_compiling(self) -> None:
@@ -98,7 +103,8 @@ class CompiledProgram:
             self._stages = compile_stages(program.shapes[0], self.backends[0].kernels, self._devices, example)
 
     def _run(self, stage: str, data: Tree, runs: Tree, state: Tree = None, stretch: Tree = ()) -> Tree:
-        return self._stages[stage].result()(data, runs, state, stretch)
+        code = self._stages[stage].result()
+        return interruptibly(lambda: jax.block_until_ready(code(data, runs, state, stretch)))
 
     def _chunk(self, runs: Tree, number: int) -> Tree:
         """Gives each team one chunk."""
@@ -109,20 +115,23 @@ class CompiledProgram:
     ) -> tuple[Tree, int]:
         """Trains the first `count` runs, chunk by chunk. Gives their outputs, and any saved step it went on from."""
         (shape,), resumed_at = self.program.shapes, 0
+        at_once = self.program.teams * shape.lanes
+        chunks = math.ceil(count / at_once)
         outputs: list[Tree] = []
-        for first in range(0, count, at_once := self.program.teams * shape.lanes):
-            chunk = self._chunk(runs, first // at_once)
+
+        def report_within_chunk(share: float) -> None:
+            report((number + share) / chunks)
+
+        for number in range(chunks):
+            chunk = self._chunk(runs, number)
             own = placed(chunk, self._mesh, is_split=True)
             advance, state = functools.partial(self._run, "advance", data, own), self._run("start", data, own)
-            if shape.is_long:
-                state, resumed_at = drive(advance, state, shape.group.steps, self._mesh, saved, report)
-            else:
-                state = advance(state, whole_stretch(shape.group))
+            state, resumed_at = self._driver.drive(advance, state, saved if chunks == 1 else None, report_within_chunk)
             if self.backends[0].finisher or shape.xla_lanes == shape.lanes:
                 outputs.append(to_host(self._run("finish", data, own, state)))
             else:
-                outputs += self._finished_in_parts(data, (chunk, to_host(state)), min(at_once, count - first))
-            report(min((first + at_once) / count, 1))
+                real = min(at_once, count - number * at_once)
+                outputs += self._finished_in_parts(data, (chunk, to_host(state)), real)
         return jax.tree.map(lambda *chunks: np.concatenate(chunks), *outputs), resumed_at
 
     def _finished_in_parts(self, data: Tree, trained: Tree, count: int) -> Iterator[Tree]:

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from xorjax.core.family import Cell
-from xorjax.engine.devices import Hardware
-from xorjax.engine.plan import Job, Program, Shape
+from xorjax.engine.devices import Hardware, host_device
+from xorjax.engine.plan import Job, Program, Shape, group_of
 from xorjax.engine.running import CompiledProgram
 
 
@@ -18,13 +18,18 @@ def gradient_flops(cell: Cell, bucket: int) -> float:
     run = jax.tree.map(lambda x: x[0], group.runs(cell, np.zeros(1, np.uint32)))
     batch = jax.eval_shape(functools.partial(group.batch, bucket=bucket), np.int32(0), run, group.data())
     gradient = jax.jit(lambda batch, run: jax.grad(group.loss)(group.split(run.initial), batch, run))
-    with jax.default_device(jax.local_devices(backend="cpu")[0]):
-        return float((gradient.lower(batch, run).cost_analysis() or {}).get("flops", np.nan))
+    # Only the CPU's backend can count without compiling.
+    with jax.default_device(cpu := host_device()):
+        lowered = gradient.lower(batch, run)
+        counts = lowered.cost_analysis() if cpu else lowered.compile().cost_analysis()
+    return float((counts or {}).get("flops", np.nan))
 
 
 def step_seconds(cell: Cell, hardware: Hardware) -> float:
     """Compiles and times a step of one run alone, on XLA. Each of this process's devices runs a copy, as in a sweep."""
     devices = tuple(device for device in hardware.devices if device.process_index == jax.process_index())
-    shape = Shape(cell.family.group([cell]), every_step=False, lanes=1, chunks=1, is_long=True, why_xla="it is one run")
+    shape = Shape(
+        group_of([cell], hardware), every_step=False, lanes=1, chunks=1, is_long=True, why_xla="it is one run"
+    )
     program = Program((shape,), ((Job(cell, np.zeros(1, np.uint32)),),), len(devices), 1, 0)
     return CompiledProgram(program, dataclasses.replace(hardware, devices=devices)).step_seconds()

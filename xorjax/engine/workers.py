@@ -46,15 +46,15 @@ def drop_waiting_work() -> None:
     _pool.cache_clear()
 
 
-def accepted(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Keeps the options that XLA knows. They come and go between releases, and an unknown one is an error."""
-    return {name: value for name, value in options.items() if _is_accepted(name, value)}
+def accepted(options: Mapping[str, Any], device: Any) -> dict[str, Any]:
+    """Keeps the options that this device's compiler knows. They come and go, and an unknown one is an error."""
+    return {name: value for name, value in options.items() if _is_accepted(name, value, device)}
 
 
 @functools.cache
-def _is_accepted(name: str, value: Any) -> bool:
+def _is_accepted(name: str, value: Any, device: Any) -> bool:
     try:
-        with jax.default_device(jax.local_devices(backend="cpu")[0]):
+        with jax.default_device(device):
             jax.jit(lambda x: x).lower(0.0).compile({name: value})
     except jax.errors.JaxRuntimeError:
         return False

@@ -51,6 +51,8 @@ class Model(abc.ABC):
     """The user's code that it needs, by key. What is missing here is still to be found."""
     _folder: Path | None = None
     """Where it was loaded from."""
+    _device: str | None = None
+    """The kind of device that it was told to train on, and so predicts on."""
 
     @property
     def config(self) -> dict[str, Any]:
@@ -112,8 +114,12 @@ class Model(abc.ABC):
         """What kind of thing the model is, and its parts."""
         return "model", ", ".join(f"{key} = {label_text(value)}" for key, value in self.config.items())
 
+    def _shown_attention(self) -> dict[str, Attention]:
+        """Gives as much of `attention()` as the report shows, or more."""
+        return self.attention()
+
     def _view(self) -> ModelView:
-        attentions = self.attention()
+        attentions = self._shown_attention()
         maps = [AttentionMaps.of(name, attentions[name]) for name in list(attentions)[:MAX_ATTENTIONS]]
         note = "Its attention on the first test example: each row is a query, and each column a key."
         if len(maps) < len(attentions) or any(shown.is_cut for shown in maps):

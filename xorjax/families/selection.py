@@ -6,6 +6,7 @@ import numpy as np
 
 from xorjax.core.errors import NoModelFound
 from xorjax.core.formatting import counted, wrapped
+from xorjax.core.platforms import chosen_device
 from xorjax.core.runs import STEP_LOSS, Runs, curve_steps
 from xorjax.core.tensors import unflatten
 from xorjax.families.model import Model
@@ -34,6 +35,7 @@ def model_of(
         note="\n".join([*wrapped(_verdict_sentence(judged)), *note]),
         _description=cell.description,
         _plug_ins=cell.plug_ins,
+        _device=chosen_device(),
     )
     return model
 

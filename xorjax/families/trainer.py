@@ -5,7 +5,7 @@ import importlib.metadata
 import platform
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,9 +20,9 @@ from xorjax.core.formatting import counted
 from xorjax.core.progress import Progress
 from xorjax.engine.backend import MISMATCH, backend_name
 from xorjax.engine.cluster import check_same, from_leader, is_leader
-from xorjax.engine.compiling import PRECISION
 from xorjax.engine.devices import Hardware
 from xorjax.engine.plan import Job, Program, make_plan
+from xorjax.engine.precision import FULL
 from xorjax.engine.running import CompiledProgram, compiled_ahead
 from xorjax.stats.verdicts import TrainedCell
 from xorjax.store.array_file import ArrayFile
@@ -85,6 +85,7 @@ class Trainer:
         self.step_seconds: dict[str, float] = {}
         """By cell id, for the cells that have trained and were to be timed."""
         self._cell_ids: set[str] = set()
+        self._precisions: set[str] = set()
         self.reused_from: list[dict[str, Any]] = []
         self.provenance: dict[str, Any] = {
             "versions": {"xorjax": __version__, "python": platform.python_version()}
@@ -94,7 +95,7 @@ class Trainer:
                 "count": len(hardware.devices),
                 "description": hardware.description,
             },
-            "precision": {"training": "float32", "matmul": PRECISION},
+            "precision": _precision_of([]),
         }
 
     @contextmanager
@@ -157,6 +158,8 @@ class Trainer:
         """
         cells = list({cell.id: cell for cell in cells}.values())
         self._cell_ids |= {cell.id for cell in cells}
+        self._precisions |= {cell.precision for cell in cells}
+        self.provenance["precision"] = _precision_of(self._precisions)
         self.warn_about(cells)
         for check in (check for cell in cells for check in cell.checks):
             self._once(self.progress.note, check)
@@ -204,13 +207,14 @@ class Trainer:
         self, compiled: CompiledProgram, calls: Sequence[int], label: str, collected: Collected, timings: Timings
     ) -> None:
         program, backend = compiled.program, backend_name(own.description for own in compiled.backends)
+        precision = _precision_of(shape.group.precision for shape in program.shapes)
         runs = sum(len(job.seeds) for index in calls for group in program.jobs_of_call(index) for job in group)
         with self.progress.stage(f"Training {counted(runs, 'run')} on {self.hardware.description} ({label})") as report:
             for done, index in enumerate(calls):
                 state = self._file("unfinished", _call_key(program, index))
                 call = compiled.call(index, state, lambda share, done=done: report((done + share) / len(calls)))  # type: ignore[misc]
                 if self._store and state:
-                    append_shard(self._store, call.runs, self.provenance | {"backend": backend})
+                    append_shard(self._store, call.runs, self.provenance | {"precision": precision, "backend": backend})
                     state.remove()
                 collected.add(call.runs)
                 timings.calls += 1
@@ -236,6 +240,11 @@ def outdated_warnings(stored: Collected, cells: Sequence[Cell]) -> list[str]:
     reasons = {cell.id: cell.outdated[1] for cell in cells if cell.outdated}
     counts = Counter(reasons[cell_id] for cell_id in stored.outdated)
     return [f"training {counted(count, 'stored run')} again: {why}" for why, count in sorted(counts.items())]
+
+
+def _precision_of(precisions: Iterable[str]) -> dict[str, str]:
+    """Records the type of the weights, and the precisions of the steps' products."""
+    return {"training": "float32", "matmul": ", ".join(sorted(set(precisions))) or FULL}
 
 
 def _call_key(program: Program, index: int) -> str:

@@ -6,7 +6,7 @@ than the layers that they sit in. A 32-bit integer hash fuses into the arithmeti
 
 import math
 import zlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -28,18 +28,40 @@ def substream(stream: Array, tag: Array | str) -> Array:
     return _mix(_mix(jnp.asarray(stream) + np.uint32(0x9E3779B9)) ^ number)
 
 
-def random_bits(stream: Array, shape: tuple[int, ...], part: Any = 0) -> Array:
-    """Draws that `part` of a longer sequence, so that the bits do not depend on how many devices share a batch."""
-    counters = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+class Rows(NamedTuple):
+    """Which rows of a larger array an array holds, along its last axis but one."""
+
+    at: Array
+    """Of shape (batch, rows), or (1, rows) for all the examples."""
+    out_of: int
+
+
+def random_bits(stream: Array, shape: tuple[int, ...], part: Any = 0, rows: Rows | None = None) -> Array:
+    """Draws that `part` of a longer sequence, so that the bits do not depend on how many devices share a batch.
+
+    Nor do they depend on which `rows` are computed together.
+    """
+    if rows is None:
+        counters, size = _counted(shape), math.prod(shape)
+    else:
+        *stack, _, columns = shape
+        at = jnp.expand_dims(rows.at.astype(jnp.uint32), (*range(1, len(stack)), -1))
+        row_numbers = _counted((*stack, 1, 1)) * np.uint32(rows.out_of) + at
+        counters = row_numbers * np.uint32(columns) + _counted((1,) * len(stack) + (1, columns))
+        size = math.prod(stack) * rows.out_of * columns
     if may_be_on(part):
-        counters += jnp.asarray(part, jnp.uint32) * np.uint32(counters.size)
+        counters += jnp.asarray(part, jnp.uint32) * np.uint32(size % 2**32)
     return _mix(_mix(counters) ^ stream)
 
 
-def dropout(x: Array, rate: Any, stream: Array | None, site: str, part: Any = 0) -> Array:
+def _counted(shape: tuple[int, ...]) -> Array:
+    return jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+
+
+def dropout(x: Array, rate: Any, stream: Array | None, site: str, part: Any = 0, rows: Rows | None = None) -> Array:
     """Zeroes entries at that rate, and scales up the rest. With no stream, as in evaluation, it drops nothing."""
     if stream is None or not may_be_on(rate):
         return x
     # 24 bits, so that the comparison is exact in float32.
-    draws = (random_bits(substream(stream, site), x.shape, part) >> 8).astype(jnp.int32).astype(jnp.float32)
+    draws = (random_bits(substream(stream, site), x.shape, part, rows) >> 8).astype(jnp.int32).astype(jnp.float32)
     return jnp.where(draws >= rate * 2**24, x * (1 / (1 - rate)), 0)

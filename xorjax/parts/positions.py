@@ -62,11 +62,13 @@ def rope(x: Float[Array, "batch heads tokens d_k"], at: Int[Array, " tokens"], l
     return jnp.concatenate([first * cos - second * sin, first * sin + second * cos, rest], -1)
 
 
-def alibi(heads: int, at: Int[Array, " queries"], length: int) -> dict[str, Float[Array, "heads queries length"]]:
+def alibi(
+    heads: int, at: Int[Array, "batch queries"], keys: int
+) -> dict[str, Float[Array, "batch heads queries keys"]]:
     """ALiBi (Press et al. 2022): head h loses 2^(-8 h / heads) for each step of distance, in either direction."""
     slopes = 2.0 ** (-8 * np.arange(1, heads + 1, dtype=np.float32) / heads)
-    distances = jnp.abs(at[:, None] - jnp.arange(length)[None]).astype(jnp.float32)
-    return {"ALiBi": -distances[None] * slopes[:, None, None]}
+    distances = jnp.abs(at[..., None] - jnp.arange(keys)[None, None]).astype(jnp.float32)
+    return {"ALiBi": -distances[:, None] * slopes[None, :, None, None]}
 
 
 def acts_on_embeddings(part: Part) -> bool:

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from xorjax.core.interrupts import no_lost_interrupts
 from xorjax.core.paths import PathLike, as_folder
+from xorjax.core.platforms import allocate_as_needed, computing_on
 from xorjax.runner.options import load_study, parse_memory
 from xorjax.runner.results import Results
 
@@ -37,10 +39,14 @@ def run(
 
     Raises:
         InputError: Before any training, for a bad study, value, device or folder.
+        KeyboardInterrupt: Within seconds of Ctrl-C. The runs that had finished are in `out`.
     """
-    checked = load_study(study, settings, seeds=seeds, steps=steps, task=task)
-    folder, budget = None if out is None else as_folder(out), parse_memory(memory)
+    if budget := parse_memory(memory):
+        allocate_as_needed()
+    with no_lost_interrupts(), computing_on(device):
+        checked = load_study(study, settings, seeds=seeds, steps=steps, task=task)
+        folder = None if out is None else as_folder(out)
 
-    from xorjax.runner.sweeping import run_study
+        from xorjax.runner.sweeping import run_study
 
-    return run_study(checked, folder, device, budget, quiet, fresh)
+        return run_study(checked, folder, device, budget, quiet, fresh)

@@ -87,6 +87,16 @@ def _round(x: Node, rounding_method: Any) -> Node:
     return where(is_tie, x + where(x < 0, -0.5, 0.5), nearest_even)
 
 
+def _reduce_precision(x: Node, exponent_bits: int, mantissa_bits: int) -> Node:
+    """Rounds to the nearest value with a shorter mantissa, and at a tie to the even one."""
+    if exponent_bits != 8 or not 0 < mantissa_bits < 23:
+        raise UnsupportedError("`reduce_precision` is generated only for shorter mantissas")
+    bits, dropped = reinterpret(x, INT), 23 - mantissa_bits
+    is_odd = apply("shift_right_logical", bits, dropped) & 1
+    nearest = (bits + is_odd + (2 ** (dropped - 1) - 1)) & -(2**dropped)
+    return where(apply("ne", x, x), x, reinterpret(nearest, FLOAT))
+
+
 def _select(which: Node, *cases: Node) -> Node:
     if len(cases) == 2 and which.dtype.kind == "b":
         return where(which, cases[1], cases[0])
@@ -174,6 +184,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "one_minus_square": _plain(lambda x: apply("fma", -x, x, 1)),
     "polynomial": _plain(_polynomial),
     "pow": functions.power,
+    "reduce_precision": _reduce_precision,
     "rem": _remainder,
     "round": _round,
     "rsqrt": _plain(lambda x: 1 / apply("sqrt", x)),

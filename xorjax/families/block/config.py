@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
-from xorjax.core.config import TRACED, Config, Steps, names_from
+from xorjax.core.config import TRACED, Config, Precision, Steps, WithNewKeys, names_from
 from xorjax.core.tensors import Tensor, unflatten
 from xorjax.data.text import FileFormat
 
@@ -103,7 +103,7 @@ class TableTask(FileFormat):
     """A run has solved the table when every row gives its true label at least this probability."""
 
 
-class BlockTrain(Config):
+class BlockTrain(WithNewKeys):
     """A block trains with Adam, on all rows at once."""
 
     steps: Steps = 1000
@@ -116,3 +116,5 @@ class BlockTrain(Config):
     """Multiplies the range of the tensors that start at random."""
     init_noise: Annotated[float, TRACED, Field(ge=0)] = 0.0
     """The half-width of uniform noise on the trained tensors that start at zeros or ones."""
+    precision: Precision = "highest"
+    """`bfloat16` rounds the weights that a step sees. The block has no matrix products, so `high` changes nothing."""

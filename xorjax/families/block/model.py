@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from xorjax.core.errors import InputError
 from xorjax.core.formatting import visible
 from xorjax.data.truth_table import TruthTable, as_bits, named_table, row_text
+from xorjax.engine.devices import host_device
 from xorjax.families.block import float64
 from xorjax.families.block.config import BlockConfig
 from xorjax.families.block.explain import describe, equation_lines, prediction_lines, weight_lines
@@ -60,9 +61,10 @@ class BlockModel(Model):
         bits = as_bits(X, "X")
         if bits.ndim != 2 or bits.shape[1] != self.num_inputs:
             raise InputError(f"expected X of shape (rows, {self.num_inputs}), got {bits.shape}")
-        # In float64, like the check that gave the verdict. A TPU lacks that type.
-        device = jax.local_devices(backend="cpu")[0] if jax.default_backend() == "tpu" else None
-        with _enable_x64(True), jax.default_device(device):
+        # In float64, like the check that gave the verdict. A TPU lacks that type, so it is done on the host.
+        if (cpu := host_device()) is None:
+            return float64.probabilities(self._config, self.params, 2.0 * bits - 1)
+        with _enable_x64(True), jax.default_device(cpu):
             params = {name: tensor.astype(np.float64) for name, tensor in self.params.items()}
             reads_all = self._config.training_only(self._config.tensors)
             return np.array(_probabilities(reads_all, params, 2.0 * bits - 1))

@@ -65,6 +65,7 @@ class BlockGroup(Group):
         return Cost(
             seconds=work * 5e-8,
             vector_seconds=work * 3e-8,
+            launches=self.steps * 50,
             compile_seconds=1.0,
             working_bytes=4 * (12 * self._activations + 8 * self.size),
             param_bytes=4 * self.size,

@@ -3,14 +3,15 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
+from xorjax.core.config import WithNewKeys
 from xorjax.core.errors import InputError
 from xorjax.data.task_source import TaskSource
 from xorjax.families.custom.cell import CustomCell, sizes_for
 from xorjax.families.sequences.builder import SequenceBuilder
-from xorjax.families.sequences.config import PartName, WithParts
+from xorjax.families.sequences.config import PartName
 
 
-class CustomConfig(WithParts):
+class CustomConfig(WithNewKeys):
     """A Flax module of your own. Its fields are further keys."""
 
     kind: PartName

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from xorjax.families.custom.module import FlatModule
-from xorjax.families.sequences.network import Network
+from xorjax.families.sequences.network import Network, batch_elements
 
-BATCH_ELEMENTS = 2**20
+CACHED_ELEMENTS = 2**20
 
 
 @dataclass(frozen=True)
@@ -46,5 +46,5 @@ class CustomNetwork(Network):
         tokens = cache.at[index].set(token)
         return self.logits(source, tokens)[index], tokens
 
-    def examples_at_once(self, length: int) -> int:
-        return int(BATCH_ELEMENTS // (length * self.module.activations_of_a_token))
+    def examples_at_once(self, length: int, shows_attention: bool = False) -> int:
+        return int(batch_elements(CACHED_ELEMENTS, self.platform) // (length * self.module.activations_of_a_token))

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from xorjax.engine.group import Params, Run
 from xorjax.families.custom.module import FlatModule
-from xorjax.families.custom.network import BATCH_ELEMENTS, CustomNetwork
+from xorjax.families.custom.network import CACHED_ELEMENTS, CustomNetwork
 from xorjax.families.sequences.batches import Batch
+from xorjax.families.sequences.network import batch_elements
 from xorjax.families.sequences.training import SequenceGroup
 
 
@@ -36,11 +37,13 @@ class CustomGroup(SequenceGroup):
             keys = jax.vmap(partial(jax.random.fold_in, jax.random.key(batch.stream)))(
                 batch.part * rows + jnp.arange(rows)
             )
-        return CustomNetwork(self.module, params, self.dataset.layout.output_ids, run.settings["model"], keys)
+        ids, numbers = self.dataset.layout.output_ids, run.settings["model"]
+        return CustomNetwork(self.module, params, ids, numbers, keys, platform=self.platform)
 
     def activations_of_a_token(self, length: int) -> float:
         return self.module.activations_of_a_token
 
     @property
     def evaluation_elements(self) -> int:
-        return int(max(BATCH_ELEMENTS, self.beam * self.dataset.longest * self.module.activations_of_a_token))
+        of_example = self.beam * self.dataset.longest * self.module.activations_of_a_token
+        return int(max(batch_elements(CACHED_ELEMENTS, self.platform), of_example))

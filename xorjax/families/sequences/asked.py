@@ -21,6 +21,11 @@ class Asked(NamedTuple):
     size: int
     length: int
 
+    @property
+    def positions(self) -> Array:
+        """A row for each example, or one for all."""
+        return jnp.reshape(self.start, (-1, 1)) + jnp.arange(self.size)[None]
+
     def of(self, x: Array, axis: int = -2) -> Array:
         """Keeps these positions along an axis of a batch. An array that has only them is left as it is."""
         if x.shape[axis] != self.length:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, ClassVar
 
-from xorjax.core.config import Config
+from xorjax.core.config import Config, yielding_keys
 from xorjax.core.errors import InputError
 from xorjax.core.family import TASK, Family
 from xorjax.core.parts import Part
@@ -14,7 +14,7 @@ from xorjax.data.encoding import Dataset, encode
 from xorjax.data.settings import SCORING, SequenceTask
 from xorjax.data.task_source import TaskSource, find_task
 from xorjax.families.sequences.cell import SequenceCell
-from xorjax.families.sequences.config import METRICS, OPTIMISERS, SequenceTrain, yielding_keys
+from xorjax.families.sequences.config import METRICS, OPTIMISERS, SequenceTrain
 from xorjax.families.sequences.own_metrics import check_names, directions_of
 from xorjax.families.sequences.study_parts import Configured, StudyParts, is_tracked, with_own_keys
 from xorjax.study.builder import CellBuilder, Settings

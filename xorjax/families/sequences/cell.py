@@ -97,6 +97,11 @@ class SequenceCell(Cell):
         return self.data, self.module, tuple(train), tuple(checked.bound for checked in self.train_parts), tensors
 
     @property
+    def precision(self) -> str:
+        is_an_option = any("precision" in checked.options for checked in self.train_parts)
+        return "highest" if is_an_option else self.train.precision
+
+    @property
     def _own_optimiser(self) -> "Checked | None":
         optimiser = self.part("optimiser")
         return None if optimiser is None or optimiser.part.is_built_in else optimiser

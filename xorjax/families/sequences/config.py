@@ -1,11 +1,11 @@
-"""The `[train]` of a study on sequences, and the base of the configs whose keys may hold a part."""
+"""The `[train]` of a study on sequences."""
 
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainSerializer, model_serializer, model_validator
+from pydantic import BeforeValidator, Field, PlainSerializer, model_validator
 
-from xorjax.core.config import TRACED, YIELDS, Config, Rate, Steps, names_from
+from xorjax.core.config import TRACED, YIELDS, Precision, Rate, Steps, WithNewKeys, names_from
 from xorjax.core.parts import name_for, name_of
 from xorjax.core.runs import CURVE_INTERVALS
 from xorjax.data.settings import Count
@@ -19,18 +19,6 @@ PartName = Annotated[str | Callable[..., Any], PlainSerializer(name_for)]
 """A built-in part's name, `file.py:function`, or the function."""
 
 
-class WithParts(Config):
-    @model_serializer(mode="wrap")
-    def _without_unset_keys_that_yield(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
-        # As `fit`'s config, a dump overrides a study's keys, and must not change a part that it never named.
-        unset = {*yielding_keys(type(self)), "logit_bias"} - self.model_fields_set
-        return {key: value for key, value in dump(self).items() if key not in unset}
-
-
-def yielding_keys(cls: type[Config]) -> list[str]:
-    return [name for name, field in cls.model_fields.items() if YIELDS in field.metadata]
-
-
 def _as_pairs(table: Any) -> tuple[tuple[Any, str], ...]:
     if not (isinstance(table, Mapping) and all(str(better) in DIRECTIONS for better in table.values())):
         raise ValueError('should say of each metric if "higher" or "lower" is better: { "mine.py:margin" = "higher" }')
@@ -41,7 +29,7 @@ def _as_table(pairs: tuple[tuple[Any, str], ...]) -> dict[str, str]:
     return {name_for(metric): better for metric, better in pairs}
 
 
-class SequenceTrain(WithParts):
+class SequenceTrain(WithNewKeys):
     """How a Transformer or a model of your own trains and is evaluated."""
 
     steps: Steps = 1000
@@ -71,6 +59,8 @@ class SequenceTrain(WithParts):
     """The limit on the norm of the whole gradient. 0 is none."""
     label_smoothing: Annotated[Rate, TRACED] = 0.0
     """In training only: reported losses are unsmoothed."""
+    precision: Precision = "highest"
+    """Of the matrix products in a training step. `high` and `bfloat16` are faster on a GPU or TPU, and round more."""
     average_last: Annotated[int, Field(ge=1, le=CURVE_INTERVALS)] = 1
     """Evaluates the mean of the weights at this many last checkpoints, of 20 evenly spaced."""
     checkpoint: Literal["last", "best"] = "last"

@@ -49,7 +49,7 @@ def diagnose(network: Network, split: Sequence[Arrays], team: int) -> Metrics:
         totals: Any = {name: sum(each[name] for each in sums if name in each) for name in set().union(*sums)}
         return totals | {"reliability": jnp.stack([jnp.ones_like(confidence), confidence, is_right]) @ in_bin}
 
-    each = joined([for_each_example(measure, network, bucket, team) for bucket in split])
+    each = joined([for_each_example(measure, network, bucket, team, shows_attention=True) for bucket in split])
     totals = {name: values.sum(0) for name, values in each.items()}
     count, confidence, right = reliability = totals.pop("reliability")
     metrics = {name: total / jnp.maximum(weight, 1) for name, (total, weight) in totals.items()}

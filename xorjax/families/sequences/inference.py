@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xorjax.data.encoding import Prompt, padded
-from xorjax.engine.compiling import PRECISION
+from xorjax.engine.precision import FULL
 from xorjax.families.sequences.decoding import decode
 from xorjax.families.sequences.network import Network
 
@@ -32,12 +32,14 @@ def continuations(
         yield result[len(tokens) - 1 :][:room]
 
 
-def attentions(network: Network, source: list[int], tokens: list[int]) -> dict[str, dict[str, Any]]:
-    """Gives each attention's arrays on one example."""
+def attentions(
+    network: Network, source: list[int], tokens: list[int], queries: int | None
+) -> dict[str, dict[str, Any]]:
+    """Gives each attention's arrays on one example. Those of a long one may stop after so many `queries`."""
 
-    def run(params: Mapping[str, Any], *example: Any) -> Any:
-        with jax.default_matmul_precision(PRECISION):
-            return dataclasses.replace(network, params=params).attentions(*example)[1]
+    def run(params: Mapping[str, Any], source: Any, tokens: Any) -> Any:
+        with jax.default_matmul_precision(FULL):
+            return dataclasses.replace(network, params=params).attentions(source, tokens, queries)[1]
 
     return dict(jax.device_get(jax.jit(run)(network.params, np.array(source, np.int32), np.array(tokens, np.int32))))
 
@@ -65,7 +67,7 @@ def _each(network: Network, prompts: Sequence[Prompt], room: int, beam: tuple[in
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _run(network: Network, beam: Any, params: Any, sources: Any, tokens: Any) -> Any:
     network = dataclasses.replace(network, params=params)
-    with jax.default_matmul_precision(PRECISION):
+    with jax.default_matmul_precision(FULL):
         if beam is None:
             return jax.nn.softmax(network.logits(sources, tokens))
         return jax.vmap(lambda source, prompt: decode(network, source, prompt, *beam))(sources, tokens)

@@ -32,10 +32,15 @@ def of_like_buckets(function: Callable[[Arrays], Metrics], splits: Buckets) -> d
 
 
 def for_each_example(
-    function: Callable[[Arrays], Metrics], network: Network, bucket: Arrays, team: int, beam: int = 1
+    function: Callable[[Arrays], Metrics],
+    network: Network,
+    bucket: Arrays,
+    team: int,
+    beam: int = 1,
+    shows_attention: bool = False,
 ) -> Metrics:
-    """Maps a function over the examples of a bucket, in batches that fit a CPU's cache."""
-    most = network.examples_at_once(bucket.source.shape[1] + bucket.tokens.shape[1]) // beam
+    """Maps a function over the examples of a bucket, in batches that suit the device."""
+    most = network.examples_at_once(bucket.source.shape[1] + bucket.tokens.shape[1], shows_attention) // beam
     return _in_batches(function, bucket, max(1, most), team)
 
 

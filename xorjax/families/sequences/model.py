@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from xorjax.core.errors import CheckpointError, InputError
 from xorjax.core.formatting import aligned, counted, label_text
+from xorjax.core.platforms import computing_on
 from xorjax.core.tensors import Tensor
 from xorjax.data.encoding import END, FIRST_TOKEN, Layout, Prompt
 from xorjax.data.examples import Token, as_rows
@@ -85,7 +86,7 @@ class SequenceModel(Model):
             return np.array(labels, np.int64) if self._task["table_inputs"] else labels
         prompts = self._prompts(rows, self._task["window"] and max(1, self._task["window"] // 2))
         if layout.form == "tags" and not self._task["window"]:
-            said = [(row.argmax(1) + FIRST_TOKEN).tolist() for row in inference.probabilities(self._network, prompts)]
+            said = [(row.argmax(1) + FIRST_TOKEN).tolist() for row in self._probabilities(prompts)]
         else:
             said = self._continuations(prompts)
         answers = ([classes[token - FIRST_TOKEN] for token in ids] for ids in said)
@@ -103,7 +104,8 @@ class SequenceModel(Model):
         rooms = [self._room(*prompt) for prompt in prompts]
         for room, group in itertools.groupby(sorted(range(len(prompts)), key=rooms.__getitem__), rooms.__getitem__):
             indices = list(group)
-            decoded = inference.continuations(self._network, [prompts[i] for i in indices], room, beam)
+            with computing_on(self._device):
+                decoded = list(inference.continuations(self._network, [prompts[i] for i in indices], room, beam))
             for i, ids in zip(indices, decoded, strict=True):
                 results[i] = [int(token) for token in ids if token > END]
         if cut := sum(len(results[i]) == room < self._task["longest_output"] for i, room in enumerate(rooms)):
@@ -126,8 +128,12 @@ class SequenceModel(Model):
 
     def _label_shares(self, X: Iterable[Any]) -> NDArray[np.float64]:
         place = 0 if self._layout.mark_first else -1
-        rows = [row[place] for row in inference.probabilities(self._network, self._prompts(_rows(X)))]
+        rows = [row[place] for row in self._probabilities(self._prompts(_rows(X)))]
         return np.array(rows, np.float64).reshape(len(rows), len(self.classes))
+
+    def _probabilities(self, prompts: list[Prompt]) -> list[NDArray[np.float32]]:
+        with computing_on(self._device):
+            return list(inference.probabilities(self._network, prompts))
 
     def _prompts(self, rows: list[Any], context: int | None = None) -> list[Prompt]:
         positions = self._task["longest"] if self._has_max_length else None

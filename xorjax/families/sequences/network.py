@@ -1,12 +1,20 @@
 """What scoring, decoding and predicting need of a model."""
 
 import abc
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from jax import Array
 
 from xorjax.families.sequences.asked import Asked
+
+# With this many numbers a run, a kernel takes longer than its launch even when there is only one run.
+_ACCELERATOR_BATCH = 2**22
+
+
+def batch_elements(for_a_cache: int, platform: str) -> int:
+    """How many numbers one batch of evaluation holds, given how many suit a CPU's cache."""
+    return for_a_cache if platform == "cpu" else max(for_a_cache, _ACCELERATOR_BATCH)
 
 
 @dataclass(frozen=True)
@@ -15,6 +23,7 @@ class Network(abc.ABC):
 
     module: Any
     params: Any
+    platform: str = field(default="cpu", kw_only=True)
 
     @property
     @abc.abstractmethod
@@ -32,8 +41,13 @@ class Network(abc.ABC):
         """Gives a batch's logits at the asked positions."""
         return asked.of(self.logits(source, tokens))
 
-    def attentions(self, source: Array, tokens: Array) -> tuple[Array, dict[str, dict[str, Any]]]:
-        """Gives one example's logits, and the arrays of each attention in the order in which they run."""
+    def attentions(
+        self, source: Array, tokens: Array, queries: int | None = None
+    ) -> tuple[Array, dict[str, dict[str, Any]]]:
+        """Gives one example's logits, and the arrays of each attention in the order in which they run.
+
+        Those of a long example may stop after so many `queries`.
+        """
         return self.logits(source, tokens), {}
 
     @abc.abstractmethod
@@ -47,5 +61,5 @@ class Network(abc.ABC):
         """Gives the logits after one more token, and the cache with that token in it."""
 
     @abc.abstractmethod
-    def examples_at_once(self, length: int) -> int:
-        """How many examples to evaluate side by side: few enough for a CPU's cache."""
+    def examples_at_once(self, length: int, shows_attention: bool = False) -> int:
+        """How many examples to evaluate side by side."""

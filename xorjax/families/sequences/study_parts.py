@@ -5,7 +5,7 @@ import pkgutil
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from xorjax.core.config import C, Config, validated
+from xorjax.core.config import C, Config, validated, yielding_keys
 from xorjax.core.family import lazy
 from xorjax.core.parts import Part, is_plug_in
 from xorjax.core.revisions import REVISIONS
@@ -63,10 +63,11 @@ class StudyParts:
         *others, last = parts
 
         def extended() -> type[C]:
-            # Logit biases are older than the keys that yield.
+            # Logit biases are older than all the keys that yield, and the other plug-ins than `precision`.
             is_a_bias = last.kind.key == "logit_bias"
             beside = [SequenceTrain] if is_a_bias else []
-            return last.config_class(self.config_class(base, others), *beside, displaces=is_a_bias)
+            displaced = [*yielding_keys(base), *yielding_keys(SequenceTrain)] if is_a_bias else ["precision"]
+            return last.config_class(self.config_class(base, others), *beside, displaces=displaced)
 
         return self.settings.once((base, *parts), extended)
 

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from xorjax.core.runs import Runs, curve_steps, make_runs
 from xorjax.data.encoding import Dataset, spread_sample
+from xorjax.engine import accelerator
 from xorjax.engine.group import Cost, Group, Metrics, Outputs, Params, Run, Tree
 from xorjax.families.sequences.batches import Batch, batch_shapes, bucket_at, draw_batch, split_batch
 from xorjax.families.sequences.cell import SequenceCell
@@ -36,6 +37,8 @@ _CURVE_EXAMPLES = 128
 _SHARED_STEP_SECONDS = 1e-3
 # XLA trains as many runs side by side as keep their activations in a core's cache.
 _CACHED_ACTIVATIONS = 400_000
+# How many kernels XLA makes of a step for a GPU: once, and for each layer.
+_LAUNCHES, _LAUNCHES_OF_A_LAYER = 60, 80
 _CURVES = ("nll", "accuracy", "exact_match")
 _NUMBERS = ("learning_rate", "warmup", "beta1", "beta2", "epsilon", "length_penalty")
 
@@ -116,6 +119,10 @@ class SequenceGroup(Group):
     def activations_of_a_token(self, length: int) -> float:
         """About how many numbers training holds for each token of an example of this length."""
 
+    def work_of_a_token(self, length: int) -> float:
+        """About how many numbers training computes for each token, whether it holds them or not."""
+        return self.activations_of_a_token(length)
+
     @property
     @abc.abstractmethod
     def evaluation_elements(self) -> int:
@@ -131,9 +138,8 @@ class SequenceGroup(Group):
         dataset, step_seconds, activations = self.dataset, 5e-9 * self.size, 1
         for rows, source, tokens, share in batch_shapes(dataset, self.batch_size):
             length = max(source, tokens)
-            per_token = self.activations_of_a_token(length)
-            activations = max(activations, int(rows * length * per_token))
-            step_seconds += share * rows * length * (2e-9 * per_token + 8e-11 * self.size)
+            activations = max(activations, int(rows * length * self.activations_of_a_token(length)))
+            step_seconds += share * rows * length * (2e-9 * self.work_of_a_token(length) + 8e-11 * self.size)
         # How many runs XLA trains in the time of one vector: 1 to 2 at width 8, and 16 at width 64. XLA gets better
         # with larger arrays, and a vector's weights and activations outgrow the cache.
         vector_runs = 0.5 + math.sqrt(self.size + activations / self.batch_size / 16) / 20
@@ -141,15 +147,19 @@ class SequenceGroup(Group):
         forward_seconds = step_seconds / min(self.batch_size, dataset.count("train")) / 3
         seconds = self.steps * step_seconds + self._observed_examples * forward_seconds
         answers = len(dataset.origin.shown) * dataset.longest
+        step_launches = int(_LAUNCHES + _LAUNCHES_OF_A_LAYER * self.depth)
+        device_step_seconds = step_seconds / (1 if self.platform == "cpu" else accelerator.CORES)
         return Cost(
             seconds=seconds,
             vector_seconds=seconds * vector_runs,
             evaluation_seconds=self._evaluated_examples * forward_seconds,
+            launches=self.steps * step_launches + self._passes(self._observed_examples) * step_launches // 3,
+            evaluation_launches=self._evaluated_passes * step_launches // 3,
             compile_seconds=(2 + 2 * self.depth) * (1 + self.buckets) / 2,
             working_bytes=4 * (2 * max(activations // self.team, self.evaluation_elements) + 8 * self.size),
             param_bytes=4 * (self.size + answers // 4),
             cpu_lanes=max(1, min(16, _CACHED_ACTIVATIONS // activations)),
-            max_team=min(self.batch_size, int(step_seconds / _SHARED_STEP_SECONDS)),
+            max_team=min(self.batch_size, int(device_step_seconds / _SHARED_STEP_SECONDS)),
             shared_bytes=sum(array.nbytes for array in jax.tree.leaves(dataset.splits)),
         )
 
@@ -170,6 +180,18 @@ class SequenceGroup(Group):
         tested = sum(dataset.count(split) for split in dataset.splits.keys() - {"train", "validation"})
         passes = 1 + 3 * self.diagnoses + 3 * self.beam * (dataset.layout.form == "sequence")
         return dataset.count("validation") + passes * tested
+
+    def _passes(self, examples: int) -> int:
+        """About how many batches of evaluation these examples make."""
+        elements = examples * self.dataset.longest * self.activations_of_a_token(self.dataset.longest)
+        return math.ceil(elements / max(self.depth, 1) / self.evaluation_elements)
+
+    @property
+    def _evaluated_passes(self) -> int:
+        """About how many forward passes the evaluation makes one after another. Decoding makes one for each token."""
+        is_decoded = self.dataset.layout.form == "sequence"
+        decoding = self._passes(self.beam * self.dataset.count("test")) * self.dataset.longest * is_decoded
+        return self._passes(self._evaluated_examples) + decoding
 
     def data(self) -> Tree:
         def stacked(*arrays: NDArray[np.int32]) -> NDArray[np.int32]:

@@ -1,13 +1,14 @@
 """The Transformer's attention, as Flax modules."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array
 
 from xorjax.core.tensors import Tensor
 from xorjax.families.transformer.context import Context
@@ -22,17 +23,18 @@ from xorjax.families.transformer.layers import (
     once,
     positions_of,
 )
+from xorjax.families.transformer.lookup import Heads, Lookup, Queries
 from xorjax.parts.attention import TAKE_ONE_QUERY
+from xorjax.parts.attention.blockwise import LONGEST_PLAIN, in_blocks
+from xorjax.parts.attention.fused import fused_attention
 from xorjax.parts.attention.module import AttentionPart
-from xorjax.parts.attention.scores import SCORE_SCALES, attention_weights, dense, logits, product
-from xorjax.parts.biases.contract import Terms
+from xorjax.parts.attention.scores import attention_weights, dense, logits, product
+from xorjax.parts.noise import Rows
 from xorjax.parts.norms import rms_norm
-from xorjax.parts.parameters import param
+from xorjax.parts.parameters import is_dry_run, param
 from xorjax.parts.plug_ins.module import PartModule
 from xorjax.parts.positions import POSITIONS, acts_on_embeddings
-from xorjax.parts.switching import choose, may_be_on, switch
-
-Heads = Float[Array, "batch heads tokens width"]
+from xorjax.parts.switching import may_be_on, switch
 
 
 class Memory(NamedTuple):
@@ -40,30 +42,6 @@ class Memory(NamedTuple):
 
     states: States
     real: Real
-
-
-class Lookup(NamedTuple):
-    """All that decides what the heads read."""
-
-    q: Heads
-    k: Heads
-    v: Heads
-    visible: Bool[Array, "batch queries keys"]
-    terms: Terms
-    """What is added to the logits, by name."""
-
-    def scores(self, context: Context) -> Float[Array, "batch heads queries keys"]:
-        q = choose(context.masks.score_scale, lambda name, q: SCORE_SCALES[name](q, self.visible), self.q)
-        return logits(q, self.k, self.terms.values())
-
-    def of_asked_queries(self, context: Context) -> "Lookup":
-        rows = context.only_asked
-        terms = {name: (rows(t[0]), t[1]) if isinstance(t, tuple) else rows(t) for name, t in self.terms.items()}
-        return self._replace(q=rows(self.q), visible=rows(self.visible), terms=terms)
-
-    def halves(self) -> list["Lookup"]:
-        pairs = zip(jnp.split(self.q, 2, -1), jnp.split(self.k, 2, -1), strict=True)
-        return [self._replace(q=q, k=k) for q, k in pairs]
 
 
 class MultiHeadAttention(Sublayer):
@@ -87,11 +65,39 @@ class MultiHeadAttention(Sublayer):
         return jnp.where(context.masks.sink, param(self, "sink", Tensor((self.sizes.heads,))), -jnp.inf)
 
     @nn.nowrap
-    def mix_by_softmax(self, lookup: Lookup, context: Context) -> Heads:
-        masks = context.masks
-        weights = attention_weights(lookup.scores(context), lookup.visible, masks.softmax, self.sink(context))
-        self.show(lookup, weights, context)
-        return product(dropout(self, weights, masks.attention_dropout, context, "weights"), lookup.v)
+    def mix_by_softmax(self, lookup: Lookup) -> Heads:
+        sink = self.sink(lookup.context)
+
+        def attend(lookup: Lookup, is_shown: bool = False) -> Heads:
+            weights = attention_weights(lookup.scores, lookup.visible, lookup.context.masks.softmax, sink)
+            if is_shown:
+                self.show(lookup, weights)
+            return product(self.drop_weights(weights, lookup), lookup.v)
+
+        if not self.is_blockwise(lookup):
+            return attend(lookup, is_shown=True)
+        if lookup.suits_fused_kernel:
+            return fused_attention(lookup.scaled_q, lookup.k, lookup.v, lookup.real, lookup.is_causal)
+        return self.blockwise(lookup, attend, partial(attend, is_shown=True))
+
+    @nn.nowrap
+    def is_blockwise(self, lookup: Lookup) -> bool:
+        """Whether there are many queries, and nothing needs the scores of all of them at once."""
+        shows_all = self.is_mutable_collection("intermediates") and lookup.context.shown is None
+        return lookup.queries.q.shape[2] > LONGEST_PLAIN and not (lookup.bias or shows_all or is_dry_run(self))
+
+    @nn.nowrap
+    def blockwise(self, lookup: Lookup, attend: Callable[[Lookup], Heads], shown: Callable[[Lookup], Heads]) -> Heads:
+        """Calls `attend` on each block of queries, and `shown` on those that the caller wants to see."""
+        if self.is_mutable_collection("intermediates"):
+            shown(lookup.of_first_queries())
+        return in_blocks(lambda queries: attend(lookup._replace(queries=queries)), lookup.queries)
+
+    @nn.nowrap
+    def drop_weights(self, weights: Array, lookup: Lookup) -> Array:
+        context = lookup.context
+        rows = None if weights.shape[2] == lookup.length else Rows(lookup.queries.at[..., 0], lookup.length)
+        return dropout(self, weights, context.masks.attention_dropout, context, "weights", rows=rows)
 
     @nn.nowrap
     def join(self, mixed: Heads, x: States, context: Context) -> States:
@@ -105,12 +111,13 @@ class MultiHeadAttention(Sublayer):
         return Dense(self.sizes.d_model, "o" not in self.sizes.frozen, name="o")(joined, context)
 
     @nn.nowrap
-    def show(self, lookup: Lookup, weights: Array | None, context: Context, has_scores: bool = True) -> None:
+    def show(self, lookup: Lookup, weights: Array | None, has_scores: bool = True) -> None:
         """Leaves its arrays in "intermediates", if the caller has asked for those."""
         if self.is_mutable_collection("intermediates"):
-            terms = OrderedDict(base=lookup._replace(terms={}).scores(context)) if has_scores else OrderedDict()
+            terms = OrderedDict(base=logits(lookup.scaled_q, lookup.k)) if has_scores else OrderedDict()
             terms.update((name, dense(term)) for name, term in lookup.terms.items())
-            self.sow("intermediates", "shown", lookup._asdict() | {"weights": weights, "terms": terms})
+            arrays = {"q": lookup.queries.q, "k": lookup.k, "v": lookup.v, "visible": lookup.visible}
+            self.sow("intermediates", "shown", arrays | {"weights": weights, "terms": terms})
 
 
 class CrossAttention(MultiHeadAttention):
@@ -119,8 +126,11 @@ class CrossAttention(MultiHeadAttention):
     def body(self, x: States, context: Context, memory: Memory) -> States:
         q = self.project("q", x, context)
         k, v = once(self, "kv", context, lambda: [self.project(name, memory.states, context) for name in "kv"])
-        visible = jnp.broadcast_to(memory.real[:, None], (*x.shape[:2], k.shape[2]))
-        return self.join(self.mix_by_softmax(Lookup(q, k, v, visible, {}), context), x, context)
+        # In the last layer, self-attention has kept only the asked positions.
+        asked, (at, length) = context.asked, positions_of(x, context)
+        at, length = (asked.positions, asked.length) if asked else (at[None], length)
+        lookup = Lookup(Queries(q, at[..., None]), k, v, memory.real, length, context, is_self=False)
+        return self.join(self.mix_by_softmax(lookup), x, context)
 
 
 class SelfAttention(MultiHeadAttention):
@@ -145,43 +155,22 @@ class SelfAttention(MultiHeadAttention):
 
     @nn.nowrap
     def _attend(self, x: States, real: Real, context: Context) -> States:
-        parts, visible = self.sizes.parts, self._visible(x, real, context)
+        parts, (at, length) = self.sizes.parts, positions_of(x, context)
         q, k, v = (self.project(name, x, context, parts.halves) for name in "qkv")
-        terms = self._position_terms(x, context)
+        lookup = Lookup(Queries(q, at[None, :, None]), k, v, real, length, context, is_causal=self.is_causal)
         if parts.logit_bias:
-            arrays = {"x": x, "q": q, "k": k, "v": v, "visible": visible}
-            terms = PartModule(parts.logit_bias, name="bias")(context.numbers, arrays) | terms
+            arrays = {"x": x, "q": q, "k": k, "v": v, "visible": lookup.visible}
+            lookup = lookup._replace(bias=PartModule(parts.logit_bias, name="bias")(context.numbers, arrays))
         q, k = self._with_positions(q, k, x, context)
         if context.is_decoding:
             k, v = cached(self, "keys", k, context), cached(self, "values", v, context)
 
-        lookup = Lookup(q, k, v, visible, terms)
+        lookup = lookup._replace(queries=lookup.queries._replace(q=q), k=k, v=v)
         if parts.attention:
-            mixed = context.only_asked(self._mix_by_part(lookup, x, real, context))
+            mixed = context.only_asked(self._mix_by_part(lookup, x))
         else:
-            mixed = self.mix_by_softmax(lookup.of_asked_queries(context), context)
+            mixed = self.mix_by_softmax(lookup.of_asked_queries())
         return self.join(mixed, context.only_asked(x), context)
-
-    @nn.nowrap
-    def _visible(self, x: States, real: Real, context: Context) -> Array:
-        """Marks the keys that each query may see."""
-        at, length = positions_of(x, context)
-        behind, window, visible = (at[:, None] - jnp.arange(length)[None])[None], context.masks.window, real[:, None]
-        if self.is_causal:
-            visible &= behind >= 0
-        if may_be_on(window):
-            # A padded query keeps its keys, so that no row is empty.
-            visible &= (window == 0) | (jnp.abs(behind) < window) | ~real[:, at, None]
-        return jnp.broadcast_to(visible, (*x.shape[:2], length))
-
-    @nn.nowrap
-    def _position_terms(self, x: States, context: Context) -> Terms:
-        terms: Terms = {}
-        for name, is_on in context.masks.positions.items():
-            if add := POSITIONS[name].logits:
-                for own, term in add(self.sizes.heads, *positions_of(x, context)).items():
-                    terms[own] = jnp.broadcast_to(is_on * term, (len(x), *term.shape))
-        return terms
 
     @nn.nowrap
     def _with_positions(self, q: Heads, k: Heads, x: States, context: Context) -> tuple[Heads, Heads]:
@@ -199,24 +188,42 @@ class SelfAttention(MultiHeadAttention):
         return jnp.concatenate(sides[0], -1), jnp.concatenate(sides[1], -1)
 
     @nn.nowrap
-    def _mix_by_part(self, lookup: Lookup, x: States, real: Real, context: Context) -> Heads:
-        """Calls an attention function, with those of the costly arguments that it takes."""
-        attention, rate, sink = self.sizes.parts.attention, context.masks.attention_dropout, self.sink(context)
-        takes, (q, k, v, visible, _) = attention.part.takes, lookup
-        arrays: dict[str, Any] = {"x": x, "q": q, "k": k, "v": v, "visible": visible, "kept": None}
-        arrays["real"] = jnp.broadcast_to(real, (len(x), k.shape[2]))
-        if takes("scores"):
-            arrays["scores"] = lookup.scores(context)
-        if takes("half_scores"):
-            arrays["half_scores"] = jnp.stack([half.scores(context) for half in lookup.halves()], 1)
-        if takes("dropout") and context.stream is not None and may_be_on(rate):
-            arrays["kept"] = dropout(self, jnp.ones((*q.shape[:3], k.shape[2]), q.dtype), rate, context, "weights")
+    def _mix_by_part(self, lookup: Lookup, x: States) -> Heads:
+        """Calls an attention function. Only a built-in one that treats each query alone can be given blocks."""
+        attention, context = self.sizes.parts.attention, lookup.context
+        part, sink = AttentionPart(attention, name="attention"), self.sink(context)
         shared: dict[str, Any] = {"causal": self.is_causal, "layer": self.layer, "max_length": self.sizes.max_length}
         shared["sink"] = jnp.full(self.sizes.heads, -jnp.inf) if sink is None else sink
 
-        mixed, weights = AttentionPart(attention, name="attention")(context.numbers, arrays, **shared)
-        self.show(lookup, weights, context, has_scores=takes("scores"))
-        return mixed
+        def shown(lookup: Lookup) -> Heads:
+            mixed, weights = part(context.numbers, self._arrays(lookup, x), **shared)
+            self.show(lookup, weights, has_scores=attention.part.takes("scores"))
+            return mixed
+
+        def of_block(lookup: Lookup) -> Heads:
+            # Flax lets no bound module be called inside a loop of JAX's.
+            variables = {"params": self.variables["params"].get("attention", {})}
+            apart = AttentionPart(attention, parent=None)
+            return apart.apply(variables, context.numbers, self._arrays(lookup, x), **shared)[0]
+
+        if attention.part.function in TAKE_ONE_QUERY and self.is_blockwise(lookup):
+            return self.blockwise(lookup, of_block, shown)
+        return shown(lookup)
+
+    @nn.nowrap
+    def _arrays(self, lookup: Lookup, x: States) -> dict[str, Any]:
+        """Gives an attention function's arrays, with those of the costly ones that it takes."""
+        takes, context = self.sizes.parts.attention.part.takes, lookup.context
+        q, k, v = lookup.queries.q, lookup.k, lookup.v
+        arrays: dict[str, Any] = {"x": x, "q": q, "k": k, "v": v, "visible": lookup.visible, "kept": None}
+        arrays["real"] = jnp.broadcast_to(lookup.real, (len(x), k.shape[2]))
+        if takes("scores"):
+            arrays["scores"] = lookup.scores
+        if takes("half_scores"):
+            arrays["half_scores"] = jnp.stack([half.scores for half in lookup.halves()], 1)
+        if takes("dropout") and context.stream is not None and may_be_on(context.masks.attention_dropout):
+            arrays["kept"] = self.drop_weights(jnp.ones((*q.shape[:3], k.shape[2]), q.dtype), lookup)
+        return arrays
 
 
 class HeadNorm(nn.Module):

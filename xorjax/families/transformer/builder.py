@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from xorjax.core.config import Config
+from xorjax.core.config import Config, yielding_keys
 from xorjax.core.family import Family
 from xorjax.core.parts import Part
 from xorjax.data.generated import TASKS
@@ -14,7 +14,7 @@ from xorjax.data.own.settings import OWN_TASKS, OwnTask
 from xorjax.data.settings import Scored, SequenceTask
 from xorjax.data.task_source import TaskSource, find_task
 from xorjax.families.sequences.builder import SequenceBuilder
-from xorjax.families.sequences.config import OPTIMISERS, SequenceTrain, yielding_keys
+from xorjax.families.sequences.config import OPTIMISERS, SequenceTrain
 from xorjax.families.sequences.study_parts import Configured, blaming, with_own_keys
 from xorjax.families.transformer.cell import TransformerCell
 from xorjax.families.transformer.config import PART_KINDS, TransformerConfig, paper_training

@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from xorjax.core.config import TRACED, YIELDS, Rate, names_from
+from xorjax.core.config import TRACED, YIELDS, Rate, WithNewKeys, names_from
 from xorjax.core.errors import suggestion
 from xorjax.core.parts import is_plug_in, name_of
 from xorjax.core.tensors import Tensor
-from xorjax.families.sequences.config import PartName, WithParts
+from xorjax.families.sequences.config import PartName
 
 PART_KINDS = {
     "logit_bias": "xorjax.parts.biases:LOGIT_BIASES",
@@ -66,7 +66,7 @@ class Architecture:
 
 
 # A plug-in's options become fields, so each new member of this class takes a name away from them.
-class TransformerConfig(WithParts):
+class TransformerConfig(WithNewKeys):
     """The Transformer of Vaswani et al. 2017, small by default. A part's options are further keys."""
 
     model_config = ConfigDict(extra="allow")

@@ -108,14 +108,14 @@ def positions_of(x: States, context: Context) -> tuple[Array, int]:
     return jnp.arange(x.shape[1]), x.shape[1]
 
 
-def dropout(module: nn.Module, x: Array, rate: Any, context: Context, *site: str) -> Array:
+def dropout(
+    module: nn.Module, x: Array, rate: Any, context: Context, *site: str, rows: noise.Rows | None = None
+) -> Array:
+    """Applies this module's dropout. Some rows, such as the asked ones, draw what they would among all the others."""
+    if rows is None and context.asked and x.shape[-2] == context.asked.size:
+        rows = noise.Rows(context.asked.positions, context.asked.length)
     name = ".".join([*module.path[context.depth :], *site])
-    drop = partial(noise.dropout, rate=rate, stream=context.stream, site=name, part=context.part)
-    if not context.asked or x.shape[-2] != context.asked.size or context.stream is None or not may_be_on(rate):
-        return drop(x)
-    # The asked positions draw what they would have drawn among all the others.
-    kept = context.asked.of(drop(jnp.ones((*x.shape[:-2], context.asked.length, x.shape[-1]), x.dtype)))
-    return jnp.where(kept > 0, x * kept, 0)
+    return noise.dropout(x, rate, context.stream, name, context.part, rows)
 
 
 def once(module: nn.Module, name: str, context: Context, compute: Callable[[], Any]) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from xorjax.core.formatting import counted
+from xorjax.core.platforms import computing_on
 from xorjax.families.model import saved_parts
 from xorjax.families.sequences import inference
 from xorjax.families.sequences.model import SequenceModel
@@ -15,7 +16,7 @@ from xorjax.families.transformer.module import Transformer
 from xorjax.families.transformer.names import tensors_of
 from xorjax.families.transformer.network import TransformerNetwork
 from xorjax.families.transformer.parts import KINDS, probe_sizes
-from xorjax.report.model_view import Attention
+from xorjax.report.model_view import MAX_SHOWN_TOKENS, Attention
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -45,6 +46,12 @@ class TransformerModel(SequenceModel):
 
         With no input, on the first test example and its true answer.
         """
+        return self._attention(x)
+
+    def _shown_attention(self) -> dict[str, Attention]:
+        return self._attention(None, queries=MAX_SHOWN_TOKENS)
+
+    def _attention(self, x: Any, queries: int | None = None) -> dict[str, Attention]:
         layout = self._layout
         source, tokens = self._task["example"] if x is None else self._prompts([x])[0]
         if x is not None and layout.form == "sequence":
@@ -52,7 +59,9 @@ class TransformerModel(SequenceModel):
             tokens = tokens + said[: self._room(source, tokens) - 1]
         sides = {"encoder": layout.names(source or tokens), "decoder": layout.names(tokens)}
         attentions = {}
-        for name, arrays in inference.attentions(self._network, source, tokens).items():
+        with computing_on(self._device):
+            found = inference.attentions(self._network, source, tokens, queries)
+        for name, arrays in found.items():
             stack, _, kind = name.split(".")
             arrays.pop("x", None)
             is_visible, terms = arrays.pop("visible"), arrays["terms"]

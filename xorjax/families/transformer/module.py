@@ -99,7 +99,8 @@ class Transformer(nn.Module):
         table = param(self, "embedding", Tensor((sizes.vocabulary, width), spread=spread, trains=trains))
 
         def run(stack: str, tokens: Tokens, context: Context, memory: Memory | None = None) -> States:
-            x = table[tokens] * (width**0.5 if sizes.scale_embeddings else 1)
+            rows = table[tokens] if context.platform == "cpu" else _rows_of(table, tokens)
+            x = rows * (width**0.5 if sizes.scale_embeddings else 1)
             layers = Stack(sizes, sizes.stacks[stack], is_causal=stack == "decoder", name=stack)
             return layers(x, _is_real(tokens, context), memory, context)
 
@@ -158,7 +159,8 @@ class Stack(nn.Module):
             x += jnp.asarray(scheme.table(length, width), x.dtype)[at][None]
         if scheme.is_learned:
             # They start with the variance of the sinusoids, 1/2.
-            x += param(self, "positions", Tensor((self.sizes.max_length, width), spread=math.sqrt(3 / 2)))[at][None]
+            rows = param(self, "positions", Tensor((self.sizes.max_length, width), spread=math.sqrt(3 / 2)))
+            x += rows.at[at].get(unique_indices=True)[None]
         return x
 
 
@@ -175,6 +177,21 @@ class Layer(nn.Module):
         if memory is not None:
             x = CrossAttention(self.sizes, name="cross")(x, context, memory)
         return switch(context.masks.feed_forward, lambda x: FeedForward(self.sizes, name="ff")(x, context), x)
+
+
+@jax.custom_jvp
+def _rows_of(table: Array, tokens: Tokens) -> States:
+    """Gives `table[tokens]`, with a matrix product as its gradient.
+
+    The usual gradient adds to a row once for each of its tokens, which a GPU does in no fixed order.
+    """
+    return table[tokens]
+
+
+@_rows_of.defjvp
+def _rows_of_jvp(primals: tuple[Array, Tokens], tangents: tuple[Array, Any]) -> tuple[States, States]:
+    table, tokens = primals
+    return table[tokens], jax.nn.one_hot(tokens, len(table), dtype=table.dtype) @ tangents[0]
 
 
 def _is_real(tokens: Tokens, context: Context) -> Real:

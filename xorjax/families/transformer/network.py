@@ -10,11 +10,13 @@ from flax.traverse_util import flatten_dict
 from jax import Array
 
 from xorjax.families.sequences.asked import Asked
-from xorjax.families.sequences.network import Network
+from xorjax.families.sequences.network import Network, batch_elements
 from xorjax.families.transformer.config import Architecture
 from xorjax.families.transformer.context import Context, Masks
 from xorjax.families.transformer.module import Transformer
 from xorjax.families.transformer.names import stored_order
+from xorjax.parts.attention import TAKE_ONE_QUERY
+from xorjax.parts.attention.blockwise import BLOCK, LONGEST_PLAIN
 from xorjax.parts.attention.contract import SCORES
 
 _CHUNK = 64
@@ -42,8 +44,10 @@ class TransformerNetwork(Network):
     def asked_logits(self, source: Array, tokens: Array, asked: Asked) -> Array:
         return jnp.asarray(self._apply({}, source, tokens, self.context._replace(asked=asked), mutable=False))
 
-    def attentions(self, source: Array, tokens: Array) -> tuple[Array, dict[str, dict[str, Any]]]:
-        logits, state = self._apply({}, source, tokens, self.context, mutable="intermediates")
+    def attentions(
+        self, source: Array, tokens: Array, queries: int | None = None
+    ) -> tuple[Array, dict[str, dict[str, Any]]]:
+        logits, state = self._apply({}, source, tokens, self.context._replace(shown=queries), mutable="intermediates")
         sown = flatten_dict(jax.tree.map(lambda array: array[0], state.get("intermediates", {})))
         found = {".".join(path[:-1]): dict(ChainMap(*shown)) for path, shown in sown.items() if path[-1] == "shown"}
         for (*path, key), calls in sown.items():
@@ -63,23 +67,31 @@ class TransformerNetwork(Network):
         logits, state = self._apply({"memory": memory, "cache": cache}, source, token[None], context, mutable="cache")
         return logits[0], state.get("cache", {})
 
-    def examples_at_once(self, length: int) -> int:
+    def examples_at_once(self, length: int, shows_attention: bool = False) -> int:
         sizes = self.module.sizes
-        width = sizes.heads * keys_at_once(sizes, length) + sizes.d_ff + len(sizes.output_ids)
-        return batch_elements(sizes) // (length * width)
+        scores = length if shows_attention else scores_held(sizes, length)
+        width = sizes.heads * scores + sizes.d_ff + len(sizes.output_ids)
+        return batch_elements(cached_elements(sizes), self.platform) // (length * width)
 
     def _apply(self, state: dict[str, Any], source: Array, tokens: Array, context: Context, mutable: Any) -> Any:
         read = source if self.module.config.kind == "encoder_decoder" else None
         return self.module.apply({"params": self.params, **state}, tokens, read, context=context, mutable=mutable)
 
 
-def batch_elements(sizes: Architecture) -> int:
-    """The activations of one batch of evaluation: few enough for the cache, but enough to repay reading the weights."""
+def cached_elements(sizes: Architecture) -> int:
+    """The activations of a CPU's batch of evaluation: few enough for its cache, but enough to repay reading weights."""
     return max(2**18, 16 * sizes.d_model * (sizes.d_ff + len(sizes.output_ids)))
 
 
-def keys_at_once(sizes: Architecture, length: int) -> int:
-    """For how many keys a query holds a number. An attention that reads no square array is taken to work in chunks."""
+def scores_held(sizes: Architecture, length: int) -> int:
+    """How many scores a head holds at once, for each token. A plug-in that takes them gets all, however many."""
+    attention = sizes.parts.attention
+    takes_blocks = not sizes.parts.logit_bias and (not attention or attention.part.function in TAKE_ONE_QUERY)
+    return BLOCK if takes_blocks and length > LONGEST_PLAIN else scores_computed(sizes, length)
+
+
+def scores_computed(sizes: Architecture, length: int) -> int:
+    """For how many keys a query gets a number. An attention that reads no square array is taken to work in chunks."""
     attention = sizes.parts.attention
     is_linear = attention and sizes.kind != "encoder_decoder" and not attention.part.takes("visible", *SCORES)
     return min(length, _CHUNK) if is_linear else length
@@ -90,5 +102,6 @@ def _attach(maps: dict[str, Array], path: list[str], attentions: dict[str, dict[
     stack, layer = path[0], path[1] if path[1].isdigit() else "0"
     if attention := attentions.get(f"{stack}.{layer}.self"):
         place = "" if path[-1] in ("bias", "attention") else f" ({'.'.join(path)})"
-        shape = attention["weights"].shape
-        attention.setdefault("maps", {}).update({name + place: jnp.broadcast_to(x, shape) for name, x in maps.items()})
+        heads, queries, keys = attention["weights"].shape
+        shown = {name + place: jnp.broadcast_to(x, (heads, keys, keys))[:, :queries] for name, x in maps.items()}
+        attention.setdefault("maps", {}).update(shown)

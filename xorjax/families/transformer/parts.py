@@ -3,9 +3,9 @@
 import pkgutil
 from typing import Any, NamedTuple
 
+from xorjax.core.config import yielding_keys
 from xorjax.core.errors import InputError, suggestion
 from xorjax.core.parts import Part
-from xorjax.families.sequences.config import yielding_keys
 from xorjax.families.transformer.config import PART_KINDS, TransformerConfig
 from xorjax.parts.attention.contract import SCORES
 from xorjax.parts.plug_ins.binding import Bound, with_options

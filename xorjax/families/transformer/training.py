@@ -2,17 +2,23 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 
+from xorjax.engine.compiling import GPU_OPTIONS
 from xorjax.engine.group import Cost, Params, Run
+from xorjax.engine.workers import accepted
 from xorjax.families.sequences.batches import Batch, split_batch
+from xorjax.families.sequences.network import batch_elements
 from xorjax.families.sequences.training import SequenceGroup, Variation, resolved
 from xorjax.families.transformer.context import Context, Masks
 from xorjax.families.transformer.module import Transformer
 from xorjax.families.transformer.names import declared_by
-from xorjax.families.transformer.network import TransformerNetwork, batch_elements, keys_at_once
+from xorjax.families.transformer.network import TransformerNetwork, cached_elements, scores_computed, scores_held
+from xorjax.parts.attention.blockwise import LONGEST_PLAIN
+from xorjax.parts.attention.fused import why_not_fused
 from xorjax.parts.plug_ins.binding import Numbers
 from xorjax.parts.plug_ins.checking import numbers_of
 
@@ -24,6 +30,8 @@ class TransformerGroup(SequenceGroup):
     """The module builds every part that any of the cells has. A run's masks turn off those that its cell lacks."""
 
     module: Transformer
+    may_fuse: bool = False
+    """Whether its steps may use cuDNN's attention."""
 
     @property
     def specialisable(self) -> tuple[str, ...]:
@@ -36,10 +44,16 @@ class TransformerGroup(SequenceGroup):
 
     def network(self, params: Params, run: Run, batch: Batch | None = None) -> TransformerNetwork:
         settings = resolved(self.variation, run.settings)
-        context = _context(self.module, settings, settings["model"])
+        context = _context(self.module, settings, settings["model"])._replace(platform=self.platform)
         if batch is not None:
             context = context._replace(stream=batch.stream, part=batch.part, is_padded=self.dataset.is_padded)
-        return TransformerNetwork(self.module, params, context)
+            context = context._replace(may_fuse=self.may_fuse)
+        return TransformerNetwork(self.module, params, context, platform=self.platform)
+
+    def on_platform(self, platform: str) -> Self:
+        group, sizes = super().on_platform(platform), self.module.sizes
+        is_wanted = platform == "gpu" and self.precision == "bfloat16" and self.dataset.longest > LONGEST_PLAIN
+        return dataclasses.replace(group, may_fuse=is_wanted and not fused_kernel_fault(sizes.d_k))
 
     @property
     def depth(self) -> float:
@@ -51,17 +65,29 @@ class TransformerGroup(SequenceGroup):
         cost = super().cost
         # A logit bias is about as much code as the rest of its layer.
         factor = 2 if self.module.sizes.parts.logit_bias else 1
-        return dataclasses.replace(cost, compile_seconds=factor * cost.compile_seconds)
+        launches = {"launches": factor * cost.launches, "evaluation_launches": factor * cost.evaluation_launches}
+        return dataclasses.replace(cost, compile_seconds=factor * cost.compile_seconds, **launches)
 
     def activations_of_a_token(self, length: int) -> float:
+        # On an accelerator, the embedding's gradient reads the tokens as one-hot rows.
+        one_hot = 0 if self.platform == "cpu" else self.module.sizes.vocabulary
+        return self._numbers_of_a_token(scores_held(self.module.sizes, length)) + one_hot
+
+    def work_of_a_token(self, length: int) -> float:
+        return self._numbers_of_a_token(scores_computed(self.module.sizes, length))
+
+    def _numbers_of_a_token(self, scores: int) -> float:
         sizes = self.module.sizes
-        attention = (16 if sizes.parts.logit_bias else 4) * sizes.heads * keys_at_once(sizes, length)
+        attention = (16 if sizes.parts.logit_bias else 4) * sizes.heads * scores
         return self.depth * (10 * sizes.d_model + 2 * sizes.d_ff + attention) + 2 * len(sizes.output_ids)
 
     @property
     def evaluation_elements(self) -> int:
         sizes, length = self.module.sizes, self.dataset.longest
-        return 2 * batch_elements(sizes) + 4 * self.beam * sizes.heads * length * keys_at_once(sizes, length)
+        scores = self.beam * scores_held(sizes, length)
+        # The diagnostics read all the weights of every layer.
+        scores = max(scores, int(self.depth * length)) if self.diagnoses else scores
+        return 2 * batch_elements(cached_elements(sizes), self.platform) + 4 * sizes.heads * length * scores
 
     def pieces(self, batch: Batch) -> Batch | None:
         """Splits a batch whose attention matrices outweigh its other activations, so that they stay in the cache."""
@@ -69,11 +95,20 @@ class TransformerGroup(SequenceGroup):
             return super().pieces(batch)
         sizes = self.module.sizes
         rows, length = len(batch.examples[1]), max(array.shape[1] for array in batch.examples)
-        if sizes.heads * length < _ATTENTION_HEAVY * sizes.d_model or keys_at_once(sizes, length) < length:
+        if sizes.heads * length < _ATTENTION_HEAVY * sizes.d_model or scores_computed(sizes, length) < length:
             return None
         fitting = max(1, _CACHED_ELEMENTS // (sizes.heads * length**2))
         count = rows // max(size for size in range(1, fitting + 1) if rows % size == 0)
         return split_batch(batch, count) if count > 1 else None
+
+
+@functools.cache
+def fused_kernel_fault(width: int) -> str:
+    """Says why this process's GPU cannot use cuDNN's attention for heads of this width. It is "" if it can."""
+    gpu = jax.local_devices(backend="gpu")[0]
+    with jax.default_device(gpu):
+        options = accepted(GPU_OPTIONS, gpu)
+        return why_not_fused(width, True, options) or why_not_fused(width, False, options)
 
 
 def _switches_of(module: Transformer) -> list[str]:

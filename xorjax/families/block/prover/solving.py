@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Protocol
 
 import z3
 
+from xorjax.core.interrupts import interruptibly
 from xorjax.data.truth_table import Bits, TruthTable, row_text
 from xorjax.stats.verdicts import Proof
 
@@ -57,10 +58,21 @@ def has_sign(value: Formula, label: int) -> Formula:
 
 @functools.lru_cache(maxsize=4096)
 def refute(argument: Argument, table: TruthTable) -> Proof | None:
+    """Proves that no function of the argument's class fits the table, if z3 can. Ctrl-C raises, and gives no answer."""
     unknowns = Unknowns()
+    try:
+        return interruptibly(functools.partial(_refute, argument, table, unknowns))
+    except KeyboardInterrupt:
+        unknowns.context.interrupt()
+        raise
+
+
+def _refute(argument: Argument, table: TruthTable, unknowns: Unknowns) -> Proof | None:
     demands = [argument.fits(unknowns, row, label) for row, label in zip(table.rows, table.labels, strict=True)]
     solver = z3.SolverFor(argument.logic, ctx=unknowns.context)
     solver.set("rlimit", argument.resource_limit)
+    # z3 would take Ctrl-C for itself and answer `unknown`, which reads as "no proof".
+    solver.set("ctrl_c", False)
     solver.add(*unknowns.facts)
     if argument.logic == "QF_NRA":
         # Tracking rows would switch z3 to a weaker solver for polynomials.

@@ -1,0 +1,101 @@
+"""Ends a command within seconds of Ctrl-C or SIGTERM, with one line that says how to go on.
+
+The main thread gets a `KeyboardInterrupt`, and a moment to save what it was doing. But it may be deep in a compiler, so
+another thread ends the process. That is safe at any time, since every file is written whole or not at all.
+"""
+
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from xorjax.core.formatting import printable
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_GRACE_SECONDS = 2.5
+# Ends the line of "^C" or of the spinner, and shows the cursor that the spinner hides.
+_TERMINAL_RESET = "\n\x1b[?25h"
+
+
+@dataclass
+class Farewell:
+    """What the command has to say and to do if it is stopped."""
+
+    advice: str = "Run the same command again to go on."
+    tell_others: Callable[[int], None] | None = None
+    """In a cluster, stops the other processes. It is given the signal's number."""
+
+
+farewell = Farewell()
+exit_lock = threading.Lock()
+"""Held by the thread that ends the process, so that only one has the last word."""
+_has_unwound = threading.Event()
+
+
+@contextmanager
+def stopping_on_signals() -> Iterator[None]:
+    """Surrounds a command. After a signal it never returns."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def watch() -> None:
+        # Python writes each signal's number here as it comes, whatever the main thread is doing.
+        while number := reader.recv(1):
+            if number[0] in _SIGNALS:
+                stop(number[0])
+
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    _has_unwound.clear()
+    usual_file = signal.set_wakeup_fd(writer.fileno())
+    # A shell has a background job ignore Ctrl-C.
+    heeded = [number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+    usual_handlers = {number: signal.signal(number, _interrupt_once) for number in heeded}
+    try:
+        yield
+    finally:
+        _has_unwound.set()
+        signal.set_wakeup_fd(usual_file)
+        writer.close()
+        watcher.join()
+        reader.close()
+        for number, handler in usual_handlers.items():
+            signal.signal(number, handler)
+
+
+def stop(number: int) -> None:
+    """Ends the process for that signal, with 128 plus its number as the exit status."""
+    exit_lock.acquire()
+    try:
+        # Ctrl-C may have ended the program that reads the output, too.
+        with suppress(OSError):
+            _say_last(f"Stopped by {'Ctrl-C' if number == signal.SIGINT else 'SIGTERM'}. {farewell.advice}")
+        if farewell.tell_others:
+            farewell.tell_others(number)
+        else:
+            _has_unwound.wait(_GRACE_SECONDS)
+    finally:
+        # An orderly exit would wait for every compile and every call that is under way.
+        os._exit(128 + number)
+
+
+def _interrupt_once(*_: Any) -> None:
+    for number in _SIGNALS:
+        signal.signal(number, lambda *_: None)
+    raise KeyboardInterrupt
+
+
+def _say_last(line: str) -> None:
+    """Writes to standard error, and then shuts it: libraries that are cut short complain, from Python and from C++."""
+    errors = os.dup(2)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    text = _TERMINAL_RESET * os.isatty(errors) + printable(line) + "\n"
+    os.write(errors, text.encode(sys.stderr.encoding, "backslashreplace"))
