@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from xorjax import __version__
+from xorjax.cli.doctor import doctor
 from xorjax.cli.minimal import minimal
 from xorjax.cli.predict import predict
 from xorjax.cli.report import report
@@ -47,6 +48,7 @@ def main() -> None:
     app.command()(sweep)
     app.command()(minimal)
     app.command()(report)
+    app.command()(doctor)
     # A row such as -1,1 looks like an option.
     app.command(context_settings={"ignore_unknown_options": True})(predict)
     _run(app, "xorjax")

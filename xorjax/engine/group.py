@@ -97,6 +97,9 @@ class Group(abc.ABC):
     precision: str = "highest"
     """That of `loss` and its gradient in a step. The planner takes it from the cells."""
 
+    remark: str = ""
+    """What the user should know of how it computes on that platform."""
+
     in_lanes: bool = False
     """Whether the methods are traced for generated code, which is fastest on one example at a time."""
 

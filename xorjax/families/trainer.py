@@ -82,14 +82,15 @@ class Trainer:
         self.timings: dict[str, Timings] = defaultdict(Timings)
         self.backends: Counter[str] = Counter()
         """How many groups each backend has trained, by its description."""
+        self.remarks: list[str] = []
+        """What the groups have had to say of their code."""
         self.step_seconds: dict[str, float] = {}
         """By cell id, for the cells that have trained and were to be timed."""
         self._cell_ids: set[str] = set()
         self._precisions: set[str] = set()
         self.reused_from: list[dict[str, Any]] = []
         self.provenance: dict[str, Any] = {
-            "versions": {"xorjax": __version__, "python": platform.python_version()}
-            | {name: importlib.metadata.version(name) for name in _LIBRARIES},
+            "versions": library_versions(),
             "device": {
                 "platform": hardware.platform,
                 "count": len(hardware.devices),
@@ -198,6 +199,9 @@ class Trainer:
         """Records the backends of a program that has trained, and the time of its step if that is wanted."""
         program = compiled.program
         self.backends.update(backend.description for backend in compiled.backends)
+        for remark in filter(None, (shape.group.remark for shape in program.shapes)):
+            self.remarks.append(remark)
+            self._once(self.progress.note, remark)
         if any(backend.why_xla == MISMATCH for backend in compiled.backends):
             self._warn(f"{MISMATCH} in its check, so XLA trains in its place: the results stand, but take longer")
         if program.shapes[0].group.is_timed:
@@ -233,6 +237,11 @@ class Trainer:
         if message not in self._said and is_leader():
             self._said.add(message)
             say(message)
+
+
+def library_versions() -> dict[str, str]:
+    libraries = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    return {"xorjax": __version__, "python": platform.python_version()} | libraries
 
 
 def outdated_warnings(stored: Collected, cells: Sequence[Cell]) -> list[str]:

@@ -43,6 +43,7 @@ class AttentionBlock(nn.Module):
     config: BlockConfig
     _are_params_masked: bool = False
     """For the engine, which has made the parameters fit the masks already."""
+    _is_for_gpu: bool = False
 
     @nn.compact
     def __call__(
@@ -66,12 +67,12 @@ class AttentionBlock(nn.Module):
         q = (p["w_q"] * x[0] + p["b_q"]) * d_k**-0.5
         k = p["w_k"][None] * x[:, None] + p["b_k"][None]
         v = p["w_v"][None] * x[:, None] + p["b_v"][None]
-        scores = q[None] * k
+        scores, v = self._apart((q[None] * k, v))
         if self.config.scoring == "dot":
             a = switch(masks.softmax, _softmax, scores.sum(-1))[:, None]
         else:
             a = switch(masks.softmax, lambda scores: _softmax(_only(is_feature[None], scores, -np.inf)), scores)
-        y = (a * v).sum(0)
+        y = self._apart((self._apart(a) * v).sum(0))
 
         def layer_norm(y: Array) -> Array:
             # Where the norm is off it sees zeros: an overflow inside it would put NaN in the gradient even if unused.
@@ -79,7 +80,12 @@ class AttentionBlock(nn.Module):
             variance = (centred * centred).sum() * (1 / d_k)
             return centred * jax.lax.rsqrt(variance + NORM_EPSILON) * p["gain"] + p["offset"]
 
-        return (switch(masks.layer_norm, layer_norm, y) * p["head_w"]).sum() + p["head_b"][0]
+        return (self._apart(switch(masks.layer_norm, layer_norm, y)) * p["head_w"]).sum() + p["head_b"][0]
+
+    @nn.nowrap
+    def _apart(self, arrays: Any) -> Any:
+        """Ends a kernel here. XLA's GPU compiler otherwise takes minutes to weigh the ways of fusing the block."""
+        return jax.lax.optimization_barrier(arrays) if self._is_for_gpu else arrays
 
     @nn.nowrap
     def _within_config(self, masks: ComponentMasks | None) -> ComponentMasks:

@@ -22,6 +22,7 @@ from xorjax.families.block.module import AttentionBlock, ComponentMasks
 
 _FORWARD_FLAGS = ("d_k", "positional_encoding", "softmax", "layer_norm")
 _RECHECK_ELEMENTS = 2**21
+_LAUNCHES_OF_A_STEP = 25
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -65,7 +66,7 @@ class BlockGroup(Group):
         return Cost(
             seconds=work * 5e-8,
             vector_seconds=work * 3e-8,
-            launches=self.steps * 50,
+            launches=self.steps * _LAUNCHES_OF_A_STEP,
             compile_seconds=1.0,
             working_bytes=4 * (12 * self._activations + 8 * self.size),
             param_bytes=4 * self.size,
@@ -96,7 +97,7 @@ class BlockGroup(Group):
 
     def loss(self, params: Params, batch: Tree, run: Run) -> Array:
         masks = ComponentMasks(weights=True, bias=True, **(run.settings["flags"] | dict(self.fixed)))
-        block = AttentionBlock(self.config, True, parent=None)
+        block = AttentionBlock(self.config, True, self.platform == "gpu", parent=None)
         logits = block.apply({"params": params}, 2 * np.array(self.rows) - 1, masks)
         return _cross_entropy(logits * run.settings["signs"]).mean()
 

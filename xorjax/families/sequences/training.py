@@ -38,7 +38,7 @@ _SHARED_STEP_SECONDS = 1e-3
 # XLA trains as many runs side by side as keep their activations in a core's cache.
 _CACHED_ACTIVATIONS = 400_000
 # How many kernels XLA makes of a step for a GPU: once, and for each layer.
-_LAUNCHES, _LAUNCHES_OF_A_LAYER = 60, 80
+_LAUNCHES, _LAUNCHES_OF_A_LAYER = 20, 65
 _CURVES = ("nll", "accuracy", "exact_match")
 _NUMBERS = ("learning_rate", "warmup", "beta1", "beta2", "epsilon", "length_penalty")
 

@@ -51,9 +51,12 @@ class TransformerGroup(SequenceGroup):
         return TransformerNetwork(self.module, params, context, platform=self.platform)
 
     def on_platform(self, platform: str) -> Self:
-        group, sizes = super().on_platform(platform), self.module.sizes
-        is_wanted = platform == "gpu" and self.precision == "bfloat16" and self.dataset.longest > LONGEST_PLAIN
-        return dataclasses.replace(group, may_fuse=is_wanted and not fused_kernel_fault(sizes.d_k))
+        group = super().on_platform(platform)
+        if platform != "gpu" or self.precision != "bfloat16" or self.dataset.longest <= LONGEST_PLAIN:
+            return group
+        if fault := fused_kernel_fault(self.module.sizes.d_k):
+            return dataclasses.replace(group, remark=f"Long inputs do without cuDNN's attention: {fault}")
+        return dataclasses.replace(group, may_fuse=True, remark="Long inputs use cuDNN's attention where it applies.")
 
     @property
     def depth(self) -> float:
