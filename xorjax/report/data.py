@@ -101,7 +101,9 @@ class ReportData:
 
     def table(self, name: str) -> pd.DataFrame:
         """Gives one of the family's further tables, or an empty one if the study has none of that name."""
-        return pd.DataFrame(self.summary.tables.get(name, {"row": []})).set_index("row")
+        table = pd.DataFrame(self.summary.tables.get(name, {"row": []}))
+        # No rows would make an index of floats, which pandas 2 slices by label and with a warning.
+        return table.astype({"row": int}).set_index("row")
 
     @property
     def seeds(self) -> int:
