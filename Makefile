@@ -27,7 +27,7 @@ docs: $(VENV)/.has-package
 	$(BIN)/python docs/generate_keys.py
 
 bench: $(VENV)/.has-extra-torch
-	$(BIN)/python -m benchmarks.xor_table $(ARGS)
+	$(BIN)/python -m benchmarks.device $(ARGS)
 
 $(VENV)/.has-package: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "xorjax needs Python 3.11 or newer: run make PYTHON=python3.11")'

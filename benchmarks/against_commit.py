@@ -30,7 +30,7 @@ STUDIES = {
 
 
 def measured(study, checkout):
-    timings, _, whole, memory = study(checkout=checkout)
+    timings, _, whole, memory, _ = study(checkout=checkout)
     return timings["compile_seconds"], timings["train_seconds"], whole, memory
 
 

@@ -11,13 +11,24 @@ from typing import NamedTuple
 
 HERE = Path(__file__).parent
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-ENVIRONMENT = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false", "JAX_PLATFORMS": "cpu"}
+_WITHOUT_CACHE = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+ENVIRONMENT = _WITHOUT_CACHE | {"JAX_PLATFORMS": "cpu"}
 
 
-def timed(*command, cwd=None):
+def environment(platform):
+    """The variables of a contestant. On a CPU it leaves any accelerator alone, and otherwise JAX sees all there is."""
+    return ENVIRONMENT if platform == "cpu" else _WITHOUT_CACHE
+
+
+def module(name):
+    """The command that runs a module of this package, from the root of the checkout."""
+    return sys.executable, "-m", f"benchmarks.{name}"
+
+
+def timed(*command, cwd=None, platform="cpu"):
     """The command's output, its time from start to exit, and its peak resident memory in MiB."""
     start, words = time.perf_counter(), list(map(str, command))
-    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True, env=ENVIRONMENT, cwd=cwd) as process:
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True, env=environment(platform), cwd=cwd) as process:
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
@@ -26,13 +37,13 @@ def timed(*command, cwd=None):
     return output, time.perf_counter() - start, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
-def on_every_core(*command):
-    """Runs one copy a core, each with its own number as a last argument. Gives the numbers that each prints."""
-    copies = [subprocess.Popen([*map(str, command), str(i)], stdout=subprocess.PIPE, text=True) for i in range(CORES)]
+def side_by_side(count, *command):
+    """Runs that many copies at once, each with its own number as a last argument. Gives what each prints."""
+    copies = [subprocess.Popen([*map(str, command), str(i)], stdout=subprocess.PIPE, text=True) for i in range(count)]
     outputs = [copy.communicate()[0] for copy in copies]
     if any(copy.returncode for copy in copies):
         raise SystemExit(f"{command} failed")
-    return [list(map(float, output.split())) for output in outputs]
+    return outputs
 
 
 class Sweep(NamedTuple):
@@ -41,11 +52,15 @@ class Sweep(NamedTuple):
     solved: int
     seconds: float
     mebibytes: float
+    backend: str | None
+    """Release 0.1.1 names none."""
 
 
-def sweep(*arguments, checkout=None):
+def sweep(*arguments, checkout=None, platform="cpu"):
     """Runs the public command into an empty folder. With a `checkout`, it is that folder's xorjax that runs."""
     with tempfile.TemporaryDirectory() as out:
-        _, *used = timed(sys.executable, "-m", "xorjax.sweep", *arguments, "--out", out, "--quiet", cwd=checkout)
-        timings = json.loads(Path(out, "manifest.json").read_text())["timings"]["table"]
-        return Sweep(timings, Path(out, "runs.csv").read_text().count(",ok,true,"), *used)
+        options = ("--device", platform, "--out", out, "--quiet")
+        _, *used = timed(sys.executable, "-m", "xorjax.sweep", *arguments, *options, cwd=checkout, platform=platform)
+        manifest = json.loads(Path(out, "manifest.json").read_text())
+        solved = Path(out, "runs.csv").read_text().count(",ok,true,")
+    return Sweep(manifest["timings"]["table"], solved, *used, manifest.get("backend"))

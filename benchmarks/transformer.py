@@ -1,17 +1,19 @@
-"""Times Transformer training in xorjax and in the fastest of several PyTorch set-ups, on the same cores.
+"""Training a Transformer as a contest of `benchmarks.device`. Every position is asked, so all do the same work."""
 
-Usage: python -m benchmarks.transformer. Run nothing else meanwhile.
-"""
-
-import statistics
-import sys
+import functools
+import json
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.processes import CORES, HERE, on_every_core, sweep
+from benchmarks.contest import Result
+from benchmarks.processes import CORES, module, side_by_side, sweep, timed
 
-ROUNDS = 3
+# A peer trains for this long, and not for all the steps, which could take it minutes.
+PEER_SECONDS = 3
+TRIAL_SECONDS = 1
+# The plain JAX peer's scan covers the steps in this many calls, so that it can stop in time.
+CALLS = 40
 
 
 class Size(NamedTuple):
@@ -20,22 +22,15 @@ class Size(NamedTuple):
     heads: int
     length: int
     batch: int
-    runs_per_core: int
+    runs_per_device: int
+    """On a CPU, each core is a device."""
     steps: int
 
 
-SIZES = (
-    Size(8, 1, 2, 8, 16, 32, 2000),
-    Size(32, 2, 4, 32, 32, 16, 200),
-    Size(32, 2, 4, 32, 32, 2, 400),
-    Size(128, 4, 4, 64, 12, 1, 120),
-)
-
-
-def sweep_of(size, checkout=None, **model):
+def sweep_of(size, checkout=None, platform="cpu", devices=CORES, **model):
     """Through the public command, so the time includes learning curves and an evaluation, on one example."""
     study = f"""
-        seeds = {size.runs_per_core * CORES}
+        seeds = {size.runs_per_device * devices}
         task = {{ name = "reverse", length = {size.length}, test_size = 1 }}
         model = {{ kind = "encoder", d_model = {size.width}, layers = {size.layers}, heads = {size.heads} }}
         train = {{ steps = {size.steps}, batch_size = {size.batch}, learning_rate = 1e-3 }}
@@ -43,45 +38,45 @@ def sweep_of(size, checkout=None, **model):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "study.toml").write_text(study)
         settings = [word for key, value in model.items() for word in ("--set", f"{key}={value}")]
-        return sweep(Path(folder, "study.toml"), *settings, checkout=checkout)
+        return sweep(Path(folder, "study.toml"), *settings, checkout=checkout, platform=platform)
 
 
-def in_xorjax(size):
-    timings = sweep_of(size).timings
-    return timings["runs"] * size.steps / timings["train_seconds"], timings["compile_seconds"]
+class Transformer:
+    def __init__(self, devices, size):
+        self.devices = devices
+        self.size = size
+        self.shape = (size.width, size.layers, size.heads, size.length, size.batch)
+        self.runs = size.runs_per_device * devices.count
+        self.steps = self.runs * size.steps
+        self.title = f"Transformer {self.shape}, {self.runs:,} x {size.steps:,} steps"
 
+    def in_xorjax(self):
+        ours = sweep_of(self.size, platform=self.devices.platform, devices=self.devices.count)
+        return Result(self.steps / ours.timings["train_seconds"], ours.timings["compile_seconds"], f"`{ours.backend}`")
 
-def in_torch(size, runs, attention, seconds):
-    results = on_every_core(sys.executable, HERE / "transformer_torch.py", *size[:5], runs, attention, seconds)
-    return sum(speed for (speed,) in results)
+    def in_vmap(self):
+        platform = self.devices.platform
+        arguments = (*self.shape, self.runs, self.size.steps // CALLS, PEER_SECONDS)
+        output, *_ = timed(*module("transformer_vmap"), platform, *arguments, platform=platform)
+        compiling, speed = json.loads(output)
+        return Result(speed, compiling, "")
 
+    def in_torch(self):
+        runs, attention = self._fastest_in_torch
+        (speed,) = self._torch_speeds([(runs, attention)], PEER_SECONDS)
+        return Result(speed, 0, f"vmap of {runs:,}" if runs > 1 else f"one model, {attention} attention")
 
-def compare(size):
-    set_ups = [
-        (1, "fused"),
-        (1, "plain"),
-        *((runs, "plain") for runs in (2, 8, 16, 32) if runs <= max(size.runs_per_core, 2)),
-    ]
-    best = max(set_ups, key=lambda set_up: in_torch(size, *set_up, seconds=2))
-    rounds = [(*in_xorjax(size), in_torch(size, *best, seconds=4)) for _ in range(ROUNDS)]
-    ours, compiling, theirs = map(statistics.median, zip(*rounds, strict=True))
-    ratios = ", ".join(f"{speed / peer:.2f}" for speed, _, peer in rounds)
-    name = f"vmap of {best[0]}" if best[0] > 1 else f"one model, {best[1]} attention"
-    cells = [
-        ", ".join(map(str, size[:6])),
-        f"{ours:,.0f}",
-        f"{theirs:,.0f} ({name})",
-        f"{ours / theirs:.2f}x ({ratios})",
-    ]
-    print(f"| {' | '.join(cells)} | {compiling:.1f} |", flush=True)
+    @functools.cached_property
+    def _fastest_in_torch(self):
+        """The runs that a process batches and its attention, in the set-up that wins a short trial."""
+        most = max(self.size.runs_per_device, 2)
+        batched = sorted(runs for runs in {2, 8, 16, 32, most} if runs <= most)
+        set_ups = [(1, "fused"), (1, "plain"), *((runs, "plain") for runs in batched)]
+        speeds = self._torch_speeds(set_ups, TRIAL_SECONDS)
+        return set_ups[speeds.index(max(speeds))]
 
-
-if __name__ == "__main__":
-    print(f"Steps a second over all runs on {CORES} cores, median of {ROUNDS} rounds\n")
-    print(
-        "| Width, layers, heads, length, batch, runs a core | xorjax | PyTorch | Ratio (each round) | Compile, s |\n"
-        + "| --- " * 5
-        + "|"
-    )
-    for size in SIZES:
-        compare(size)
+    def _torch_speeds(self, set_ups, seconds):
+        """The steps a second of each set-up, over all the devices."""
+        platform, count, _ = self.devices
+        outputs = side_by_side(count, *module("transformer_torch"), platform, *self.shape, json.dumps(set_ups), seconds)
+        return [sum(speeds) for speeds in zip(*map(json.loads, outputs), strict=True)]

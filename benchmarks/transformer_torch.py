@@ -1,22 +1,24 @@
-"""The benchmark's encoder in PyTorch, on one thread with fused Adam.
+"""The benchmark's encoder in PyTorch, with fused Adam.
 
-Usage: transformer_torch.py WIDTH LAYERS HEADS LENGTH BATCH RUNS ATTENTION SECONDS SEED. With RUNS above 1 the runs
-are batched by `torch.func.vmap`. ATTENTION is `fused` or `plain`. Prints the steps a second, over all the runs.
+Usage: python -m benchmarks.transformer_torch PLATFORM WIDTH LAYERS HEADS LENGTH BATCH SET_UPS SECONDS NUMBER. SET_UPS
+is a JSON list of pairs: the runs that `torch.func.vmap` batches, and the attention, `fused` or `plain`. Prints the
+steps a second of each set-up, over all its runs, as JSON.
 """
 
+import json
 import sys
 import time
 
 import torch
 from torch.nn import functional
 
+from benchmarks.torch_peer import clock, set_up
+
 SYMBOLS = 10
 
 
-def main(width, layers, heads, length, batch, runs, attention, seconds, seed):
-    torch.set_num_threads(1)
-    torch.set_flush_denormal(True)
-    torch.manual_seed(seed)
+def training_step(width, layers, heads, length, batch, runs, attention, device):
+    """A function that trains that many runs for one step."""
     lead = (runs,) if runs > 1 else ()
     p = {"embedding": torch.randn(*lead, SYMBOLS, width) * width**-0.5}
     for layer in range(layers):
@@ -25,8 +27,9 @@ def main(width, layers, heads, length, batch, runs, attention, seconds, seed):
             p[f"{layer}{name}b"] = torch.zeros(*lead, rows * width)
         for name in ("first", "second"):
             p[f"{layer}{name}"], p[f"{layer}{name}b"] = torch.ones(*lead, width), torch.zeros(*lead, width)
+    p = {name: tensor.to(device) for name, tensor in p.items()}
     angles = torch.outer(torch.arange(length), 10_000 ** (-torch.arange(0, width, 2) / width))
-    positions = torch.stack([angles.sin(), angles.cos()], -1).flatten(1)
+    positions = torch.stack([angles.sin(), angles.cos()], -1).flatten(1).to(device)
 
     def loss(p, tokens):
         def dense(name, x):
@@ -48,21 +51,35 @@ def main(width, layers, heads, length, batch, runs, attention, seconds, seed):
 
     forward = torch.func.vmap(loss) if runs > 1 else loss
     optimiser = torch.optim.Adam([tensor.requires_grad_() for tensor in p.values()], 1e-3, fused=True)
-    data = torch.randint(SYMBOLS, (20_000, length))
+    data = torch.randint(SYMBOLS, (20_000, length), device=device)
 
     def step():
         optimiser.zero_grad()
-        forward(p, data[torch.randint(len(data), (*lead, batch))]).sum().backward()
+        forward(p, data[torch.randint(len(data), (*lead, batch), device=device)]).sum().backward()
         optimiser.step()
 
+    return step
+
+
+def steps_a_second(step, seconds, device):
     for _ in range(3):
         step()
-    start, steps = time.perf_counter(), 0
+    start, steps = clock(device), 0
+    # Waiting for the device after each step would leave it idle while Python queues the next.
     while time.perf_counter() - start < seconds:
         step()
         steps += 1
-    print(steps * runs / (time.perf_counter() - start))
+    return steps / (clock(device) - start)
+
+
+def main(platform, width, layers, heads, length, batch, set_ups, seconds, number):
+    device = set_up(platform, number)
+    speeds = []
+    for runs, attention in set_ups:
+        step = training_step(width, layers, heads, length, batch, runs, attention, device)
+        speeds.append(runs * steps_a_second(step, seconds, device))
+    print(json.dumps(speeds))
 
 
 if __name__ == "__main__":
-    main(*(int(word) if word.isdigit() else word for word in sys.argv[1:]))
+    main(sys.argv[1], *map(json.loads, sys.argv[2:]))
