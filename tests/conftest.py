@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 
 import jax
@@ -35,6 +36,14 @@ def plain_figures(monkeypatch):
     """For tests of the folder, in which drawing would only take time."""
     monkeypatch.setattr("xorjax.report.page.rendered", lambda draw, kinds: dict.fromkeys(kinds, b'<svg width="9pt">'))
     monkeypatch.setattr("xorjax.families.transformer.model.TransformerModel._shown_attention", lambda model: {})
+
+
+@pytest.fixture
+def heeding_ctrl_c():
+    """A shell has tests that run in the background ignore it, and their children would too."""
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, usual)
 
 
 @pytest.fixture

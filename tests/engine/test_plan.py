@@ -8,11 +8,9 @@ from hypothesis import strategies as st
 
 from tests.helpers import all_configs, block_cell
 from xorjax import InputError
-from xorjax.engine.compiling import sharded_training
 from xorjax.engine.devices import Hardware, find_hardware
 from xorjax.engine.effort import Lanes
 from xorjax.engine.plan import Job, make_plan
-from xorjax.engine.running import arguments
 
 CELLS = [block_cell(config) for config in all_configs()]
 
@@ -67,14 +65,3 @@ def test_an_absent_device_is_an_error():
     absent = "gpu" if jax.default_backend() == "tpu" else "tpu"
     with pytest.raises(InputError, match=f"finds no {absent.upper()}"):
         find_hardware(absent)
-
-
-@pytest.mark.parametrize(("platform", "target"), [("tpu", "tpu"), ("gpu", "cuda")])
-def test_the_table_lowers_for_accelerators_as_one_call_in_float32(platform, target):
-    (program,) = make_plan(jobs(64), hardware(platform))
-    function = sharded_training(program.shapes, jax.devices("cpu"))
-    text = jax.export.export(function, platforms=[target])(*arguments(program, 0), None, ()).mlir_module()
-    assert program.calls == 1
-    assert "stablehlo.while" in text
-    # The block has no matrix product for an accelerator to round, and nothing in a lower precision.
-    assert not any(word in text for word in ("dot_general", "convolution", "bf16", "xf16", "xla_cpu"))

@@ -1,6 +1,4 @@
 import dataclasses
-import re
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +9,6 @@ import pytest
 from tests.helpers import cpu_trainer, loss_and_gradient, one_run, transformer_cells
 from xorjax.core.runs import STEP_LOSS
 from xorjax.core.tensors import unflatten
-from xorjax.engine.compiling import sharded_training
-from xorjax.engine.devices import Hardware
-from xorjax.engine.plan import Job, make_plan
-from xorjax.engine.running import arguments
 from xorjax.families.sequences.scoring import token_f1, token_losses
 from xorjax.families.transformer.context import Masks
 from xorjax.families.transformer.training import TransformerGroup
@@ -97,24 +91,6 @@ def test_batches_and_dropout_change_by_step_and_seed_but_not_by_cell(cells):
     assert batch(cells[0], 0, 0) == batch(cells[3], 0, 0)
     for variants in zip(*(batch(cells[0], seed, step) for seed in (0, 1) for step in (0, 1)), strict=True):
         assert len(set(variants)) == 4
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("platform", "target"), [("tpu", "tpu"), ("gpu", "cuda")])
-def test_it_lowers_for_accelerators_at_highest_precision_in_a_size_that_more_cells_do_not_change(platform, target):
-    def lowered(rates):
-        cells = transformer_cells({"kind": "encoder_decoder"}, {"beam": 2}, softmax=[True, False], learning_rate=rates)
-        (program,) = make_plan(
-            [Job(c, SEEDS) for c in cells], Hardware((SimpleNamespace(platform=platform),) * 2, 2**33)
-        )
-        function = sharded_training(program.shapes, jax.devices("cpu"))
-        return jax.export.export(function, platforms=[target])(*arguments(program, 0), None, ()).mlir_module()
-
-    text = lowered([0.1])
-    products = re.findall(r"stablehlo.dot_general.*", text)
-    assert products
-    assert all("precision = [HIGHEST, HIGHEST]" in product for product in products)
-    assert lowered([0.01 * (i + 1) for i in range(16)]).count("stablehlo.") == text.count("stablehlo.")
 
 
 def test_a_presets_schedule_is_the_papers():

@@ -96,7 +96,7 @@ def test_rope_is_a_complex_rotation_and_alibi_has_the_published_slopes():
     expected = np.concatenate([turned.real, turned.imag], -1)
     np.testing.assert_allclose(positions.rope(jnp.asarray(x), jnp.arange(6), 6), expected, atol=1e-5)
     np.testing.assert_allclose(
-        positions.alibi(8, jnp.array([3]), 5)["ALiBi"][:, 0], -np.outer(0.5 ** np.arange(1, 9), [3, 2, 1, 0, 1])
+        positions.alibi(8, jnp.array([[3]]), 5)["ALiBi"][0, :, 0], -np.outer(0.5 ** np.arange(1, 9), [3, 2, 1, 0, 1])
     )
 
 

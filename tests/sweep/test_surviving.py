@@ -1,7 +1,9 @@
 import errno
+import itertools
 import json
 import os
 import random
+import signal
 import socket
 import subprocess
 import sys
@@ -55,6 +57,18 @@ def start(folder, family, out, *flags, **variables):
     )
 
 
+def wait_for(stage, process):
+    assert any(line.startswith(stage) for line in process.stderr)
+
+
+def assert_stopped_by(number, process):
+    _, errors = finished(process, status=128 + number)
+    assert "Traceback" not in errors
+    assert errors.splitlines()[-1].startswith("Stopped by")
+    assert errors.endswith("Run the same command again to go on.\n")
+    return errors
+
+
 def finished(process, status=0):
     try:
         out, err = process.communicate(timeout=150)
@@ -82,6 +96,40 @@ def test_kills_in_the_middle_of_saves_end_in_the_tables_of_an_unbroken_run(tmp_p
     assert not list((tmp_path / "broken").rglob("*.partial"))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", STUDIES)
+def test_a_signal_in_any_stage_ends_with_advice_and_then_in_the_tables_of_an_unbroken_run(
+    tmp_path, family, cache, heeding_ctrl_c
+):
+    finished(start(tmp_path, family, "unbroken", **cache))
+    stages = ["Compiling", "Training", *["Proving"] * (family == "block"), "Writing the tables", "Writing the report"]
+    for stage, number in zip(stages, itertools.cycle([signal.SIGINT, signal.SIGTERM])):
+        process = start(tmp_path, family, "broken", **cache)
+        wait_for(stage, process)
+        process.send_signal(number)
+        assert "Finished runs are kept in broken." in assert_stopped_by(number, process)
+    finished(start(tmp_path, family, "broken", **cache))
+    assert tables(tmp_path / "broken") == tables(tmp_path / "unbroken")
+
+
+STUCK = """
+import ctypes, os, signal, threading
+from xorjax.cli.stopping import stopping_on_signals
+
+library, lock = ctypes.CDLL(None), ctypes.create_string_buffer(64)
+library.pthread_mutex_init(lock, None)
+library.pthread_mutex_lock(lock)
+with stopping_on_signals():
+    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGTERM)).start()
+    library.pthread_mutex_lock(lock)
+"""
+
+
+def test_a_command_that_is_stuck_in_native_code_still_stops():
+    result = python("-c", STUCK, timeout=60)
+    assert (result.returncode, result.stderr) == (143, "Stopped by SIGTERM. Run the same command again to go on.\n")
+
+
 def in_cluster(folder, out, first=(), second=()):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
@@ -107,6 +155,20 @@ def test_two_processes_agree_with_one_and_survive_the_death_of_the_first(tmp_pat
     np.testing.assert_array_equal(one.seed, two.seed)
     assert np.mean(one.solved == two.solved) >= 0.99
     assert np.mean(np.isclose(one.loss, two.loss, atol=1e-3)) > 0.9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("stage", "target", "number"), [("Training", 1, "SIGTERM"), ("Writing the r", 0, "SIGINT")])
+def test_a_signal_to_one_process_stops_the_whole_cluster(tmp_path, stage, target, number, heeding_ctrl_c):
+    processes = in_cluster(tmp_path, "two")
+    try:
+        wait_for(stage, processes[0])
+        processes[target].send_signal(signal.Signals[number])
+        for process in processes:
+            assert_stopped_by(signal.Signals[number], process)
+    finally:
+        for process in processes:
+            process.kill()
 
 
 def test_a_full_disk_loses_no_finished_call(tmp_path, monkeypatch):

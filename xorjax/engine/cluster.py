@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import signal
 import sys
 import threading
 import time
@@ -61,12 +62,12 @@ def join(address: str, processes: int | None, process_id: int | None) -> None:
         if address.startswith(("127.", "localhost:")):
             settings["coordinator_bind_address"] = address
     use_every_core()
-    # That service would take SIGTERM, and wait for the program to ask about it.
-    jax.config.update("jax_enable_preemption_service", False)
     try:
         jax.distributed.initialize(**settings)
     except ValueError as error:
         raise InputError(f"--cluster {address}: {error} Give HOST:PORT, --processes and --process-id.") from None
+    # JAX has taken SIGTERM for its preemption service, which only waits to be asked. This gives it back to Python.
+    signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))
     if address == "auto" and owns_visible_gpus(os.environ):
         for vendor in ("cuda", "rocm"):
             jax.config.update(f"jax_{vendor}_visible_devices", "all")

@@ -33,7 +33,8 @@ def diagnose(network: Network, split: Sequence[Arrays], team: int) -> Metrics:
         logits, attentions = network.attentions(source, tokens)
         shares = jax.nn.softmax(logits)
         is_asked, confidence = targets != PAD, shares.max(-1)
-        in_bin = is_asked[:, None] * jax.nn.one_hot(jnp.clip(jnp.ceil(confidence * BINS) - 1, 0, BINS - 1), BINS)
+        bins = jnp.clip(jnp.ceil(confidence * BINS) - 1, 0, BINS - 1)
+        in_bin = (is_asked[:, None] & (bins[:, None] == jnp.arange(BINS)[None])).astype(confidence.dtype)
         is_right = shares.argmax(-1) + ids.start == targets
         noisy = network.logits(*_with_noise(source, tokens, is_asked.argmax() if END in ids else len(tokens)))
 

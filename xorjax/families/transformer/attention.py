@@ -76,7 +76,7 @@ class MultiHeadAttention(Sublayer):
 
         if not self.is_blockwise(lookup):
             return attend(lookup, is_shown=True)
-        if lookup.suits_fused_kernel:
+        if lookup.context.may_fuse and lookup.suits_fused_kernel:
             return fused_attention(lookup.scaled_q, lookup.k, lookup.v, lookup.real, lookup.is_causal)
         return self.blockwise(lookup, attend, partial(attend, is_shown=True))
 

@@ -79,8 +79,10 @@ class Lookup(NamedTuple):
         """Whether this is plain softmax attention, in every run of the group."""
         masks, q = self.context.masks, self.queries.q
         is_plain = masks.softmax is True and not any(map(may_be_on, (masks.sink, masks.attention_dropout)))
-        is_whole = not (self.terms or may_be_on(masks.window)) and (q.shape[2] == self.length or not self.is_causal)
-        return self.context.may_fuse and is_plain and is_whole and q.shape[3] == self.v.shape[3]
+        has_distances = may_be_on(masks.window) or any(POSITIONS[name].logits for name in masks.positions)
+        # The kernel takes a query's row for its position.
+        knows_positions = q.shape[2] == self.length or not self.is_causal
+        return is_plain and knows_positions and not (self.is_self and has_distances) and q.shape[3] == self.v.shape[3]
 
     def of_asked_queries(self) -> "Lookup":
         if not (asked := self.context.asked):

@@ -12,8 +12,11 @@ from jaxtyping import Array, Bool, Float
 from xorjax.parts.attention.scores import attention_weights
 
 _IMPLEMENTATION: Any = "cudnn"
+_TYPE = jnp.bfloat16
+# The kernel refuses odd lengths, and older ones any that are no multiple of this.
+_TILE = 64
 _TOLERANCE = 0.05
-_PROBED_TOKENS = 320
+_PROBED_TOKENS = 301
 
 Heads = Float[Array, "batch heads tokens width"]
 
@@ -27,15 +30,22 @@ def fused_attention(q: Heads, k: Heads, v: Heads, real: Bool[Array, "#batch keys
         # Under `vmap` the kernel needs a length for each run too. To depend on q gives it that axis.
         return jnp.where(q[:, 0, 0, 0] > 0, length, length).astype(jnp.int32)
 
+    def in_tiles(x: Heads) -> Array:
+        spare = -x.shape[2] % _TILE
+        return jnp.pad(x.swapaxes(1, 2), ((0, 0), (0, spare), (0, 0), (0, 0))).astype(_TYPE)
+
+    q_tiles, k_tiles, v_tiles = map(in_tiles, (q, k, v))
     mixed = jax.nn.dot_product_attention(
-        *(x.swapaxes(1, 2).astype(jnp.bfloat16) for x in (q, k, v)),
+        q_tiles,
+        k_tiles,
+        v_tiles,
         scale=1.0,
         is_causal=is_causal,
-        query_seq_lengths=for_each_example(q.shape[2]),
+        query_seq_lengths=for_each_example(q_tiles.shape[1]),
         key_value_seq_lengths=for_each_example(real.sum(-1).clip(1)),
         implementation=_IMPLEMENTATION,
     )
-    return mixed.swapaxes(1, 2).astype(q.dtype)
+    return mixed[:, : q.shape[2]].swapaxes(1, 2).astype(q.dtype)
 
 
 def why_not_fused(width: int, is_causal: bool, options: Mapping[str, Any]) -> str:

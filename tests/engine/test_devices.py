@@ -1,0 +1,103 @@
+"""JAX is kept to the devices and the memory that the user has and has chosen."""
+
+import os
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import xorjax
+from tests.helpers import python, transformer_cells
+from tests.planted import TINY
+from xorjax.engine import cluster, devices
+from xorjax.families.sequences.tables import step_flops
+
+
+@pytest.fixture
+def no_cpu_backend(monkeypatch):
+    """As under JAX_PLATFORMS=cuda. The default device stands for the GPU."""
+
+    def refuse(process_index=None, backend=None, find=jax.local_devices):
+        assert backend != "cpu"
+        return find()
+
+    monkeypatch.setattr(jax, "local_devices", refuse)
+    monkeypatch.setattr(devices, "jax", SimpleNamespace(config=SimpleNamespace(values={"jax_platforms": "cuda"})))
+
+
+def test_costs_and_predictions_do_without_the_cpu_backend(small_model, request):
+    (cell,), rows = transformer_cells({"feed_forward": False}), [[0, 0], [0, 1]]
+    flops, probabilities = step_flops(cell), small_model.predict_proba(rows)
+    request.getfixturevalue("no_cpu_backend")
+    assert 0.5 * flops < step_flops(cell) < 2 * flops
+    np.testing.assert_allclose(small_model.predict_proba(rows), probabilities, rtol=1e-12)
+
+
+@pytest.mark.slow
+def test_with_device_cpu_nothing_is_computed_on_the_default_device(tmp_path):
+    seen = []
+
+    def watching(x):
+        seen.append(jax.config.values["jax_default_device"])
+        return jnp.tanh(x)
+
+    accelerator = jax.devices()[1]
+    with jax.default_device(accelerator):
+        settings = {"activation": watching, "feed_forward": True, "diagnostics": True}
+        results = xorjax.sweep.run(TINY, settings=settings, seeds=2, steps=2, device="cpu", out=tmp_path, quiet=True)
+        (model,), in_sweep = results.models.values(), len(seen)
+        model.predict(["1 1 1"])
+        model.attention("1 1")
+    assert 0 < in_sweep < len(seen)
+    assert accelerator not in seen
+
+
+PRINTS_SETTINGS = """
+import atexit, os
+from xorjax.cli import sweep_main
+atexit.register(lambda: print(os.environ.get("JAX_PLATFORMS"), os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE")))
+sweep_main()
+"""
+
+
+def test_the_flags_keep_jax_off_the_gpu_or_from_taking_most_of_its_memory(tmp_path):
+    def settings(*flags, **variables):
+        environment = {name: value for name, value in os.environ.items() if "XLA_" not in name} | variables
+        result = python("-c", PRINTS_SETTINGS, "xor-reference", "--dry-run", *flags, env=environment, cwd=tmp_path)
+        assert result.returncode == 0, result.stderr
+        return result.stdout.splitlines()[-1].split()
+
+    assert settings("--device", "cpu", JAX_PLATFORMS="cuda") == ["cpu", "None"]
+    assert settings("--memory", "1G")[1] == "false"
+
+
+@pytest.mark.parametrize(
+    ("environment", "owns_all"),
+    [
+        ({"SLURM_NTASKS": "2", "SLURM_STEP_NUM_NODES": "2"}, True),
+        ({"SLURM_NTASKS": "8", "SLURM_STEP_NUM_NODES": "2"}, False),
+        ({"SLURM_NTASKS": "8", "SLURM_STEP_NUM_NODES": "2", "SLURM_GPUS_PER_TASK": "1"}, True),
+        ({"SLURM_NTASKS": "2", "SLURM_STEP_NUM_NODES": "2", "JAX_LOCAL_DEVICE_IDS": "1"}, False),
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "1"}, True),
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "4"}, False),
+        ({}, False),
+    ],
+)
+def test_a_process_takes_all_its_gpus_unless_others_share_them(environment, owns_all):
+    assert cluster.owns_visible_gpus(environment) == owns_all
+
+
+@pytest.mark.parametrize("process_id", [0, 1])
+def test_process_0_leads_and_is_heard_whatever_the_topology_calls_it(process_id, monkeypatch):
+    sources = []
+    monkeypatch.setattr(cluster._membership, "is_joined", True)
+    monkeypatch.setattr(cluster, "global_state", SimpleNamespace(process_id=process_id))
+    monkeypatch.setattr(jax, "process_index", lambda: 1 - process_id)
+    monkeypatch.setattr(
+        cluster.multihost_utils, "broadcast_one_to_all", lambda x, is_source: sources.append(is_source) or x
+    )
+    assert cluster.is_leader() == (process_id == 0)
+    if process_id == 0:
+        assert (cluster.from_leader("plan"), sources) == ("plan", [True, True])
