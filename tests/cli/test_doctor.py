@@ -5,7 +5,9 @@ import jax
 import pytest
 
 from tests.accelerators import pretended
+from xorjax.engine import loop
 from xorjax.engine.devices import find_hardware
+from xorjax.engine.precision import in_precision
 from xorjax.engine.running import CompiledProgram
 from xorjax.runner import doctor, machine
 
@@ -48,6 +50,8 @@ def test_it_lists_what_a_bug_report_needs_and_checks_every_family(command):
 def test_an_accelerator_is_also_checked_on_long_inputs_in_bfloat16(command, with_a_gpu, monkeypatch):
     monkeypatch.setattr(doctor, "TRIALS", [LONG])
     monkeypatch.setattr("xorjax.families.transformer.training.fused_kernel_fault", lambda width: "too old")
+    # The CPU that stands in has no products of bfloat16.
+    monkeypatch.setattr(loop, "in_precision", lambda precision, _, step: in_precision(precision, "cpu", step))
     status, out, _ = command("doctor")
     assert status == 0, out
     assert [line[:3] for line in out.splitlines() if " agrees " in line] == ["gpu"]
