@@ -32,16 +32,17 @@ gpu_device_info {
 """
 
 
-def transformer(length=16, precision="highest", **model):
+def transformer(length=16, precision="highest", batch_size=32, **model):
     task = {"name": "reverse", "length": length, "train_size": 256, "test_size": 8}
-    return {"seeds": 8, "task": task, "model": {"kind": "encoder"} | model, "train": {"precision": precision}}
+    train = {"precision": precision, "batch_size": batch_size}
+    return {"seeds": 8, "task": task, "model": {"kind": "encoder"} | model, "train": train}
 
 
 STUDIES = {
     "The XOR table": "xor-all",
     "1 layer": transformer(layers=1),
     "3 layers, dropout, bfloat16": transformer(precision="bfloat16", layers=3, dropout=0.1, positions="learned"),
-    "1 layer, 2,048 tokens": transformer(2048, layers=1),
+    "1 layer, 2,048 tokens": transformer(2048, batch_size=8, layers=1),
 }
 
 

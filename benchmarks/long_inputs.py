@@ -60,6 +60,8 @@ def peak_mebibytes(length):
 
 
 if __name__ == "__main__":
+    # A child's peak counts from its parent's size, so these come first.
+    peaks = list(map(peak_mebibytes, LENGTHS))
     print(f"The gradient on one example: 2 layers of width 64, least of {ROUNDS} rounds, and XLA's count of memory\n")
     print_row("Tokens", (f"{length:,}" for length in LENGTHS))
     print_row("---", ["---"] * len(LENGTHS))
@@ -71,4 +73,4 @@ if __name__ == "__main__":
     print_row("Largest difference of the two, over the largest entry", (f"{own:.0e}" for own in differences))
     for cell in linear:
         print_gradients(f"`{cell.model.attention}`", cell)
-    print_row("A whole sweep with `softmax`: peak resident MiB", (f"{peak_mebibytes(own):,.0f}" for own in LENGTHS))
+    print_row("A whole sweep with `softmax`: peak resident MiB", (f"{peak:,.0f}" for peak in peaks))

@@ -34,7 +34,7 @@ class Farewell:
 farewell = Farewell()
 exit_lock = threading.Lock()
 """Held by the thread that ends the process, so that only one has the last word."""
-_has_unwound = threading.Event()
+_is_silent, _has_unwound = threading.Event(), threading.Event()
 
 
 @contextmanager
@@ -90,6 +90,8 @@ def stop(number: int) -> None:
 def _interrupt_once(*_: Any) -> None:
     for number in _SIGNALS:
         signal.signal(number, lambda *_: None)
+    # Python would print the exception if it landed in a destructor.
+    _is_silent.wait(_GRACE_SECONDS)
     raise KeyboardInterrupt
 
 
@@ -97,5 +99,6 @@ def _say_last(line: str) -> None:
     """Writes to standard error, and then shuts it: libraries that are cut short complain, from Python and from C++."""
     errors = os.dup(2)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    _is_silent.set()
     text = _TERMINAL_RESET * os.isatty(errors) + printable(line) + "\n"
     os.write(errors, text.encode(sys.stderr.encoding, "backslashreplace"))
