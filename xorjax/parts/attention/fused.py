@@ -68,6 +68,6 @@ def why_not_fused(width: int, is_causal: bool, options: Mapping[str, Any]) -> st
     try:
         ours, theirs = jax.device_get(both_ways.lower(arrays).compile(dict(options))(arrays))
     except (RuntimeError, ValueError, TypeError) as error:
-        return f"{type(error).__name__}: {str(error).splitlines()[0]}"
+        return f"{type(error).__name__}: {error}".splitlines()[0]
     errors = (np.linalg.norm(our - their) / np.linalg.norm(their) for our, their in zip(ours, theirs, strict=True))
     return "" if all(error < _TOLERANCE for error in errors) else "it disagrees with the plain attention"
