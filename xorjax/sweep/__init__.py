@@ -6,7 +6,6 @@ from typing import Any
 from xorjax.core.interrupts import no_lost_interrupts
 from xorjax.core.paths import PathLike, as_folder
 from xorjax.core.platforms import allocate_as_needed, computing_on
-from xorjax.runner.options import load_study, parse_memory
 from xorjax.runner.results import Results
 
 __all__ = ["Results", "run"]
@@ -41,6 +40,9 @@ def run(
         InputError: Before any training, for a bad study, value, device or folder.
         KeyboardInterrupt: Within seconds of Ctrl-C. The runs that had finished are in `out`.
     """
+    # Not at the top: `python -m xorjax.sweep` imports this file before it can be stopped cleanly.
+    from xorjax.runner.options import load_study, parse_memory
+
     if budget := parse_memory(memory):
         allocate_as_needed()
     with no_lost_interrupts(), computing_on(device):
