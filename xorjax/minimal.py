@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from xorjax.core.errors import CheckpointError, InputError
-from xorjax.core.interrupts import no_lost_interrupts
+from xorjax.core.interrupts import plain_interrupts
 from xorjax.core.paths import PathLike, as_folder
 from xorjax.core.platforms import computing_on
 from xorjax.core.progress import Progress
@@ -67,7 +67,7 @@ def fit(
     seeds = 1 if seeds is None and init is not None else seeds
     options = {"seeds": seeds, "steps": steps, "learning_rate": learning_rate, "confidence": confidence, "label": label}
     options = {key: value for key, value in options.items() if value is not None}
-    with no_lost_interrupts(), computing_on(device):
+    with plain_interrupts(), computing_on(device):
         return _fitted(task, settings, options, init, granularity, device, quiet)
 
 

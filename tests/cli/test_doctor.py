@@ -5,6 +5,7 @@ import jax
 import pytest
 
 from tests.accelerators import pretended
+from tests.helpers import python
 from xorjax.engine import loop
 from xorjax.engine.devices import find_hardware
 from xorjax.engine.precision import in_precision
@@ -56,6 +57,14 @@ def test_an_accelerator_is_also_checked_on_long_inputs_in_bfloat16(command, with
     assert status == 0, out
     assert [line[:3] for line in out.splitlines() if " agrees " in line] == ["gpu"]
     assert "do without cuDNN's attention: too old" in out
+
+
+@pytest.mark.skipif(jax.default_backend() == "gpu", reason="needs a machine with no GPU")
+def test_it_still_lists_the_versions_where_jax_does_not_start():
+    result = python("-m", "xorjax", "doctor", env=os.environ | {"JAX_PLATFORMS": "cuda"})
+    assert (result.returncode, result.stderr) == (1, "")
+    assert f"jax {jax.__version__}" in result.stdout
+    assert "FAILED: JAX does not start" in result.stdout
 
 
 def test_a_device_that_computes_wrongly_fails(command, with_a_gpu, monkeypatch):

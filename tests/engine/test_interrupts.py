@@ -9,7 +9,7 @@ import z3
 
 from tests.engine.test_waiting import SMALL, noisy
 from tests.helpers import block_cell, cpu_trainer, transformer_cells
-from xorjax.core.interrupts import interruptibly, no_lost_interrupts
+from xorjax.core.interrupts import interruptibly, plain_interrupts
 from xorjax.data.truth_table import named_table
 from xorjax.engine import long_call, plan, running
 from xorjax.families.block.prover import prove, solving
@@ -41,8 +41,9 @@ def test_an_interrupt_that_lands_in_the_garbage_collector_is_not_lost():
         for _ in range(600):
             threading.Event().wait(0.1)
 
-    with pytest.raises(KeyboardInterrupt), no_lost_interrupts():
+    with pytest.raises(KeyboardInterrupt) as raised, plain_interrupts():
         collect_and_go_on()
+    assert "collect_and_go_on" not in [entry.name for entry in raised.traceback]
 
 
 def test_an_interrupted_proof_is_not_remembered_as_no_proof(monkeypatch):

@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import itertools
 import json
@@ -128,6 +129,40 @@ with stopping_on_signals():
 def test_a_command_that_is_stuck_in_native_code_still_stops():
     result = python("-c", STUCK, timeout=60)
     assert (result.returncode, result.stderr) == (143, "Stopped by SIGTERM. Run the same command again to go on.\n")
+
+
+@pytest.mark.slow
+def test_ctrl_c_on_a_terminal_ends_the_spinner_with_the_cursor_shown(tmp_path, heeding_ctrl_c):
+    ours, theirs = os.openpty()
+    command = [sys.executable, "-m", "xorjax.sweep", "--all", "--out", tmp_path / "out"]
+    with subprocess.Popen(command, stderr=theirs, env=os.environ | {"TERM": "xterm"}) as process:
+        os.close(theirs)
+        screen = b""
+        while b"Compiling" not in screen:
+            screen += os.read(ours, 4096)
+        process.send_signal(signal.SIGINT)
+        # On Linux, reading past the end of a terminal is an error.
+        with contextlib.suppress(OSError):
+            while more := os.read(ours, 4096):
+                screen += more
+    os.close(ours)
+    assert process.returncode == 130
+    assert screen.splitlines()[-1].startswith(b"\x1b[?25hStopped by Ctrl-C. Finished runs are kept in")
+
+
+WHILE_LOADING = """
+import signal, sys
+from xorjax.cli import sweep_main
+
+sys.addaudithook(lambda event, given: event == "import" and given[0] == "{}" and signal.raise_signal(signal.SIGTERM))
+sweep_main()
+"""
+
+
+@pytest.mark.parametrize("library", ["pydantic", "jaxlib"])
+def test_a_signal_while_a_library_loads_ends_cleanly(library, tmp_path):
+    result = python("-c", WHILE_LOADING.format(library), "--all", cwd=tmp_path, timeout=60)
+    assert (result.returncode, result.stderr.count("\n"), result.stderr[:10]) == (143, 1, "Stopped by")
 
 
 def in_cluster(folder, out, first=(), second=()):

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from xorjax.cli.stopping import exit_lock, farewell, stop
 from xorjax.core.errors import InputError
 from xorjax.core.formatting import printable
+from xorjax.core.progress import Progress
 
 
 def check_cluster(address: str | None, processes: int | None, process_id: int | None) -> None:
@@ -23,11 +24,12 @@ def check_cluster(address: str | None, processes: int | None, process_id: int | 
 
 
 @contextmanager
-def in_cluster(address: str, processes: int | None, process_id: int | None) -> Iterator[bool]:
+def in_cluster(address: str, processes: int | None, process_id: int | None, quiet: bool) -> Iterator[bool]:
     """Yields whether this process leads. It joins before the study is read, since checking a plug-in starts JAX."""
     from xorjax.engine import cluster
 
-    cluster.join(address, processes, process_id)
+    with Progress(quiet).stage(f"Waiting for the other processes ({address})"):
+        cluster.join(address, processes, process_id)
     farewell.tell_others = cluster.stop_all
     try:
         with cluster.output_to_stderr(), cluster.until_the_leader_ends(on_stop=stop):

@@ -1,13 +1,12 @@
 """Ends a command within seconds of Ctrl-C or SIGTERM, with one line that says how to go on.
 
-The main thread gets a `KeyboardInterrupt`, and a moment to save what it was doing. But it may be deep in a compiler, so
-another thread ends the process. That is safe at any time, since every file is written whole or not at all.
+The main thread may be deep in a compiler, so another thread ends the process. That is safe at any time, since every
+file is written whole or not at all. If the main thread is waiting for a call, it first gets a moment to save.
 """
 
 import os
 import signal
 import socket
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -15,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from xorjax.core.formatting import printable
+from xorjax.core.interrupts import is_waiting
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _GRACE_SECONDS = 2.5
@@ -34,7 +34,7 @@ class Farewell:
 farewell = Farewell()
 exit_lock = threading.Lock()
 """Held by the thread that ends the process, so that only one has the last word."""
-_is_silent, _has_unwound = threading.Event(), threading.Event()
+_has_unwound = threading.Event()
 
 
 @contextmanager
@@ -90,15 +90,16 @@ def stop(number: int) -> None:
 def _interrupt_once(*_: Any) -> None:
     for number in _SIGNALS:
         signal.signal(number, lambda *_: None)
-    # Python would print the exception if it landed in a destructor.
-    _is_silent.wait(_GRACE_SECONDS)
-    raise KeyboardInterrupt
+    if is_waiting.is_set():
+        raise KeyboardInterrupt
+    # Elsewhere there is nothing to save, and an exception can crash a library that is still loading.
+    _has_unwound.set()
+    threading.Event().wait()
 
 
 def _say_last(line: str) -> None:
     """Writes to standard error, and then shuts it: libraries that are cut short complain, from Python and from C++."""
     errors = os.dup(2)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-    _is_silent.set()
     text = _TERMINAL_RESET * os.isatty(errors) + printable(line) + "\n"
-    os.write(errors, text.encode(sys.stderr.encoding, "backslashreplace"))
+    os.write(errors, text.encode())

@@ -54,7 +54,8 @@ def sweep(
     start_only(device)
     if budget := parse_memory(memory):
         allocate_as_needed()
-    with nullcontext(True) if cluster is None or dry_run else in_cluster(cluster, processes, process_id) as leads:
+    joined = nullcontext(True) if cluster is None or dry_run else in_cluster(cluster, processes, process_id, quiet)
+    with joined as leads:
         settings = dict(map(parse_assignment, assignments or []))
         checked = load_study(
             "xor-all" if study is None else study, settings, seeds=seeds, steps=steps, task=task, label=label

@@ -12,11 +12,18 @@ _POLL_SECONDS = 0.1
 
 T = TypeVar("T")
 
+is_waiting = threading.Event()
+"""Set while `result_of` waits, which is where an exception can do no harm."""
+
 
 def result_of(future: Future[T]) -> T:
     """Waits for a result. It wakes now and then, since not every interrupt ends a wait for a lock."""
-    while not wait([future], _POLL_SECONDS).done:
-        pass
+    is_waiting.set()
+    try:
+        while not wait([future], _POLL_SECONDS).done:
+            pass
+    finally:
+        is_waiting.clear()
     return future.result()
 
 
@@ -30,8 +37,12 @@ def interruptibly(work: Callable[[], T]) -> T:
 
 
 @contextmanager
-def no_lost_interrupts() -> Iterator[None]:
-    """Raises Ctrl-C again if it lands where Python drops exceptions, as in JAX's callback for the garbage collector."""
+def plain_interrupts() -> Iterator[None]:
+    """Makes Ctrl-C a `KeyboardInterrupt` with a short traceback, wherever it lands.
+
+    Python drops it in some places, such as JAX's callback for the garbage collector. And a notebook takes many seconds
+    to print a traceback from deep in JAX.
+    """
     usual = sys.unraisablehook
 
     def on_dropped(dropped: Any) -> None:
@@ -43,5 +54,7 @@ def no_lost_interrupts() -> Iterator[None]:
     sys.unraisablehook = on_dropped
     try:
         yield
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt from None
     finally:
         sys.unraisablehook = usual

@@ -45,11 +45,15 @@ def find_hardware(platform: str | None = None, memory: int | None = None) -> Har
         raise InputError(f"device {platform!r}: choose from {', '.join(PLATFORMS)}")
     use_every_core()
     try:
+        best = jax.default_backend()
+    except (RuntimeError, AssertionError) as error:
+        # It only asserts if it has passed over every platform that it was given, for want of such a device.
+        cause = str(error) or f"it finds no device for JAX_PLATFORMS={jax.config.values['jax_platforms']}"
+        raise InputError(f"JAX does not start: {cause}") from None
+    try:
         devices = tuple(jax.devices(platform) if is_joined() else jax.local_devices(backend=platform))
     except RuntimeError:
-        if platform is None:
-            raise
-        found = f"JAX finds no {platform.upper()} here, only {jax.default_backend()}"
+        found = f"JAX finds no {str(platform).upper()} here, only {best}"
         raise InputError(f"device {platform!r}: {found}. `xorjax doctor` may say why") from None
     limit = (jax.local_devices(backend=platform)[0].memory_stats() or {}).get("bytes_limit", 0)
     budget = memory or len(devices) * limit // 2 or _cpu_memory()

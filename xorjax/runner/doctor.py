@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from xorjax.core.errors import InputError
 from xorjax.core.formatting import aligned, wrapped
 from xorjax.core.platforms import allocate_as_needed, computing_on
 from xorjax.core.progress import Progress
@@ -77,8 +78,8 @@ def check_up(progress: Progress) -> tuple[str, bool]:
     rows += [("NVIDIA driver", f"{card.driver}, for {card.name}") for card in dict.fromkeys(cards)]
     try:
         present, faults = all_hardware(), []
-    except RuntimeError as error:
-        present, faults = [], [f"JAX does not start: {error}"]
+    except InputError as error:
+        present, faults = [], [str(error)]
     rows += [(own.platform.upper(), f"{own.description}; memory budget {own.memory >> 20:,} MiB") for own in present]
 
     findings = list(_findings(present, progress))
@@ -90,7 +91,8 @@ def check_up(progress: Progress) -> tuple[str, bool]:
     width = max(len(title) for title, _ in rows) + 2
     facts = [line for title, text in rows for line in wrapped(text, title.ljust(width), " " * width)]
     table = aligned([_HEADINGS, *(finding.row for finding in findings)], "<<<<<>") if findings else []
-    verdict = [f"FAILED: {fault}" for fault in faults] or ["All checks passed."]
+    checked = " and the ".join(hardware.platform.upper() for hardware in present)
+    verdict = [f"FAILED: {fault}" for fault in faults] or [f"All checks passed on the {checked}."]
     blocks = [facts, table, remarks, verdict]
     return "\n\n".join("\n".join(block) for block in blocks if block), not faults
 

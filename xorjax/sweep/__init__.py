@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from xorjax.core.interrupts import no_lost_interrupts
+from xorjax.core.interrupts import plain_interrupts
 from xorjax.core.paths import PathLike, as_folder
 from xorjax.core.platforms import allocate_as_needed, computing_on
 from xorjax.runner.results import Results
@@ -45,7 +45,7 @@ def run(
 
     if budget := parse_memory(memory):
         allocate_as_needed()
-    with no_lost_interrupts(), computing_on(device):
+    with plain_interrupts(), computing_on(device):
         checked = load_study(study, settings, seeds=seeds, steps=steps, task=task)
         folder = None if out is None else as_folder(out)
 
