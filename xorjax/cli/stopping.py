@@ -63,12 +63,12 @@ def stopping_on_signals() -> Iterator[None]:
         yield
     finally:
         _has_unwound.set()
+        for number, handler in usual_handlers.items():
+            signal.signal(number, handler)
         signal.set_wakeup_fd(usual_file)
         writer.close()
         watcher.join()
         reader.close()
-        for number, handler in usual_handlers.items():
-            signal.signal(number, handler)
 
 
 def stop(number: int) -> None:
