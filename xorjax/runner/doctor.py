@@ -56,7 +56,7 @@ def _sequence_study(model: Mapping[str, Any], length: int = 8, seeds: int = 64, 
 
 
 _SMALL = {"kind": "decoder", "layers": 1, "d_model": 8, "heads": 2}
-_LONG = _sequence_study(_SMALL | {"d_model": 32}, length=320, seeds=2, steps=100, batch_size=4, precision="bfloat16")
+_LONG = _sequence_study(_SMALL | {"d_model": 32}, length=520, seeds=2, steps=100, batch_size=4, precision="bfloat16")
 TRIALS = (
     Trial("block", {"seeds": 4096, "train": {"steps": 400}}),
     Trial("Transformer", _sequence_study(_SMALL | {"dropout": 0.1})),

@@ -14,7 +14,7 @@ from jax import Array
 
 BLOCK = 128
 """The most queries in a block."""
-LONGEST_PLAIN = 256
+LONGEST_PLAIN = 511
 """Up to this many queries, all the scores at once take little memory and less time."""
 
 Queries = TypeVar("Queries")
