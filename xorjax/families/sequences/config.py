@@ -60,7 +60,7 @@ class SequenceTrain(WithNewKeys):
     label_smoothing: Annotated[Rate, TRACED] = 0.0
     """In training only: reported losses are unsmoothed."""
     precision: Precision = "highest"
-    """Of the matrix products in a training step. `high` and `bfloat16` are faster on a GPU or TPU, and round more."""
+    """Of the matrix products in a training step. `high` and `bfloat16` round more, for speed on a GPU or TPU."""
     average_last: Annotated[int, Field(ge=1, le=CURVE_INTERVALS)] = 1
     """Evaluates the mean of the weights at this many last checkpoints, of 20 evenly spaced."""
     checkpoint: Literal["last", "best"] = "last"
