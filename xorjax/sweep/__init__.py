@@ -1,5 +1,6 @@
 """Runs a study. `python -m xorjax.sweep` is the same from the command line."""
 
+import importlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -52,3 +53,10 @@ def run(
         from xorjax.runner.sweeping import run_study
 
         return run_study(checked, folder, device, budget, quiet, fresh)
+
+
+def __getattr__(name: str) -> Any:
+    # Programs written for earlier releases could import these from here.
+    if name in ("load_study", "parse_memory"):
+        return getattr(importlib.import_module("xorjax.runner.options"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
