@@ -1,13 +1,19 @@
 """What a metric's name says about it."""
 
 SOLVED = "solved"
+SOLVED_STEP = "solved_step"
 BITS = "bits_per_character"
 # The last words of a name decide, as in `validation_nll` and `macro_f1`.
-_HIGHER_IS_BETTER = ("_solved", "_accuracy", "_exact_match", "_f1", "_bleu", "_min_probability")
-_LOWER_IS_BETTER = ("_nll", "_perplexity", f"_{BITS}", "_loss", "_ece", "_brier")
+_HIGHER_IS_BETTER = ("_solved", "_accuracy", "_exact_match", "_f1", "_bleu", "_min_probability", "_r2")
+_LOWER_IS_BETTER = ("_nll", "_perplexity", f"_{BITS}", "_loss", "_ece", "_brier", "_rmse", "_mae", f"_{SOLVED_STEP}")
 
 
 def direction(metric: str) -> int:
     """Gives 1 where higher is better, -1 where lower is, and 0 for a metric that only describes, such as an entropy."""
     name = "_" + metric.partition("_at_")[0]
     return name.endswith(_HIGHER_IS_BETTER) - name.endswith(_LOWER_IS_BETTER)
+
+
+def is_share(metric: str) -> bool:
+    """Whether the metric's worst value is 0. That holds where more is better, but for R^2, which has no worst."""
+    return direction(metric) > 0 and not f"_{metric}".endswith("_r2")

@@ -44,6 +44,8 @@ class TaskNotes:
     """The cell whose saved model is drawn."""
     cautions: list[str] = dataclasses.field(default_factory=list)
     """Sentences on what its cells are compared by, and on what they are not."""
+    asked: list[str] = dataclasses.field(default_factory=list)
+    """Sentences on what the task is, and on how many examples the results rest."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,10 @@ class Summary:
     """False in the folders of 0.1.1 and before, which did not record what each cell was scored on."""
     directions: dict[str, int] = dataclasses.field(default_factory=dict)
     """For each plug-in metric, 1 if higher is better and -1 if lower is."""
+    last_steps: list[int] = dataclasses.field(default_factory=list)
+    """Each cell's number of steps, if the runs have a `solved_step`."""
+    cases: dict[str, str] = dataclasses.field(default_factory=dict)
+    """What each case changes, by its name."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,7 +128,8 @@ class ReportData:
         count = len(arrays.get(f"{_RIVALS}diverged", ()))
         rivals = tuple(_measurements({name: arrays[_RIVALS + name][i] for name in own}) for i in range(count))
         summary = TypeAdapter(Summary).validate_python(stored)
-        runs = dataclasses.replace(_measurements(own), rivals=rivals, directions=summary.directions)
+        known: dict[str, Any] = {"directions": summary.directions, "last_steps": summary.last_steps}
+        runs = dataclasses.replace(_measurements(own), rivals=rivals, **known)
         return cls(summary if summary.has_units else _with_assumed_units(summary, runs), runs)
 
 

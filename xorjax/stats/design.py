@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xorjax.core.family import CASE
-from xorjax.core.metrics import direction
+from xorjax.core.metrics import direction, is_share
 
 ABSENT = "n/a"
 """The label of a cell that does not take a factor, as a plain model does not take a bias's options."""
@@ -116,14 +116,16 @@ class Measurements:
     """In a tuned study: the same cells at the values still in doubt. A cell that has fewer repeats its chosen one."""
     directions: dict[str, int] = field(default_factory=dict)
     """Those of the plug-in metrics."""
+    last_steps: Sequence[int] = ()
+    """How long each cell was watched. `solved_step` is infinite for a run that had not solved by then."""
 
     def direction(self, metric: str) -> int:
         """Gives 1 where higher is better, -1 where lower is, and 0 for a metric that only describes."""
         return self.directions.get(metric, direction(metric))
 
     def is_share(self, metric: str) -> bool:
-        """Whether the metric's worst value is 0. That holds for the built-in ones of which more is better."""
-        return metric not in self.directions and direction(metric) > 0
+        """Whether the metric's worst value is 0. Of a plug-in's, nothing is known."""
+        return metric not in self.directions and is_share(metric)
 
     def lacks(self, metric: str, rows: Sequence[int]) -> NDArray[np.bool_]:
         """Which of these cells do not measure the metric."""
