@@ -8,10 +8,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from xorjax.core.config import Config, digest
 from xorjax.core.errors import InputError
 from xorjax.core.metrics import SOLVED
-from xorjax.core.runs import Runs
+from xorjax.core.runs import Runs, curve_steps
 from xorjax.core.tensors import Tensor, count_params
 
 SECTIONS = ("task", "model", "train")
@@ -103,6 +106,11 @@ class Cell(abc.ABC):
         """That of a training step."""
         return getattr(self.train, "precision", "highest")
 
+    @property
+    def curve_steps(self) -> NDArray[np.int64]:
+        """The step at each point of its runs' curves."""
+        return curve_steps(self.train.steps)
+
     def for_tuning(self) -> Self:
         """Gives this cell without the work that tuning does not need, such as diagnostics."""
         return self
@@ -125,6 +133,10 @@ class Cell(abc.ABC):
     def goal_text(self) -> str:
         """Says what counts as solved. It is empty where nothing does."""
         return "the task is solved"
+
+    def solved_steps(self, runs: Runs) -> NDArray[np.float64] | None:
+        """Gives the step at which each run first met the goal, or infinity. It is None if the curves do not tell."""
+        return None
 
     @property
     def validation_size(self) -> int:

@@ -67,9 +67,14 @@ def aligned(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
     return [separator.join(map(padded, row, widths, sides)).rstrip() for row in cells]
 
 
+def flat_text(items: tuple[Any, ...]) -> str:
+    """Writes a list with spaces, and any pairs in it with colons: "0:3 2000:6"."""
+    return " ".join(":".join(map(str, item)) if isinstance(item, tuple) else str(item) for item in items)
+
+
 def label_text(value: Any) -> str:
     if isinstance(value, tuple):
-        return " ".join(map(str, value)) or "-"
+        return flat_text(value) or "-"
     return str(value).lower() if isinstance(value, bool) else "-" if value is None else str(value)
 
 

@@ -12,6 +12,7 @@ Runs = NDArray[np.void]
 
 MAX_SEED = 2**32 - 1
 CURVE_INTERVALS = 20
+CURVE_POINTS = CURVE_INTERVALS + 1
 STEP_LOSS = "step_loss"
 """The one curve with a point for every step, which only `fit` asks for."""
 
@@ -53,6 +54,19 @@ def runs_to_keep(runs: Runs) -> Runs:
     return merge_runs([best_run(runs), best_solved_run(runs)])
 
 
-def curve_steps(steps: int) -> NDArray[np.int64]:
-    """How many steps were done at each point of a curve. The last point is the trained model."""
+def checkpoint_steps(steps: int) -> NDArray[np.int64]:
+    """The steps at which weights may be averaged or kept as the best. They are also the usual points of a curve."""
     return np.append(np.arange(0, steps, -(-steps // CURVE_INTERVALS)), steps)
+
+
+def curve_steps(steps: int, points: int = CURVE_POINTS, spacing: str = "linear") -> NDArray[np.int64]:
+    """How many steps were done at each point of a curve. The first point is the new model, and the last the trained."""
+    if (points, spacing) == (CURVE_POINTS, "linear"):
+        return checkpoint_steps(steps)
+    count = min(points - 1, steps)
+    ranks = np.arange(1, count + 1)
+    if spacing == "linear":
+        return np.append(0, ranks * steps // count)
+    # Early on, a constant ratio would put several points on one step. There each takes the next step.
+    by_ratio = np.geomspace(steps, 1, count)[::-1].round().astype(np.int64)
+    return np.append(0, np.maximum(by_ratio, ranks))

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from xorjax.core.errors import InputError
 from xorjax.data.buckets import bucket_of_each
-from xorjax.data.examples import Example, Input, Output, Splits, Token
+from xorjax.data.examples import Example, Input, Output, Splits, Token, length_of
 from xorjax.data.tokeniser import RARE, Tokeniser
 
 PAD, UNKNOWN, MARK, END = range(4)
@@ -155,6 +155,8 @@ class Corpus:
     window: int | None = None
     """For running text: the one training example is all of it, and a batch holds windows of this length."""
     origin: Origin = Origin()
+    drawn_at: Sequence[int] = ()
+    """The task's `length` for each training example, if they were drawn at one."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -172,6 +174,8 @@ class Dataset:
     test_order: NDArray[np.int64] = dataclasses.field(compare=False, repr=False)
     """For each test example, its place among the rows of the buckets."""
     origin: Origin = dataclasses.field(compare=False, repr=False)
+    train_lengths: tuple[NDArray[np.int64], ...] = dataclasses.field(compare=False, repr=False)
+    """For each bucket, the lengths of its training examples, counted as the task's `length` counts."""
 
     @cached_property
     def rare_id(self) -> int | None:
@@ -257,6 +261,8 @@ def encode(corpus: Corpus, kind: str, mark_first: bool, buckets: int = 1) -> Dat
     if _has_unknown_targets({"train": splits["train"]}):
         splits = _with_written_unknowns(splits, layout)
     digest = _digest(corpus, layout, splits)
+    train_lengths = np.array(corpus.drawn_at or list(map(length_of, corpus.splits["train"])))
+    bucket_ends = np.cumsum([len(bucket.tokens) for bucket in splits["train"]])
     return Dataset(
         digest=digest,
         table_inputs=len(corpus.splits["train"][0][0]) if corpus.is_table else None,
@@ -266,6 +272,7 @@ def encode(corpus: Corpus, kind: str, mark_first: bool, buckets: int = 1) -> Dat
         splits=splits,
         test_order=orders.get("test", orders["train"]),
         origin=corpus.origin,
+        train_lengths=tuple(np.split(train_lengths[np.argsort(orders["train"])], bucket_ends[:-1])),
     )
 
 

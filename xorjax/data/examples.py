@@ -26,20 +26,25 @@ Splits = dict[str, list[Example]]
 
 def sampled_splits(
     sample: Callable[[random.Random, int], Any], lengths: range, task: SequenceTask, train: int
-) -> Splits:
-    """Samples until each split is full. An input's split follows from its hash, so none can be in two."""
-    seen = _Seen()
+) -> tuple[Splits, list[int]]:
+    """Samples until each split is full, and gives the splits and the length that each training example was drawn at.
+
+    An input's split follows from its hash, so none can be in two.
+    """
+    seen, drawn_at = _Seen(), []
 
     def fill(wanted: Mapping[str, int], lengths: Sequence[int], split_of: Callable[[Input], str]) -> Splits:
         rng = random.Random(f"{task.data_seed} {list(wanted)}")
         splits: Splits = {name: [] for name in wanted}
         stale = 0
         while stale < _PATIENCE and any(len(splits[name]) < size for name, size in wanted.items()):
-            example = checked_example(sample(rng, rng.choice(lengths)))
+            length = rng.choice(lengths)
+            example = checked_example(sample(rng, length))
             name = split_of(example[0])
             is_used = len(splits[name]) < wanted[name] and seen.add(example)
             if is_used:
                 splits[name].append(example)
+                drawn_at.extend([length] if name == "train" else [])
             stale = 0 if is_used else stale + 1
         return splits
 
@@ -49,27 +54,30 @@ def sampled_splits(
     for length in task.test_lengths:
         seen.keep_only(trained)
         splits |= fill({f"at_{length}": task.test_size}, [length], lambda _, name=f"at_{length}": name)  # type: ignore[misc]
-    return splits
+    return splits, drawn_at
 
 
-def listed_splits(listed: Iterable[Any], lengths: range, task: SequenceTask) -> Splits:
-    """Splits a task that lists all its examples. One's length is its output's, or for a label its input's."""
+def listed_splits(listed: Iterable[Any], lengths: range, task: SequenceTask, fraction: float | None) -> Splits:
+    """Splits a task that lists all its examples. It trains on that `fraction` of them, or else on all not held out."""
     seen = _Seen()
     examples = [checked_example(item) for item in itertools.islice(listed, MAX_LISTED + 1)]
     if len(examples) > MAX_LISTED:
         raise InputError(f"it lists more than the limit of {MAX_LISTED:,} examples")
     shuffled = sorted(filter(seen.add, examples), key=lambda example: hashed_place(example[0], task.data_seed))
-
-    def length(example: Example) -> int:
-        return len(example[1] if isinstance(example[1], tuple) else example[0])
-
-    within = [example for example in shuffled if length(example) in lengths]
+    within = [example for example in shuffled if length_of(example) in lengths]
+    held_out = task.held_out if fraction is None else (len(within) - round(fraction * len(within))) / (len(within) or 1)
     splits: Splits = {"train": [], "validation": [], "test": []}
     for rank, example in enumerate(within):
-        splits[_split_at(rank / len(within), task.held_out)].append(example)
-    unused = splits["test"] + [example for example in shuffled if length(example) not in lengths]
-    splits |= {f"at_{size}": [example for example in unused if length(example) == size] for size in task.test_lengths}
+        splits[_split_at(rank / len(within), held_out)].append(example)
+    unused = splits["test"] + [example for example in shuffled if length_of(example) not in lengths]
+    for size in task.test_lengths:
+        splits[f"at_{size}"] = [example for example in unused if length_of(example) == size]
     return {name: split[: task.train_size if name == "train" else task.test_size] for name, split in splits.items()}
+
+
+def length_of(example: Example) -> int:
+    """The length of an example that was not drawn at one: its output's, or for a label its input's."""
+    return len(example[1] if isinstance(example[1], tuple) else example[0])
 
 
 def hashed_place(tokens: Input | str, seed: int) -> float:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, field_validator, model_validator
 
-from xorjax.core.config import Config
+from xorjax.core.config import YIELDS, WithNewKeys
 from xorjax.core.metrics import direction
 
 MAX_LISTED = 1_000_000
@@ -21,7 +21,7 @@ Count = Annotated[int, Field(ge=1, le=MAX_LISTED)]
 BucketCount = Annotated[int, Field(ge=1, le=16)]
 
 
-class Scored(Config):
+class Scored(WithNewKeys):
     """What every task on sequences has: its measure of success."""
 
     name: str = "copy"
@@ -81,6 +81,9 @@ class SequenceTask(Scored):
     """Examples in the validation set, the test set and each further test set."""
     held_out: Annotated[float, Field(ge=0.01, le=0.99)] = 0.2
     """The share of all inputs kept out of training: half for validation, half for the test."""
+    train_fraction: Annotated[float | None, YIELDS, Field(gt=0, lt=1)] = None
+    """For a truth table, or a task that lists its inputs, such as `modular_addition`: the share of them to train on,
+    in place of `held_out`."""
     data_seed: int = 0
     """Chooses the examples and the split. All runs of a cell share them."""
     buckets: BucketCount = 1

@@ -11,7 +11,7 @@ from xorjax.core.parts import Part
 from xorjax.core.paths import is_file
 from xorjax.core.python_file import failure, named_file
 from xorjax.data.encoding import Corpus, Origin
-from xorjax.data.examples import Splits, listed_splits, sampled_splits
+from xorjax.data.examples import Example, listed_splits, sampled_splits
 from xorjax.data.generated import TASKS
 from xorjax.data.own.examples import SPLITS, own_corpus
 from xorjax.data.own.in_memory import InMemory
@@ -50,7 +50,9 @@ def find_task(name: Any, folder: Path) -> TaskSource:
     if isinstance(name, str) and _names_a_table(name, folder):
         return TaskSource(name, _TableAsSequences, partial(_table_corpus, folder))
     part = TASKS.find(name, folder)
-    return TaskSource(part.name, part.config_class(SequenceTask), partial(_generated_corpus, part))
+    return TaskSource(
+        part.name, part.config_class(SequenceTask, displaces=["train_fraction"]), partial(_generated_corpus, part)
+    )
 
 
 def _names_a_table(name: str, folder: Path) -> bool:
@@ -59,34 +61,48 @@ def _names_a_table(name: str, folder: Path) -> bool:
 
 
 def _table_corpus(folder: Path, task: _TableAsSequences) -> Corpus:
-    """Uses every row for training and for the test, since a truth table asks what a model can represent."""
+    """Without a `train_fraction`, trains and tests on every row: a truth table asks what a model can represent."""
     if task.length or task.min_length or task.test_lengths or task.train_size:
         raise InputError("a truth table takes no lengths and no train_size")
     try:
         table = load_table(task.name, task.label, folder, task)
     except InputError as error:
         raise InputError(f"{error}. {_OWN_DATA_HINT}" if is_file(folder / task.name) else str(error)) from None
-    splits: Splits = {name: list(zip(table.rows, table.labels, strict=True)) for name in SPLITS}
-    return Corpus(splits, is_table=True, origin=Origin(notes=table.notes, read_as=table.read_as))
+    rows: list[Example] = list(zip(table.rows, table.labels, strict=True))
+    origin = Origin(notes=table.notes, read_as=table.read_as)
+    if (fraction := _train_fraction(task)) is None:
+        return Corpus({name: list(rows) for name in SPLITS}, is_table=True, origin=origin)
+    return _filled(Corpus(listed_splits(rows, range(MAX_LENGTH + 1), task, fraction), origin=origin), fraction)
+
+
+def _train_fraction(task: SequenceTask) -> float | None:
+    if task.train_fraction is not None and (task.train_size or task.held_out != SequenceTask().held_out):
+        raise InputError("train_fraction says how much to train on, so it takes no held_out or train_size beside it")
+    return task.train_fraction
+
+
+def _filled(corpus: Corpus, fraction: float | None) -> Corpus:
+    """Gives the corpus back, if none of its splits is empty."""
+    for name, split in corpus.splits.items():
+        if not split:
+            hint = f"Change length, test_lengths or {'train_fraction' if fraction else 'held_out'}"
+            raise InputError(f"it has too few different inputs: its split {name!r} is empty. {hint}")
+    return corpus
 
 
 def _generated_corpus(part: Part, task: SequenceTask) -> Corpus:
     if task.label is not None:
         raise InputError("label names a column of a file, and this task is not one")
+    fraction = None if "train_fraction" in part.options else _train_fraction(task)
     try:
-        splits = _generated_splits(part, task)
+        return _filled(_generated(part, task, fraction), fraction)
     except InputError:
         raise
     except Exception as error:
         raise InputError(f"it failed with {failure(error, part.function)}") from error
-    for name, split in splits.items():
-        if not split:
-            hint = "Change length, test_lengths or held_out"
-            raise InputError(f"it has too few different inputs: its split {name!r} is empty. {hint}")
-    return Corpus(splits)
 
 
-def _generated_splits(part: Part, task: SequenceTask) -> Splits:
+def _generated(part: Part, task: SequenceTask, fraction: float | None) -> Corpus:
     options = {name: getattr(task, name) for name in part.options}
     takes_length = part.parameters.get("length")
     length = task.length
@@ -102,8 +118,12 @@ def _generated_splits(part: Part, task: SequenceTask) -> Splits:
 
     if "rng" not in part.parameters:
         longest = MAX_LENGTH if takes_length or not length else length
-        return listed_splits(call(length), range(task.min_length or 0, longest + 1), task)
+        return Corpus(listed_splits(call(length), range(task.min_length or 0, longest + 1), task, fraction))
+    if fraction is not None:
+        raise InputError("it draws its inputs and does not list them, so it takes no train_fraction. Set train_size")
     if not takes_length and (task.length or task.min_length or task.test_lengths):
         raise InputError("lengths are set, but its function has no parameter `length`")
     lengths = range(task.min_length or length or 1, (length or 1) + 1)
-    return sampled_splits(lambda rng, n: call(n, rng=rng), lengths, task, task.train_size or _SAMPLED_TRAIN_SIZE)
+    size = task.train_size or _SAMPLED_TRAIN_SIZE
+    splits, drawn_at = sampled_splits(lambda rng, n: call(n, rng=rng), lengths, task, size)
+    return Corpus(splits, drawn_at=drawn_at if takes_length else ())

@@ -44,7 +44,7 @@ def most_lanes(cost: Cost, seconds: float) -> int:
 
 def burst_steps(group: Group) -> int:
     """How many steps the device takes with no word from the host. Whole bursts nearly fill the gaps of the curves."""
-    gap = math.ceil(group.steps / CURVE_INTERVALS)
+    gap = math.ceil(group.steps / max(group.curve_points - 1, CURVE_INTERVALS))
     step_seconds = training_seconds(group.cost, 1) / group.steps
     return math.ceil(gap / math.ceil(gap * step_seconds / _BURST_SECONDS))
 

@@ -13,7 +13,6 @@ import numpy as np
 from jax import Array
 
 from xorjax.core.interrupts import result_of
-from xorjax.core.runs import curve_steps
 from xorjax.engine.compiling import Types
 from xorjax.engine.effort import CHECKED_RUNS, scratch_allowance
 from xorjax.engine.group import Group, Tree
@@ -97,14 +96,16 @@ def _translated(stage: str, group: Group, every_step: bool, lanes: int, types: T
         kernel = Kernel(function, (data, stretch), (run, state), lanes)
     except UnsupportedError as error:
         return Backend(None, str(error))
-    if kernel.scratch_bytes > lanes * (scratch_allowance(group.cost) + 16 * every_step * group.steps):
+    notes_bytes = 8 * group.curve_bytes + 16 * every_step * group.steps
+    if kernel.scratch_bytes > lanes * (scratch_allowance(group.cost) + notes_bytes):
         return Backend(None, "its scratch would take more memory than was planned")
     return Backend(kernel)
 
 
 def _start_check(stage: str, kernel: Kernel, shape: Shape, data: Tree, runs: Tree) -> Future[str]:
     """Has the generated code and XLA take a step of real runs, or evaluate them. The result names any fault."""
-    points, count = curve_steps(shape.group.steps), CHECKED_RUNS[stage]
+    group = shape.group.for_training() if stage == "advance" else shape.group
+    points, count = group.points, CHECKED_RUNS[stage]
     # This step ends at a point of the curves, so that the runs are observed too.
     step = np.int32(points[len(points) // 2])
     stretch = (step - np.int32(1), step) if stage == "advance" else ()
@@ -112,7 +113,7 @@ def _start_check(stage: str, kernel: Kernel, shape: Shape, data: Tree, runs: Tre
     spread = np.linspace(0, runs.seed.size - 1, count).astype(int)
     chosen = np.unravel_index(np.resize(spread, shape.lanes), runs.seed.shape)
     arguments = (data, stretch), jax.tree.map(lambda array: array[chosen], runs)
-    start = stage_of_run("start", shape.group, shape.every_step)
+    start = stage_of_run("start", group, shape.every_step)
 
     def both_ways(shared: Tree, runs: Tree) -> tuple[Tree, Tree, Tree]:
         state = _under_way(jax.vmap(start, (None, 0))((shared[0], ()), (runs, None)), step - np.int32(1))

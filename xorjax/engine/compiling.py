@@ -1,5 +1,6 @@
 """Builds and compiles the functions that a program calls."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
@@ -12,7 +13,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from xorjax.engine.group import TEAM, Group, Tree
-from xorjax.engine.loop import Stage, stage_of_run, whole_stretch
+from xorjax.engine.loop import Stage, stage_of_run, whole_stretch, with_watching
 from xorjax.engine.plan import Shape
 from xorjax.engine.precision import FULL
 from xorjax.engine.simd.kernel import Kernel
@@ -60,6 +61,10 @@ def _stage_of_chunk(name: str, shape: Shape, kernel: Kernel | None) -> Stage:
 
         return whole
 
+    if name == "advance" and shape.group.watched:
+        training = dataclasses.replace(shape, group=shape.group.for_training())
+        watch = _stage_of_chunk("watch", shape, None)
+        return with_watching(shape.group, _stage_of_chunk(name, training, kernel), watch)
     if kernel:
         return kernel
     stage = stage_of_run(name, shape.group, shape.every_step)
@@ -76,7 +81,8 @@ def _stage_of_chunk(name: str, shape: Shape, kernel: Kernel | None) -> Stage:
 
     # Even a batch axis of size 1 turns plain products into slower batched ones. And a long chunk that was planned
     # for generated code may hold more runs than XLA takes well side by side.
-    is_too_wide = shape.group.platform == "cpu" and name == "advance" and shape.lanes > shape.group.cost.cpu_lanes
+    is_wide = shape.group.platform == "cpu" and shape.lanes > shape.group.cost.cpu_lanes
+    is_too_wide = is_wide and name in ("advance", "watch")
     return in_turn if shape.lanes == 1 or is_too_wide else side_by_side
 
 
@@ -118,7 +124,7 @@ def compile_stages(
 ) -> dict[str, Future[Any]]:
     """Starts to compile a group's stages, for data and a chunk like `example`. `kernels` are their generated code."""
     data, runs = example
-    training = shape.group.for_training()
+    training = shape.group if shape.group.watched else shape.group.for_training()
 
     def stage(name: str, group: Group, lanes: int, *arguments: Tree) -> _Compiling:
         # A stage's code depends on no more than this, so that the tuning and the table can share it.

@@ -16,7 +16,7 @@ import optax
 from jax import Array
 from numpy.typing import NDArray
 
-from xorjax.core.runs import Runs
+from xorjax.core.runs import CURVE_POINTS, Runs, checkpoint_steps, curve_steps
 from xorjax.core.tensors import Tensor
 
 TEAM = "team"
@@ -32,7 +32,10 @@ class Cost:
     """Rough figures for one run. They shape the plan, and are never measured, so that plans repeat."""
 
     seconds: float
-    """Training time on one CPU core with XLA, the curves included."""
+    """Training time on one CPU core with XLA, with the usual curves.
+
+    Closer watching must not count, since another plan would round the training differently.
+    """
     compile_seconds: float
     working_bytes: int
     """Held while the run trains."""
@@ -85,9 +88,11 @@ class Group(abc.ABC):
     all_train: bool = False
     """Whether every cell trains all of those, which saves a mask."""
     average_last: int = 1
-    """The trained model is the mean of the parameters at this many last points of the curves."""
+    """The trained model is the mean of the parameters at this many last checkpoints."""
     keeps_best: bool = False
-    """Whether the trained model is instead the one at the lowest point of the curve `validation_nll`."""
+    """Whether the trained model is instead the checkpoint with the lowest `validation_nll`."""
+    curve_points: int = CURVE_POINTS
+    curve_spacing: str = "linear"
     buckets: int = 1
     """How many shapes a batch may have."""
     team: int = 1
@@ -140,6 +145,15 @@ class Group(abc.ABC):
         """Gives one point of the learning curves."""
         return {"loss": self.loss(params, data, run)}
 
+    @property
+    def watched(self) -> tuple[str, ...]:
+        """The names of what `watch` gives."""
+        return ()
+
+    def watch(self, params: Params, run: Run, data: Tree) -> Metrics:
+        """Gives one point of further curves. It runs apart from the training's code, so it has no say in that."""
+        return {}
+
     def evaluate(self, params: Params, run: Run, data: Tree) -> Metrics:
         """Gives the final figures that are computed on the device."""
         return {}
@@ -164,7 +178,7 @@ class Group(abc.ABC):
         return replace(self, platform=platform)
 
     def for_training(self) -> Self:
-        """Leaves out what only `evaluate` reads, so that groups which differ in no more share their training code."""
+        """Leaves out what only `watch` and `evaluate` read, so that groups which differ in no more share code."""
         return self
 
     @property
@@ -207,6 +221,16 @@ class Group(abc.ABC):
         parts = [outputs.params[:, self.place(name, tensor)] for name, tensor in cell.tensors.items()]
         params = np.concatenate(parts, axis=1)
         return params, ~np.isfinite(params).all(1) | ~np.isfinite(outputs.curves["loss"][:, -1])
+
+    @cached_property
+    def points(self) -> NDArray[np.int64]:
+        """The steps at which a run is observed: those of the curves, and any checkpoints that it needs."""
+        shown = curve_steps(self.steps, self.curve_points, self.curve_spacing)
+        return np.union1d(shown, checkpoint_steps(self.steps)) if self.keeps_best or self.average_last > 1 else shown
+
+    @property
+    def curve_bytes(self) -> int:
+        return 4 * len(self.points) * (len(self.curves) + len(self.watched))
 
     @cached_property
     def spans(self) -> dict[str, slice]:

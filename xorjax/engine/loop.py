@@ -6,7 +6,7 @@ A run has three stages: `start`, `advance` and `finish`. A long one advances in 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ import optax
 from jax import Array
 from numpy.typing import NDArray
 
-from xorjax.core.runs import STEP_LOSS, curve_steps
+from xorjax.core.runs import STEP_LOSS, checkpoint_steps
 from xorjax.engine.accelerator import burst_steps
 from xorjax.engine.group import TEAM, Group, Outputs, Run, Tree
 from xorjax.engine.precision import in_precision, rounded
@@ -39,13 +39,14 @@ class State(NamedTuple):
     losses: Array | None
     """Every step's loss, if that is asked for. One more entry takes those of any steps past the end."""
     notes: Notes
+    watched: Array | None = None
+    """The group's further curves, laid out as the others."""
 
 
 def average_shares(group: Group) -> NDArray[np.float32]:
-    """The weight of each point of the curves in the averaged model."""
-    points = len(curve_steps(group.steps))
-    averaged = min(group.average_last, points - 1)
-    return np.where(np.arange(points) >= points - averaged, 1 / averaged, 0).astype(np.float32)
+    """The weight of each of the group's points in the averaged model."""
+    averaged = checkpoint_steps(group.steps)[1:][-group.average_last :]
+    return (np.isin(group.points, averaged) / len(averaged)).astype(np.float32)
 
 
 Stage = Callable[[Tree, Tree], Tree]
@@ -66,6 +67,40 @@ def whole_stretch(group: Group) -> tuple[np.int32, np.int32]:
     return np.int32(0), np.int32(group.steps)
 
 
+def with_watching(group: Group, advance: Stage, watch: Stage) -> Stage:
+    """Makes the `advance` of a group that has further curves, from that of its `for_training` and its own `watch`."""
+
+    def stage(shared: Tree, own: Tree) -> State:
+        (data, stretch), (runs, state) = shared, own
+
+        def segment(point: Array, first: Array, last: Array, is_due: Array, state: State) -> State:
+            trained = advance((data, (first, last)), (runs, state._replace(watched=None)))
+            trained = trained._replace(watched=state.watched)
+            watched = jax.lax.cond(is_due, lambda: watch((data, (point,)), (runs, trained)), lambda: state.watched)
+            return trained._replace(watched=watched)
+
+        return _in_segments(group, segment, state, *stretch)
+
+    return stage
+
+
+def _in_segments(group: Group, segment: Callable[..., State], state: State, start: Array, stop: Array) -> State:
+    """Cuts a stretch at the group's points, and calls `segment(point, first, last, is_due, state)` on each part.
+
+    A part leads up to its point, and `is_due` says whether it gets there.
+    """
+    points = group.points.astype(np.int32)
+    # The last segment has no end, so that steps can be timed without observations.
+    bounds = jnp.asarray([0, *points, np.iinfo(np.int32).max], jnp.int32)
+
+    def within_stretch(point: Array, state: State) -> State:
+        first, last = bounds[point], bounds[point + 1]
+        return segment(point, jnp.maximum(first, start), jnp.minimum(last, stop), last <= stop, state)
+
+    observed = jnp.where(start > 0, (points <= start).sum(), 0)
+    return jax.lax.fori_loop(observed, (points < stop).sum() + 1, within_stretch, state)
+
+
 @dataclass(frozen=True)
 class _Stages:
     group: Group
@@ -76,33 +111,35 @@ class _Stages:
     def start(self, _: None) -> State:
         group, initial = self.group, self.run.initial
         notes = Notes(
-            curves=jnp.zeros((len(curve_steps(group.steps)), len(group.curves)), initial.dtype),
+            curves=jnp.zeros((len(group.points), len(group.curves)), initial.dtype),
             average=jnp.zeros_like(initial) if average_shares(group)[-1] < 1 else None,
             best=(jnp.full((), jnp.inf, initial.dtype), initial) if group.keeps_best else None,
         )
         losses = jnp.zeros(group.steps + 1, initial.dtype) if self.every_step else None
-        return State(initial, group.optimiser(self.run).init(group.split(initial)), losses, notes)
+        watched = jnp.zeros((len(group.points), len(group.watched)), initial.dtype) if group.watched else None
+        return State(initial, group.optimiser(self.run).init(group.split(initial)), losses, notes, watched)
 
     def advance(self, state: State, start: Array, stop: Array) -> State:
         """Takes the steps from `start` up to `stop`, and observes the model at each point of the curves on the way."""
-        points = curve_steps(self.group.steps).astype(np.int32)
-        # A segment leads up to a point. The last has no end, so that steps can be timed without observations.
-        bounds = jnp.asarray([0, *points, np.iinfo(np.int32).max], jnp.int32)
 
-        def segment(point: Array, state: State) -> State:
-            first, last = bounds[point], bounds[point + 1]
-            state = self._steps(jnp.maximum(first, start), jnp.minimum(last, stop), state)
+        def segment(point: Array, first: Array, last: Array, is_due: Array, state: State) -> State:
+            state = self._steps(first, last, state)
             observe = partial(self._observe, point, state.params)
-            return state._replace(notes=jax.lax.cond(last <= stop, observe, lambda notes: notes, state.notes))
+            return state._replace(notes=jax.lax.cond(is_due, observe, lambda notes: notes, state.notes))
 
-        observed = jnp.where(start > 0, (points <= start).sum(), 0)
-        return jax.lax.fori_loop(observed, (points < stop).sum() + 1, segment, state)
+        return _in_segments(self.group, segment, state, start, stop)
+
+    def watch(self, state: State, point: Array) -> Array:
+        """Gives the further curves, with this point added."""
+        figures = self.group.watch(self.group.split(state.params), self.run, self.data)
+        return _with_row(cast(Array, state.watched), point, jnp.stack([figures[name] for name in self.group.watched]))
 
     def finish(self, state: State) -> Outputs:
         notes = state.notes
         params = state.params if notes.best is None else notes.best[1]
         params = params if notes.average is None else jnp.where(self.run.trains, notes.average, params)
         curves = dict(zip(self.group.curves, notes.curves.T, strict=True))
+        curves |= {} if state.watched is None else dict(zip(self.group.watched, state.watched.T, strict=True))
         curves |= {} if state.losses is None else {STEP_LOSS: state.losses[:-1]}
         return Outputs(params, curves, self.group.evaluate(self.group.split(params), self.run, self.data))
 
@@ -114,7 +151,9 @@ class _Stages:
             notes = notes._replace(average=notes.average + jnp.asarray(average_shares(self.group))[point] * params)
         if notes.best is not None:
             now = figures["validation_nll"], params
-            notes = notes._replace(best=jax.tree.map(partial(jnp.where, now[0] < notes.best[0]), now, notes.best))
+            is_checkpoint = jnp.asarray(np.isin(self.group.points, checkpoint_steps(self.group.steps)))[point]
+            is_best = is_checkpoint & (now[0] < notes.best[0])
+            notes = notes._replace(best=jax.tree.map(partial(jnp.where, is_best), now, notes.best))
         return notes
 
     def _steps(self, start: Array, stop: Array, state: State) -> State:

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from xorjax.core.errors import InputError
 from xorjax.core.family import Cell
-from xorjax.core.runs import CURVE_INTERVALS
 from xorjax.engine import accelerator
 from xorjax.engine.cluster import is_joined
 from xorjax.engine.devices import Hardware
@@ -119,7 +118,8 @@ class _Load:
     @property
     def kept_bytes(self) -> int:
         """A run's inputs and outputs, which stay for the whole call, on the device and on the host."""
-        return 2 * (4 * self.group.cost.param_bytes + 8 * (CURVE_INTERVALS + self.every_step * self.group.steps))
+        group = self.group
+        return 2 * (4 * group.cost.param_bytes + 2 * group.curve_bytes + 8 * self.every_step * group.steps)
 
     def seconds(self, runs: float) -> float:
         """The time for which this many runs keep a team busy. An accelerator takes them side by side."""

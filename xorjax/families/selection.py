@@ -7,7 +7,7 @@ import numpy as np
 from xorjax.core.errors import NoModelFound
 from xorjax.core.formatting import counted, wrapped
 from xorjax.core.platforms import chosen_device
-from xorjax.core.runs import STEP_LOSS, Runs, curve_steps
+from xorjax.core.runs import STEP_LOSS, Runs
 from xorjax.core.tensors import unflatten
 from xorjax.families.model import Model
 from xorjax.stats.minimality import Minimality, RuledOut
@@ -30,7 +30,7 @@ def model_of(
         solved=bool(run["solved"]),
         metrics={name: float(run["metrics"][name]) for name in run["metrics"].dtype.names},
         losses=run["curves"][STEP_LOSS].copy() if is_dense else run["curves"]["loss"][:-1].copy(),
-        loss_steps=np.arange(steps) if is_dense else curve_steps(steps)[:-1],
+        loss_steps=np.arange(steps) if is_dense else cell.curve_steps[:-1],
         proved_minimal=proved_minimal,
         note="\n".join([*wrapped(_verdict_sentence(judged)), *note]),
         _description=cell.description,

@@ -12,8 +12,9 @@ import pandas as pd
 from xorjax.core.metrics import SOLVED
 from xorjax.report import diagnostics
 from xorjax.report.data import MAX_DRAWN_TASKS, ReportData
+from xorjax.report.figures.curves import curves_figure
 from xorjax.report.figures.model import attention_figure, surface_figure
-from xorjax.report.figures.study import curves_figure, forest_figure, grid_figure, parameters_figure
+from xorjax.report.figures.study import forest_figure, grid_figure, parameters_figure
 from xorjax.report.grid import OFF, ON, ablation_grid
 from xorjax.report.model_view import ModelView
 from xorjax.report.picture import Picture

@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 
 from xorjax.core.family import Variant
-from xorjax.core.runs import curve_steps
+from xorjax.core.formatting import flat_text
+from xorjax.core.metrics import SOLVED_STEP
 from xorjax.report.outcome import Outcome
 from xorjax.stats.tuning import Tuned
 from xorjax.stats.verdicts import JudgedCell
@@ -17,7 +18,7 @@ from xorjax.study.study import Study
 
 def _labels(variants: Sequence[Variant]) -> pd.DataFrame:
     def flat(value: Any) -> Any:
-        return " ".join(map(str, value)) if isinstance(value, tuple) else value
+        return flat_text(value) if isinstance(value, tuple) else value
 
     rows = [{column: flat(value) for column, value in variant.labels.items()} for variant in variants]
     return pd.DataFrame(rows, index=range(len(rows)))
@@ -39,14 +40,26 @@ def runs_frame(outcome: Outcome) -> pd.DataFrame:
     status = np.where(columns["diverged"], "diverged", "ok")
     runs = pd.DataFrame({"seed": columns["seed"].astype(np.int64), "status": status, "solved": columns["solved"]})
     rows = np.repeat(np.arange(len(each_cell)), len(study.seeds))
-    return _labels(study.variants).loc[rows].reset_index(drop=True).join(runs).join(metrics)
+    return (
+        _labels(study.variants).loc[rows].reset_index(drop=True).join(runs).join(metrics).join(_solved_steps(outcome))
+    )
+
+
+def _solved_steps(outcome: Outcome) -> pd.DataFrame:
+    """Gives the column `solved_step`, which is empty for a run that never solved. Without any, it gives no column."""
+    each_cell = [judged.cell.solved_steps(judged.trained.runs) for judged in outcome.rows]
+    if all(steps is None for steps in each_cell):
+        return pd.DataFrame()
+    unknown = np.full(len(outcome.study.seeds), np.nan)
+    steps = np.concatenate([unknown if steps is None else steps for steps in each_cell])
+    return pd.DataFrame({SOLVED_STEP: np.where(np.isfinite(steps), steps, np.nan)})
 
 
 def curves_frame(outcome: Outcome) -> pd.DataFrame:
     """The learning curves: a row for each cell, seed and point."""
     frames = []
     for index, judged in enumerate(outcome.rows):
-        runs, steps = judged.trained.runs, curve_steps(judged.cell.train.steps)
+        runs, steps = judged.trained.runs, judged.cell.curve_steps
         points = {"seed": np.repeat(runs["seed"], len(steps)).astype(np.int64), "step": np.tile(steps, len(runs))}
         points |= {name: runs["curves"][name].ravel() for name in runs["curves"].dtype.names or ()}
         frames.append(pd.DataFrame(points, index=np.full(len(runs) * len(steps), index)))

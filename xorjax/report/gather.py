@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from xorjax.core.family import SECTIONS, TASK, Variant
 from xorjax.core.formatting import counted, label_text, listed, number, visible
-from xorjax.core.metrics import SOLVED, direction
-from xorjax.core.runs import curve_steps
+from xorjax.core.metrics import SOLVED, SOLVED_STEP, direction
 from xorjax.report.data import MAX_DRAWN_TASKS, Curves, ReportData, Summary, TaskNotes
 from xorjax.report.outcome import Outcome
 from xorjax.stats.design import ABSENT, Design, Measurements, numbered
@@ -60,6 +59,7 @@ def gather(
         },
         has_units=True,
         directions=runs.directions,
+        last_steps=list(runs.last_steps),
     )
     return ReportData(summary, runs)
 
@@ -95,8 +95,11 @@ def _measurements(rows: Sequence[TrainedCell]) -> Measurements:
             values[SOLVED][row] = trained.runs["solved"]
         for name in trained.runs["metrics"].dtype.names or ():
             values[name][row] = trained.runs["metrics"][name]
+        if (steps := trained.cell.solved_steps(trained.runs)) is not None:
+            values[SOLVED_STEP][row] = steps
     directions = {name: sign for trained in rows for name, sign in trained.cell.directions.items()}
-    return Measurements(diverged, dict(values), directions=directions)
+    last_steps = [trained.cell.train.steps for trained in rows] if SOLVED_STEP in values.keys() - directions else []
+    return Measurements(diverged, dict(values), directions=directions, last_steps=last_steps)
 
 
 def _rivals(choices: Sequence[Tuned]) -> tuple[Measurements, ...]:
@@ -196,7 +199,7 @@ def _curves(row: int, judged: JudgedCell) -> Curves:
         values = np.where(np.isfinite(curves[name]), curves[name], 0 if direction(name) > 0 else np.inf)
         low, middle, high = _percentiles(values).tolist()
         bands[name] = low, middle, high
-    return Curves(row, curve_steps(judged.cell.train.steps).tolist(), bands)
+    return Curves(row, judged.cell.curve_steps.tolist(), bands)
 
 
 def _percentiles(values: NDArray[Any]) -> NDArray[Any]:

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, get_origin
+from typing import Any, get_args, get_origin
 
 from xorjax.core.config import Config
 from xorjax.core.errors import InputError, suggestion
@@ -75,9 +75,14 @@ class Keys:
     def is_axis(self, dotted: str, value: Any) -> bool:
         """Whether a value lists several settings. For a field that is itself a list, that takes a list of lists."""
         section, _, name = dotted.partition(".")
-        if get_origin(self.classes[section].model_fields[name].annotation) is tuple:
-            return isinstance(value, list) and any(isinstance(item, list | tuple) for item in value)
-        return isinstance(value, list)
+        kind = self.classes[section].model_fields[name].annotation
+        if get_origin(kind) is not tuple:
+            return isinstance(value, list)
+        lists = [item for item in value if isinstance(item, list | tuple)] if isinstance(value, list) else []
+        if get_args(kind)[0] == tuple[int, int]:
+            # One setting is already a list of pairs.
+            return any(not items or isinstance(items[0], list | tuple) for items in lists)
+        return bool(lists)
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -33,6 +33,6 @@ class CustomBuilder(SequenceBuilder):
         own_layout = getattr(part.parameters.get("layout"), "default", getattr(part.function, "layout", None))
         defaults = {"layout": own_layout} if isinstance(own_layout, str) else {}
         section = self.parts.configured(CustomConfig, {**defaults, **model}, parts, "model")
-        data = self.dataset(source, task, section.own.layout, mark_first=True)
+        data = self.dataset(source, task, train, section.own.layout, mark_first=True)
         checked = self.parts.checked(part, section, sizes_for(data))
         return CustomCell(self.family, task, section.named, train, data, (checked,))

@@ -9,6 +9,8 @@ from jax import Array
 
 from xorjax.data.encoding import PAD, Arrays, Dataset
 from xorjax.engine.group import TEAM
+from xorjax.families.sequences.config import Stages
+from xorjax.families.sequences.curriculum import OpenRows, open_rows, stage_at
 from xorjax.parts import noise
 
 _GOLDEN_RATIO = np.uint32(0x9E3779B9)
@@ -35,18 +37,33 @@ def batch_shapes(dataset: Dataset, batch_size: int) -> list[tuple[int, int, int,
     return [(n, b.source.shape[1], b.tokens.shape[1], s) for n, b, s in zip(rows, buckets, shares, strict=True)]
 
 
-def bucket_at(dataset: Dataset, batch_size: int, step: Array) -> Array:
+def bucket_at(dataset: Dataset, batch_size: int, step: Array, stages: Stages = ()) -> Array:
     """Chooses a step's bucket, by golden-ratio strides. It is the same for every seed, so all runs take one branch."""
-    ends = np.cumsum([share for *_, share in batch_shapes(dataset, batch_size)])[:-1]
-    return (step.astype(jnp.uint32) * _GOLDEN_RATIO >= (ends * (2**32 - 1)).astype(np.uint32)).sum()
+    shares = np.array([[share for *_, share in batch_shapes(dataset, batch_size)]])
+    if stages:
+        shares = shares * np.array([open_rows(own, stages).size / len(own) for own in dataset.train_lengths]).T
+        shares /= shares.sum(1, keepdims=True)
+    ends = (shares.cumsum(1)[:, :-1].clip(max=1) * (2**32 - 1)).astype(np.uint32)
+    own_ends = jnp.asarray(ends)[stage_at(stages, step)] if stages else ends[0]
+    return (step.astype(jnp.uint32) * _GOLDEN_RATIO >= own_ends).sum()
 
 
-def draw_batch(train: Arrays, batch_size: int, window: int | None, team: int, stream: Array) -> Batch:
+def draw_batch(
+    train: Arrays, batch_size: int, window: int | None, team: int, stream: Array, allowed: OpenRows | None = None
+) -> Batch:
+    """Draws from one bucket, and under a curriculum from the rows that the step's stage has `allowed`."""
     draws = noise.random_bits(noise.substream(stream, "rows"), (batch_size,))
     examples: Any = jax.tree.map(jnp.asarray, train)
     if window:
         at = (draws % np.uint32(train.tokens.shape[1] - window + 1)).astype(int)[:, None] + jnp.arange(window)[None]
         examples = Arrays(np.zeros((batch_size, 0), np.int32), examples.tokens[0][at], examples.targets[0][at])
+    elif allowed and batch_size < len(train.tokens):
+        chosen = allowed.order[draws % allowed.size.clip(1).astype(jnp.uint32)]
+        examples = jax.tree.map(lambda x: x[chosen], examples)
+    elif allowed:
+        examples = jax.tree.map(lambda x: x[allowed.order], examples)
+        is_open = jnp.arange(len(train.tokens)) < allowed.size
+        examples = examples._replace(targets=jnp.where(is_open[:, None], examples.targets, PAD))
     elif batch_size < len(train.tokens):
         examples = jax.tree.map(lambda x: x[draws % np.uint32(len(x))], examples)
     asked = (examples.targets != PAD).sum()

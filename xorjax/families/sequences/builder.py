@@ -15,6 +15,7 @@ from xorjax.data.settings import SCORING, SequenceTask
 from xorjax.data.task_source import TaskSource, find_task
 from xorjax.families.sequences.cell import SequenceCell
 from xorjax.families.sequences.config import METRICS, OPTIMISERS, SequenceTrain
+from xorjax.families.sequences.curriculum import check_curriculum
 from xorjax.families.sequences.own_metrics import check_names, directions_of
 from xorjax.families.sequences.study_parts import Configured, StudyParts, is_tracked, with_own_keys
 from xorjax.study.builder import CellBuilder, Settings
@@ -56,7 +57,9 @@ class SequenceBuilder(CellBuilder):
         check_names(training.named, task_config, self.classes.values())
         cell = self.model_cell(source, task_config, model, training.named)
         checked = tuple(self._checked(part, training, cell) for part in training.options)
-        return dataclasses.replace(cell, train_parts=checked)
+        cell = dataclasses.replace(cell, train_parts=checked)
+        check_curriculum(cell.curriculum, cell.data)
+        return cell
 
     def replaced_keys(self) -> Iterator[str]:
         # A plug-in may have been replaced because its file is gone.
@@ -89,11 +92,15 @@ class SequenceBuilder(CellBuilder):
                 parts.append(self.parts.find(kind, value))
         return parts
 
-    def dataset(self, source: TaskSource, task: Any, layout: str, mark_first: bool) -> Dataset:
+    def dataset(self, source: TaskSource, task: Any, train: SequenceTrain, layout: str, mark_first: bool) -> Dataset:
         examples, once = (source, repr(task.model_dump(exclude=SCORING))), self.settings.once
+        # A step reads one bucket.
+        buckets = 1 if train.batch_size == "full" else task.buckets
         try:
             corpus = once(examples, lambda: source.make(task))
-            return once((examples, layout, mark_first), lambda: encode(corpus, layout, mark_first, task.buckets))
+            if corpus.window and train.batch_size == "full":
+                raise InputError('batch_size = "full" does not apply to running text, whose windows start anywhere')
+            return once((examples, layout, mark_first, buckets), lambda: encode(corpus, layout, mark_first, buckets))
         except InputError as error:
             raise InputError(f"task {source.name!r}: {error}") from None
 

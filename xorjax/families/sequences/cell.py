@@ -14,13 +14,14 @@ from xorjax.core.config import digest
 from xorjax.core.family import Cell
 from xorjax.core.metrics import BITS
 from xorjax.core.revisions import revised
-from xorjax.core.runs import Runs, columns_of, make_runs
+from xorjax.core.runs import Runs, columns_of, curve_steps, make_runs
 from xorjax.data.bleu import bleu_signature, bleu_warning
 from xorjax.data.encoding import PAD, Dataset
 from xorjax.data.own.settings import OwnTask
 from xorjax.data.settings import SCORING, Scored
-from xorjax.families.sequences import own_metrics
-from xorjax.families.sequences.config import SequenceTrain
+from xorjax.families.sequences import curves, own_metrics
+from xorjax.families.sequences.config import SequenceTrain, Stages
+from xorjax.families.sequences.curriculum import curriculum_notes
 from xorjax.families.sequences.units import unit_of
 
 if TYPE_CHECKING:
@@ -96,10 +97,35 @@ class SequenceCell(Cell):
         tensors = tuple(self.tensors) if self._own_optimiser else ()
         return self.data, self.module, tuple(train), tuple(checked.bound for checked in self.train_parts), tensors
 
+    def _later_key(self, key: str) -> Any:
+        """Gives one of the `LATER_KEYS`. It has its default where a plug-in's option has taken its name."""
+        is_an_option = any(key in checked.options for checked in self.train_parts)
+        return SequenceTrain.model_fields[key].default if is_an_option else getattr(self.train, key)
+
     @property
     def precision(self) -> str:
-        is_an_option = any("precision" in checked.options for checked in self.train_parts)
-        return "highest" if is_an_option else self.train.precision
+        return str(self._later_key("precision"))
+
+    @property
+    def curriculum(self) -> Stages:
+        return tuple(self._later_key("curriculum"))
+
+    @property
+    def watching(self) -> tuple[int, str, int | str]:
+        """The points of its curves, their spacing, and the examples that each is measured on."""
+        return self._later_key("curve_points"), self._later_key("curve_spacing"), self._later_key("curve_examples")
+
+    @property
+    def curve_steps(self) -> NDArray[np.int64]:
+        return curve_steps(self.train.steps, *self.watching[:2])
+
+    @property
+    def curve_names(self) -> list[str]:
+        return [*curves.CURVES, *(f"validation_{name}" for name in own_metrics.directions_of(self.train))]
+
+    @property
+    def batch_size(self) -> int:
+        return self.data.count("train") if self.train.batch_size == "full" else self.train.batch_size
 
     @property
     def _own_optimiser(self) -> "Checked | None":
@@ -120,6 +146,9 @@ class SequenceCell(Cell):
         if task.threshold is None:
             return ""
         return f"{task.metric} {'<=' if task.lower_is_better else '>='} {task.threshold:g}"
+
+    def solved_steps(self, runs: Runs) -> NDArray[np.float64] | None:
+        return curves.solved_steps(self, runs)
 
     @property
     def validation_size(self) -> int:
@@ -144,7 +173,7 @@ class SequenceCell(Cell):
                 f"warmup = {train.warmup:,} is longer than steps = {train.steps:,}, so the learning rate only reaches "
                 f"{train.steps / train.warmup:.0%} of learning_rate and never follows its schedule. Lower warmup"
             )
-        return notes + list(self._unheeded_settings())
+        return [*notes, *curriculum_notes(self.curriculum, self.data, train.steps), *self._unheeded_settings()]
 
     def _unheeded_settings(self) -> Iterator[str]:
         """Finds where an optimiser plug-in differs from the study's settings, which would confound a comparison."""
@@ -238,12 +267,18 @@ class SequenceCell(Cell):
         return {BITS: nll * np.float32(self.data.tokens_per_character / math.log(2))}
 
     def up_to_date(self, runs: Runs) -> Runs:
+        if set(self.curve_names).difference(runs.dtype["curves"].names or ()):
+            runs = make_runs(columns_of(runs) | {"curves": curves.with_every_curve(runs["curves"], self.curve_names)})
         if not (derived := self.derived_metrics(runs["metrics"]["nll"])):
             return runs
         stored = columns_of(runs["metrics"]) | derived
         metrics = {name: stored[name] for name in ("loss", *self.task.metrics, *stored)}
         solved = self.task.is_met_by(metrics[self.task.metric])
         return make_runs(columns_of(runs) | {"metrics": metrics, "solved": solved})
+
+    @property
+    def run_bytes(self) -> int:
+        return super().run_bytes + 4 * len(self.curve_names) * self.watching[0]
 
 
 def _identity(config: Any, parts: tuple["Checked", ...]) -> dict[str, Any]:

@@ -1,19 +1,23 @@
 """The `[train]` of a study on sequences."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainSerializer, model_validator
 
 from xorjax.core.config import TRACED, YIELDS, Precision, Rate, Steps, WithNewKeys, names_from
-from xorjax.core.parts import name_for, name_of
-from xorjax.core.runs import CURVE_INTERVALS
-from xorjax.data.settings import Count
+from xorjax.core.parts import name_for, name_of, with_tuples
+from xorjax.core.runs import CURVE_INTERVALS, CURVE_POINTS
+from xorjax.data.settings import MAX_LENGTH, MAX_LISTED
 
 OPTIMISERS = "xorjax.parts.optimisers:OPTIMISERS"
 METRICS = "xorjax.parts.metrics:METRICS"
 TENSOR_KINDS = ("embedding", "norm", "bias", "matrix", "other")
 DIRECTIONS = {"higher": 1, "lower": -1}
+CURVE_EXAMPLES = 128
+LATER_KEYS = ("precision", "curriculum", "curve_points", "curve_spacing", "curve_examples")
+"""The keys that are newer than plug-ins of every kind, and so give way to any option of the same name."""
 
 PartName = Annotated[str | Callable[..., Any], PlainSerializer(name_for)]
 """A built-in part's name, `file.py:function`, or the function."""
@@ -29,13 +33,45 @@ def _as_table(pairs: tuple[tuple[Any, str], ...]) -> dict[str, str]:
     return {name_for(metric): better for metric, better in pairs}
 
 
+def _count_or(word: str) -> BeforeValidator:
+    def checked(value: Any) -> Any:
+        if value != word and not (type(value) is int and 1 <= value <= MAX_LISTED):
+            raise ValueError(f'should be a whole number from 1 to {MAX_LISTED:,}, or "{word}"')
+        return value
+
+    return BeforeValidator(checked)
+
+
+def _as_stages(stages: Any) -> Any:
+    def is_stage(stage: Any) -> bool:
+        return isinstance(stage, tuple) and list(map(type, stage)) == [int, int]
+
+    stages = with_tuples(stages)
+    if not (isinstance(stages, tuple) and all(map(is_stage, stages))):
+        raise ValueError("should be pairs of a first step and a longest length, such as [[0, 3], [2000, 6]]")
+    if stages and stages[0][0] != 0:
+        raise ValueError("its first stage must start at step 0")
+    if any(earlier[0] >= later[0] for earlier, later in itertools.pairwise(stages)):
+        raise ValueError("each stage must start at a later step than the one before")
+    if not all(1 <= length <= MAX_LENGTH for _, length in stages):
+        raise ValueError(f"its lengths must be from 1 to {MAX_LENGTH:,}")
+    return stages
+
+
+Stages = tuple[tuple[int, int], ...]
+"""The first step and the longest length of each stage of a curriculum."""
+
+
 class SequenceTrain(WithNewKeys):
     """How a Transformer or a model of your own trains and is evaluated."""
 
     steps: Steps = 1000
     """Updates of the weights."""
-    batch_size: Count = 32
-    """Batches are drawn with replacement. A training set that is no larger is used whole."""
+    batch_size: Annotated[int | Literal["full"], _count_or("full")] = 32
+    """Batches are drawn with replacement. A training set that is no larger is used whole, as it is with `"full"`."""
+    curriculum: Annotated[Stages, YIELDS, Field(max_length=64), BeforeValidator(_as_stages)] = ()
+    """Pairs of a first step and a longest length. `[[0, 3], [2000, 6]]` trains on lengths up to 3, and from step
+    2,000 on those up to 6. The validation and test data keep all their lengths."""
     optimiser: Annotated[PartName, name_of(OPTIMISERS)] = "adam"
     """`sgd` has momentum `beta1`. `muon` is for the hidden matrices, with Adam on the rest."""
     learning_rate: Annotated[float, TRACED, Field(gt=0)] = 0.003
@@ -65,6 +101,13 @@ class SequenceTrain(WithNewKeys):
     """Evaluates the mean of the weights at this many last checkpoints, of 20 evenly spaced."""
     checkpoint: Literal["last", "best"] = "last"
     """`best` evaluates the checkpoint with the lowest NLL on all the validation data. `best_step` says which."""
+    curve_points: Annotated[int, YIELDS, Field(ge=2, le=10_001)] = CURVE_POINTS
+    """The points of the learning curves, from step 0 to the last. There is at most one for each step."""
+    curve_spacing: Annotated[Literal["linear", "log"], YIELDS] = "linear"
+    """`log` puts more of the points early, and gives the report's curves a logarithmic axis."""
+    curve_examples: Annotated[int | Literal["all"], YIELDS, _count_or("all")] = CURVE_EXAMPLES
+    """How many training examples, and how many for validation, each point is measured on. At 128 it is as many of
+    each as the smaller split has, if that is fewer."""
     beam: Annotated[int, Field(ge=1, le=1024)] = 1
     """The width of the beam search. 1 is greedy."""
     length_penalty: Annotated[float, TRACED, Field(ge=0)] = 0.6

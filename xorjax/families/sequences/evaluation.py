@@ -24,10 +24,10 @@ class Evaluation:
     one_by_one: bool
     """Whether to take one example at a time, as generated code does best."""
 
-    def of_split(self, split: Sequence[Arrays]) -> Metrics:
+    def of_split(self, split: Sequence[Arrays], measures: Measures) -> Metrics:
         """Gives the metrics of training or validation data, where nothing is decoded."""
-        score = partial(score_example, self.network, dataset=self.dataset, measures={})
-        return summary([self._each(score, bucket) for bucket in split])
+        score = partial(score_example, self.network, dataset=self.dataset, measures=measures)
+        return summary([self._each(score, bucket) for bucket in split], measures)
 
     def final(self, splits: Buckets, measures: Measures, beam: int, length_penalty: Any) -> dict[str, Metrics]:
         """Gives each split's metrics, and the test's `answers` where they are shown.

@@ -9,7 +9,7 @@ from xorjax.core.config import C, Config, validated, yielding_keys
 from xorjax.core.family import lazy
 from xorjax.core.parts import Part, is_plug_in
 from xorjax.core.revisions import REVISIONS
-from xorjax.families.sequences.config import SequenceTrain
+from xorjax.families.sequences.config import LATER_KEYS, SequenceTrain
 from xorjax.study.builder import Settings
 
 # These load JAX, which a study of the plain parts does not wait for.
@@ -63,10 +63,10 @@ class StudyParts:
         *others, last = parts
 
         def extended() -> type[C]:
-            # Logit biases are older than all the keys that yield, and the other plug-ins than `precision`.
+            # Logit biases are older than all the keys that yield, and the other plug-ins than the later ones.
             is_a_bias = last.kind.key == "logit_bias"
             beside = [SequenceTrain] if is_a_bias else []
-            displaced = [*yielding_keys(base), *yielding_keys(SequenceTrain)] if is_a_bias else ["precision"]
+            displaced = [*yielding_keys(base), *yielding_keys(SequenceTrain)] if is_a_bias else LATER_KEYS
             return last.config_class(self.config_class(base, others), *beside, displaces=displaced)
 
         return self.settings.once((base, *parts), extended)

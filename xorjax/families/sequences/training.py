@@ -8,22 +8,26 @@ from functools import partial
 from typing import Any, ClassVar, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
 from numpy.typing import NDArray
 
-from xorjax.core.runs import Runs, curve_steps, make_runs
-from xorjax.data.encoding import Dataset, spread_sample
+from xorjax.core.runs import Runs, checkpoint_steps, make_runs
+from xorjax.data.encoding import Dataset
 from xorjax.engine import accelerator
 from xorjax.engine.group import Cost, Group, Metrics, Outputs, Params, Run, Tree
 from xorjax.families.sequences.batches import Batch, batch_shapes, bucket_at, draw_batch, split_batch
 from xorjax.families.sequences.cell import SequenceCell
+from xorjax.families.sequences.config import CURVE_EXAMPLES, Stages
+from xorjax.families.sequences.curriculum import open_rows, stage_at
+from xorjax.families.sequences.curves import CURVES, SCORES, WATCHED_SPLITS, sample_sizes, samples
 from xorjax.families.sequences.diagnostics import diagnose
 from xorjax.families.sequences.evaluation import Evaluation
 from xorjax.families.sequences.network import Network
 from xorjax.families.sequences.own_metrics import DIAGNOSTICS, column_of
-from xorjax.families.sequences.scoring import logits_where_asked, token_losses
+from xorjax.families.sequences.scoring import Measures, logits_where_asked, token_losses
 from xorjax.families.sequences.text_metrics import text_metrics
 from xorjax.parts import noise
 from xorjax.parts.metrics import measure
@@ -32,14 +36,12 @@ from xorjax.parts.optimisers.contract import Trained, make_optimiser
 from xorjax.parts.plug_ins.binding import Bound, with_options
 from xorjax.parts.plug_ins.checking import numbers_of
 
-_CURVE_EXAMPLES = 128
 # A device's part of a step must outweigh adding up the gradients.
 _SHARED_STEP_SECONDS = 1e-3
 # XLA trains as many runs side by side as keep their activations in a core's cache.
 _CACHED_ACTIVATIONS = 400_000
 # How many kernels XLA makes of a step for a GPU: once, and for each layer.
 _LAUNCHES, _LAUNCHES_OF_A_LAYER = 20, 65
-_CURVES = ("nll", "accuracy", "exact_match")
 _NUMBERS = ("learning_rate", "warmup", "beta1", "beta2", "epsilon", "length_penalty")
 
 Variation = tuple[tuple[str, tuple[Any, ...]], ...]
@@ -71,13 +73,15 @@ class SequenceGroup(Group):
     dataset: Dataset
     variation: Variation
     batch_size: int
+    curriculum: Stages
+    curve_examples: int | str
     optimiser_part: Bound
     trained: Trained
     metric_parts: tuple[Bound, ...]
     diagnoses: bool
     beam: int
 
-    curves: ClassVar[tuple[str, ...]] = ("loss", *(f"validation_{name}" for name in _CURVES))
+    curves: ClassVar[tuple[str, ...]] = CURVES
 
     @classmethod
     def covering(cls, cells: Sequence[SequenceCell]) -> Self:
@@ -88,17 +92,22 @@ class SequenceGroup(Group):
         )
         shapes = dict(sorted(cls.shapes_for(first, variation).items()))
         size, optimiser = sum(math.prod(shape) for shape in shapes.values()), first.part("optimiser")
+        curve_points, curve_spacing, curve_examples = first.watching
         return cls(
             steps=train.steps,
             shapes=tuple(shapes.items()),
             all_train=all(cell.num_params == size for cell in cells),
             average_last=train.average_last,
             keeps_best=train.checkpoint == "best",
+            curve_points=curve_points,
+            curve_spacing=curve_spacing,
             buckets=len(first.data.splits["train"]),
             module=first.module,
             dataset=first.data,
             variation=variation,
-            batch_size=train.batch_size,
+            batch_size=first.batch_size,
+            curriculum=first.curriculum,
+            curve_examples=curve_examples,
             optimiser_part=optimiser.bound if optimiser else with_options(OPTIMISERS.find(train.optimiser), {}),
             trained=first.trained(shapes),
             metric_parts=tuple(checked.bound for checked in first.train_parts if checked.key == "metric"),
@@ -164,14 +173,10 @@ class SequenceGroup(Group):
         )
 
     @property
-    def _curve_examples(self) -> int:
-        return min(_CURVE_EXAMPLES, self.dataset.count("train"), self.dataset.count("validation"))
-
-    @property
     def _observed_examples(self) -> int:
-        """How many examples all the points of the curves read."""
-        validation = self.dataset.count("validation") if self.keeps_best else self._curve_examples
-        return len(curve_steps(self.steps)) * (self._curve_examples + validation)
+        """How many examples all the points of the usual curves read."""
+        sizes = sample_sizes(self.dataset, CURVE_EXAMPLES, self.keeps_best)
+        return len(checkpoint_steps(self.steps)) * sum(sizes.values())
 
     @property
     def _evaluated_examples(self) -> int:
@@ -194,14 +199,12 @@ class SequenceGroup(Group):
         return self._passes(self._evaluated_examples) + decoding
 
     def data(self) -> Tree:
-        def stacked(*arrays: NDArray[np.int32]) -> NDArray[np.int32]:
-            width = max(array.shape[1] for array in arrays)
-            return np.stack([np.pad(array, ((0, 0), (0, width - array.shape[1]))) for array in arrays])
-
-        # Pads the training and validation samples to one shape, so that one compiled function evaluates both.
-        sampled = ("train",) if self.keeps_best else ("train", "validation")
-        samples = [spread_sample(self.dataset, name, self._curve_examples) for name in sampled]
-        return {"splits": self.dataset.splits, "curves": jax.tree.map(stacked, *samples)}
+        dataset, stages = self.dataset, self.curriculum
+        return {
+            "splits": dataset.splits,
+            "curves": samples(dataset, sample_sizes(dataset, self.curve_examples, self.keeps_best)),
+            "open_rows": [open_rows(lengths, stages) for lengths in dataset.train_lengths] if stages else [],
+        }
 
     def settings(self, cell: SequenceCell) -> Tree:
         values = _switches(cell) | {name: float(getattr(cell.train, name)) for name in _NUMBERS}
@@ -213,11 +216,15 @@ class SequenceGroup(Group):
         return make_optimiser(self.optimiser_part, settings, settings["train"], self.trained)
 
     def bucket(self, step: Array) -> Array:
-        return bucket_at(self.dataset, self.batch_size, step)
+        return bucket_at(self.dataset, self.batch_size, step, self.curriculum)
 
     def batch(self, step: Array, run: Run, data: Tree, bucket: int = 0) -> Batch:
         train, stream = data["splits"]["train"][bucket], noise.substream(run.seed, step)
-        return draw_batch(train, self.batch_size, self.dataset.window, self.team, stream)
+        allowed = None
+        if self.curriculum:
+            stage = stage_at(self.curriculum, step)
+            allowed = jax.tree.map(lambda array: jnp.asarray(array)[stage], data["open_rows"][bucket])
+        return draw_batch(train, self.batch_size, self.dataset.window, self.team, stream, allowed)
 
     def pieces(self, batch: Batch) -> Batch | None:
         return split_batch(batch, len(batch.examples[1])) if self.in_lanes else None
@@ -243,18 +250,39 @@ class SequenceGroup(Group):
         return losses.sum() / batch.asked
 
     def monitor(self, params: Params, run: Run, data: Tree) -> Metrics:
+        train, validation = self._on_samples(params, run, data, WATCHED_SPLITS, {})
+        trained = jnp.where(run.trains, self.join(params), 0)
+        point = {"loss": train["nll"], "train_accuracy": train["accuracy"], "weight_norm": jnp.linalg.norm(trained)}
+        return point | {f"validation_{name}": validation[name] for name in SCORES}
+
+    @property
+    def watched(self) -> tuple[str, ...]:
+        return tuple(f"validation_{column_of(own.name)}" for own in self.metric_parts)
+
+    def watch(self, params: Params, run: Run, data: Tree) -> Metrics:
+        (validation,) = self._on_samples(params, run, data, ["validation"], self._measures(run))
+        return {f"validation_{name}": value for name, value in validation.items()}
+
+    def _on_samples(
+        self, params: Params, run: Run, data: Tree, splits: Sequence[str], measures: Measures
+    ) -> list[Metrics]:
+        """Gives the metrics of each of these splits, on the examples that the curves take from it."""
         evaluation = Evaluation(self.network(params, run), self.dataset, self.team, self.in_lanes)
-        sampled = jax.lax.map(lambda sample: evaluation.of_split([sample]), data["curves"])
-        validation = jax.tree.map(lambda x: x[-1], sampled)
-        if self.keeps_best:
-            validation = evaluation.of_split(data["splits"]["validation"])
-        return {"loss": sampled["nll"][0]} | {f"validation_{name}": validation[name] for name in _CURVES}
+        taken = data["curves"]
+        if "both" not in taken:
+            each_split = ([taken[name]] if name in taken else data["splits"][name] for name in splits)
+            return [evaluation.of_split(split, measures) for split in each_split]
+        wanted = jax.tree.map(lambda array: array[-len(splits) :], taken["both"])
+        found = jax.lax.map(lambda sample: evaluation.of_split([sample], measures), wanted)
+        return [{name: values[i] for name, values in found.items()} for i in range(len(splits))]
+
+    def _measures(self, run: Run) -> Measures:
+        return {column_of(own.name): partial(measure, own, run.settings["train"]) for own in self.metric_parts}
 
     def evaluate(self, params: Params, run: Run, data: Tree) -> Metrics:
-        network = self.network(params, run)
-        measures = {column_of(own.name): partial(measure, own, run.settings["train"]) for own in self.metric_parts}
+        network, measures = self.network(params, run), self._measures(run)
         # The best checkpoint's figures are in the curves already.
-        names = [*(() if self.keeps_best else _CURVES), *measures]
+        names = [*(() if self.keeps_best else SCORES), *measures]
         splits = {name: split for name, split in data["splits"].items() if name != "train"}
         if not names:
             del splits["validation"]
@@ -277,7 +305,11 @@ class SequenceGroup(Group):
             extras["bias_params"] = {name: outputs.params[:, self.spans[name]] for name in small}
         solved, score = cell.task.is_met_by(metrics[cell.task.metric]), -metrics["validation_nll"]
         outcome = {"seed": seeds, "diverged": diverged, "solved": solved, "score": score}
-        return make_runs(outcome | {"metrics": metrics, "curves": outputs.curves, "params": params} | extras)
+        # Checkpoints were observed too, and may lie between the points that were asked for.
+        is_shown = np.isin(self.points, cell.curve_steps)
+        curves = outputs.curves | {name: outputs.curves[name][:, is_shown] for name in cell.curve_names}
+        in_order = {name: curves[name] for name in (*cell.curve_names, *curves)}
+        return make_runs(outcome | {"metrics": metrics, "curves": in_order, "params": params} | extras)
 
     def _metrics(self, cell: SequenceCell, outputs: Outputs) -> dict[str, Any]:
         """Gathers the figures from the device, from the curves and from the host, in the order of `runs.csv`."""
@@ -285,9 +317,10 @@ class SequenceGroup(Group):
         found: dict[str, Any] = {"loss": curves["loss"][:, -1], **outputs.metrics}
         found |= text_metrics(cell, found["answers"]) if "answers" in found else {}
         found |= cell.derived_metrics(found["nll"])
-        names = ["loss", *cell.task.metrics, *(f"validation_{name}" for name in _CURVES), *cell.directions]
+        names = ["loss", *cell.task.metrics, *(f"validation_{name}" for name in SCORES), *cell.directions]
         if self.keeps_best:
-            best = np.nan_to_num(curves["validation_nll"], nan=np.inf).argmin(1)
+            is_checkpoint = np.isin(self.points, checkpoint_steps(self.steps))
+            best = np.nan_to_num(np.where(is_checkpoint, curves["validation_nll"], np.nan), nan=np.inf).argmin(1)
             found |= {name: curves[name][np.arange(len(best)), best] for name in names if name in curves}
-            found["best_step"] = curve_steps(self.steps)[best].astype(np.float32)
+            found["best_step"] = self.points[best].astype(np.float32)
         return {name: found[name] for name in (*names, *DIAGNOSTICS, "best_step") if name in found}

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING
 
-from xorjax.core.metrics import BITS
+from xorjax.core.metrics import BITS, SOLVED_STEP
 from xorjax.data.settings import SCORING
 
 if TYPE_CHECKING:
@@ -18,6 +18,9 @@ def unit_of(cell: "SequenceCell", metric: str) -> Hashable:
     """Gives a key that is equal for the cells in which the metric can be compared."""
     if metric == "solved":
         return cell.task.metric, cell.task.threshold, unit_of(cell, cell.task.metric)
+    if metric == SOLVED_STEP and metric not in cell.directions:
+        # Coarser points see a solution later. Cells of other lengths pass, since the statistics allow for those.
+        return unit_of(cell, "solved"), cell.watching
     # A metric of the user's own is taken to be per token, which is the cautious guess.
     name = "nll" if metric in cell.directions else metric.removeprefix("validation_").partition("_at_")[0]
     if name not in (*_PER_TOKEN, *_PER_EXAMPLE):

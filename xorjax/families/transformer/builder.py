@@ -53,7 +53,7 @@ class TransformerBuilder(SequenceBuilder):
         defaults = {"logit_bias": "none"} | ({"kind": OWN_TASKS[source.name]} if isinstance(task, OwnTask) else {})
         values = defaults | {key: value for key, value in model.items() if key not in lacks}
         section = self.parts.configured(TransformerConfig, values, parts, "model")
-        data = self.dataset(source, task, section.own.kind, section.own.readout == "first")
+        data = self.dataset(source, task, train, section.own.kind, section.own.readout == "first")
         cell = TransformerCell(
             self.family, task, section.named, train, data, config=section.own, lacks=frozenset(lacks)
         )
