@@ -3,7 +3,7 @@
 import abc
 import pkgutil
 import re
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
@@ -176,6 +176,30 @@ class Cell(abc.ABC):
     def advice(self) -> str:
         """What `fit` suggests if this cell was asked for and is not solved."""
         return ""
+
+    @property
+    def asked(self) -> Sequence[str]:
+        """Sentences on what its task is, and on how many examples its figures rest."""
+        return ()
+
+    @property
+    def idle_keys(self) -> Collection[str]:
+        """The dotted keys whose values make no difference to this cell."""
+        return ()
+
+    @property
+    def trained_lengths(self) -> tuple[int, int] | None:
+        """The shortest and the longest length that it trains on, if its task has lengths."""
+        return None
+
+    @property
+    def gives_classes(self) -> bool:
+        """Whether each answer is one label out of a fixed set."""
+        return False
+
+    def test_answers(self, run: Runs) -> Mapping[str, Sequence[Any]]:
+        """Gives the `input`, `truth`, `prediction` and `correct` of one run's test, unless `predictions.csv` does."""
+        return {}
 
     @property
     def read_as(self) -> str:

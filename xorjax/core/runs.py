@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 Runs = NDArray[np.void]
 """One cell's runs as a structured array: `seed`, `diverged`, `solved`, `score` (higher is better),
-`metrics[name]`, `curves[name]`, the flat `params`, and on the user's own data the `answers` to the test."""
+`metrics[name]`, `curves[name]`, the flat `params`, and on sequences the `answers` to the test."""
 
 MAX_SEED = 2**32 - 1
 CURVE_INTERVALS = 20

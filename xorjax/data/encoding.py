@@ -176,6 +176,7 @@ class Dataset:
     origin: Origin = dataclasses.field(compare=False, repr=False)
     train_lengths: tuple[NDArray[np.int64], ...] = dataclasses.field(compare=False, repr=False)
     """For each bucket, the lengths of its training examples, counted as the task's `length` counts."""
+    is_drawn_by_length: bool = dataclasses.field(compare=False, repr=False)
 
     @cached_property
     def rare_id(self) -> int | None:
@@ -185,19 +186,19 @@ class Dataset:
     @cached_property
     def validation_tokens(self) -> int:
         """How many tokens the validation data asks for."""
-        return self._count_targets("validation")
+        return self.count_targets("validation")
 
     @cached_property
     def tokens_per_character(self) -> float:
         """How many tokens the test data asks for, for each character of its text."""
-        return self._count_targets("test") / self.origin.truths["test"].characters
+        return self.count_targets("test") / self.origin.truths["test"].characters
 
     def are_right(self, answers: Sequence[str]) -> list[bool]:
         """Marks the answers that equal the test's outputs. One that holds the unknown token is never right."""
         pairs = zip(answers, self.origin.shown, strict=True)
         return [answer == shown.output and (self.rare_id is None or RARE not in answer) for answer, shown in pairs]
 
-    def _count_targets(self, split: str) -> int:
+    def count_targets(self, split: str) -> int:
         return sum(int(np.count_nonzero(bucket.targets)) for bucket in self.splits[split])
 
     @property
@@ -273,6 +274,7 @@ def encode(corpus: Corpus, kind: str, mark_first: bool, buckets: int = 1) -> Dat
         test_order=orders.get("test", orders["train"]),
         origin=corpus.origin,
         train_lengths=tuple(np.split(train_lengths[np.argsort(orders["train"])], bucket_ends[:-1])),
+        is_drawn_by_length=bool(corpus.drawn_at),
     )
 
 

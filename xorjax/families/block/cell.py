@@ -11,6 +11,7 @@ import numpy as np
 from xorjax.core.config import digest
 from xorjax.core.errors import InputError, suggestion
 from xorjax.core.family import Cell
+from xorjax.core.formatting import counted
 from xorjax.core.revisions import revised
 from xorjax.core.tensors import Tensor
 from xorjax.data.generated import TASKS
@@ -106,6 +107,14 @@ class BlockCell(Cell):
     @property
     def notes(self) -> tuple[str, ...]:
         return self.table.notes
+
+    @property
+    def asked(self) -> list[str]:
+        rows, inputs = len(self.table.rows), len(self.table.rows[0])
+        return [
+            f"The task is the truth table {self.table.name}, of {counted(inputs, 'input')}.",
+            f"Each run trains on all its {counted(rows, 'row')} and is judged on the same: nothing is held out.",
+        ]
 
     @property
     def advice(self) -> str:

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -19,7 +19,7 @@ from xorjax.data.bleu import bleu_signature, bleu_warning
 from xorjax.data.encoding import PAD, Dataset
 from xorjax.data.own.settings import OwnTask
 from xorjax.data.settings import SCORING, Scored
-from xorjax.families.sequences import curves, own_metrics
+from xorjax.families.sequences import answers, curves, describing, own_metrics
 from xorjax.families.sequences.config import SequenceTrain, Stages
 from xorjax.families.sequences.curriculum import curriculum_notes
 from xorjax.families.sequences.units import unit_of
@@ -192,6 +192,32 @@ class SequenceCell(Cell):
         return [checked.report for checked in self.parts if checked.report]
 
     @property
+    def asked(self) -> list[str]:
+        return describing.asked(self)
+
+    @property
+    def idle_keys(self) -> Collection[str]:
+        return describing.idle_keys(self)
+
+    @property
+    def trained_lengths(self) -> tuple[int, int] | None:
+        if not (self.data.is_drawn_by_length or getattr(self.task, "test_lengths", ())):
+            return None
+        lengths = np.concatenate(self.data.train_lengths)
+        reached = [longest for first, longest in self.curriculum if first < self.train.steps]
+        lengths = lengths[lengths <= max(reached)] if reached else lengths
+        return int(lengths.min()), int(lengths.max())
+
+    @property
+    def gives_classes(self) -> bool:
+        return self.data.layout.form == "label"
+
+    def test_answers(self, run: Runs) -> dict[str, list[Any]]:
+        if self.data.origin.shown or self.data.window or (run["answers"] == answers.UNRECORDED).any():
+            return {}
+        return answers.answer_columns(self.data, run["answers"][0])
+
+    @property
     def read_as(self) -> str:
         return self.data.origin.read_as
 
@@ -269,6 +295,8 @@ class SequenceCell(Cell):
     def up_to_date(self, runs: Runs) -> Runs:
         if set(self.curve_names).difference(runs.dtype["curves"].names or ()):
             runs = make_runs(columns_of(runs) | {"curves": curves.with_every_curve(runs["curves"], self.curve_names)})
+        if "answers" not in (runs.dtype.names or ()) and all(shape := answers.answers_shape(self.data)):
+            runs = make_runs(columns_of(runs) | {"answers": np.full((len(runs), *shape), answers.UNRECORDED, np.int32)})
         if not (derived := self.derived_metrics(runs["metrics"]["nll"])):
             return runs
         stored = columns_of(runs["metrics"]) | derived

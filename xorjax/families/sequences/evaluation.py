@@ -11,6 +11,7 @@ from jax import Array
 
 from xorjax.data.encoding import Arrays, Buckets, Dataset
 from xorjax.engine.group import Metrics
+from xorjax.families.sequences.answers import answers_shape
 from xorjax.families.sequences.mapping import for_each_example, of_like_buckets
 from xorjax.families.sequences.network import Network
 from xorjax.families.sequences.scoring import Measures, decode_example, score_example, summary
@@ -30,7 +31,7 @@ class Evaluation:
         return summary([self._each(score, bucket) for bucket in split], measures)
 
     def final(self, splits: Buckets, measures: Measures, beam: int, length_penalty: Any) -> dict[str, Metrics]:
-        """Gives each split's metrics, and the test's `answers` where they are shown.
+        """Gives each split's metrics, and the test's `answers` unless it is running text.
 
         On test data, the exact match and F1 of a sequence are those of the decoded output.
         """
@@ -42,8 +43,9 @@ class Evaluation:
                 decoded = self._decoded(name, splits[name], beam, length_penalty)
                 scores[name] = [given | own for given, own in zip(scores[name], decoded, strict=True)]
         metrics = {name: summary(buckets, measures) for name, buckets in scores.items()}
-        if dataset.origin.shown:
-            metrics["test"]["answers"] = jnp.concatenate([self._stored(own["answers"]) for own in scores["test"]])
+        if kept := answers_shape(dataset)[0]:
+            said = jnp.concatenate([self._stored(own["answers"]) for own in scores["test"]])
+            metrics["test"]["answers"] = said[:kept]
         return metrics
 
     def _decoded(self, name: str, split: Sequence[Arrays], beam: int, length_penalty: Any) -> list[Metrics]:

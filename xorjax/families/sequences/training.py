@@ -18,6 +18,7 @@ from xorjax.core.runs import Runs, checkpoint_steps, make_runs
 from xorjax.data.encoding import Dataset
 from xorjax.engine import accelerator
 from xorjax.engine.group import Cost, Group, Metrics, Outputs, Params, Run, Tree
+from xorjax.families.sequences.answers import answers_shape
 from xorjax.families.sequences.batches import Batch, batch_shapes, bucket_at, draw_batch, split_batch
 from xorjax.families.sequences.cell import SequenceCell
 from xorjax.families.sequences.config import CURVE_EXAMPLES, Stages
@@ -155,7 +156,7 @@ class SequenceGroup(Group):
         # A step is a forward and a backward pass, and takes about three times as long as the first alone.
         forward_seconds = step_seconds / min(self.batch_size, dataset.count("train")) / 3
         seconds = self.steps * step_seconds + self._observed_examples * forward_seconds
-        answers = len(dataset.origin.shown) * dataset.longest
+        answers = math.prod(answers_shape(dataset))
         step_launches = int(_LAUNCHES + _LAUNCHES_OF_A_LAYER * self.depth)
         device_step_seconds = step_seconds / (1 if self.platform == "cpu" else accelerator.CORES)
         return Cost(
@@ -315,7 +316,7 @@ class SequenceGroup(Group):
         """Gathers the figures from the device, from the curves and from the host, in the order of `runs.csv`."""
         curves = outputs.curves
         found: dict[str, Any] = {"loss": curves["loss"][:, -1], **outputs.metrics}
-        found |= text_metrics(cell, found["answers"]) if "answers" in found else {}
+        found |= text_metrics(cell, found["answers"]) if self.dataset.origin.shown else {}
         found |= cell.derived_metrics(found["nll"])
         names = ["loss", *cell.task.metrics, *(f"validation_{name}" for name in SCORES), *cell.directions]
         if self.keeps_best:
