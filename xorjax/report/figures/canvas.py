@@ -19,15 +19,20 @@ BLUE, ORANGE = "#114c8c", "#c8610a"
 # From Okabe and Ito's set for colour-blind readers. Markers and dashes tell lines apart in grey too.
 SERIES = tuple(zip(("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"), "os^Dv*", strict=True))
 
+COLUMN, TEXT_WIDTH = 3.3, 6.8
+"""The inches of a paper's column, and of both its columns. An exported figure fits one, with its labels."""
+TYPE, SMALL_TYPE = 8, 7
+"""The points of the usual type, and of the smallest."""
+
 _FONT = "DejaVu Sans"
 _STYLE: dict[Any, Any] = {
-    "font.size": 9,
+    "font.size": TYPE,
     "text.parse_math": False,
     "text.color": INK,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": MUTED,
-    "axes.titlesize": 9,
+    "axes.titlesize": TYPE,
     "axes.titley": 1.0,
     "grid.color": RULE,
     "grid.linewidth": 0.5,
@@ -103,6 +108,6 @@ def shortened(text: str, most: int) -> str:
     return text if cell_len(text) <= most else set_cell_size(text, most - 1).rstrip() + "\N{HORIZONTAL ELLIPSIS}"
 
 
-def text_width(texts: Sequence[str], size: float = 9) -> float:
+def text_width(texts: Sequence[str], size: float = TYPE) -> float:
     """Inches that hold the longest of these, by a generous estimate."""
     return max(map(cell_len, texts), default=0) * 0.62 * size / 72
