@@ -12,10 +12,12 @@ import pandas as pd
 from xorjax.core.metrics import SOLVED
 from xorjax.report import diagnostics
 from xorjax.report.data import MAX_DRAWN_TASKS, ReportData
-from xorjax.report.figures.curves import curves_figure
+from xorjax.report.figures.curves import curves_pictures
+from xorjax.report.figures.lengths import length_pictures
 from xorjax.report.figures.model import attention_figure, surface_figure
 from xorjax.report.figures.study import forest_figure, grid_figure, parameters_figure
 from xorjax.report.grid import OFF, ON, ablation_grid
+from xorjax.report.mistakes import confusion_sheet, mistakes_sheet
 from xorjax.report.model_view import ModelView
 from xorjax.report.picture import Picture
 from xorjax.report.sheets import Sheet, cells_sheet, comparisons_sheet, effects_sheet
@@ -73,7 +75,9 @@ def report_sections(data: ReportData, tasks: Sequence[TaskView], model_views: Ma
             "Sensitivity to beta", each(diagnostics.sensitivity_pictures), responses=diagnostics.sensitivity_data(tasks)
         ),
         Section("Parameters against success", each(_parameters)),
-        Section("Learning curves", each(_curves)),
+        Section("Score against length", each(length_pictures)),
+        Section("Learning curves", each(curves_pictures)),
+        *_answer_sections(tasks),
         Section("Calibration", each(diagnostics.reliability_pictures)),
         Section("Cost", (), diagnostics.costs_sheet(data)),
         *(Section(sheet.name.replace("_", " ").capitalize(), (), sheet) for sheet in diagnostics.other_sheets(data)),
@@ -82,6 +86,13 @@ def report_sections(data: ReportData, tasks: Sequence[TaskView], model_views: Ma
         Section("Decision surface", shown(surface_pictures)),
     ]
     return [section for section in sections if section.pictures or section.sheet]
+
+
+def _answer_sections(tasks: Sequence[TaskView]) -> Iterator[Section]:
+    for number, task in enumerate(tasks, 1):
+        title, name = (f" on {task.name}", f"-{number}") if len(tasks) > 1 else ("", "")
+        yield Section(f"Mistakes{title}", (), mistakes_sheet(task, f"mistakes{name}"))
+        yield Section(f"Confusion matrix{title}", (), confusion_sheet(task, f"confusion{name}"))
 
 
 def _of_task(picture: Picture, number: int, task: TaskView) -> Picture:
@@ -125,15 +136,6 @@ def _parameters(task: TaskView) -> Iterator[Picture]:
     if task.has_one_unit() and task.cells.dropna(subset="mean")["num_params"].nunique() > 1:
         caption = f"Each cell's {task.label} against its number of parameters."
         yield Picture("parameters", "", caption, partial(parameters_figure, task))
-
-
-def _curves(task: TaskView) -> Iterator[Picture]:
-    caption = "Lines are medians over the seeds, and bands run from the 10th to the 90th percentile."
-    if not task.has_one_unit("validation_nll"):
-        caption += " The figures are per token, and these cells' tokens or data differ: compare shapes, not heights."
-    if len(task.notes.curves) < len(task.rows):
-        caption += f" Capped at {len(task.notes.curves)} of {len(task.rows):,} cells, the saved models first."
-    yield Picture("curves", "", caption, partial(curves_figure, task))
 
 
 def attention_pictures(view: ModelView) -> Iterator[Picture]:

@@ -29,6 +29,24 @@ class Curves:
     steps: list[int]
     bands: dict[str, tuple[list[float], list[float], list[float]]]
     """By metric, the 10th, 50th and 90th percentile over the seeds."""
+    is_log: bool = False
+    """Whether the steps are spaced by a ratio."""
+
+
+@dataclass(frozen=True)
+class Mistakes:
+    """How a task's best model did on each test example."""
+
+    row: int
+    seed: int
+    examples: int
+    """How many answers were kept."""
+    wrong: int | None
+    """None where the answers are numbers, which are all off by something."""
+    listed: dict[str, list[Any]]
+    """The columns of the first wrong answers, or of the largest errors."""
+    confusions: list[tuple[str, str, int]]
+    """For classes: each pair of a true and a given label, and how often it occurs."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +64,9 @@ class TaskNotes:
     """Sentences on what its cells are compared by, and on what they are not."""
     asked: list[str] = dataclasses.field(default_factory=list)
     """Sentences on what the task is, and on how many examples the results rest."""
+    trained_lengths: list[tuple[int, int]] = dataclasses.field(default_factory=list)
+    """Each cell's shortest and longest, if the task has lengths."""
+    mistakes: Mistakes | None = None
 
 
 @dataclass(frozen=True)

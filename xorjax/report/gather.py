@@ -9,10 +9,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from xorjax.core.family import SECTIONS, TASK, Variant
-from xorjax.core.formatting import counted, label_text, listed, number, visible
-from xorjax.core.metrics import SOLVED, SOLVED_STEP, direction
-from xorjax.report.data import MAX_DRAWN_TASKS, Curves, ReportData, Summary, TaskNotes
+from xorjax.core.family import TASK, Cell, Variant
+from xorjax.core.formatting import counted, listed, number, visible
+from xorjax.core.metrics import SOLVED, SOLVED_STEP, direction, is_share
+from xorjax.report import question
+from xorjax.report.data import MAX_DRAWN_TASKS, Curves, Mistakes, ReportData, Summary, TaskNotes
+from xorjax.report.mistakes import find_mistakes, mistake_sentences
 from xorjax.report.outcome import Outcome
 from xorjax.stats.design import ABSENT, Design, Measurements, numbered
 from xorjax.stats.minimality import Minimality
@@ -35,7 +37,7 @@ def gather(
         return [_label(variant, name) for variant in study.variants]
 
     tasks = [visible(variant.labels.get(TASK, variant.cell.task_name)) for variant in study.variants]
-    baseline = {factor: _text(value) for factor, value in study.baseline.items()}
+    baseline = {factor: question.value_text(value) for factor, value in study.baseline.items()}
     runs = measurements([row.trained for row in rows], choices)
     design = Design(tasks, {factor: column(factor) for factor in study.factors}, baseline, _units(study, runs))
     goal_of = {judged.cell.id: goal for goal in outcome.goals for judged in goal.cells}
@@ -48,10 +50,11 @@ def gather(
         tuned={name: column(name) for name in study.tuned},
         tuning=[*_tuning_sentences(study, choices), *edge_warnings(choices)] if choices else [],
         tasks={
-            task: _task_notes(design, runs, {row: rows[row] for row in own}, goal_of, place < MAX_DRAWN_TASKS)
+            task: _task_notes(design, runs, {row: rows[row] for row in own}, goal_of, tables, place < MAX_DRAWN_TASKS)
             for place, (task, own) in enumerate(design.rows.items())
         },
-        settings=_settings(study, provenance),
+        settings=question.settings(study, provenance),
+        cases=question.cases(study),
         tables={
             name: {str(column): values.tolist() for column, values in table.reset_index(names="row").items()}
             for name, table in tables.items()
@@ -79,12 +82,8 @@ def edge_warnings(choices: Sequence[Tuned]) -> list[str]:
     ]
 
 
-def _text(label: Any) -> str:
-    return "default" if label is None else "none" if label == () else visible(label_text(label))
-
-
 def _label(variant: Variant, column: str) -> str:
-    return ABSENT if column in variant.lacks else _text(variant.labels[column])
+    return ABSENT if column in variant.lacks else question.value_text(variant.labels[column])
 
 
 def _measurements(rows: Sequence[TrainedCell]) -> Measurements:
@@ -123,6 +122,7 @@ def _task_notes(
     runs: Measurements,
     judged_cells: Mapping[int, JudgedCell],
     goal_of: Mapping[str, Minimality],
+    tables: Mapping[str, pd.DataFrame],
     is_drawn: bool,
 ) -> TaskNotes:
     rows, cells = list(judged_cells), [judged.cell for judged in judged_cells.values()]
@@ -140,14 +140,30 @@ def _task_notes(
         )
     drawn = _curve_rows(judged_cells, goals[0], row_of) if is_drawn else []
     shown = goals[0].best_with_part or goals[0].best or goals[0].smallest
+    mistakes = _mistakes(goals[0], row_of, tables.get("predictions.csv")) if is_drawn else None
+    trained_lengths = [lengths for cell in cells if (lengths := cell.trained_lengths)]
     return TaskNotes(
         metric=metric,
         goal=" or ".join(dict.fromkeys(cell.goal_text for cell in cells if cell.goal_text)),
-        models=sentences,
+        models=sentences + (mistake_sentences(mistakes) if len(goals) == 1 else []),
         curves=[_curves(row, judged_cells[row]) for row in drawn],
         shown_row=row_of.get(shown.cell.id) if shown and is_drawn else None,
         cautions=cautions,
+        asked=question.asked(cells),
+        trained_lengths=trained_lengths if len(trained_lengths) == len(cells) else [],
+        mistakes=mistakes,
     )
+
+
+def _mistakes(goal: Minimality, row_of: Mapping[str, int], predictions: pd.DataFrame | None) -> Mistakes | None:
+    if goal.best is None or goal.best.cell.id not in row_of:
+        return None
+    cell, run = goal.best.cell, goal.saved_run(goal.best)
+    row = row_of[cell.id]
+    answers = pd.DataFrame(cell.test_answers(run))
+    if predictions is not None and row in predictions.index:
+        answers = predictions.loc[[row]]
+    return find_mistakes(answers, row, int(run["seed"][0]), cell.gives_classes) if len(answers) else None
 
 
 def _model_sentences(goal: Minimality, names: Mapping[str, str], losses: Mapping[str, float]) -> list[str]:
@@ -161,7 +177,7 @@ def _model_sentences(goal: Minimality, names: Mapping[str, str], losses: Mapping
         sentences.append(f"The smallest successful model has {named(goal.smallest)}: {goal.smallest.reason}.")
         if goal.smaller.impossible:
             sentences[0] += " " + goal.smaller.sentence("with fewer")
-        sentences += goal.test_cautions
+        sentences += [*_ties(goal, goal.smallest, names), *goal.test_cautions]
     if goal.sets and len(goal.cells) > 1:
         sets = [minimal.name for minimal in goal.sets]
         is_proved = all(minimal.is_proved for minimal in goal.sets)
@@ -182,6 +198,23 @@ def _model_sentences(goal: Minimality, names: Mapping[str, str], losses: Mapping
     return sentences
 
 
+def _ties(goal: Minimality, smallest: JudgedCell, names: Mapping[str, str]) -> list[str]:
+    """Names all the successful cells of the least size, the most reliable first."""
+    size = smallest.cell.num_params
+    tied = [judged for judged in goal.cells if judged.witness and judged.cell.num_params == size]
+    if len(tied) < 2:
+        return []
+
+    def named(judged: JudgedCell) -> str:
+        trained = judged.trained
+        seeds = f"{trained.solved_seeds:,} of {counted(len(trained.runs), 'seed')}"
+        name = judged.cell.model_text or names.get(judged.cell.id) or visible(judged.cell.task_name)
+        return f"{name} ({seeds if trained.solved_seeds else 'on a second try'})"
+
+    tied.sort(key=lambda judged: -judged.trained.solved_seeds)
+    return [f"{len(tied):,} successful cells tie at {counted(size, 'parameter')}: {listed(list(map(named, tied)), 6)}."]
+
+
 def _curve_rows(judged_cells: Mapping[int, JudgedCell], goal: Minimality, row_of: Mapping[str, int]) -> list[int]:
     """Chooses whose curves to draw: all of a small task, or the saved, most reliable, best, median and worst cells."""
     if len(judged_cells) <= _ALL_CURVES:
@@ -193,13 +226,21 @@ def _curve_rows(judged_cells: Mapping[int, JudgedCell], goal: Minimality, row_of
 
 
 def _curves(row: int, judged: JudgedCell) -> Curves:
-    curves, bands = judged.trained.runs["curves"], {}
+    curves, steps, bands = judged.trained.runs["curves"], judged.cell.curve_steps, {}
     for name in curves.dtype.names or ():
+        if np.isnan(curves[name]).all(1).any() and name != "loss":
+            continue  # an earlier release stored these runs without it
         # A run that has diverged still has its place in the ranking: the last.
-        values = np.where(np.isfinite(curves[name]), curves[name], 0 if direction(name) > 0 else np.inf)
+        values = np.where(np.isfinite(curves[name]), curves[name], _worst(name, judged.cell))
         low, middle, high = _percentiles(values).tolist()
         bands[name] = low, middle, high
-    return Curves(row, judged.cell.curve_steps.tolist(), bands)
+    return Curves(row, steps.tolist(), bands, is_log=bool(steps[-1] - steps[-2] > 2 * steps[1]))
+
+
+def _worst(curve: str, cell: Cell) -> float:
+    if curve in cell.directions:
+        return -cell.directions[curve] * np.inf
+    return 0 if is_share(curve) else -np.inf if direction(curve) > 0 else np.inf
 
 
 def _percentiles(values: NDArray[Any]) -> NDArray[Any]:
@@ -223,13 +264,3 @@ def _tuning_sentences(study: Study, choices: Sequence[Tuned]) -> list[str]:
             "other values, which tuning.csv marks in_doubt. Every finding and interval also covers those values."
         )
     return sentences
-
-
-def _settings(study: Study, provenance: Mapping[str, Any]) -> list[tuple[str, str]]:
-    def joined(table: Mapping[str, Any]) -> str:
-        given = {key: tuple(v) if isinstance(v, list) else v for key, v in table.items() if v not in (None, [])}
-        return ", ".join(f"{visible(key)} = {_text(value)}" for key, value in given.items())
-
-    shared = [(section, joined(study.resolved[section])) for section in SECTIONS]
-    shared += [("BLEU", signature) for signature in provenance.get("bleu_signature", ())]
-    return [*shared, ("device", provenance["device"]["description"]), ("versions", joined(provenance["versions"]))]

@@ -11,6 +11,7 @@ MAX_ATTENTIONS = 6
 MAX_HEADS = 8
 MAX_SHOWN_TOKENS = 24
 SURFACE_AXIS = np.linspace(-1.6, 1.6, 81)
+_NEGLIGIBLE = 1e-8
 
 Matrix = list[list[float]]
 
@@ -51,8 +52,13 @@ class AttentionMaps:
         # Each head then takes a row of maps, and not one map.
         shown = np.s_[: 2 if terms else MAX_HEADS, :MAX_SHOWN_TOKENS, :MAX_SHOWN_TOKENS]
         queries, keys = (list(map(_token, tokens[:MAX_SHOWN_TOKENS])) for tokens in (attention.queries, attention.keys))
-        weights, parts = attention.weights[shown], {visible(term): x[shown].tolist() for term, x in terms.items()}
+        weights, parts = attention.weights[shown], {visible(term): _rounded(x[shown]) for term, x in terms.items()}
         return cls(name, queries, keys, weights.tolist(), parts, weights.shape != attention.weights.shape)
+
+
+def _rounded(term: NDArray[np.float32]) -> list[Matrix]:
+    """Drops what is too small to move a float32 weight. Each map has its own scale, which would blow that up."""
+    return list(np.where(np.abs(term) < _NEGLIGIBLE, 0, term).tolist())
 
 
 def _token(text: str) -> str:

@@ -201,7 +201,8 @@ class SequenceCell(Cell):
 
     @property
     def trained_lengths(self) -> tuple[int, int] | None:
-        if not (self.data.is_drawn_by_length or getattr(self.task, "test_lengths", ())):
+        test_lengths = getattr(self.task, "test_lengths", ())
+        if not (self.data.is_drawn_by_length or test_lengths):
             return None
         lengths = np.concatenate(self.data.train_lengths)
         reached = [longest for first, longest in self.curriculum if first < self.train.steps]
@@ -223,8 +224,6 @@ class SequenceCell(Cell):
 
     @property
     def added_part(self) -> str:
-        if self.part("logit_bias"):
-            return "a logit bias"
         return "a plug-in" if any(not checked.part.is_built_in for checked in self.model_parts) else ""
 
     @property

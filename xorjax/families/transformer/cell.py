@@ -9,6 +9,7 @@ from xorjax.core.tensors import Tensor
 from xorjax.families.sequences.cell import SequenceCell
 from xorjax.families.transformer.config import TransformerConfig, shaping_part, static_part
 from xorjax.families.transformer.context import mask_values
+from xorjax.families.transformer.idle import ascender_terms, idle_in_ascender, idle_in_model
 
 if TYPE_CHECKING:
     from xorjax.families.transformer.module import Transformer
@@ -61,6 +62,23 @@ class TransformerCell(SequenceCell):
     def small_tensors(self) -> list[str]:
         """A logit bias's few numbers a head, such as ASCender's betas."""
         return [name for name, t in self.tensors.items() if ".self.bias." in name and t.size <= self.config.heads]
+
+    @property
+    def _ascender_options(self) -> dict[str, Any]:
+        bias = self.part("logit_bias")
+        return dict(bias.options) if bias and bias.part.is_built_in else {}
+
+    @property
+    def added_part(self) -> str:
+        is_off = self._ascender_options and not ascender_terms(self._ascender_options)
+        return "a logit bias" if self.part("logit_bias") and not is_off else super().added_part
+
+    @property
+    def idle_keys(self) -> set[str]:
+        options = {name for checked in self.model_parts for name in checked.options}
+        idle = set(idle_in_model(self.config, self.data.layout.form == "label")) - options
+        idle |= set(idle_in_ascender(self._ascender_options) if self._ascender_options else ())
+        return {*super().idle_keys, *(f"model.{key}" for key in idle)}
 
     def takes(self, section: str, key: str) -> bool:
         return super().takes(section, key) and not (section == "model" and key in self.lacks)

@@ -1,83 +1,117 @@
 """The figure of the learning curves."""
 
-import textwrap
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, MaxNLocator
+from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from xorjax.core.family import CASE
-from xorjax.core.metrics import direction
-from xorjax.report.data import Curves
-from xorjax.report.figures.canvas import INK, SERIES, panel, shortened
-from xorjax.report.figures.study import _log_axis
+from xorjax.report.figures.canvas import COLUMN, TEXT_WIDTH, shortened
+from xorjax.report.figures.series import Line, line_groups, panels_figure
+from xorjax.report.picture import Picture, subject
 from xorjax.report.task_view import TaskView
-from xorjax.stats.design import ABSENT
+
+# Float32 cannot tell a smaller cross-entropy from 0, which a logarithmic axis has no place for.
+_LEAST_LOSS = 1e-7
+_MAX_PANELS = 9
+_TITLES = {"loss": "training loss"}
 
 
-def curves_figure(task: TaskView) -> Figure:
-    """A row of panels for every few cells. A baseline that they all share is in each row."""
-    curves = {curve.row: curve for curve in task.notes.curves}
-    baselines = {base for _, base in task.design.pairs(task.name)}
-    baseline = curves.pop(baselines.pop(), None) if len(baselines) == 1 else None
-    count = -(-len(curves) // len(SERIES))
-    groups = [list(group) for group in np.array_split(np.array(list(curves.values()), object), max(count, 1))]
-    measured = task.notes.curves[0].bands
-    own = f"validation_{task.metric.partition('_at_')[0]}"
-    last = next((name for name in (own, "validation_accuracy") if name in measured), "loss")
-    metrics = [name for name in dict.fromkeys(("loss", "validation_nll", last)) if name in measured]
-    wide, high = (2.1, 1.7) if len(metrics) > 1 else (4.2, 2.6)
-
-    figure = Figure((len(metrics) * (wide + 0.6), len(groups) * (high + 0.4)))
-    for y, group in enumerate(groups):
-        styles: list[tuple[Curves, tuple[str, str]]] = [(baseline, (INK, ""))] if baseline else []
-        styles += zip(group, SERIES, strict=False)
-        for x, metric in enumerate(metrics):
-            axes = panel(figure, x * (wide + 0.6), (len(groups) - 1 - y) * (high + 0.4), wide, high)
-            lines = [_band(axes, curve, metric, *style) for curve, style in styles]
-            _scale(axes, metric, np.concatenate([np.ravel(curve.bands[metric]) for curve in task.notes.curves]))
-            axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, steps=[1, 2, 5, 10]))
-            axes.set_title("" if y else "training loss" if metric == "loss" else metric)
-            axes.set_xlabel("step" if y == len(groups) - 1 else "")
-        names = [_curve_name(task, curve.row) + " (baseline)" * (curve is baseline) for curve, _ in styles]
-        legend = axes.legend(lines, ["cell"] * len(lines), loc="upper left", bbox_to_anchor=(1.02, 1), fontsize=8)
-        # Set afterwards, since a legend drops labels that start with an underscore.
-        for text, name in zip(legend.get_texts(), names, strict=True):
-            text.set_text(name)
-    return figure
-
-
-def _band(axes: Axes, curve: Curves, metric: str, colour: str, marker: str) -> Any:
-    low, middle, high = (np.where(np.isfinite(values), values, np.nan) for values in curve.bands[metric])
-    axes.fill_between(curve.steps, low, high, color=colour, alpha=0.13, linewidth=0)
-    style = "-" if marker else "--"
-    return axes.plot(curve.steps, middle, style, color=colour, marker=marker, markevery=4, markersize=3.5, lw=1.2)[0]
-
-
-def _curve_name(task: TaskView, row: int) -> str:
-    """Switches that are off go unsaid, which keeps the names of a large grid short."""
-    levels = task.design.levels[task.name]
-    labels = {factor: task.design.factors[factor][row] for factor in levels}
-    if len(levels) > 2:
-        said = {factor: level for factor, level in labels.items() if level not in ("false", ABSENT)}
-        parts = (v if f == CASE else f if v == "true" else f"{f} {v}" for f, v in said.items())
-        name = ", ".join(parts) or "all off"
-    else:
-        name = task.design.name(row) or task.name
-    diverged = task.cells["diverged_seeds"][row]
-    return textwrap.fill(shortened(name, 110), 40) + (f" ({diverged} diverged)" if diverged else "")
-
-
-def _scale(axes: Axes, metric: str, values: Any) -> None:
-    """Sets the y axis, logarithmic for a loss. `values` are those of every row of panels, so all rows match."""
-    is_log = direction(metric) < 0
-    shown = values[np.isfinite(values) & ((values > 0) | (not is_log))]
-    low, high = (shown.min(), shown.max()) if len(shown) else (0.5, 1)
-    if not is_log:
-        axes.set_ylim(min(low, 0) - 0.03, max(high, 1) + 0.03)
+def curves_pictures(task: TaskView) -> Iterator[Picture]:
+    curves = task.notes.curves
+    if not curves:
         return
-    axes.set_ylim(low / 1.2, high * 1.2)
-    _log_axis(axes, "y")
-    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,), numticks=6))
+    names = _panel_names(task)
+    caption = subject(task, f"Learning curves ({', '.join(_TITLES.get(name, name) for name in names)})")
+    if task.data.seeds > 1:
+        caption += " Lines are medians over the seeds, and bands run from the 10th to the 90th percentile."
+    if any((_values(task, name) < _LEAST_LOSS).any() for name in names if _is_a_loss(task, name)):
+        caption += f" A loss below {_LEAST_LOSS:g}, such as 0, is drawn at {_LEAST_LOSS:g}."
+    if not task.has_one_unit("validation_nll"):
+        caption += " The figures are per token, and these cells' tokens or data differ: compare shapes, not heights."
+    if len(curves) < len(task.rows):
+        caption += f" Capped at {len(curves)} of {len(task.rows):,} cells, the saved models first."
+    wide, narrow = partial(_figure, task, TEXT_WIDTH, 3), partial(_figure, task, COLUMN, 2 if names[3:] else 1)
+    yield Picture("curves", "", caption, wide if names[1:] else narrow, numbers=_numbers(task), draw_narrow=narrow)
+
+
+def _panel_names(task: TaskView) -> list[str]:
+    """Chooses the curves to draw, those on the training data first. Exact match shows where it is the metric."""
+    measured = list(dict.fromkeys(name for curve in task.notes.curves for name in curve.bands))
+    own = f"validation_{task.metric.partition('_at_')[0]}"
+    first = ["loss", "train_accuracy", "weight_norm", "validation_nll", "validation_accuracy", own]
+    others = [name for name in measured if name != "validation_exact_match"]
+    return [name for name in dict.fromkeys(first + others) if name in measured][:_MAX_PANELS]
+
+
+def _numbers(task: TaskView) -> pd.DataFrame:
+    frames = [
+        pd.DataFrame({"cell": task.design.name(curve.row) or task.name, "curve": name, "step": curve.steps}).assign(
+            percentile_10=low, median=middle, percentile_90=high
+        )
+        for curve in task.notes.curves
+        for name, (low, middle, high) in curve.bands.items()
+    ]
+    return pd.concat(frames).replace([np.inf, -np.inf], np.nan)
+
+
+def _figure(task: TaskView, width: float, across: int) -> Figure:
+    groups = line_groups(task, [curve.row for curve in task.notes.curves])
+    return panels_figure(groups, _panel_names(task), partial(_panel, task), width, across)
+
+
+def _panel(task: TaskView, axes: Axes, name: str, lines: Sequence[Line]) -> None:
+    curves = {curve.row: curve for curve in task.notes.curves if name in curve.bands}
+    is_log = any(curve.is_log for curve in task.notes.curves)
+    least = _LEAST_LOSS if _is_a_loss(task, name) else -np.inf
+    for number, line in enumerate(line for line in lines if line.row in curves):
+        # Step 0 has no place on a logarithmic axis.
+        steps, bands = curves[line.row].steps[is_log:], np.array(curves[line.row].bands[name], float)[:, is_log:]
+        low, middle, high = np.where(np.isfinite(bands), np.maximum(bands, least), np.nan)
+        axes.fill_between(steps, low, high, color=line.colour, alpha=0.13, linewidth=0)
+        gap = max(1, len(steps) // 5)
+        axes.plot(steps, middle, markevery=(number * gap // len(lines), gap), **line.style)
+    _scale(axes, task, name)
+    if is_log:
+        axes.set_xscale("log")
+        axes.xaxis.set_minor_locator(NullLocator())
+    axes.xaxis.set_major_locator(
+        LogLocator(numticks=5) if is_log else MaxNLocator(3, integer=True, steps=[1, 2, 5, 10])
+    )
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.set_title(shortened(_TITLES.get(name, name), 26), loc="right")
+    axes.set_xlabel("step", labelpad=1)
+
+
+def _values(task: TaskView, name: str) -> Any:
+    """All that a panel shows in any group of cells, so that every group gets the same axis."""
+    values = np.concatenate([np.ravel(curve.bands[name]) for curve in task.notes.curves if name in curve.bands])
+    return values[np.isfinite(values)]
+
+
+def _is_a_loss(task: TaskView, name: str) -> bool:
+    runs = task.data.runs
+    return runs.direction(name) < 0 and name not in runs.directions and (_values(task, name) > -_LEAST_LOSS).all()
+
+
+def _scale(axes: Axes, task: TaskView, name: str) -> None:
+    """Sets the y axis: logarithmic for a loss, and from 0 to 1 for a share."""
+    values = _values(task, name)
+    low, high = (values.min(), values.max()) if len(values) else (0.5, 1)
+    if _is_a_loss(task, name):
+        low, high = max(low, _LEAST_LOSS), max(high, _LEAST_LOSS)
+        axes.set(yscale="log", ylim=(low / 1.2 / (high / low) ** 0.03, high * 1.2))
+        subs = range(1, 10) if high < 3 * low else (1, 2, 5) if high < 100 * low else (1,)
+        axes.yaxis.set_major_locator(LogLocator(subs=subs, numticks=6))
+        axes.yaxis.set_minor_locator(NullLocator())
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        return
+    if task.data.runs.is_share(name):
+        low, high = 0, 1
+    margin = 0.04 * (high - low) or 0.5
+    axes.set_ylim(low - margin, high + margin)
+    axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))

@@ -1,0 +1,60 @@
+"""Puts into words what a study asked: its tasks, its cases, and the settings that its cells share."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from xorjax.core.family import SECTIONS, Cell
+from xorjax.core.formatting import label_text, visible
+from xorjax.core.parts import with_tuples
+from xorjax.study.study import Study
+
+_MOST_VERSIONS = 3
+
+
+def value_text(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return " ".join(f"{visible(str(key))} ({value_text(item)})" for key, item in value.items())
+    value = with_tuples(value)
+    return "default" if value is None else "none" if value == () else visible(label_text(value))
+
+
+def asked(cells: Sequence[Cell]) -> list[str]:
+    """Describes one task. Where its cells differ in their data, each sentence has a few versions."""
+    one_for_each_setting = {(cell.data_digest, cell.trained_lengths): cell for cell in cells}
+    sentences = []
+    for versions in zip(*(cell.asked for cell in one_for_each_setting.values()), strict=True):
+        distinct = list(dict.fromkeys(map(visible, versions)))
+        sentences += (
+            distinct if len(distinct) == 1 else [f"In some cells: {text}" for text in distinct[:_MOST_VERSIONS]]
+        )
+        if len(distinct) > _MOST_VERSIONS:
+            sentences.append(f"Other cells have {len(distinct) - _MOST_VERSIONS:,} more versions of that.")
+    return sentences
+
+
+def cases(study: Study) -> dict[str, str]:
+    """Says what each case sets."""
+
+    def changes(case: Mapping[str, Any]) -> str:
+        values = {key.partition(".")[2]: value for key, value in case.items() if key != "name"}
+        return _assignments({"task" if key == "name" else key: value for key, value in values.items()})
+
+    return {visible(case["name"]): changes(case) or "nothing" for case in study.resolved["case"]}
+
+
+def settings(study: Study, provenance: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Lists the shared settings that made a difference to some cell, and what the study ran on."""
+    idle = set.intersection(*(set(cell.idle_keys) for cell in study.cells))
+
+    def in_effect(section: str) -> dict[str, Any]:
+        values = {key: value for key, value in study.resolved[section].items() if value not in (None, [], {})}
+        return {key: value for key, value in values.items() if f"{section}.{key}" not in idle}
+
+    shared = [(section, _assignments(in_effect(section))) for section in SECTIONS]
+    shared += [("BLEU", signature) for signature in provenance.get("bleu_signature", ())]
+    machine = [("device", provenance["device"]["description"]), ("versions", _assignments(provenance["versions"]))]
+    return shared + machine
+
+
+def _assignments(values: Mapping[str, Any]) -> str:
+    return ", ".join(f"{visible(key)} = {value_text(value)}" for key, value in values.items())
