@@ -1,0 +1,163 @@
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import xorjax
+from tests.helpers import cpu_trainer, transformer_cells
+from xorjax.core.errors import InputError
+from xorjax.core.runs import columns_of, curve_steps, make_runs
+from xorjax.engine.effort import widest_lanes
+from xorjax.engine.plan import Job, make_plan
+
+CLOSELY = {"curve_points": 37, "curve_spacing": "log", "curve_examples": "all"}
+ADDING = {
+    "seeds": 2,
+    "task": {"name": "modular_addition", "modulus": 7, "train_fraction": 0.6, "metric": "accuracy", "threshold": 0.2},
+    "model": {"kind": "decoder", "layers": 1, "d_model": 8, "heads": 2, "frozen": ["q"]},
+    "train": {"steps": 60, "batch_size": "full", "warmup": 0, "learning_rate": 0.02, "curve_examples": "all"},
+}
+
+
+def among_two(logits, targets):
+    """It sorts, which generated code cannot."""
+    return (jnp.argsort(-logits, 1)[:, :2] == targets[:, None]).any(1)
+
+
+@given(st.integers(1, 10**7), st.integers(2, 10_001).filter(lambda n: n != 21), st.sampled_from(["linear", "log"]))
+def test_there_are_as_many_points_as_were_asked_for_from_the_first_step_to_the_last(steps, points, spacing):
+    at = curve_steps(steps, points, spacing)
+    assert (len(at), at[0], at[-1]) == (min(points, steps + 1), 0, steps)
+    assert np.diff(at).min() >= 1
+    assert spacing == "log" or np.ptp(np.diff(at)) <= 1
+
+
+def test_logarithmic_points_keep_a_ratio():
+    assert curve_steps(10_000, 6, "log").tolist() == [0, 1, 10, 100, 1000, 10_000]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("train", "seeds"),
+    [({"checkpoint": "best", "learning_rate": 0.3}, 2), ({"average_last": 3}, 2), ({"steps": 3000}, 32)],
+    ids=["the best checkpoint", "an average", "generated code"],
+)
+def test_watching_more_closely_changes_no_bit_of_the_training(train, seeds):
+    trained, train = [], {"steps": 130} | train
+    for watching in ({}, CLOSELY | {"metrics": {among_two: "higher"}}):
+        (cell,), trainer = transformer_cells({"dropout": 0.1}, train | watching), cpu_trainer()
+        runs = trainer.train([cell], range(seeds), "table")[cell.id].runs
+        trained.append((runs["params"], runs["metrics"]["nll"], trainer.backends))
+    (params, nll, backends), (watched_params, watched_nll, watched_backends) = trained
+    assert params.tobytes() == watched_params.tobytes()
+    np.testing.assert_allclose(nll, watched_nll, rtol=1e-5)
+    assert backends == watched_backends
+    assert next(iter(backends)).startswith("simd") == (seeds > 2 and widest_lanes().width > 0)
+    assert runs["curves"]["validation_among_two"].shape == (seeds, 37)
+
+
+def test_watching_more_closely_changes_no_plan():
+    def planned(watching, seeds):
+        (cell,) = transformer_cells(train={"steps": 400} | watching)
+        (program,) = make_plan([Job(cell, np.arange(seeds, dtype=np.uint32))], cpu_trainer().hardware)
+        return dataclasses.replace(program.shapes[0], group=None), program.teams, program.calls
+
+    for seeds in (1, 4, 16, 200):
+        assert planned({}, seeds) == planned(CLOSELY | {"curve_points": 401}, seeds)
+
+
+@pytest.fixture(scope="module")
+def adding():
+    watching = {"curve_points": 31, "metrics": {among_two: "higher"}}
+    return xorjax.sweep.run(ADDING | {"train": ADDING["train"] | watching}, quiet=True)
+
+
+def test_the_last_point_describes_the_saved_model(adding):
+    (model,), (cell,) = adding.models.values(), xorjax.sweep.load_study(ADDING, None).cells
+    last = adding.curves[adding.curves.seed == model.seed].iloc[-1]
+    squares = sum(
+        (tensor.astype(float) ** 2).sum() for name, tensor in model.params.items() if cell.tensors[name].trains
+    )
+    assert not all(tensor.trains for tensor in cell.tensors.values())
+    assert last.weight_norm == pytest.approx(np.sqrt(squares), rel=1e-5)
+
+    def ranks_of_the_truth(split):
+        pairs = [list(map(int, cell.data.layout.names(row[:2]))) for row in cell.data.splits[split][0].tokens]
+        shares = model.predict_proba(pairs)
+        return np.array([(own > own[sum(pair) % 7]).sum() for own, pair in zip(shares, pairs, strict=True)])
+
+    assert last.train_accuracy == pytest.approx((ranks_of_the_truth("train") == 0).mean())
+    assert last.validation_among_two == pytest.approx((ranks_of_the_truth("validation") < 2).mean())
+
+
+def test_solved_step_is_the_first_point_at_the_threshold(adding):
+    assert adding.curves.step.tolist() == 2 * list(range(0, 61, 2))
+    firsts = adding.curves[adding.curves.validation_accuracy >= 0.1999].groupby("seed").step.min()
+    assert len(firsts)
+    np.testing.assert_array_equal(adding.runs.solved_step, firsts.reindex([0, 1]))
+
+
+def runs_with(**curves):
+    points = {name: np.array(values, np.float32) for name, values in curves.items()}
+    return make_runs({"curves": {"loss": np.ones((3, 3), np.float32)} | points})
+
+
+@pytest.mark.parametrize(
+    ("task", "expected"),
+    [
+        ({"metric": "nll", "threshold": 1.0}, [10, np.inf, 0]),
+        ({"metric": "perplexity", "threshold": 8.0}, [0, 20, 0]),
+        ({"metric": "accuracy", "threshold": 0.99}, [20, np.inf, np.inf]),
+        ({"metric": "token_f1"}, None),
+        ({"metric": "accuracy_at_6", "test_lengths": [6]}, None),
+    ],
+)
+def test_solved_step_follows_the_tasks_metric(task, expected):
+    (cell,) = transformer_cells(train={"curve_points": 3}, task=task)
+    # The last run diverges, after which its answers may be right by chance.
+    runs = runs_with(
+        loss=[[1, 1, 1], [1, 1, 1], [1, np.nan, np.nan]],
+        validation_nll=[[2, 1, 3], [3, 3, 2], [0.5, np.nan, np.nan]],
+        validation_accuracy=[[0, 0.5, 0.99], [0, 0.98, 0.98], [0, 1, 1]],
+    )
+    np.testing.assert_array_equal(cell.solved_steps(runs), expected)
+
+
+def test_runs_from_before_these_curves_join_new_ones():
+    (cell,) = transformer_cells()
+    new = cpu_trainer().train([cell], [0], "table")[cell.id].kept
+    old_curves = {name: new["curves"][name] for name in sorted(cell.curve_names[:4])}
+    old = make_runs({name: new[name] for name in columns_of(new) if name != "answers"} | {"curves": old_curves})
+    updated = cell.up_to_date(old)
+    assert updated.dtype == new.dtype
+    assert np.isnan(updated["curves"]["weight_norm"]).all()
+    assert (cell.test_answers(updated), len(cell.test_answers(new)["input"])) == ({}, 20)
+
+
+@pytest.mark.parametrize(
+    ("train", "message"),
+    [
+        ({"curve_points": 1}, "curve_points = 1: should be greater than or equal to 2"),
+        ({"curve_points": 10**6}, "less than or equal to 10001"),
+        ({"curve_spacing": "geometric"}, "should be 'linear' or 'log'"),
+        ({"curve_examples": "full"}, 'whole number from 1 to 1,000,000, or "all"'),
+        ({"batch_size": "all"}, 'whole number from 1 to 1,000,000, or "full"'),
+        ({"batch_size": True}, 'or "full"'),
+    ],
+)
+def test_bad_values_are_named(train, message):
+    with pytest.raises(InputError, match=message):
+        transformer_cells(train=train)
+
+
+def test_a_plug_ins_option_keeps_a_name_that_has_become_a_key():
+    def mine(learning_rate, curve_points=3.5, curriculum=True):
+        return optax.sgd(learning_rate * curve_points * curriculum)
+
+    (cell,) = transformer_cells(train={"optimiser": mine, "curve_points": 0.5})
+    assert cell.part("optimiser").options == {"curve_points": 0.5, "curriculum": True}
+    assert (len(cell.curve_steps), cell.curriculum) == (21, ())
