@@ -9,6 +9,7 @@ import pytest
 
 import xorjax
 from tests.helpers import transformer_cells
+from tests.planted import planted_training
 from xorjax.families.sequences.answers import answer_columns
 from xorjax.report.figures.curves import curves_pictures
 from xorjax.report.figures.lengths import length_pictures
@@ -85,7 +86,7 @@ def test_the_figure_of_lengths_plots_the_runs_and_marks_what_was_trained(erring)
 
 def test_logarithmic_points_get_a_logarithmic_axis(erring):
     (picture,) = curves_pictures(*task_views(erring._report_data))
-    panels = {axes.get_title("right"): axes.get_xscale() for axes in picture.draw().axes if axes.lines}
+    panels = {axes.get_title(): axes.get_xscale() for axes in picture.draw().axes if axes.lines}
     assert panels.keys() >= {"training loss", "train_accuracy", "validation_accuracy", "weight_norm"}
     assert set(panels.values()) == {"log"}
 
@@ -117,7 +118,7 @@ def test_of_many_classes_the_most_confused_stand_alone_and_nothing_is_lost(errin
 
 @pytest.mark.slow
 def test_xor_heads_has_whole_curves_and_no_test_size(visit, tmp_path):
-    results = xorjax.sweep.run("xor-heads", overrides={"seeds": 4, "positions": "learned"}, out=tmp_path, quiet=True)
+    results = xorjax.sweep.run("xor-heads", settings={"seeds": 4, "positions": "learned"}, out=tmp_path, quiet=True)
     assert (results.curves.loss == 0).any()
     page = visit(results)
     assert not re.search("test_size|held_out|d_ff", settings(page))
@@ -131,17 +132,15 @@ def test_xor_heads_has_whole_curves_and_no_test_size(visit, tmp_path):
 
 @pytest.mark.slow
 def test_the_attention_of_ascender_beta_is_that_of_a_model_whose_bias_is_on(visit, tmp_path):
-    small = {"seeds": 1, "steps": 10, "warmup": 1, "test_size": 20, "train_size": 50, "layers": 1, "d_model": 8}
-    # So large a beta wrecks the model, which leaves beta 0 the best.
-    overrides = small | {"beta": [0.0, 1e4], "diagnostics": False, "learning_rate": 0.03, "steps": 60}
-    results = xorjax.sweep.run("ascender-beta", overrides=overrides, out=tmp_path, quiet=True)
+    small = {"seeds": 1, "test_size": 20, "train_size": 50, "layers": 1, "d_model": 8, "diagnostics": False}
+    with planted_training(lambda cell, seeds: (2 + cell.model.beta - cell.model.separation, 0.5)):
+        results = xorjax.sweep.run("ascender-beta", settings=small | {"beta": [0.0, 3.0]}, out=tmp_path, quiet=True)
     assert results.cells.beta[results.cells.best].item() == 0
-    assert re.search(r"beta +10000", visit(results).locator("details pre").text_content())
+    assert re.search(r"beta +3", visit(results).locator("details pre").text_content())
     # Where no other model is on offer, the terms are blank.
     view = results.models[results.cells.saved_as[results.cells.best].item()]._view()
     terms = {name: np.nan_to_num(maps) for name, maps in view.attention[0].terms.items()}
-    assert "separation" in terms or "alignment" in terms
-    assert not any(terms[name].any() for name in terms.keys() & {"alignment", "separation", "cohesion"})
+    assert not terms["separation"].any()
 
 
 @pytest.mark.slow

@@ -214,9 +214,10 @@ class SequenceCell(Cell):
         return self.data.layout.form == "label"
 
     def test_answers(self, run: Runs) -> dict[str, list[Any]]:
-        if self.data.origin.shown or self.data.window or (run["answers"] == answers.UNRECORDED).any():
+        said = columns_of(run).get("answers")
+        if self.data.origin.shown or said is None or (said == answers.UNRECORDED).any():
             return {}
-        return answers.answer_columns(self.data, run["answers"][0])
+        return answers.answer_columns(self.data, said[0])
 
     @property
     def read_as(self) -> str:

@@ -80,10 +80,10 @@ def _panel(task: TaskView, axes: Axes, name: str, lines: Sequence[Line]) -> None
         axes.set_xscale("log")
         axes.xaxis.set_minor_locator(NullLocator())
     axes.xaxis.set_major_locator(
-        LogLocator(numticks=5) if is_log else MaxNLocator(3, integer=True, steps=[1, 2, 5, 10])
+        LogLocator(numticks=5) if is_log else MaxNLocator(4, integer=True, steps=[1, 2, 5, 10])
     )
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    axes.set_title(shortened(_TITLES.get(name, name), 26), loc="right")
+    axes.set_title(shortened(_TITLES.get(name, name), 24))
     axes.set_xlabel("step", labelpad=1)
 
 
