@@ -10,7 +10,7 @@ from xorjax import InputError
 from xorjax.core.progress import Progress
 from xorjax.report.contents import report_sections
 from xorjax.report.figures.canvas import rendered
-from xorjax.report.figures.model import attention_figure
+from xorjax.report.figures.model import attention_figure, attention_parts
 from xorjax.report.markup import latex
 from xorjax.report.model_view import Attention, AttentionMaps
 from xorjax.report.page import report_files
@@ -85,7 +85,9 @@ def test_the_terms_of_the_logits_are_drawn_where_there_are_several(terms, expect
     attention = Attention(
         list("abc"), list("abc"), logits, logits, logits, np.exp(logits), dict.fromkeys(terms, logits)
     )
-    svg = rendered(lambda: attention_figure([AttentionMaps.of("self", attention)]), ["svg"])["svg"].decode()
+    svg = rendered(lambda: attention_figure(*attention_parts([AttentionMaps.of("self", attention)]), 6.8), ["svg"])[
+        "svg"
+    ].decode()
     assert [term for term in terms if f">{term} (\N{PLUS-MINUS SIGN}2)<" in svg] == expected
     assert svg.count("<image") == 1 + len(expected)
 

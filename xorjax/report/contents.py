@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import pandas as pd
 
@@ -14,27 +13,27 @@ from xorjax.report import diagnostics
 from xorjax.report.data import MAX_DRAWN_TASKS, ReportData
 from xorjax.report.figures.curves import curves_pictures
 from xorjax.report.figures.lengths import length_pictures
-from xorjax.report.figures.model import attention_figure, surface_figure
 from xorjax.report.figures.study import forest_figure, grid_figure, parameters_figure
 from xorjax.report.grid import OFF, ON, ablation_grid
 from xorjax.report.mistakes import confusion_sheet, mistakes_sheet
+from xorjax.report.model_pictures import attention_pictures, surface_pictures
 from xorjax.report.model_view import ModelView
-from xorjax.report.picture import Picture
-from xorjax.report.sheets import Sheet, cells_sheet, comparisons_sheet, effects_sheet
+from xorjax.report.picture import Picture, sentences, subject
+from xorjax.report.sheets import (
+    FACTORS,
+    REFERENCES,
+    Sheet,
+    cell_labels,
+    cells_sheet,
+    comparisons_sheet,
+    effects_sheet,
+    side_by_side,
+)
 from xorjax.report.task_view import TaskView, effect_names, largest
 
 _MAX_CONTRASTS = 24
 _MAX_INTERACTIONS = 8
-_DOTS = (
-    "Lines are 95% intervals, which may be narrower than the dots. A filled dot is clear after correcting for the "
-    "number of tests, and a hollow one is not."
-)
-_FACTORS = (
-    "A main effect is averaged over the other factors. "
-    "An interaction (\N{MULTIPLICATION SIGN}) is how much one effect changes with the other. "
-)
 _REPEATS = "A cell that does not take a factor stands at each of its levels."
-_COLOURS = "Colours run from white at 0 to blue at 1, or from red to blue over the range that a map's title gives."
 
 
 @dataclass(frozen=True)
@@ -43,8 +42,12 @@ class Section:
     pictures: Sequence[Picture] = ()
     sheet: Sheet | None = None
     other_metrics: Sheet | None = None
-    responses: Sequence[dict[str, Any]] = dataclasses.field(default=(), kw_only=True)
-    """What the page draws in the pictures' place, as one chart that the reader can switch."""
+    chart: diagnostics.Chart | None = dataclasses.field(default=None, kw_only=True)
+
+    @property
+    def sheets(self) -> list[Sheet]:
+        """The tables to export."""
+        return [sheet for sheet in (self.sheet, self.other_metrics, self.chart.sheet if self.chart else None) if sheet]
 
 
 def report_sections(data: ReportData, tasks: Sequence[TaskView], model_views: Mapping[str, ModelView]) -> list[Section]:
@@ -72,7 +75,7 @@ def report_sections(data: ReportData, tasks: Sequence[TaskView], model_views: Ma
         Section("Against the baseline", each(_comparisons), *comparisons),
         Section("Effects", each(_effects), *effects),
         Section(
-            "Sensitivity to beta", each(diagnostics.sensitivity_pictures), responses=diagnostics.sensitivity_data(tasks)
+            "Sensitivity to beta", each(diagnostics.sensitivity_pictures), chart=diagnostics.sensitivity_chart(tasks)
         ),
         Section("Parameters against success", each(_parameters)),
         Section("Score against length", each(length_pictures)),
@@ -104,20 +107,40 @@ def _grid(task: TaskView) -> Iterator[Picture]:
     if len(task.rows) > 1:
         grid = ablation_grid(task)
         levels = {level for labels in (*grid.rows, *grid.headers.values()) for level in labels}
-        parts = [
-            "Each tile is a cell" + ("." if task.metric == SOLVED else f", with its mean {task.metric}."),
+        caption = sentences(
+            subject(task, f"Each cell's {_mean_of(task)}"),
             f"{ON} is on and {OFF} is off." if ON in levels else "",
             _REPEATS if len(task.design.places[task.name]) > len(task.rows) else "",
             grid.note,
-        ]
-        yield Picture("grid", "", " ".join(filter(None, parts)), partial(grid_figure, grid), grid)
+        )
+        yield Picture("grid", "", caption, partial(grid_figure, grid), grid, numbers=_cell_numbers(task, task.cells))
+
+
+def _mean_of(task: TaskView) -> str:
+    return task.label if task.metric == SOLVED else f"mean {task.metric}"
+
+
+def _cell_numbers(task: TaskView, cells: pd.DataFrame) -> pd.DataFrame:
+    known = cells[["num_params", "verdict", "diverged_seeds", "saved_as"]].dropna(axis=1, how="all")
+    means = cells[["mean"]].rename(columns={"mean": "success_rate" if task.metric == SOLVED else f"{task.metric}_mean"})
+    return side_by_side(cell_labels(task.data, list(cells.index)), means, known)
 
 
 def _comparisons(task: TaskView) -> Iterator[Picture]:
     shown = largest(task.comparisons.dropna(subset="effect"), _MAX_CONTRASTS).sort_index()
     if len(shown):
+        baseline = shown["baseline"].iloc[0]
+        if shown["baseline"].nunique() > 1:
+            levels = ", ".join(f"{factor} = {level}" for factor, level in task.design.baseline.items())
+            baseline = f"{levels}, all else equal"
+        caption = sentences(
+            subject(task, f"Each variant's {_mean_of(task)} minus the baseline's"),
+            f"The baseline is {baseline}.",
+            _dots(shown),
+            _capped(len(shown), len(task.comparisons), "comparisons"),
+        )
         draw = partial(forest_figure, task, shown, list(shown["variant"]), f"{task.label} minus the baseline's")
-        yield Picture("comparisons", "", _DOTS + _capped(len(shown), len(task.comparisons), "comparisons"), draw)
+        yield Picture("comparisons", "", caption, draw, numbers=shown)
 
 
 def _effects(task: TaskView) -> Iterator[Picture]:
@@ -125,33 +148,37 @@ def _effects(task: TaskView) -> Iterator[Picture]:
     main, interactions = (effects[effects["kind"] == kind] for kind in ("main", "interaction"))
     parts = largest(main, _MAX_CONTRASTS).sort_index(), largest(interactions, _MAX_INTERACTIONS)
     if len(shown := pd.concat(parts)):
-        caption = (_FACTORS if len(interactions) else "") + _DOTS
-        caption += _capped(len(parts[0]), len(main), "main effects")
-        caption += _capped(len(parts[1]), len(interactions), "interactions")
+        caption = sentences(
+            subject(task, f"The effect of each factor on the {_mean_of(task)}"),
+            FACTORS if len(interactions) else "",
+            REFERENCES,
+            _dots(shown),
+            _capped(len(parts[0]), len(main), "main effects"),
+            _capped(len(parts[1]), len(interactions), "interactions"),
+        )
         draw = partial(forest_figure, task, shown, effect_names(shown), f"change in {task.label}")
-        yield Picture("effects", "", caption, draw)
+        yield Picture("effects", "", caption, draw, numbers=shown)
+
+
+def _dots(contrasts: pd.DataFrame) -> str:
+    """Says how to read a forest plot. It speaks only of the intervals and tests that these contrasts have."""
+    has_lines, is_tested = contrasts["low"].notna().any(), contrasts["p_adjusted"].notna().any()
+    return sentences(
+        "Differences are paired by seed.",
+        "Lines are 95% intervals over the seeds, which may be narrower than the marks." if has_lines else "",
+        "A filled mark is clear after correcting for the number of tests, and a hollow one is not."
+        if is_tested
+        else "There are too few seeds to test them.",
+    )
 
 
 def _parameters(task: TaskView) -> Iterator[Picture]:
-    if task.has_one_unit() and task.cells.dropna(subset="mean")["num_params"].nunique() > 1:
-        caption = f"Each cell's {task.label} against its number of parameters."
-        yield Picture("parameters", "", caption, partial(parameters_figure, task))
-
-
-def attention_pictures(view: ModelView) -> Iterator[Picture]:
-    if view.attention:
-        caption = f"{view.headline}. {view.attention_note} {_COLOURS}"
-        yield Picture("attention", "", caption, partial(attention_figure, view.attention), None, view.explanation)
-
-
-def surface_pictures(view: ModelView) -> Iterator[Picture]:
-    if view.surface:
-        caption = (
-            "The same model on inputs between and beyond -1 and +1. "
-            "The line is P = 0.5, and the marks are the table's rows with their labels."
-        )
-        yield Picture("surface", "", caption, partial(surface_figure, view.surface))
+    cells = task.cells.dropna(subset=["mean", "num_params"])
+    if task.has_one_unit() and cells["num_params"].nunique() > 1:
+        caption = subject(task, f"Each cell's {_mean_of(task)} against its number of parameters")
+        draw = partial(parameters_figure, task, cells)
+        yield Picture("parameters", "", caption, draw, numbers=_cell_numbers(task, cells))
 
 
 def _capped(shown: int, total: int, noun: str) -> str:
-    return f" Shown are the {shown} clearest and largest of {total:,} {noun}." if shown < total else ""
+    return f"Shown are the {shown} clearest and largest of {total:,} {noun}." if shown < total else ""

@@ -5,7 +5,10 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import pandas as pd
+
 from xorjax.core.family import CASE
+from xorjax.core.formatting import counted
 from xorjax.core.metrics import SOLVED
 from xorjax.report.task_view import TaskView, level_text
 
@@ -93,7 +96,12 @@ def _tile(task: TaskView, row: int, cell: Any, span: tuple[float, float]) -> Til
         text = IMPOSSIBLE_MARK if verdict == "impossible" else NOT_FOUND_MARK
     share = (mean - span[0]) / (span[1] - span[0]) if span[1] != span[0] and math.isfinite(mean) else 0.0
     fill, ink = (FILLS[verdict], "#55555c") if verdict in FILLS else _blue(share)
-    title = f"{task.design.name(row) or task.name}: {cell['num_params']:,} parameters; {cell['reason']}"
+    facts = [
+        "" if pd.isna(cell["num_params"]) else counted(int(cell["num_params"]), "parameter"),
+        f"mean {task.metric} {level_text(task.metric, mean)}" if task.metric != SOLVED and math.isfinite(mean) else "",
+        cell["reason"] if isinstance(cell["reason"], str) else "",
+    ]
+    title = f"{task.design.name(row) or task.name}: {'; '.join(filter(None, facts)) or 'no result'}"
     if cell["diverged_seeds"]:
         text, title = f"{text}!", f"{title}; {cell['diverged_seeds']:,} diverged"
     return Tile(text, fill, ink, title, isinstance(cell["saved_as"], str))
@@ -117,11 +125,11 @@ def _key(task: TaskView) -> list[tuple[Tile, str]]:
     cells, is_rate = task.cells, task.metric == SOLVED
     verdicts = set(cells["verdict"].dropna())
     blue, plain = _blue(0.9), ("#ffffff", "#10161d")
-    darker = "darker is better" if task.direction else "darker is higher"
+    shading = f"stronger colour is {'better' if task.direction else 'higher'}"
     entries = [
         ("solved" in verdicts and is_rate, "%", blue, "solved, by this percentage of seeds"),
         ("solved" in verdicts and not is_rate, SOLVED_MARK, blue, "solved"),
-        (not task.notes.goal and task.has_one_unit(), "", blue, darker),
+        (not task.notes.goal and task.has_one_unit(), "", blue, shading),
         (is_rate and (cells["witness"] == "search").any(), "0*", _blue(0), "solved on a second try"),
         ("impossible" in verdicts, IMPOSSIBLE_MARK, (FILLS["impossible"], "#55555c"), "proved impossible"),
         ("not_found" in verdicts, NOT_FOUND_MARK, (FILLS["not_found"], "#55555c"), "no solution found"),

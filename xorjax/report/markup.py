@@ -1,15 +1,27 @@
-"""A table as Markdown and as LaTeX, in which a user's text stays text."""
+"""A table as Markdown and as LaTeX, and a figure as LaTeX, in which a user's text stays text."""
 
 import itertools
 import re
+import textwrap
 from collections.abc import Callable, Sequence
 
+from xorjax.core.formatting import visible
+from xorjax.report.figures.canvas import COLUMN
 from xorjax.report.sheets import Column, Sheet
+from xorjax.store.folder import FIGURES
 
-_ROWS_A_PAGE = 40
+_LINES_A_PAGE = 40
+_LETTER, _COLUMN_GAP = 0.06, 0.11
+"""The inches of a table's letter, on average, and between its columns."""
+_LETTERS_A_LINE = 40
 _FIT = (
     r"\def\xorjaxfit{}\ifdefined\resizebox"
     r"\def\xorjaxfit{\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}}\fi"
+)
+_FLOAT = (
+    # A table that is read into a float of the user's own leaves the float and the caption to them.
+    r"\ifcsname @captype\endcsname\long\def\xorjaxfloat#1#2#3{#3}\else"
+    r"\long\def\xorjaxfloat#1#2#3{\begin{#1}[tp]\centering#2\smallskip#3\end{#1}}\fi"
 )
 _MARKDOWN = re.compile(r"[\\`*\[\]|$~#]|(?<![^\W_])_|_(?![^\W_])")
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
@@ -28,6 +40,8 @@ _LATEX = str.maketrans(
         "'": r"\textquotesingle{}",
         '"': r"\texttt{\char34}",
         "\N{MULTIPLICATION SIGN}": r"$\times$",
+        "\N{BLACK CIRCLE}": r"$\bullet$",
+        "\N{WHITE CIRCLE}": r"$\circ$",
     }
 )
 
@@ -43,17 +57,72 @@ def markdown(sheet: Sheet) -> str:
 
 
 def latex(sheet: Sheet) -> str:
-    """Writes a table for LaTeX to input. A long one is several of a page each, so it needs only booktabs."""
+    """Writes a table and its caption for LaTeX to input. A long one is several, so it needs only booktabs."""
     columns = [column for column in sheet.columns if column.is_printed]
-    header, *rows = (" & ".join(row) + r" \\" for row in _rows(columns, _latex_text))
+    header, *rows = (" & ".join(row) + r" \\" for row in _rows(columns, _latex_cell))
     start = r"\begin{tabular}{" + "".join("r" if column.is_numeric else "l" for column in columns) + "}"
-    head, foot = (
-        [rf"\noindent\xorjaxfit{{{start}", r"\toprule", header, r"\midrule"],
-        [r"\bottomrule", r"\end{tabular}}"],
+    letters = sum(min(_LETTERS_A_LINE, max(map(len, [column.title, *column.texts]))) for column in columns)
+    kind = "table*" if _LETTER * letters + _COLUMN_GAP * len(columns) > COLUMN else "table"
+    parts = []
+    for first, end in itertools.pairwise([*_page_starts(columns), len(rows)]):
+        caption = r"{\tablename~\thetable, continued.\par}" if first else _caption(sheet.name, sheet.note, "tab")
+        lines = [
+            rf"\xorjaxfloat{{{kind}}}{{{caption}}}{{%",
+            rf"\footnotesize\setlength\tabcolsep{{4pt}}\noindent\xorjaxfit{{{start}",
+            *(r"\toprule", header, r"\midrule", *rows[first:end], r"\bottomrule"),
+            r"\end{tabular}}}",
+        ]
+        parts.append("\n".join(lines))
+    body = "\n\n".join(parts)
+    # LaTeX can hold only so many floats that wait for a page.
+    body += r"\ifcsname @captype\endcsname\else\clearpage\fi" if len(parts) > 4 else ""
+    comment = "% Needs booktabs. With graphicx, a wide table shrinks to the line."
+    return f"{comment}\n\\begingroup\n{_FIT}\n{_FLOAT}\n{_stand_ins(body)}{body}%\n\\endgroup\n"
+
+
+def _page_starts(columns: Sequence[Column]) -> list[int]:
+    """Gives the first row of each page."""
+    starts, lines = [0], 0
+    for number, row in enumerate(zip(*(column.texts for column in columns), strict=True)):
+        own = max(len(textwrap.wrap(text, _LETTERS_A_LINE)) if len(text) > _LETTERS_A_LINE else 1 for text in row)
+        if lines and lines + own > _LINES_A_PAGE:
+            starts.append(number)
+            lines = 0
+        lines += own
+    return starts
+
+
+def _latex_cell(text: str, is_numeric: bool) -> str:
+    """Wraps a long text, which would otherwise make the whole table shrink."""
+    if len(text) <= _LETTERS_A_LINE:
+        return _latex_text(text, is_numeric)
+    lines = (_latex_text(line, is_numeric) for line in textwrap.wrap(text, _LETTERS_A_LINE, break_on_hyphens=False))
+    return r"\begin{tabular}[t]{@{}l@{}}" + r"\\".join(lines) + r"\end{tabular}"
+
+
+def latex_figure(name: str, caption: str, inches: float) -> str:
+    """Writes a figure and its caption for LaTeX to input. It keeps its size, unless the page is smaller."""
+    kind = "figure*" if inches > COLUMN else "figure"
+    size = (
+        rf"width=\ifdim{inches:.2f}in>\linewidth\linewidth\else{inches:.2f}in\fi,height=0.85\textheight,keepaspectratio"
     )
-    body = "\n\n".join("\n".join(head + rows[i : i + _ROWS_A_PAGE] + foot) for i in range(0, len(rows), _ROWS_A_PAGE))
-    comment = f"% Needs booktabs. With graphicx, a wide table shrinks to the line.\n% {sheet.note}"
-    return f"{comment}\n\\begingroup\n{_FIT}\n{_stand_ins(body)}{body}%\n\\endgroup\n"
+    text = _caption(name, caption, "fig")
+    lines = [
+        f"% Needs graphicx, and {name}.pdf in {FIGURES}/ or wherever LaTeX looks for graphics.",
+        rf"\begin{{{kind}}}[tp]",
+        r"\centering",
+        rf"\IfFileExists{{{FIGURES}/{name}.pdf}}{{\def\xorjaxfolder{{{FIGURES}/}}}}{{\def\xorjaxfolder{{}}}}",
+        rf"\includegraphics[{size}]{{\xorjaxfolder {name}.pdf}}",
+        _stand_ins(text) + text,
+        rf"\end{{{kind}}}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _caption(name: str, text: str, prefix: str) -> str:
+    """The short caption is what LaTeX writes to its other files, so it holds nothing of the user's."""
+    label = re.sub(r"[^A-Za-z0-9]+", "-", name)
+    return rf"\caption[{label}]{{{_latex_text(text, False)}}}\label{{{prefix}:{label}}}"
 
 
 def _rows(columns: Sequence[Column], escaped: Callable[[str, bool], str]) -> list[tuple[str, ...]]:
@@ -62,7 +131,7 @@ def _rows(columns: Sequence[Column], escaped: Callable[[str, bool], str]) -> lis
 
 
 def _latex_text(text: str, is_numeric: bool) -> str:
-    escaped = re.sub("-(?=-)", "-{}", text.translate(_LATEX))
+    escaped = re.sub("-(?=-)", "-{}", visible(text).translate(_LATEX))
     return re.sub(r"(?<!\S)-", "$-$", escaped) if is_numeric else escaped
 
 

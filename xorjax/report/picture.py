@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
 
 from xorjax.core.formatting import counted
+from xorjax.report.figures.canvas import COLUMN, TEXT_WIDTH
 from xorjax.report.grid import Grid
 from xorjax.report.task_view import TaskView
 from xorjax.stats.paired import MIN_SEEDS
@@ -34,6 +37,16 @@ class Picture:
 def subject(task: TaskView, what: str) -> str:
     """Writes a caption's first sentence, such as "Mean accuracy on parity, from 8 seeds."."""
     return f"{what} on {task.name}, from {counted(task.data.seeds, 'seed')}."
+
+
+def sentences(*parts: str) -> str:
+    """Joins the sentences of a caption, of which some may be empty."""
+    return " ".join(part.strip() for part in parts if part)
+
+
+def wide_and_narrow(draw: Callable[..., Figure], *arguments: Any) -> dict[str, Any]:
+    """Gives a `Picture`'s `draw` and `draw_narrow`, from a function whose last argument is the width in inches."""
+    return {"draw": partial(draw, *arguments, TEXT_WIDTH), "draw_narrow": partial(draw, *arguments, COLUMN)}
 
 
 def has_intervals(task: TaskView) -> bool:

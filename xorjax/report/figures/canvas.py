@@ -2,15 +2,19 @@
 
 import functools
 import io
+import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import matplotlib as mpl
 from matplotlib import font_manager
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ft2font import FT2Font
+from matplotlib.lines import Line2D
 from matplotlib.text import Text
 from rich.cells import cell_len, set_cell_size
 
@@ -23,8 +27,13 @@ COLUMN, TEXT_WIDTH = 3.3, 6.8
 """The inches of a paper's column, and of both its columns. An exported figure fits one, with its labels."""
 TYPE, SMALL_TYPE = 8, 7
 """The points of the usual type, and of the smallest."""
+MARGIN = 0.04
+"""The inches that the export adds on each side."""
+LINE = 0.125
+"""The inches from one line of text to the next."""
 
 _FONT = "DejaVu Sans"
+_ELLIPSIS = "\N{HORIZONTAL ELLIPSIS}"
 _STYLE: dict[Any, Any] = {
     "font.size": TYPE,
     "text.parse_math": False,
@@ -37,6 +46,8 @@ _STYLE: dict[Any, Any] = {
     "grid.color": RULE,
     "grid.linewidth": 0.5,
     "legend.frameon": False,
+    "xtick.labelsize": SMALL_TYPE,
+    "ytick.labelsize": SMALL_TYPE,
     "svg.fonttype": "none",
     "svg.hashsalt": "xorjax",
 }
@@ -55,7 +66,7 @@ def rendered(draw: Callable[[], Figure], formats: Sequence[str]) -> dict[str, by
             text.set_fontfamily([_FONT, *fallbacks, "sans-serif"])
         # Publishers ask for TrueType, but fallback fonts are often of a kind that only Type 3 can embed.
         mpl.rcParams["pdf.fonttype"] = 3 if fallbacks else 42
-        box, files = figure.get_tightbbox().padded(0.08), {}
+        box, files = figure.get_tightbbox().padded(MARGIN), {}
         for kind in formats:
             undated = {"Date" if kind == "svg" else "CreationDate": None, "Creator": None}
             file = io.BytesIO()
@@ -66,8 +77,10 @@ def rendered(draw: Callable[[], Figure], formats: Sequence[str]) -> dict[str, by
 
 def _users_texts(figure: Figure) -> list[str]:
     """Lists the labels that may hold a user's text. It skips the ticks, since visiting those would create them all."""
-    owners: list[Any] = [*figure.axes, *filter(None, (axes.get_legend() for axes in figure.axes))]
-    return [text.get_text() for owner in owners for text in owner.texts]
+    legends = [*figure.legends, *filter(None, (axes.get_legend() for axes in figure.axes))]
+    owners: list[Any] = [figure, *figure.axes, *legends]
+    titles = [title for axes in figure.axes for title in (axes.get_title(), axes.get_xlabel(), axes.get_ylabel())]
+    return [*titles, *(text.get_text() for owner in owners for text in owner.texts)]
 
 
 @functools.cache
@@ -104,10 +117,82 @@ def blank(width: float, height: float) -> Axes:
     return axes
 
 
+def mark(colour: str, marker: str = "", line: str = "", **style: Any) -> Line2D:
+    """A sample of a marker or a line, for a legend."""
+    return Line2D([], [], color=colour, marker=marker, linestyle=line, **({"markersize": 4.5, "lw": 1.2} | style))
+
+
+def legend_below(figure: Figure, entries: Mapping[str, Artist], drop: float) -> None:
+    """Adds a legend `drop` inches under the figure, in as many columns as fit its width."""
+    width, height = figure.get_size_inches()
+    sample = 0.42
+    labels = fitted(list(entries), width - sample, SMALL_TYPE)
+    columns = max(1, int(width / (text_width(labels, SMALL_TYPE) + sample)))
+    spacing: dict[str, Any] = {"borderpad": 0, "borderaxespad": 0, "handlelength": 1.6, "columnspacing": 1.5}
+    place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (0, -drop / height), "ncols": columns}
+    legend = figure.legend(list(entries.values()), ["entry"] * len(labels), fontsize=SMALL_TYPE, **place, **spacing)
+    # Set afterwards, since a legend drops labels that start with an underscore.
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set_text(label)
+
+
 def shortened(text: str, most: int) -> str:
-    return text if cell_len(text) <= most else set_cell_size(text, most - 1).rstrip() + "\N{HORIZONTAL ELLIPSIS}"
+    return text if cell_len(text) <= most else set_cell_size(text, most - 1).rstrip() + _ELLIPSIS
 
 
 def text_width(texts: Sequence[str], size: float = TYPE) -> float:
-    """Inches that hold the longest of these, by a generous estimate."""
-    return max(map(cell_len, texts), default=0) * 0.62 * size / 72
+    """Gives the inches that hold the longest line of these."""
+    lines = (line for text in texts for line in text.split("\n"))
+    return max((sum(map(_advance, line)) for line in lines), default=0) * size / 72
+
+
+@functools.cache
+def _advance(character: str) -> float:
+    """A character's width, as a share of the size of the type."""
+    font = _usual_font()
+    if not font.get_char_index(ord(character)):
+        return 0.62 * cell_len(character)
+    return font.load_char(ord(character)).linearHoriAdvance / 65536 / 100
+
+
+@functools.cache
+def _usual_font() -> FT2Font:
+    font = FT2Font(font_manager.findfont(_FONT), hinting_factor=1)
+    font.set_size(100, 72)
+    return font
+
+
+def fitted(texts: Sequence[str], inches: float, size: float = TYPE, most_lines: int = 4) -> list[str]:
+    """Wraps labels to a width. One that needs more lines loses its middle, yet labels that differ still differ."""
+    labels = {}
+    for text in dict.fromkeys(texts):
+        lines = _lines(text, inches, size)
+        if len(lines) > most_lines:
+            lines = [*lines[: most_lines - 1], _ELLIPSIS + _lines(text[::-1], inches - 0.35, size)[0][::-1]]
+        labels[text] = "\n".join(lines)
+    counts = Counter(labels.values())
+    for number, (text, label) in enumerate(labels.items(), 1):
+        labels[text] += f" #{number}" if counts[label] > 1 else ""
+    return [labels[text] for text in texts]
+
+
+def _lines(text: str, inches: float, size: float) -> list[str]:
+    """Breaks a text after its commas if that is enough, or else at spaces, underscores or anywhere."""
+
+    def fits(piece: str) -> bool:
+        return text_width([piece.rstrip()], size) <= inches + 1e-6
+
+    pieces = [text]
+    for boundary in ("(?<=, )|(?=\N{MULTIPLICATION SIGN} )", "(?<= )", "(?<=_)", ""):
+        pieces = [part for piece in pieces for part in ([piece] if fits(piece) else re.split(boundary, piece))]
+    lines = [""]
+    for piece in pieces:
+        if lines[-1] and not fits(lines[-1] + piece):
+            lines.append("")
+        lines[-1] += piece
+    return [line.rstrip() for line in lines]
+
+
+def line_count(texts: Sequence[str]) -> int:
+    """The lines of the tallest of these."""
+    return max((text.count("\n") + 1 for text in texts), default=0)
