@@ -12,6 +12,7 @@ from xorjax.core.errors import SoundnessError
 from xorjax.core.family import Cell
 from xorjax.core.formatting import rate_interval
 from xorjax.core.runs import Runs, best_run, best_solved_run
+from xorjax.stats.paired import MIN_SEEDS
 
 Verdict = Literal["solved", "impossible", "not_found"]
 
@@ -163,5 +164,5 @@ class JudgedCell:
             solved = sum(t.solved_seeds for t in self.second_try)
             return f"0 of {seeds} seeds solved it, but {solved} of {retries} runs with other starts and rates did"
         retried = f", nor did {retries} runs with other starts and rates" if retries else ""
-        bound = f"its success rate is below {self.trained.interval[1]:.1%} (95% interval)"
-        return f"0 of {seeds} seeds solved it{retried}; {bound}"
+        bound = f"; its success rate is below {self.trained.interval[1]:.1%} (95% interval)"
+        return f"0 of {seeds} seeds solved it{retried}{bound if seeds >= MIN_SEEDS else ''}"
