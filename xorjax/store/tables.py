@@ -27,7 +27,8 @@ def _write(file: IO[bytes], table: pd.DataFrame) -> None:
     for name, column in table.items():
         if pd.api.types.is_bool_dtype(column) or not pd.api.types.is_numeric_dtype(column):
             written[name] = column.map({value: _as_text(value) for value in column.dropna().unique().tolist()})
-    written.to_csv(file, index=False, lineterminator="\n", encoding="utf-8", errors="backslashreplace")
+    header = [_as_text(name) for name in table.columns]
+    written.to_csv(file, header=header, index=False, lineterminator="\n", encoding="utf-8", errors="backslashreplace")
 
 
 def _as_text(value: Any) -> str:
