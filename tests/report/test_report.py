@@ -3,7 +3,6 @@ import html
 import json
 import re
 import shutil
-import subprocess
 from xml.etree import ElementTree
 
 import numpy as np
@@ -13,50 +12,7 @@ from markdown_it import MarkdownIt
 
 import xorjax
 from tests.helpers import python
-from tests.planted import TINY, planted_sweep
-from tests.programs import program
-
-NAMES = ["<b>", "=1+1", "50%_a", "$x$", "결과", "_a|b", "[c]*\\", "</script>", "a&b#{}~^--"]
-BLOCKS = {
-    "seeds": 8,
-    "second_try": False,
-    "baseline": {"d_k": 2},
-    "model": {"layer_norm": False, "softmax": False, "positional_encoding": False},
-    "train": {"steps": 300},
-    "grid": {"d_k": [1, 2, 12], "bias": [True, False]},
-}
-
-
-def odd_tokens(rng):
-    return [*NAMES[:5], *(str(rng.randrange(99)) for _ in range(2))], rng.choice("ab")
-
-
-odd_tokens.__name__ = "<i>과제 $t$"
-
-
-@pytest.fixture(scope="module")
-def blocks(tmp_path_factory):
-    return xorjax.sweep.run(BLOCKS, out=tmp_path_factory.mktemp("blocks"), quiet=True)
-
-
-@pytest.fixture(scope="module")
-def cases(tmp_path_factory):
-    """The further down the list, the worse. The first case validates worst, and one run of the last diverges."""
-
-    def outcome(cell, seeds):
-        rank, jitter = round(cell.model.dropout * 100), np.random.default_rng(round(cell.model.dropout * 100))
-        nll = np.where((seeds == 0) & (rank == 8), np.nan, abs(rank - 4) + 1)
-        return nll, 0.95 - 0.1 * rank * (rank > 1) + jitter.normal(0, 0.01, len(seeds))
-
-    task = {"name": odd_tokens, "train_size": 50, "test_size": 10, "threshold": 0.9}
-    listed = [{"name": name, "dropout": rank / 100} for rank, name in enumerate(NAMES)]
-    study = {"description": "<u>mine</u>", "seeds": 6, "task": task, "model": TINY["model"], "case": listed}
-    return planted_sweep(study, outcome, tmp_path_factory.mktemp("cases"))
-
-
-def column(page, sheet, title):
-    index = page.locator(f"#{sheet} th").all_text_contents().index(title)
-    return page.locator(f"#{sheet} tbody tr:visible td:nth-child({index + 1})").all_text_contents()
+from tests.report.studies import NAMES, column, odd_tokens, pdf_text
 
 
 def views(folder):
@@ -127,30 +83,9 @@ def test_users_text_stays_text_in_csv_markdown_and_svg(cases):
         assert set(expected) <= set(ElementTree.parse(cases.out / f"figures/{name}.svg").getroot().itertext())
 
 
-def pdf_text(path):
-    return subprocess.run([program("pdftotext"), "-layout", path, "-"], capture_output=True, check=True).stdout.decode()
-
-
 def test_users_text_stays_text_in_a_pdf_figure(cases):
-    text = pdf_text(cases.out / "figures/grid.pdf")
+    text = pdf_text(cases.out / "figures/grid.pdf", "-layout")
     assert [name for name in NAMES if name.isascii() and name not in text] == []
-
-
-@pytest.mark.parametrize("packages", ["booktabs", "booktabs,graphicx"])
-def test_the_latex_compiles_and_prints_users_text(blocks, cases, tmp_path, packages):
-    tables = [*(blocks.out / "tables").glob("*.tex"), *(cases.out / "tables").glob("*.tex")]
-    for number, path in enumerate(tables):
-        shutil.copy(path, tmp_path / f"table{number}.tex")
-    inputs = "".join(f"\\input{{table{number}}}\\par\n" for number in range(len(tables)))
-    preamble = rf"\documentclass{{article}}\usepackage{{{packages}}}\AtBeginDocument{{\pdfpagewidth=50cm}}"
-    (tmp_path / "paper.tex").write_text(f"{preamble}\n\\begin{{document}}\n{inputs}\\end{{document}}\n")
-    command = [program("pdflatex"), "-interaction=nonstopmode", "-halt-on-error", "paper.tex"]
-    run = subprocess.run(command, cwd=tmp_path, capture_output=True, check=False)
-    assert (len(tables), run.returncode) == (8, 0), run.stdout.decode(errors="replace")[-2000:]
-    assert (b"Overfull \\hbox" in run.stdout) == ("graphicx" not in packages)
-    text = pdf_text(tmp_path / "paper.pdf")
-    assert [name for name in ("<b>", "=1+1", "50%", "$x$", "</script>", "a&b#{}", "[U+ACB0]") if name not in text] == []
-    assert "\n결과 & " in (cases.out / "tables/cells.tex").read_text("utf-8")
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 import dataclasses
 import html
+import re
 
 import numpy as np
 import pytest
@@ -9,11 +10,13 @@ from tests.planted import TINY, planted_sweep
 from xorjax import InputError
 from xorjax.core.progress import Progress
 from xorjax.report.contents import report_sections
+from xorjax.report.data import TaskNotes
 from xorjax.report.figures.canvas import rendered
 from xorjax.report.figures.model import attention_figure, attention_parts
 from xorjax.report.markup import latex
 from xorjax.report.model_view import Attention, AttentionMaps
 from xorjax.report.page import report_files
+from xorjax.report.sheets import cells_sheet
 from xorjax.report.task_view import task_views
 from xorjax.runner.writing import report_again
 from xorjax.stats.design import Measurements
@@ -147,3 +150,44 @@ def test_the_report_again_on_another_metric_and_with_bad_input(tmp_path):
     snapshot.write_bytes(snapshot.read_bytes()[:-50])
     with pytest.raises(InputError, match="is damaged"):
         report_again(folder, None, quiet)
+
+
+def with_summary(data, **changes):
+    return dataclasses.replace(data, summary=dataclasses.replace(data.summary, **changes))
+
+
+@pytest.mark.usefixtures("plain_figures")
+def test_the_page_says_what_was_asked_and_what_its_intervals_cover(blocks):
+    data = planted_sweep(HEADS | CASES, outcome)._report_data
+    notes = data.summary.tasks["reverse"]
+    told = with_summary(data, tasks={"reverse": dataclasses.replace(notes, asked=["Say <it> back."])})
+    page = report_files(told, {}, None, warn=pytest.fail)["report.html"].decode()
+    section = page[page.index("What was asked") : page.index("<nav>")]
+    assert "<li>Say &lt;it&gt; back.</li>" in section
+    assert "<dt>b</dt><dd>bias = false</dd>" in section
+    older = page_text(with_summary(data, tasks={"reverse": dataclasses.replace(notes, asked=[])}, cases={}))
+    assert "What was asked" not in older
+    coverage = "not the choice of test data"
+    assert (coverage in page, coverage in page_text(blocks._report_data)) == (True, False)
+
+
+@pytest.mark.parametrize("sizes", [[None] * 4, [1200, None, 3400, None]])
+def test_cells_without_sizes_verdicts_curves_or_models_get_a_page(sizes):
+    data = planted_sweep(HEADS | CASES, outcome)._report_data
+    kept = {name: data.summary.cells[name] for name in ("seeds", "diverged_seeds")}
+    cells = {name: [None] * 4 for name in data.summary.cells} | kept | {"num_params": sizes}
+    notes = TaskNotes("exact_match", goal="", models=[], curves=[], shown_row=None)
+    files = report_files(with_summary(data, cells=cells, tasks={"reverse": notes}), {}, None, warn=pytest.fail)
+    page = re.sub(r"(?s)<script>.*</script>|<style>.*</style>|data:[^\"]*", "", files["report.html"].decode())
+    assert re.findall(r"\b(?:None|nan|verdict|saved as|Learning curves)\b", page) == []
+    assert ("figures/parameters.pdf" in files) == ("3,400" in page) == ("parameters" in page) == any(sizes)
+    assert re.search(r'title="b, heads = 2: mean exact_match 0\.\d+"', page)
+
+
+@pytest.mark.usefixtures("plain_figures")
+def test_the_steps_of_runs_that_never_solved_are_not_averaged_in_the_table_of_cells():
+    data = planted_sweep(HEADS, outcome)._report_data
+    values = data.runs.values | {"solved_step": np.array([[5.0] * 5 + [np.inf]] * 2)}
+    data = dataclasses.replace(data, runs=dataclasses.replace(data.runs, values=values, last_steps=[9, 9]))
+    titles = [column.title for column in cells_sheet(data, ["exact_match"]).columns]
+    assert ("exact_match" in titles, "solved_step" in titles) == (True, False)

@@ -41,7 +41,8 @@ def report_files(
     """Makes the page, the figures and the tables, by their paths in the output folder."""
     tasks = task_views(data, metric)
     sections = report_sections(data, tasks, model_views)
-    drawings, files = {}, {}
+    drawings: Drawings = {}
+    files: dict[str, bytes] = {}
     for picture in (picture for section in sections for picture in section.pictures):
         try:
             drawings[picture.name] = _drawn(picture, ("svg", "pdf"))

@@ -119,7 +119,8 @@ def blank(width: float, height: float) -> Axes:
 
 def mark(colour: str, marker: str = "", line: str = "", **style: Any) -> Line2D:
     """A sample of a marker or a line, for a legend."""
-    return Line2D([], [], color=colour, marker=marker, linestyle=line, **({"markersize": 4.5, "lw": 1.2} | style))
+    usual: dict[str, Any] = {"color": colour, "marker": marker, "linestyle": line, "markersize": 4.5, "lw": 1.2}
+    return Line2D([], [], **(usual | style))
 
 
 def legend_below(figure: Figure, entries: Mapping[str, Artist], drop: float) -> None:
@@ -152,12 +153,13 @@ def _advance(character: str) -> float:
     font = _usual_font()
     if not font.get_char_index(ord(character)):
         return 0.62 * cell_len(character)
-    return font.load_char(ord(character)).linearHoriAdvance / 65536 / 100
+    # A long dash is as wide as the type is large.
+    return font.load_char(ord(character)).linearHoriAdvance / font.load_char(ord("\N{EM DASH}")).linearHoriAdvance
 
 
 @functools.cache
 def _usual_font() -> FT2Font:
-    font = FT2Font(font_manager.findfont(_FONT), hinting_factor=1)
+    font = FT2Font(font_manager.findfont(_FONT))
     font.set_size(100, 72)
     return font
 

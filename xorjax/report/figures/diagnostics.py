@@ -1,6 +1,7 @@
 """The figures of calibration and of a logit bias. Each has a panel for each title, within `width` inches."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -89,7 +90,7 @@ def bias_parameters_figure(titles: Sequence[str], values: pd.DataFrame, width: f
         axes.axhline(0, color=MUTED, linewidth=0.7)
         margin = 0.05 * np.ptp(finite) + 1e-3
         axes.set(xlim=(-0.5, len(layers) - 0.5), ylim=(finite.min() - margin, finite.max() + margin))
-        slant = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if len(layers) > 2 else {}
+        slant: dict[str, Any] = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if len(layers) > 2 else {}
         axes.set_xticks(range(len(layers)), layers, **slant)
     legend_below(figure, {name: mark(*style) for name, style in styles.items()}, 0.5)
     return figure

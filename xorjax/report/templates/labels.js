@@ -20,6 +20,7 @@ function rowName(titles, labels) {
 
 function addNames(table) {
   const titles = labelsOf(titleRow(table)).map((label) => label.textContent);
+  const heading = titles.length > 2 ? "cell" : titles.join(", ");
   for (const row of table.rows) {
     const labels = labelsOf(row);
     if (labels.length === 1) {
@@ -27,7 +28,7 @@ function addNames(table) {
       continue;
     }
     const name = Object.assign(document.createElement(labels[0].tagName), { className: "name" });
-    name.textContent = row === titleRow(table) ? "" : rowName(titles, labels);
+    name.textContent = row === titleRow(table) ? heading : rowName(titles, labels);
     row.prepend(name);
   }
 }
