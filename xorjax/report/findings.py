@@ -7,11 +7,12 @@ import numpy as np
 import pandas as pd
 
 from xorjax.core.formatting import counted, listed, number
-from xorjax.core.metrics import BITS, SOLVED
+from xorjax.core.metrics import BITS, SOLVED, SOLVED_STEP
 from xorjax.report.data import TEXT_TASKS, ReportData, Summary
+from xorjax.report.solving_findings import solving_cells, solving_outcome, steps_apart
 from xorjax.report.task_view import TaskView, change_text, effect_names, largest, level_text, term_text
 from xorjax.stats.design import ABSENT
-from xorjax.stats.effects import NOT_COMPARABLE, UNSETTLED
+from xorjax.stats.effects import NEVER_SOLVED, NOT_COMPARABLE, UNSETTLED
 from xorjax.stats.paired import DECIDED, EXACT_SEEDS, MIN_SEEDS
 
 
@@ -22,7 +23,22 @@ def task_findings(task: TaskView) -> list[str]:
 def conclusions(task: TaskView) -> list[str]:
     """Puts the results of a task's tests into sentences."""
     tested = [] if task.data.seeds < MIN_SEEDS else [*_comparisons(task), *_effects(task)]
-    return [*(task.notes.cautions if task.metric == task.notes.metric else ()), *_not_comparable(task), *tested]
+    sentences = [*(task.notes.cautions if task.metric == task.notes.metric else ()), *_not_comparable(task), *tested]
+    cells = solving_cells(task)
+    if cells.empty:
+        return [*sentences, "No run solved, so nothing shows which learns sooner."] if task.is_censored else sentences
+    if task.is_censored:
+        return [*solving_outcome(task, cells), *sentences]
+    return [*sentences, *solving_outcome(task, cells), *_who_learns_sooner(TaskView(task.data, task.name, SOLVED_STEP))]
+
+
+def _who_learns_sooner(task: TaskView) -> list[str]:
+    """The clear findings on the step of solving, for a report that is about another metric."""
+    comparisons, effects = _comparable(task.comparisons), _comparable(task.effects)
+    main = effects[effects["kind"] == "main"]
+    clear = [*_clear_comparisons(task, comparisons), *_clear_effects(task, main)]
+    is_undecided = any((table["conclusion"] == "undecided").any() for table in (comparisons, main))
+    return clear or ["No difference in how soon the runs solve is clear."] * is_undecided
 
 
 def cautions(data: ReportData) -> list[str]:
@@ -82,7 +98,7 @@ def _outcome(task: TaskView) -> list[str]:
         parts += [f"for {undecided:,} no solution was found, though one may exist"] if undecided else []
         sentences.append(f"{'; '.join(parts)}. Solved means that, for some seed, {task.notes.goal}.")
     means = cells["mean"].dropna().sort_values(kind="stable")
-    if task.metric != SOLVED and len(means) and task.has_one_unit():
+    if task.metric != SOLVED and not task.is_censored and len(means) and task.has_one_unit():
         low, high = (f"{number(means.iloc[end])} ({task.design.name(means.index[end])})" for end in (0, -1))
         extent = f"is {number(means.iloc[0])}" if means.nunique() == 1 else f"ranges from {low} to {high}"
         sentences.append(f"Mean {task.metric} {extent}.")
@@ -100,6 +116,11 @@ def _not_comparable(task: TaskView) -> list[str]:
     names += effect_names(effects[effects["kind"] == "main"])
     if not names:
         return []
+    if task.is_censored:
+        return [
+            f"Not comparable by {task.label}: {listed(names, 3)}. These cells differ in what counts as solved, "
+            "or in the steps at which that was checked."
+        ]
     common = task.metric != BITS and BITS in task.data.runs.values and task.has_one_unit(BITS)
     advice = f"{BITS} is their common unit" if common else "to compare them, score them on the same outputs"
     return [
@@ -115,18 +136,52 @@ def _comparisons(task: TaskView) -> list[str]:
     baselines = table["baseline"].unique()
     against = ", ".join([*(f"{factor} = {level}" for factor, level in task.design.baseline.items()), "all else equal"])
     if len(baselines) == 1:
-        against = f"{_spoken(baselines[0])}, {task.label} {level_text(task.metric, table['baseline_mean'].iloc[0])}"
-    words = {1: ("better", "worse"), -1: ("worse", "better"), 0: DECIDED}[task.direction]
-    groups = {word: table[table["conclusion"] == side] for word, side in zip(words, DECIDED, strict=True)}
+        level = "" if task.is_censored else f", {task.label} {level_text(task.metric, table['baseline_mean'].iloc[0])}"
+        against = _spoken(baselines[0]) + level
+    groups = _clear_groups(task, table)
     groups |= {word: table[table["conclusion"] == word] for word in ("tied", "undecided", "diverged")}
+    groups["where neither side solved"] = table[table["conclusion"] == NEVER_SOLVED]
     tally = ", ".join(f"{len(group):,} {word}" for word, group in groups.items() if len(group))
     corrected = f", corrected for {len(table):,} comparisons" if len(table) > 1 else ""
     sentences = [f"Against the baseline ({against}){corrected}: {tally or 'too few seeds finished'}."]
-    for word in words:
-        found = [f"{_spoken(row.variant)}, by {_size(task, row)}" for row in groups[word].itertuples()]
-        sentences += [f"{word.capitalize()} {task.label}: {listed(found, 3)}."] if found else []
+    sentences += _clear_comparisons(task, table)
     undecided = groups["undecided"]
     return sentences + _undecided(task, undecided, list(map(_spoken, undecided["variant"])), "difference")
+
+
+def _clear_groups(task: TaskView, table: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    """The comparisons that came out higher and lower, by the word for each."""
+    if task.is_censored:
+        words = {"sooner": "lower", "later": "higher"}
+    else:
+        own = {1: ("better", "worse"), -1: ("worse", "better"), 0: DECIDED}[task.direction]
+        words = dict(zip(own, DECIDED, strict=True))
+    return {word: table[table["conclusion"] == side] for word, side in words.items()}
+
+
+def _clear_comparisons(task: TaskView, table: pd.DataFrame) -> list[str]:
+    baselines, sentences = table["baseline"].unique(), []
+    baseline = f"the baseline ({_spoken(baselines[0])})" if len(baselines) == 1 else "its baseline"
+    for word, group in _clear_groups(task, table).items():
+        lead = f"Learns {word} than {baseline}" if task.is_censored else f"{word.capitalize()} {task.label}"
+        found = [f"{_spoken(row.variant)}, by {_size(task, row)}" for row in group.itertuples()]
+        sentences += [f"{lead}: {listed(found, 3)}."] if found else []
+    return sentences
+
+
+def _clear_effects(task: TaskView, main: pd.DataFrame) -> list[str]:
+    """Describes the largest clear effect of each of the first factors. `main` is in order of size."""
+    averaged = ", averaged over the other factors" if len(task.design.levels[task.name]) > 1 else ""
+    decided, sentences = main[main["conclusion"].isin(DECIDED)], []
+    for row in decided.drop_duplicates("factor")[:3].itertuples():
+        if task.is_censored:
+            outcome = f"makes runs learn {'later' if row.conclusion == 'higher' else 'sooner'},"
+        else:
+            verb = "raises" if row.conclusion == "higher" else "lowers"
+            outcome = f"{verb} {'the ' * (task.metric == SOLVED)}{task.label}"
+        change = _changing(row.factor, row.level, row.reference)
+        sentences.append(f"{change} {outcome} by {_size(task, row)}{'' if sentences else averaged}.")
+    return sentences
 
 
 def _effects(task: TaskView) -> list[str]:
@@ -134,16 +189,9 @@ def _effects(task: TaskView) -> list[str]:
     main, is_decided = effects[effects["kind"] == "main"], effects["conclusion"].isin(DECIDED)
     if main.empty:
         return []
-    decided, interactions = (effects[is_decided & (effects["kind"] == kind)] for kind in ("main", "interaction"))
-    averaged = ", averaged over the other factors" if len(task.design.levels[task.name]) > 1 else ""
-    sentences = []
-    for number_shown, row in enumerate(decided.drop_duplicates("factor")[:3].itertuples()):
-        verb = "raises" if row.conclusion == "higher" else "lowers"
-        sentences.append(
-            f"{_changing(row.factor, row.level, row.reference)} {verb} {'the ' * (task.metric == SOLVED)}{task.label} "
-            f"by {_size(task, row)}{'' if number_shown else averaged}."
-        )
-    if decided.empty:
+    interactions = effects[is_decided & (effects["kind"] == "interaction")]
+    sentences = _clear_effects(task, main)
+    if not sentences:
         is_tied = (main["conclusion"] == "tied").all()
         other = " other" if (task.effects["conclusion"] == NOT_COMPARABLE).any() else ""
         sentences.append(f"No{other} factor has {'any' if is_tied else 'a clear'} main effect on {task.label}.")
@@ -195,6 +243,8 @@ def _changing(factor: Any, level: Any, reference: Any) -> str:
 
 
 def _size(task: TaskView, row: Any) -> str:
+    if task.is_censored:
+        return steps_apart(task, row)
     low, high = sorted(np.sign(row.effect) * np.array([row.low, row.high]))
     ends = [change_text(task.metric, end, "") for end in (low, high)]
     spread = f"95% interval {ends[0]} to {ends[1]}" if ends[0] else "the same for every seed"
@@ -203,4 +253,4 @@ def _size(task: TaskView, row: Any) -> str:
 
 
 def _unit(task: TaskView) -> str:
-    return " points" if task.metric == SOLVED else ""
+    return " points" if task.metric == SOLVED else " steps" if task.is_censored else ""

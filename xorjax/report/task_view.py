@@ -8,7 +8,7 @@ import pandas as pd
 
 from xorjax.core.errors import InputError, suggestion
 from xorjax.core.formatting import number
-from xorjax.core.metrics import SOLVED
+from xorjax.core.metrics import SOLVED, SOLVED_STEP
 from xorjax.report.data import MAX_TASKS, ReportData, TaskNotes
 from xorjax.stats.design import Design
 from xorjax.stats.paired import DECIDED
@@ -31,6 +31,10 @@ class TaskView:
     @property
     def direction(self) -> int:
         return self.data.runs.direction(self.metric)
+
+    @property
+    def is_censored(self) -> bool:
+        return self.data.runs.is_censored(self.metric)
 
     @property
     def rows(self) -> list[int]:
@@ -72,11 +76,13 @@ def task_views(data: ReportData, metric: str | None = None) -> list[TaskView]:
 
 
 def level_text(metric: str, value: float) -> str:
-    return f"{value:.0%}" if metric == SOLVED and np.isfinite(value) else number(value)
+    return f"{value:.0%}" if metric == SOLVED and np.isfinite(value) else change_text(metric, value, "")
 
 
 def change_text(metric: str, value: float, sign: str = "+") -> str:
-    """A success rate changes by percentage points."""
+    """A success rate changes by percentage points, and the step of solving by whole steps."""
+    if metric == SOLVED_STEP and np.isfinite(value) and (abs(value) >= 10 or value == round(value)):
+        return format(value, f"{sign},.0f") if value else "0"
     return format(100 * value, f"{sign}.1f") if metric == SOLVED and np.isfinite(value) else number(value, sign)
 
 

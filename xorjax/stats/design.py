@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xorjax.core.family import CASE
-from xorjax.core.metrics import direction, is_share
+from xorjax.core.metrics import SOLVED_STEP, direction, is_share
 
 ABSENT = "n/a"
 """The label of a cell that does not take a factor, as a plain model does not take a bias's options."""
@@ -127,13 +127,26 @@ class Measurements:
         """Whether the metric's worst value is 0. Of a plug-in's, nothing is known."""
         return metric not in self.directions and is_share(metric)
 
+    def is_censored(self, metric: str) -> bool:
+        """Whether the metric is the step of solving, of which a run that never solved gives only a lower bound."""
+        return metric == SOLVED_STEP and metric not in self.directions and len(self.last_steps) > 0
+
     def lacks(self, metric: str, rows: Sequence[int]) -> NDArray[np.bool_]:
         """Which of these cells do not measure the metric."""
         return _is_lacking(self.values[metric][rows], self.diverged[rows])
 
     def scored(self, metric: str, rows: Sequence[int]) -> NDArray[np.float64]:
         """Gives one task's values, with the worst score for each run that has none. `rows` are all its cells."""
-        return scored(self.values[metric][rows], self.diverged[rows], self.direction(metric), self.is_share(metric))
+        return self._scored(metric, self.values[metric][rows], self.diverged[rows], rows)
+
+    def _scored(
+        self, metric: str, values: NDArray[np.float64], diverged: NDArray[np.bool_], rows: Sequence[int]
+    ) -> NDArray[np.float64]:
+        if not self.is_censored(metric):
+            return scored(values, diverged, self.direction(metric), self.is_share(metric))
+        # A run that never solved counts as its cell's last step, which makes a mean the restricted mean.
+        restricted = np.fmin(values, np.asarray(self.last_steps)[rows, None])
+        return np.where(_is_lacking(values, diverged)[:, None], np.nan, restricted)
 
     def ranked(self, metric: str, rows: Sequence[int]) -> NDArray[np.float64]:
         """The scores at all the tuned values in doubt, as (values, cells, seeds), each cell's lowest mean first."""
@@ -141,13 +154,15 @@ class Measurements:
         # Tuning may choose between cells of which only some measure the metric.
         values = np.concatenate([layer.values.get(metric, self.values[metric])[rows] for layer in layers])
         diverged = np.concatenate([layer.diverged[rows] for layer in layers])
-        scores = scored(values, diverged, self.direction(metric), self.is_share(metric))
+        scores = self._scored(metric, values, diverged, list(rows) * len(layers))
         scores = scores.reshape(len(layers), len(rows), -1)
         order = np.argsort(np.nansum(scores, 2), axis=0, kind="stable")
         return np.take_along_axis(scores, order[..., None], 0)
 
     def shown(self, metric: str, rows: Sequence[int]) -> NDArray[np.float64]:
         """Gives the `scored` values, but NaN for the cells in which no run has a value of its own."""
+        if self.is_censored(metric):
+            return self.scored(metric, rows)
         is_measured = np.isfinite(self.values[metric][rows]).any(1, keepdims=True)
         return np.where(is_measured, self.scored(metric, rows), np.nan)
 

@@ -16,6 +16,9 @@ from xorjax.stats.paired import COLUMNS, DECIDED, Floats, paired_tests
 NOT_COMPARABLE = "not_comparable"
 UNSETTLED = "rests_on_tuning"
 """The column that marks what is clear at the chosen values of the tuned fields, but not at all of those in doubt."""
+NEVER_SOLVED = "never_solved"
+CENSORED = ("censored_runs", "baseline_censored_runs")
+"""The columns that count the runs which had not solved by the horizon, on the side that is added and on the other."""
 _MEANS = ("mean", "baseline_mean")
 
 Columns = dict[str, Any]
@@ -39,33 +42,42 @@ def _test_sets(
         # Most metrics have the same units in the same cells, and so the same contrasts.
         built: dict[bytes, Contrasts] = {}
         for metric in runs.values if design.levels[task] else ():
+            if runs.is_censored(metric) and not np.isfinite(runs.values[metric][rows]).any():
+                continue
             units = np.where(runs.lacks(metric, rows), LACKING, design.units_of(metric, rows))
             if units.tobytes() not in built:
                 built[units.tobytes()] = build(design, task, units)
-            columns = _tested(built[units.tobytes()], runs, metric, rows)
+            columns = _tested(built[units.tobytes()], runs, metric, rows, units)
             count = len(columns["effect"])
             yield {"task": np.full(count, task, object), "metric": np.full(count, metric, object)} | columns
 
 
-def _tested(contrasts: Contrasts, runs: Measurements, metric: str, rows: Sequence[int]) -> Columns:
+def _tested(contrasts: Contrasts, runs: Measurements, metric: str, rows: Sequence[int], units: Integers) -> Columns:
     """The contrasts that exist, with their tests."""
-    weights, values = contrasts.weights, runs.scored(metric, rows)
+    is_censored = runs.is_censored(metric)
+    horizons = common_horizons(runs, rows, units) if is_censored else np.full(len(rows), np.inf)
+    weights, values = contrasts.weights, np.minimum(runs.scored(metric, rows), horizons[:, None])
     added, subtracted = _positive_part(weights), _positive_part(-weights)
     sizes, cells = added + subtracted, np.diff(weights.indptr)
     diverged = runs.diverged[rows].sum(1)
     # A loss has no worst value. Once a whole side's worth of runs has only a stand-in, so would the result.
-    is_void = (sizes @ diverged > values.shape[1] - 1e-6) & (not runs.is_share(metric))
-    is_tested = (cells > 0) & contrasts.is_comparable & ~is_void
+    is_void = (sizes @ diverged > values.shape[1] - 1e-6) & (not runs.is_share(metric) and not is_censored)
+    solved = (runs.values[metric][rows] <= horizons[:, None]).sum(1)
+    is_never_solved = is_censored & (cells > 0) & (sizes @ solved == 0)
+    is_tested = (cells > 0) & contrasts.is_comparable & ~is_void & ~is_never_solved
 
     def side(part: sparse.csr_array, values: Floats) -> Floats:
         return np.where(is_tested[:, None], part @ values, np.nan)
 
     own, base = side(added, values), side(subtracted, values)
     differences = _difference(own, base)
-    test = _test_of(metric, differences, added.sum(1).round(), cells)
+    if is_censored:
+        test = _censored_test(differences, added @ horizons)
+    else:
+        test = _test_of(metric, differences, added.sum(1).round(), cells)
     if runs.rivals:
         # Each side takes its best value in doubt, its second best and so on. For two cells, that is every pair.
-        ranked = runs.ranked(metric, rows)
+        ranked = np.minimum(runs.ranked(metric, rows), horizons[:, None])
         owns, bases = ([side(part, values) for values in ranked] for part in (added, subtracted))
         tests = test(rivals=(_difference(one, other) for one in owns for other in bases))
         is_clear_as_chosen = np.isin(test(rivals=())["conclusion"], DECIDED)
@@ -73,14 +85,31 @@ def _tested(contrasts: Contrasts, runs: Measurements, metric: str, rows: Sequenc
     else:
         tests = test()
 
-    outcomes = [~contrasts.is_comparable, is_void]
-    tests["conclusion"] = np.select(outcomes, [NOT_COMPARABLE, "diverged"], tests["conclusion"])
+    outcomes = [~contrasts.is_comparable, is_void, is_never_solved]
+    tests["conclusion"] = np.select(outcomes, [NOT_COMPARABLE, "diverged", NEVER_SOLVED], tests["conclusion"])
     tests["diverged_runs"] = sizes.sign() @ diverged
+    for column, part in zip(CENSORED, (added, subtracted), strict=True):
+        tests[column] = np.where(is_censored, part.sign() @ (values.shape[1] - solved), np.nan)
     is_paired = np.isfinite(differences)
     with np.errstate(invalid="ignore"):
         tests["mean"], tests["baseline_mean"] = (x.sum(1, where=is_paired) / is_paired.sum(1) for x in (own, base))
     is_kept = (tests["seeds"] > 0) | ~contrasts.is_comparable | ((tests["diverged_runs"] > 0) & (metric != SOLVED))
-    return {name: column[is_kept] for name, column in (contrasts.names | tests).items()}
+    return {name: column[is_kept | is_never_solved] for name, column in (contrasts.names | tests).items()}
+
+
+def common_horizons(runs: Measurements, rows: Sequence[int], units: Integers) -> Floats:
+    """For each cell, the last step that all the cells of its unit were watched to. Any later step would be unfair."""
+    last_steps = pd.Series(np.asarray(runs.last_steps, float)[rows])
+    return last_steps.groupby(units).transform("min").to_numpy()
+
+
+def _censored_test(differences: Floats, limit: Floats) -> Callable[..., Columns]:
+    """The t test of restricted means, with the added spread of a typical difference in each direction.
+
+    Runs that solve early or never, and steps on a coarse grid, make a few seeds agree closely by luck. The plain test
+    would take that for certainty.
+    """
+    return partial(paired_tests, differences, flip=np.sqrt((differences**2).mean(1)), limit=limit)
 
 
 def _test_of(metric: str, differences: Floats, order: Floats, cells: Integers) -> Callable[..., Columns]:
@@ -105,6 +134,7 @@ def _difference(own: Floats, base: Floats) -> Floats:
 
 def _joined(test_sets: Iterable[Columns], names: Sequence[str], runs: Measurements) -> pd.DataFrame:
     columns = ["task", "metric", *names, "effect", *COLUMNS, "diverged_runs", *([UNSETTLED] if runs.rivals else [])]
+    counts = CENSORED if any(map(runs.is_censored, runs.values)) else ()
     parts = list(test_sets)
-    frame = pd.DataFrame({name: np.concatenate([part[name] for part in parts] or [[]]) for name in columns})
-    return frame.astype({"seeds": np.int64, "seeds_needed": "Int64", "diverged_runs": np.int64})
+    frame = pd.DataFrame({name: np.concatenate([part[name] for part in parts] or [[]]) for name in [*columns, *counts]})
+    return frame.astype({"seeds": np.int64, "diverged_runs": np.int64} | dict.fromkeys(["seeds_needed", *counts], "Int64"))

@@ -43,7 +43,7 @@ def responses(design: Design, runs: Measurements, task: str) -> Iterator[Respons
             for metric in runs.values if len(tried) > 1 else ():
                 values = runs.scored(metric, rows)
                 means = np.array([values[(cases == case) & (betas == beta)].mean(0) for beta in tried])
-                if metric != SOLVED and np.isfinite(means).any():
+                if metric != SOLVED and not runs.is_censored(metric) and np.isfinite(means).any():
                     tests = paired_tests(means - means[np.abs(tried).argmin()])
                     ends = (np.where(np.isfinite(tests[end]), tests[end], tests["effect"]) for end in ("low", "high"))
                     yield Response(task, term, metric, tried.tolist(), tests["effect"].tolist(), *map(list, ends))

@@ -1,0 +1,35 @@
+"""Summaries of the steps at which a cell's runs solved, where a run that never did is censored at the last step.
+
+The functions take one cell's steps, a value for each seed, with infinity for a run that never solved. All of a cell's
+runs are watched equally long, so Kaplan and Meier's estimate is simply the share that has solved so far.
+"""
+
+import numpy as np
+from scipy.special import bdtr
+
+from xorjax.stats.paired import ALPHA, Floats
+
+
+def share_solved(steps: Floats) -> tuple[Floats, Floats]:
+    """The Kaplan-Meier curve: each step at which a run solved, and the share of the runs that had solved by then."""
+    points, counts = np.unique(steps[np.isfinite(steps)], return_counts=True)
+    return points, counts.cumsum() / len(steps)
+
+
+def median_step(steps: Floats) -> float:
+    """The first step by which half of the runs had solved. It is infinite if that was not reached."""
+    return float(_ordered(steps)[(len(steps) - 1) // 2])
+
+
+def median_interval(steps: Floats) -> tuple[float, float]:
+    """The exact 95% interval of the median, from order statistics. Below 6 seeds there is none, and it is NaN."""
+    seeds = len(steps)
+    rank = np.count_nonzero(bdtr(np.arange(seeds), seeds, 0.5) <= ALPHA / 2)
+    if not rank:
+        return np.nan, np.nan
+    ordered = _ordered(steps)
+    return float(ordered[rank - 1]), float(ordered[-rank])
+
+
+def _ordered(steps: Floats) -> Floats:
+    return np.sort(np.where(np.isnan(steps), np.inf, steps))
