@@ -29,6 +29,7 @@ from xorjax.report.sheets import (
     effects_sheet,
     side_by_side,
 )
+from xorjax.report.solving import solving_pictures, solving_sheet
 from xorjax.report.task_view import TaskView, effect_names, largest
 
 _MAX_CONTRASTS = 24
@@ -79,6 +80,7 @@ def report_sections(data: ReportData, tasks: Sequence[TaskView], model_views: Ma
         ),
         Section("Parameters against success", each(_parameters)),
         Section("Score against length", each(length_pictures)),
+        Section("Steps to solve", each(solving_pictures), solving_sheet(tasks)),
         Section("Learning curves", each(curves_pictures)),
         *_answer_sections(tasks),
         Section("Calibration", each(diagnostics.reliability_pictures)),
