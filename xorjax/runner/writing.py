@@ -70,9 +70,7 @@ def _finish_report(folder: Path, data: ReportData, models: Mapping[str, Model], 
         except Exception as error:
             progress.warn(f"the report lacks the model of {task}: {type(error).__name__}: {error}")
     try:
-        summary, arrays = data.stored()
-        views = {task: dataclasses.asdict(view) for task, view in model_views.items()}
-        write_snapshot(folder, {"summary": summary, _VIEWS: views}, arrays)
+        store_report_data(folder, data, model_views)
         _write_report(folder, data, model_views, None, progress)
     except Exception as error:
         progress.warn(f"the runs and tables are saved, but the report failed: {type(error).__name__}: {error}")
@@ -80,6 +78,13 @@ def _finish_report(folder: Path, data: ReportData, models: Mapping[str, Model], 
         _replace(folder, "report", {}, progress)
         return False
     return True
+
+
+def store_report_data(folder: Path, data: ReportData, model_views: Mapping[str, ModelView]) -> None:
+    """Keeps all that `report_again` needs."""
+    summary, arrays = data.stored()
+    views = {task: dataclasses.asdict(view) for task, view in model_views.items()}
+    write_snapshot(folder, {"summary": summary, _VIEWS: views}, arrays)
 
 
 def report_again(folder: Path, metric: str | None, progress: Progress) -> str:
@@ -94,10 +99,17 @@ def report_again(folder: Path, metric: str | None, progress: Progress) -> str:
             raise InputError(
                 f"{folder} is from another release of xorjax. Run the sweep again: it reuses the runs"
             ) from None
-        tasks, tables = task_views(data, metric), data.statistics
-        with progress.stage("Writing the report"):
-            _write_tables(folder, "statistics", tables, progress)
-            _write_report(folder, data, model_views, metric, progress)
+        return write_analysis(folder, data, model_views, metric, progress)
+
+
+def write_analysis(
+    folder: Path, data: ReportData, model_views: Mapping[str, ModelView], metric: str | None, progress: Progress
+) -> str:
+    """Writes the statistics and the report to a folder that has been claimed. Gives the findings, for the screen."""
+    tasks, tables = task_views(data, metric), data.statistics
+    with progress.stage("Writing the report"):
+        _write_tables(folder, "statistics", tables, progress)
+        _write_report(folder, data, model_views, metric, progress)
     lines = []
     for task in tasks:
         lines += [f"{data.summary.name} on {task.name}"]
