@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from xorjax import __version__
+from xorjax.cli.compare import compare
 from xorjax.cli.doctor import doctor
 from xorjax.cli.minimal import minimal
 from xorjax.cli.predict import predict
@@ -47,6 +48,7 @@ def run_any() -> None:
     app.command()(sweep)
     app.command()(minimal)
     app.command()(report)
+    app.command()(compare)
     app.command()(doctor)
     # A row such as -1,1 looks like an option.
     app.command(context_settings={"ignore_unknown_options": True})(predict)

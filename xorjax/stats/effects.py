@@ -137,4 +137,6 @@ def _joined(test_sets: Iterable[Columns], names: Sequence[str], runs: Measuremen
     counts = CENSORED if any(map(runs.is_censored, runs.values)) else ()
     parts = list(test_sets)
     frame = pd.DataFrame({name: np.concatenate([part[name] for part in parts] or [[]]) for name in [*columns, *counts]})
-    return frame.astype({"seeds": np.int64, "diverged_runs": np.int64} | dict.fromkeys(["seeds_needed", *counts], "Int64"))
+    return frame.astype(
+        {"seeds": np.int64, "diverged_runs": np.int64} | dict.fromkeys(["seeds_needed", *counts], "Int64")
+    )

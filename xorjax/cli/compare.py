@@ -1,0 +1,49 @@
+"""`xorjax compare`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from xorjax.cli.options import Quiet
+from xorjax.core.config import validated
+from xorjax.core.paths import as_folder
+from xorjax.core.progress import Progress
+from xorjax.data.text import FileFormat
+
+Better = StrEnum("Better", ["higher", "lower"])
+Decimal = StrEnum("Decimal", ["point", "comma"])
+
+
+def compare(
+    runs: Annotated[Path, Argument(metavar="RUNS.csv", help="A row for each run, with a column seed.")],
+    metric: Annotated[str, Option(metavar="COLUMN", help="The column to report on.")],
+    out: Annotated[str | None, Option(metavar="DIR", help="Default: results/compare-RUNS.")] = None,
+    better: Annotated[Better | None, Option(help="Needed if the metric's name does not say it.")] = None,
+    factor: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="A column that tells cells apart. Default: they are found.")
+    ] = None,
+    baseline: Annotated[
+        list[str] | None, Option(metavar="KEY=VALUE", help="A level to compare with. Default: off, or the first.")
+    ] = None,
+    steps: Annotated[
+        int | None, Option(metavar="N", min=1, max=2**53, help="How long each run was trained, for solved_step.")
+    ] = None,
+    decimal: Annotated[Decimal | None, Option(help="The decimal mark, where the numbers do not show it.")] = None,
+    encoding: Annotated[str | None, Option(help="The file's encoding, such as cp1252.")] = None,
+    delimiter: Annotated[str | None, Option(help="What parts the file's columns: a character, tab or space.")] = None,
+    quoting: Annotated[str | None, Option(metavar="true|false", help="Whether quotes follow CSV's rules.")] = None,
+    quiet: Quiet = False,
+) -> None:
+    """Write the statistics and the report for runs that were made elsewhere."""
+    keys = validated(FileFormat, {"encoding": encoding, "delimiter": delimiter, "quoting": quoting}, "compare")
+    folder = as_folder(f"results/compare-{runs.stem}" if out is None else out)
+
+    from xorjax.runner.compare.command import compare_runs
+    from xorjax.runner.compare.reading import Question
+
+    sign = {"higher": 1, "lower": -1, "": 0}[better or ""]
+    question = Question(metric, sign, factor or (), baseline or (), steps)
+    mark = None if decimal is None else "." if decimal == "point" else ","
+    print(compare_runs(runs.expanduser(), question, keys, mark, folder, Progress(quiet)))

@@ -1,0 +1,1 @@
+"""`xorjax compare`: the statistics and the report for runs that were made elsewhere."""

@@ -1,0 +1,77 @@
+"""Finds which columns of a table of runs are its factors, from how they go with the seeds.
+
+Every cell has each seed once. So a factor parts the runs of one seed, and leaves no cell short of a seed.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from xorjax.stats.contrasts import Integers
+
+
+def cell_numbers(labels: pd.DataFrame, columns: Sequence[str]) -> Integers:
+    """Numbers the combinations of these columns' values, in the order of the file, and gives each run's."""
+    if not columns:
+        return np.zeros(len(labels), np.int64)
+    return labels.groupby(list(columns), sort=False).ngroup().to_numpy()
+
+
+def find_factors(labels: pd.DataFrame, seeds: Integers, given: Sequence[str], candidates: Sequence[str]) -> list[str]:
+    """Chooses the candidates that make cells with each seed once, or as nearly so as they can.
+
+    Args:
+        labels: A row for each run.
+        seeds: Each run's seed, numbered from 0.
+        given: Columns that part the cells in any case.
+        candidates: The likeliest first. Of two that say the same, the first is kept.
+    """
+    missing_alone = {name: _faults(labels, [name], seeds)[0] for name in candidates}
+    chosen = list(given)
+    for name in sorted(candidates, key=lambda name: (missing_alone[name], _unevenness(labels[name], seeds))):
+        before, after = (_cost(labels, columns, seeds) for columns in (chosen, [*chosen, name]))
+        if after < before or (after == before and _count(labels, [*chosen, name]) == _count(labels, chosen)):
+            chosen.append(name)
+    found = [name for name in candidates if name in chosen]
+    while spare := [name for name in found if follows(labels, name, [*given, *_without(found, name)])]:
+        # The fewest combinations make the fullest design, as a and b do where a third column names each pair.
+        found = min((_without(found, name) for name in reversed(spare)), key=lambda rest: _combinations(labels, rest))
+    return found
+
+
+def follows(labels: pd.DataFrame, name: str, columns: Sequence[str]) -> bool:
+    """Whether a column has one value for each combination of these."""
+    return _count(labels, [*columns, name]) == _count(labels, columns)
+
+
+def _without(names: Sequence[str], name: str) -> list[str]:
+    return [other for other in names if other != name]
+
+
+def _count(labels: pd.DataFrame, columns: Sequence[str]) -> int:
+    return int(cell_numbers(labels, columns).max()) + 1
+
+
+def _combinations(labels: pd.DataFrame, columns: Sequence[str]) -> int:
+    return math.prod(labels[name].nunique() for name in columns)
+
+
+def _unevenness(column: "pd.Series[str]", seeds: Integers) -> float:
+    """How far a column's values are from being equally common with every seed. A factor of a whole table gives 0."""
+    counts = pd.DataFrame({"value": column, "seed": seeds}).value_counts().groupby(level="value")
+    return float(counts.max().sum() * (seeds.max() + 1) - len(seeds))
+
+
+def _faults(labels: pd.DataFrame, columns: Sequence[str], seeds: Integers) -> tuple[int, int]:
+    """Counts the runs that would be missing, and those that would be repeated, if these columns made the cells."""
+    cells, count = cell_numbers(labels, columns), int(seeds.max()) + 1
+    present = len(np.unique(cells * count + seeds))
+    return (int(cells.max()) + 1) * count - present, len(seeds) - present
+
+
+def _cost(labels: pd.DataFrame, columns: Sequence[str], seeds: Integers) -> float:
+    """A repeat weighs as much as half a cell of missing runs. So one rerun makes no cell, but two runs may."""
+    missing, repeated = _faults(labels, columns, seeds)
+    return missing + repeated * max((int(seeds.max()) + 1) / 2, 1)

@@ -1,0 +1,149 @@
+"""Reads the metrics of a table of runs: their values, which way is better, and which runs diverged."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xorjax.core.errors import InputError
+from xorjax.core.metrics import SOLVED, SOLVED_STEP, direction
+from xorjax.data.numbers import is_missing
+from xorjax.runner.compare.cells import Layout
+from xorjax.runner.compare.table import RunTable, is_not_finite
+from xorjax.stats.design import Measurements
+from xorjax.stats.paired import Floats
+
+_SHORT_FORMS = {"acc": "accuracy", "ppl": "perplexity", "mse": "rmse"}
+_IDENTIFIER = re.compile(r"(\w+_)?(id|index|idx|date|timestamp)|run|row|no|")
+_STEPS = ("steps", "max_steps", "total_steps", "train_steps")
+_TAKEN = ("diverged", "description", "file", "allow_pickle")
+"""Names under which a folder cannot store a metric."""
+
+
+def plain_name(column: str) -> str:
+    """Writes "Test Acc (%)" as test_accuracy."""
+    return "_".join(_SHORT_FORMS.get(word, word) for word in re.findall(r"[^\W_]+", column.lower()))
+
+
+def metric_name(column: str) -> str:
+    """What the results call a column: its own name, but for those with a meaning of their own in xorjax."""
+    if plain_name(column) in (SOLVED, SOLVED_STEP):
+        return plain_name(column)
+    return f"{column} (metric)" if column in _TAKEN or column.startswith("rivals.") else column
+
+
+def named_direction(column: str) -> int:
+    """Gives 1 where a column's name says that higher is better, -1 where lower is, and otherwise 0."""
+    return direction(plain_name(column))
+
+
+def is_result(table: RunTable, column: str) -> bool:
+    """Whether a column has a metric's name and values. A column `loss` that names loss functions does not."""
+    is_blank = all(is_missing(cell) or is_not_finite(cell) for cell in table.columns[column])
+    return bool(named_direction(column)) and (is_blank or table.is_numeric(column) or table.is_switch(column))
+
+
+def status_column(table: RunTable) -> str | None:
+    """The column that says which runs diverged, if there is one."""
+    if (column := table.find("diverged")) and set(table.labels(column)) <= {"true", "false", "0", "1"}:
+        return column
+    if (column := table.find("status")) and {cell.lower() for cell in table.columns[column]} <= {"ok", "diverged"}:
+        return column
+    return None
+
+
+def other_metrics(table: RunTable, layout: Layout, metric: str) -> list[str]:
+    """The columns of numbers that are named as metrics or vary from seed to seed, but do not just number the runs."""
+
+    def is_measured(column: str) -> bool:
+        if plain_name(column) == SOLVED and table.is_switch(column):
+            # A sweep whose task has no threshold writes false for every run.
+            return bool(np.nansum(table.numbers(column)))
+        return is_result(table, column) or (table.is_numeric(column) and not _IDENTIFIER.fullmatch(plain_name(column)))
+
+    taken = (layout.seed, metric, status_column(table), *layout.labels)
+    return [column for column in table.columns if column not in taken and is_measured(column)]
+
+
+def measure(
+    table: RunTable, layout: Layout, metric: str, others: Sequence[str], directions: Mapping[str, int]
+) -> Measurements:
+    """Reads `metric`, and those of the `others` that have no fault. `directions` overrule the columns' names."""
+    diverged = _diverged(table, metric)
+    values, own_directions = {}, {}
+    for column in (column for column in table.columns if column == metric or column in others):
+        name, sign = metric_name(column), directions.get(column, named_direction(column))
+        is_censored = name == SOLVED_STEP and column not in directions
+        try:
+            values[name] = _steps(table, column) if is_censored else _values(table, layout, column, diverged, sign)
+        except InputError as error:
+            if column == metric:
+                raise
+            table.source.notes.append(f"{error}. The column is left out")
+            continue
+        if column in directions or sign != direction(name):
+            own_directions[name] = sign
+    arranged = {name: own[layout.runs] for name, own in values.items()}
+    return Measurements(diverged[layout.runs], arranged, directions=own_directions)
+
+
+def _diverged(table: RunTable, metric: str) -> NDArray[np.bool_]:
+    """Marks the runs that the file calls diverged. If it has no such column, they are those with nan or inf."""
+    if column := status_column(table):
+        return np.array([label.lower() in ("diverged", "true", "1") for label in table.labels(column)])
+    can_diverge = metric_name(metric) != SOLVED_STEP
+    return np.array([can_diverge and is_not_finite(cell) for cell in table.columns[metric]])
+
+
+def _values(table: RunTable, layout: Layout, column: str, diverged: NDArray[np.bool_], sign: int) -> Floats:
+    values, cells = table.numbers(column), table.columns[column]
+    is_blank = np.isnan(values) & ~diverged & ~np.array(list(map(is_not_finite, cells)))
+    # A cell may lack a metric altogether. But a gap among its runs would be scored as a failure, which it may not be.
+    has_values = np.isfinite(values[layout.runs]).any(1, keepdims=True)
+    gaps = layout.runs[is_blank[layout.runs] & has_values]
+    if len(gaps) and sign:
+        raise InputError(
+            f"{table.place(gaps.min())}: {column!r} has no value. Write nan if the run diverged, "
+            "and it counts as the worst"
+        )
+    if not has_values.any():
+        raise InputError(f"{table.source.name}: {column!r} holds no number")
+    if metric_name(column) != SOLVED:
+        return np.where(diverged, np.nan, values)
+    _check(table, column, np.isin(values, (0, 1)), values, "true or false. Rename a column that holds a share")
+    return np.where(diverged, 0, values)
+
+
+def _steps(table: RunTable, column: str) -> Floats:
+    """Reads the step at which each run solved, with infinity for one that never did."""
+    values = table.numbers(column)
+    _check(table, column, _is_count(values), values, "a whole number of steps, or nothing if the run never solved")
+    return np.where(np.isnan(values), np.inf, values)
+
+
+def _is_count(values: Floats) -> NDArray[np.bool_]:
+    return (values >= 0) & (values == values.round())
+
+
+def _check(table: RunTable, column: str, is_valid: NDArray[np.bool_], values: Floats, expected: str) -> None:
+    if len(faults := np.flatnonzero(~is_valid & ~np.isnan(values))):
+        raise InputError(
+            f"{table.place(faults[0])}: {column!r} is {table.columns[column][faults[0]]!r}; expected {expected}"
+        )
+
+
+def last_steps(table: RunTable, layout: Layout, solved_steps: Floats, given: int | None) -> tuple[list[int], str]:
+    """Finds how long each cell's runs were watched, and says how. `solved_steps` are as (cells, seeds)."""
+    column = table.find(*_STEPS)
+    if given:
+        steps, origin = np.full(len(solved_steps), given), f"in {given:,} steps"
+    elif column and column in layout.labels and _is_count(counts := table.numbers(column)[layout.runs[:, 0]]).all():
+        steps, origin = counts.astype(np.int64), f"in the steps that the column {column} gives"
+    else:
+        latest = int(solved_steps.max(initial=0, where=np.isfinite(solved_steps)))
+        origin = "and is taken to need one step more than the latest that did. Give --steps for closer bounds"
+        return [latest + 1] * len(solved_steps), origin
+    if len(late := layout.runs[np.isfinite(solved_steps) & (solved_steps > steps[:, None])]):
+        raise InputError(f"{table.place(late.min())}: the run solved after its last step. Give the runs' --steps")
+    return steps.tolist(), origin
