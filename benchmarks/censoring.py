@@ -2,8 +2,8 @@
 
     python -m benchmarks.censoring [STUDIES]
 
-Each study has a step of solving for every run, drawn from one of `SHAPES` and censored at `STEPS`. The plain paired
-t test of the same restricted steps is shown for comparison.
+Every run's step of solving is drawn from one of `SHAPES` and censored at `STEPS`. The plain paired t test of the same
+restricted steps is shown for comparison.
 """
 
 import itertools
@@ -12,14 +12,12 @@ import sys
 import numpy as np
 from scipy.special import ndtr
 
-from xorjax.stats.design import Design, Measurements
-from xorjax.stats.effects import comparisons_frame, effects_frame
-from xorjax.stats.paired import DECIDED
+from xorjax.stats import contrasts
+from xorjax.stats.censored import restricted_mean_test
+from xorjax.stats.design import Design
+from xorjax.stats.paired import DECIDED, paired_tests
 
 STEPS = 2000
-SEEDS = (3, 5, 8, 16, 32)
-TWO_CELLS = {"a": "01"}
-TWELVE_CELLS = {"a": "01", "b": "01", "c": "012"}
 
 
 def on_grid(steps, points):
@@ -34,58 +32,68 @@ SHAPES = {
     "Skewed, 10% censored": lambda luck: on_grid(550 * np.exp(luck), 20),
     "80% censored": lambda luck: on_grid(4600 * np.exp(luck), 20),
     "Early or never": lambda luck: on_grid(np.where(luck > 0, np.inf, 100 + 200 * ndtr(luck)), 1000),
-    "Two or three points of a grid": lambda luck: on_grid(1000 * np.exp(0.2 * luck), 4),
+    "Ties on a grid of 4 points": lambda luck: on_grid(1000 * np.exp(0.2 * luck), 4),
 }
 
 
-def simulated(shape, factors, seeds, studies, shared=0.0, advantage=0.0):
-    """Makes the studies, as the tasks of one design. Gives it with their steps of solving.
+def weights_of(build, **factors):
+    """The weights of a factorial design's contrasts, as (contrasts, cells)."""
+    labels = list(map(list, zip(*itertools.product(*factors.values()), strict=True)))
+    design = Design(["task"] * len(labels[0]), dict(zip(factors, labels, strict=True)), dict.fromkeys(factors, "0"))
+    return build(design, "task", np.zeros(len(design.tasks), np.int64)).weights.toarray()
+
+
+TWO_CELLS = weights_of(contrasts.comparisons, a="01")
+TWELVE_CELLS = [weights_of(build, a="01", b="01", c="012") for build in (contrasts.comparisons, contrasts.effects)]
+
+
+def drawn(shape, studies, cells, seeds, shared=0.0, advantage=0.0):
+    """Draws steps, as (studies, cells, seeds).
 
     `shared` is the share of the luck's variance that a seed gives to all cells, and `advantage` the standard
-    deviations by which the cells with a = 1 are luckier.
+    deviations by which the last cell is luckier.
     """
-    cells = list(itertools.product(map(str, range(studies)), *factors.values()))
-    tasks, *labels = map(list, zip(*cells, strict=True))
-    design = Design(tasks, dict(zip(factors, labels, strict=True)), dict.fromkeys(factors, "0"))
     rng = np.random.default_rng(0)
-    of_seed = rng.normal(size=(studies, seeds))[np.array(tasks, int)]
-    luck = np.sqrt(shared) * of_seed + np.sqrt(1 - shared) * rng.normal(size=of_seed.shape)
-    return design, SHAPES[shape](luck - advantage * np.array(design.factors["a"], int)[:, None])
+    of_seed, own = rng.normal(size=(studies, 1, seeds)), rng.normal(size=(studies, cells, seeds))
+    luck = np.sqrt(shared) * of_seed + np.sqrt(1 - shared) * own
+    luck[:, -1] -= advantage
+    return SHAPES[shape](luck)
 
 
-def outcomes(frame, design, steps):
-    """The share of the studies with a finding, the same for the plain t test, and the intervals' ends."""
-    values = {"solved_step": steps, "plain": np.minimum(steps, STEPS)}
-    table = frame(design, Measurements(np.zeros(steps.shape, bool), values, last_steps=[STEPS] * len(steps)))
-    found = table[table["conclusion"].isin(DECIDED)]
-    own, plain = (found[found["metric"] == metric]["task"].nunique() / len(design.rows) for metric in values)
-    return own, plain, table[table["metric"] == "solved_step"][["low", "high"]].dropna()
+def tested(weights, steps):
+    """Gives xorjax's tests and the plain ones for each study. Neither tests a contrast in which no run solved."""
+    limit = weights.clip(0).sum(1) * STEPS
+    for study in steps:
+        differences = (weights @ np.minimum(study, STEPS)).round(6)
+        differences[np.abs(weights) @ np.isfinite(study).sum(1) == 0] = np.nan
+        yield restricted_mean_test(differences, limit)(), paired_tests(differences)
 
 
-def print_row(*cells):
-    print("| " + " | ".join(cells) + " |", flush=True)
+def found(studies):
+    """The share of the studies that have a finding, by xorjax's test and by the plain one."""
+    return np.mean([[np.isin(tests["conclusion"], DECIDED).any() for tests in both] for both in studies], axis=0)
 
 
-def main(studies=2000):
-    print("False findings: the highest share of any design, with the plain t test's in brackets")
-    designs = [(comparisons_frame, TWO_CELLS), (comparisons_frame, TWELVE_CELLS), (effects_frame, TWELVE_CELLS)]
-    for shape in SHAPES:
-        worst = []
-        for seeds in SEEDS:
-            shares = [outcomes(frame, *simulated(shape, factors, seeds, studies))[:2] for frame, factors in designs]
-            shares.append(outcomes(comparisons_frame, *simulated(shape, TWO_CELLS, seeds, studies, shared=0.5))[:2])
-            worst.append("{:.1%} ({:.1%})".format(*np.max(shares, axis=0)))
-        print_row(shape, *worst)
+def false_findings(shape, seeds, studies):
+    designs = [(TWO_CELLS, 0), (TWO_CELLS, 0.5), *((weights, 0) for weights in TWELVE_CELLS)]
+    shares = [found(tested(own, drawn(shape, studies, own.shape[1], seeds, shared))) for own, shared in designs]
+    return "{:.1%} ({:.1%})".format(*np.max(shares, axis=0))
 
-    print("Power for two cells that are 1.5 standard deviations apart, and the intervals' coverage")
-    for shape in SHAPES:
-        restricted = np.minimum(simulated(shape, TWO_CELLS, 10**6, 1, advantage=1.5)[1], STEPS).mean(1)
-        truth, figures = restricted[1] - restricted[0], []
-        for seeds in SEEDS[2:]:
-            power, plain, ends = outcomes(comparisons_frame, *simulated(shape, TWO_CELLS, seeds, studies, 0.5, 1.5))
-            covered = ((ends["low"] <= truth) & (truth <= ends["high"])).mean()
-            figures.append(f"{power:.0%} ({plain:.0%}), {covered:.1%}")
-        print_row(shape, *figures)
+
+def power_and_coverage(shape, seeds, studies):
+    truth = (TWO_CELLS @ np.minimum(drawn(shape, 1, 2, 10**6, advantage=1.5)[0], STEPS).mean(1)).item()
+    results = list(tested(TWO_CELLS, drawn(shape, studies, 2, seeds, 0.5, 1.5)))
+    covered = np.mean([own["low"] <= truth <= own["high"] for own, _ in results if np.isfinite(own["low"])])
+    return "{:.0%} ({:.0%}); {:.1%}".format(*found(results), covered)
+
+
+def main(studies=4000):
+    for figure, all_seeds in ((false_findings, (3, 6, 8, 16, 32)), (power_and_coverage, (6, 8, 16, 32))):
+        print(figure.__name__, all_seeds)
+        for shape in SHAPES:
+            print(
+                "| " + " | ".join([shape, *(figure(shape, seeds, studies) for seeds in all_seeds)]) + " |", flush=True
+            )
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
@@ -14,6 +14,7 @@ from xorjax.data.text import FileFormat
 
 Better = StrEnum("Better", ["higher", "lower"])
 Decimal = StrEnum("Decimal", ["point", "comma"])
+_MARKS: dict[str, Literal[".", ","]] = {"point": ".", "comma": ","}
 
 
 def compare(
@@ -45,5 +46,4 @@ def compare(
 
     sign = {"higher": 1, "lower": -1, "": 0}[better or ""]
     question = Question(metric, sign, factor or (), baseline or (), steps)
-    mark = None if decimal is None else "." if decimal == "point" else ","
-    print(compare_runs(runs.expanduser(), question, keys, mark, folder, Progress(quiet)))
+    print(compare_runs(runs.expanduser(), question, keys, _MARKS.get(decimal or ""), folder, Progress(quiet)))

@@ -11,6 +11,7 @@ from xorjax.core.metrics import BITS, SOLVED, SOLVED_STEP
 from xorjax.report.data import TEXT_TASKS, ReportData, Summary
 from xorjax.report.solving_findings import solving_cells, solving_outcome, steps_apart
 from xorjax.report.task_view import TaskView, change_text, effect_names, largest, level_text, term_text
+from xorjax.stats.censored import STEP_SEEDS
 from xorjax.stats.design import ABSENT
 from xorjax.stats.effects import NEVER_SOLVED, NOT_COMPARABLE, UNSETTLED
 from xorjax.stats.paired import DECIDED, EXACT_SEEDS, MIN_SEEDS
@@ -28,7 +29,7 @@ def conclusions(task: TaskView) -> list[str]:
     if cells.empty:
         return [*sentences, "No run solved, so nothing shows which learns sooner."] if task.is_censored else sentences
     if task.is_censored:
-        return [*solving_outcome(task, cells), *sentences]
+        return [*solving_outcome(task, cells), *sentences, *_too_few_for_steps(task)]
     return [*sentences, *solving_outcome(task, cells), *_who_learns_sooner(TaskView(task.data, task.name, SOLVED_STEP))]
 
 
@@ -38,7 +39,12 @@ def _who_learns_sooner(task: TaskView) -> list[str]:
     main = effects[effects["kind"] == "main"]
     clear = [*_clear_comparisons(task, comparisons), *_clear_effects(task, main)]
     is_undecided = any((table["conclusion"] == "undecided").any() for table in (comparisons, main))
-    return clear or ["No difference in how soon the runs solve is clear."] * is_undecided
+    return clear or _too_few_for_steps(task) or ["No difference in how soon the runs solve is clear."] * is_undecided
+
+
+def _too_few_for_steps(task: TaskView) -> list[str]:
+    is_too_few = MIN_SEEDS <= task.data.seeds < STEP_SEEDS and len(task.rows) > 1
+    return [f"It takes at least {STEP_SEEDS} seeds to show which learns sooner."] * is_too_few
 
 
 def cautions(data: ReportData) -> list[str]:
@@ -172,7 +178,8 @@ def _clear_comparisons(task: TaskView, table: pd.DataFrame) -> list[str]:
 def _clear_effects(task: TaskView, main: pd.DataFrame) -> list[str]:
     """Describes the largest clear effect of each of the first factors. `main` is in order of size."""
     averaged = ", averaged over the other factors" if len(task.design.levels[task.name]) > 1 else ""
-    decided, sentences = main[main["conclusion"].isin(DECIDED)], []
+    decided = main[main["conclusion"].isin(DECIDED)]
+    sentences: list[str] = []
     for row in decided.drop_duplicates("factor")[:3].itertuples():
         if task.is_censored:
             outcome = f"makes runs learn {'later' if row.conclusion == 'higher' else 'sooner'},"

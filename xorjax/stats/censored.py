@@ -1,13 +1,29 @@
-"""Summaries of the steps at which a cell's runs solved, where a run that never did is censored at the last step.
+"""Statistics of the steps at which runs solved, where a run that never did is censored at the last step.
 
-The functions take one cell's steps, a value for each seed, with infinity for a run that never solved. All of a cell's
+The summaries take one cell's steps, a value for each seed, with infinity for a run that never solved. All of a cell's
 runs are watched equally long, so Kaplan and Meier's estimate is simply the share that has solved so far.
 """
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 from scipy.special import bdtr
 
-from xorjax.stats.paired import ALPHA, Floats
+from xorjax.stats.paired import ALPHA, Floats, paired_tests
+
+STEP_SEEDS = 5
+"""With fewer, `restricted_mean_test` cannot reach 5%, however far apart the cells are."""
+
+
+def restricted_mean_test(differences: Floats, limit: Floats) -> Callable[..., dict[str, Any]]:
+    """The t test of restricted means, with the added spread of a typical difference in each direction.
+
+    Runs that solve early or never, and steps on a coarse grid, make a few seeds agree closely by luck. The plain test
+    would take that for certainty. `limit` is how large each contrast can be.
+    """
+    return partial(paired_tests, differences, flip=np.sqrt((differences**2).mean(1)), limit=limit)
 
 
 def share_solved(steps: Floats) -> tuple[Floats, Floats]:

@@ -9,6 +9,7 @@ import pandas as pd
 from scipy import sparse
 
 from xorjax.core.metrics import SOLVED
+from xorjax.stats.censored import restricted_mean_test
 from xorjax.stats.contrasts import LACKING, TERM_COLUMNS, Contrasts, Integers, comparisons, effects
 from xorjax.stats.design import Design, Measurements
 from xorjax.stats.paired import COLUMNS, DECIDED, Floats, paired_tests
@@ -72,7 +73,7 @@ def _tested(contrasts: Contrasts, runs: Measurements, metric: str, rows: Sequenc
     own, base = side(added, values), side(subtracted, values)
     differences = _difference(own, base)
     if is_censored:
-        test = _censored_test(differences, added @ horizons)
+        test = restricted_mean_test(differences, added @ horizons)
     else:
         test = _test_of(metric, differences, added.sum(1).round(), cells)
     if runs.rivals:
@@ -101,15 +102,6 @@ def common_horizons(runs: Measurements, rows: Sequence[int], units: Integers) ->
     """For each cell, the last step that all the cells of its unit were watched to. Any later step would be unfair."""
     last_steps = pd.Series(np.asarray(runs.last_steps, float)[rows])
     return last_steps.groupby(units).transform("min").to_numpy()
-
-
-def _censored_test(differences: Floats, limit: Floats) -> Callable[..., Columns]:
-    """The t test of restricted means, with the added spread of a typical difference in each direction.
-
-    Runs that solve early or never, and steps on a coarse grid, make a few seeds agree closely by luck. The plain test
-    would take that for certainty.
-    """
-    return partial(paired_tests, differences, flip=np.sqrt((differences**2).mean(1)), limit=limit)
 
 
 def _test_of(metric: str, differences: Floats, order: Floats, cells: Integers) -> Callable[..., Columns]:

@@ -16,7 +16,7 @@ def cell_numbers(labels: pd.DataFrame, columns: Sequence[str]) -> Integers:
     """Numbers the combinations of these columns' values, in the order of the file, and gives each run's."""
     if not columns:
         return np.zeros(len(labels), np.int64)
-    return labels.groupby(list(columns), sort=False).ngroup().to_numpy()
+    return labels.groupby(list(columns), sort=False).ngroup().to_numpy(np.int64)
 
 
 def find_factors(labels: pd.DataFrame, seeds: Integers, given: Sequence[str], candidates: Sequence[str]) -> list[str]:
@@ -28,9 +28,9 @@ def find_factors(labels: pd.DataFrame, seeds: Integers, given: Sequence[str], ca
         given: Columns that part the cells in any case.
         candidates: The likeliest first. Of two that say the same, the first is kept.
     """
-    missing_alone = {name: _faults(labels, [name], seeds)[0] for name in candidates}
+    unlikeliness = {name: (_faults(labels, [name], seeds)[0], _unevenness(labels[name], seeds)) for name in candidates}
     chosen = list(given)
-    for name in sorted(candidates, key=lambda name: (missing_alone[name], _unevenness(labels[name], seeds))):
+    for name in sorted(candidates, key=unlikeliness.__getitem__):
         before, after = (_cost(labels, columns, seeds) for columns in (chosen, [*chosen, name]))
         if after < before or (after == before and _count(labels, [*chosen, name]) == _count(labels, chosen)):
             chosen.append(name)

@@ -69,8 +69,8 @@ def report_data(path: Path, table: RunTable, question: Question) -> ReportData:
         raise InputError(f"--steps says how long runs had to solve, but {name} has no column {SOLVED_STEP} of steps")
 
     summary = Summary(
-        name=name,
-        description="Runs that were made elsewhere, compared by xorjax.",
+        name="Comparison",
+        description=f"The runs of {name}.",
         design=design,
         cells=_cells(runs),
         tuned=sweep.summary.tuned if sweep else {},
@@ -113,7 +113,7 @@ def _readings(
         return f"{column} ({', '.join(remarks)})" if remarks else column
 
     others = [column for column in table.columns if column != metric and metric_name(column) in runs.values]
-    shared = [column for column in layout.labels if column not in (layout.task, *layout.factors)]
+    shared = [column for column in layout.labels.columns if column not in (layout.task, *layout.factors)]
     status = status_column(table)
     used = (layout.seed, metric, status, *others, *layout.labels)
     cells, seeds = layout.runs.shape
