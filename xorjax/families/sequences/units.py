@@ -19,8 +19,10 @@ def unit_of(cell: "SequenceCell", metric: str) -> Hashable:
     if metric == "solved":
         return cell.task.metric, cell.task.threshold, unit_of(cell, cell.task.metric)
     if metric == SOLVED_STEP and metric not in cell.directions:
-        # Coarser points see a solution later. Cells of other lengths pass, since the statistics allow for those.
-        return unit_of(cell, "solved"), cell.watching
+        # Coarser points see a solution later. Cells of other lengths pass if their points are equally far apart.
+        _, spacing, examples = cell.watching
+        gap = cell.train.steps / (len(cell.curve_steps) - 1)
+        return unit_of(cell, "solved"), examples, gap if spacing == "linear" else cell.curve_steps.tobytes()
     # A metric of the user's own is taken to be per token, which is the cautious guess.
     name = "nll" if metric in cell.directions else metric.removeprefix("validation_").partition("_at_")[0]
     if name not in (*_PER_TOKEN, *_PER_EXAMPLE):
