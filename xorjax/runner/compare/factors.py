@@ -35,7 +35,7 @@ def find_factors(labels: pd.DataFrame, seeds: Integers, given: Sequence[str], ca
         if after < before or (after == before and _count(labels, [*chosen, name]) == _count(labels, chosen)):
             chosen.append(name)
     found = [name for name in candidates if name in chosen]
-    while spare := [name for name in found if follows(labels, name, [*given, *_without(found, name)])]:
+    while spare := [name for name in found if _is_spare(labels, name, given, _without(found, name))]:
         # The fewest combinations make the fullest design, as a and b do where a third column names each pair.
         found = min((_without(found, name) for name in reversed(spare)), key=lambda rest: _combinations(labels, rest))
     return found
@@ -44,6 +44,16 @@ def find_factors(labels: pd.DataFrame, seeds: Integers, given: Sequence[str], ca
 def follows(labels: pd.DataFrame, name: str, columns: Sequence[str]) -> bool:
     """Whether a column has one value for each combination of these."""
     return _count(labels, [*columns, name]) == _count(labels, columns)
+
+
+def _is_spare(labels: pd.DataFrame, name: str, given: Sequence[str], others: Sequence[str]) -> bool:
+    """Whether a column says nothing that the others do not.
+
+    One that decides where another is empty is not spare: it is a part, and the other is an option of that part.
+    """
+    is_empty = labels[list(others)] == ""
+    is_decided = (is_empty.groupby(labels[name]).nunique() == 1).all() & is_empty.any() & ~is_empty.all()
+    return follows(labels, name, [*given, *others]) and not is_decided.any()
 
 
 def _without(names: Sequence[str], name: str) -> list[str]:
