@@ -6,10 +6,11 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
+from xorjax.core.formatting import counted
 from xorjax.core.metrics import SOLVED_STEP
 from xorjax.report.figures.solving import Staircase, solving_figure
-from xorjax.report.picture import Picture, subject
-from xorjax.report.sheets import MAX_SHEET_ROWS, Column, Sheet
+from xorjax.report.picture import Picture, sentences, subject
+from xorjax.report.sheets import MAX_SHEET_ROWS, Column, Sheet, cell_labels, side_by_side
 from xorjax.report.solving_findings import NOT_REACHED, solving_cells, step_text
 from xorjax.report.task_view import TaskView
 from xorjax.stats.censored import share_solved
@@ -27,13 +28,13 @@ def solving_pictures(task: TaskView) -> Iterator[Picture]:
     lines = [_staircase(task, row, row == baseline) for row in cells.index if row in soonest or row == baseline]
     caption = [
         subject(task, f"The share of runs that had solved by each step ({SOLVED_STEP})"),
-        "A line is a cell's Kaplan-Meier curve, with no interval. It ends below 100% if some of its runs never solved.",
+        "A line is a cell's Kaplan-Meier curve. It ends below 100% if some of its runs never solved.",
         *(f"The dashed line is the baseline, {line.name}." for line in lines if line.is_baseline),
     ]
     if not task.has_one_unit(SOLVED_STEP):
         caption.append("These cells differ in what counts as solved, or in the steps at which that was checked.")
     if len(lines) < len(cells):
-        caption.append(f"Shown are {len(lines)} of {len(cells):,} cells, the soonest first.")
+        caption.append(f"Shown are {len(lines)} of {len(cells):,} cells, the soonest.")
     points = (pd.DataFrame({"cell": line.name, "step": line.steps, "share_solved": line.shares}) for line in lines)
     yield Picture("solving", "", " ".join(caption), partial(solving_figure, lines), numbers=pd.concat(points))
 
@@ -57,22 +58,27 @@ def solving_sheet(tasks: Sequence[TaskView]) -> Sheet | None:
     means = [
         step_text(mean) + "+" * bool(unsolved) for mean, unsolved in zip(cells["mean"], cells["unsolved"], strict=True)
     ]
-    columns = [
+    names = [
         Column("task", [design.tasks[row] if len(design.rows) > 1 else "" for row in cells.index], False),
         Column("cell", [design.name(row) for row in cells.index], False),
+    ]
+    figures = [
         Column("never solved", [f"{count}/{data.seeds}" for count in cells["unsolved"]], True),
         Column("median step", list(map(step_text, cells["median"])), True),
         Column("95% interval", intervals, True),
         Column("mean step", means, True),
         Column("last step", list(map(step_text, cells["last_step"])), True),
     ]
-    note = (
-        f"The metric is {SOLVED_STEP}. The median is Kaplan-Meier's, and is {NOT_REACHED} if under half of the seeds "
-        "solved. The mean counts a run that never solved as the last step, so with a + it is a lower bound."
+    note = sentences(
+        f"The step at which each cell's runs first solved ({SOLVED_STEP}), from {counted(data.seeds, 'seed')}.",
+        f"The median is Kaplan-Meier's, and is {NOT_REACHED} if under half of the seeds solved.",
+        "Its 95% interval is exact, and covers the seeds." if any(intervals) else "",
+        "The mean counts a run that never solved as the last step, so with a + it is a lower bound.",
+        f"Capped at {len(cells):,} of {len(every_cell):,} rows." if len(cells) < len(every_cell) else "",
     )
-    if len(cells) < len(every_cell):
-        note += f" Capped at {len(cells):,} of {len(every_cell):,} rows."
-    return Sheet("solving", [column for column in columns if any(column.texts)], note)
+    labels, columns = ([column for column in own if any(column.texts)] for own in (names, figures))
+    numbers = side_by_side(cell_labels(data, list(cells.index)), cells.replace(np.inf, np.nan))
+    return Sheet("solving", labels + columns, note, len(labels), numbers)
 
 
 def _interval_text(low: float, high: float) -> str:
