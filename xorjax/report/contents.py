@@ -119,6 +119,8 @@ def _grid(task: TaskView) -> Iterator[Picture]:
 
 
 def _mean_of(task: TaskView) -> str:
+    if task.is_censored:
+        return f"mean {task.metric} (a run that never solved counts as its last step)"
     return task.label if task.metric == SOLVED else f"mean {task.metric}"
 
 
