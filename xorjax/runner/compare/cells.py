@@ -94,11 +94,13 @@ def _paired_runs(table: RunTable, labels: pd.DataFrame, seed: str, keys: Sequenc
     if len(short := np.flatnonzero(np.bincount(cells) < len(seed_names))):
         run = int(np.argmax(cells == short[0]))
         missing = np.delete(seed_names, seeds[cells == short[0]]).tolist()
+        elsewhere = table.lines[labels[seed].tolist().index(missing[0])]
         others = f" In all, {len(short):,} cells miss a seed." if len(short) > 1 else ""
         raise InputError(
             f"{table.source.name}: {cell_of(run)} (line {table.lines[run]}) is missing "
-            f"seed{'s' * (len(missing) > 1)} {listed(missing, 6).replace(';', ',')}.{others} Runs are paired by seed, "
-            f"so every cell needs the same seeds: add the runs, with nan for any that diverged. {taken}"
+            f"seed{'s' * (len(missing) > 1)} {listed(missing, 6).replace(';', ',')}. Line {elsewhere} has seed "
+            f"{missing[0]} for another cell.{others} Runs are paired by seed, so "
+            f"every cell needs the same seeds: add the runs, with nan for any that diverged. {taken}"
         )
     return np.argsort(places).reshape(-1, len(seed_names))
 

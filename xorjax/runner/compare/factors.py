@@ -34,7 +34,9 @@ def find_factors(labels: pd.DataFrame, seeds: Integers, given: Sequence[str], ca
         before, after = (_cost(labels, columns, seeds) for columns in (chosen, [*chosen, name]))
         if after < before or (after == before and _count(labels, [*chosen, name]) == _count(labels, chosen)):
             chosen.append(name)
-    found = [name for name in candidates if name in chosen]
+    # In a file with faults, a column of notes may have been tried before a factor.
+    cost = _cost(labels, chosen, seeds)
+    found = [name for name in candidates if name in chosen and _cost(labels, _without(chosen, name), seeds) >= cost]
     while spare := [name for name in found if _is_spare(labels, name, given, _without(found, name))]:
         # The fewest combinations make the fullest design, as a and b do where a third column names each pair.
         found = min((_without(found, name) for name in reversed(spare)), key=lambda rest: _combinations(labels, rest))

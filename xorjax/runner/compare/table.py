@@ -1,6 +1,7 @@
 """Reads a file that has a row for each run."""
 
 import re
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
@@ -82,7 +83,7 @@ class RunTable:
         label_of = {}
         for cell in dict.fromkeys(cells):
             label = cell.replace(",", ".") if has_decimal_comma and is_number(cell) and "." not in cell else cell
-            label = label.lower() if label.lower() in ("true", "false") else visible(label)
+            label = label.lower() if label.lower() in ("true", "false") else visible(unicodedata.normalize("NFC", label))
             label_of[cell] = first_spelling.setdefault(level_key(label), label)
         return [label_of[cell] for cell in cells]
 
