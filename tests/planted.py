@@ -4,7 +4,7 @@ from unittest import mock
 
 import numpy as np
 
-from xorjax.core.runs import curve_steps, make_runs, runs_to_keep
+from xorjax.core.runs import make_runs, runs_to_keep
 from xorjax.families.trainer import Trainer
 from xorjax.runner.options import load_study
 from xorjax.runner.sweeping import run_study
@@ -35,7 +35,7 @@ def planted_sweep(study, outcome, out=None):
 def _runs(cell, seeds, outcome):
     nll, score = (np.broadcast_to(values, seeds.shape).astype(np.float32) for values in outcome(cell, seeds))
     score = np.where(np.isnan(nll), np.nan, score)
-    curve = nll[:, None] * np.linspace(3, 1, len(curve_steps(cell.train.steps)), dtype=np.float32)
+    curve = nll[:, None] * np.linspace(3, 1, len(cell.curve_steps), dtype=np.float32)
     metrics = {"loss": nll, "exact_match": score, "nll": 1 - score, "validation_nll": nll, "entropy": nll + score}
     if cell.task.metric == "accuracy":
         metrics |= {"accuracy": score, "validation_accuracy": 1 - nll}
