@@ -221,6 +221,15 @@ def test_a_run_without_a_solved_step_is_censored(read):
         effect(runs, steps=400)
 
 
+def test_successes_get_mcnemars_test_and_a_rate_in_each_tile(command, tmp_path, plain_figures):
+    RUNS.query("decay == 0").assign(solved=["TRUE"] + ["FALSE"] * 5 + ["TRUE"] * 6).to_csv(tmp_path / "my.csv")
+    assert command("compare", "my.csv", "--metric", "solved", "--out", ".")[0] == 0
+    row = pd.read_csv("comparisons.csv").query("metric == 'solved'")
+    assert row.p_value.item() == pytest.approx(stats.binomtest(5, 5).pvalue)
+    assert "| adam | solved | 1/6 | 0-65% |" in (tmp_path / "tables/cells.md").read_text()
+    assert "sweep" not in command("compare", "my.csv", "--metric", "solved", "--out", ".")[1]
+
+
 def luck(cell, seeds):
     rng = np.random.default_rng(int(cell.id[:8], 16))
     nll = rng.uniform(0.2, 1, 2**10)[seeds % 2**10]

@@ -15,6 +15,8 @@ from xorjax.store.snapshot import read_snapshot
 
 def sweep_of(path: Path, table: RunTable) -> ReportData | None:
     """Gives the sweep in whose folder the file lies, if the file still holds that sweep's runs, in their order."""
+    if not (path.parent / "manifest.json").is_file():
+        return None  # an earlier comparison leaves a snapshot too, but no manifest
     try:
         description, arrays = read_snapshot(path.parent)
         sweep = ReportData.restored(description["summary"], arrays)

@@ -25,6 +25,7 @@ from xorjax.runner.compare.metrics import (
 from xorjax.runner.compare.own_sweep import sweep_of, with_sweep
 from xorjax.runner.compare.table import SEED, RunTable
 from xorjax.stats.design import Design, Measurements
+from xorjax.stats.verdicts import success_interval
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ def report_data(path: Path, table: RunTable, question: Question) -> ReportData:
     elif question.steps:
         raise InputError(f"--steps says how long runs had to solve, but {name} has no column {SOLVED_STEP} of steps")
 
+    goal = f"the column {SOLVED} says so" if SOLVED in runs.values else ""
     summary = Summary(
         name="Comparison",
         description=f"The runs of {name}.",
@@ -75,7 +77,7 @@ def report_data(path: Path, table: RunTable, question: Question) -> ReportData:
         cells=_cells(runs),
         tuned=sweep.summary.tuned if sweep else {},
         tuning=sweep.summary.tuning if sweep else [],
-        tasks={task: TaskNotes(metric_name(metric), "", [], [], None) for task in design.rows},
+        tasks={task: TaskNotes(metric_name(metric), goal, [], [], None) for task in design.rows},
         settings=readings,
         tables={},
         has_units=True,
@@ -132,10 +134,24 @@ def _readings(
 
 
 def _cells(runs: Measurements) -> dict[str, list[Any]]:
-    """The columns that a sweep's `cells.csv` has. Of runs made elsewhere, most are unknown."""
-    cells, seeds = runs.diverged.shape
-    unknown = ("num_params", "success_low", "success_high", "verdict", "witness", "first_seed", "saved_as")
-    same = dict.fromkeys(unknown) | dict.fromkeys(("smallest", "minimal_set", "on_front", "best"), False)
-    solved = runs.values.get(SOLVED, np.zeros((cells, seeds))) == 1
-    counts = {"solved_seeds": solved.sum(1).tolist(), "diverged_seeds": runs.diverged.sum(1).tolist()}
-    return {name: [value] * cells for name, value in (same | {"seeds": seeds, "reason": ""}).items()} | counts
+    """The columns of a sweep's `cells.csv` that the report reads. Of runs made elsewhere, most are unknown."""
+    seeds, cells = runs.diverged.shape[1], []
+    unknown = ("num_params", "solved_seeds", "success_low", "success_high", "verdict", "reason", "witness", "saved_as")
+    for row, diverged in enumerate(runs.diverged):
+        cell = dict.fromkeys(unknown) | {"seeds": seeds, "diverged_seeds": int(diverged.sum())}
+        cell |= {"on_front": False, "best": False}
+        if SOLVED in runs.values and not runs.lacks(SOLVED, [row]).item():
+            cell |= _verdict(int(np.nansum(runs.values[SOLVED][row])), seeds)
+        cells.append(cell)
+    return {name: [cell[name] for cell in cells] for name in cells[0]}
+
+
+def _verdict(solved: int, seeds: int) -> dict[str, Any]:
+    low, high = success_interval(solved, seeds)
+    return {
+        "solved_seeds": solved,
+        "success_low": low,
+        "success_high": high,
+        "verdict": "solved" if solved else "not_found",
+        "reason": f"{solved:,} of {counted(seeds, 'seed')} solved it",
+    }

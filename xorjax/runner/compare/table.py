@@ -83,7 +83,9 @@ class RunTable:
         label_of = {}
         for cell in dict.fromkeys(cells):
             label = cell.replace(",", ".") if has_decimal_comma and is_number(cell) and "." not in cell else cell
-            label = label.lower() if label.lower() in ("true", "false") else visible(unicodedata.normalize("NFC", label))
+            label = (
+                label.lower() if label.lower() in ("true", "false") else visible(unicodedata.normalize("NFC", label))
+            )
             label_of[cell] = first_spelling.setdefault(level_key(label), label)
         return [label_of[cell] for cell in cells]
 
