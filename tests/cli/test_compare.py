@@ -108,6 +108,7 @@ FAULTS = {
         seed=[*range(6), *range(10, 16)]
     ),
     "line 26: seed 3 is repeated for optimiser = adam, decay = 0.0, after line 5": pd.concat([RUNS, RUNS[3:4]]),
+    r"adam, decay = 0.0 \(line 2\) is missing seeds 6, 7": RUNS.assign(seed=RUNS.seed + 6 * (RUNS.optimiser == "muon")),
     "line 6: seed 3 is repeated": with_value("seed", 4, 3),
     "24 rows repeat a seed": pd.concat([RUNS, RUNS.assign(accuracy=RUNS.accuracy + 0.01, score=RUNS.score + 1)]),
     "has no column 'seed'": RUNS.rename(columns={"seed": "repeat"}),
@@ -166,7 +167,8 @@ def test_neither_a_sweeps_folder_nor_the_input_is_replaced(command, tmp_path, pl
 
 @pytest.mark.parametrize(("better", "word"), [("higher", "Better"), ("lower", "Worse")])
 def test_flags_give_the_direction_and_the_baseline(command, tmp_path, plain_figures, better, word):
-    RUNS.rename(columns={"accuracy": "reward"}).to_csv(tmp_path / "runs.csv")
+    runs = RUNS.assign(decay=np.where(RUNS.decay, "high", "low"))
+    runs.rename(columns={"accuracy": "reward", "decay": "beta"}).to_csv(tmp_path / "runs.csv")
     _, screen, _ = command(
         "compare", "runs.csv", "--metric", "Reward", "--better", better, "--baseline", "optimiser=adam"
     )

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 from xorjax.core.family import CASE
 from xorjax.core.metrics import SOLVED
-from xorjax.stats.design import ABSENT, Design, Measurements
+from xorjax.stats.design import Design, Measurements
 from xorjax.stats.paired import paired_tests
 
 # Adam's beta1 and beta2 are no such betas.
@@ -35,8 +36,8 @@ def responses(design: Design, runs: Measurements, task: str) -> Iterator[Respons
     factors = [factor for factor in levels if _BETA.fullmatch(factor)]
     cases = np.array([design.factors[CASE][row] if CASE in levels else "" for row in rows])
     for factor in factors:
-        labels = (design.factors[factor][row] for row in rows)
-        betas = np.array([np.nan if label in ("default", ABSENT) else float(label) for label in labels])
+        labels = pd.Series([design.factors[factor][row] for row in rows])
+        betas = pd.to_numeric(labels, errors="coerce").to_numpy(float)
         for case in list(dict.fromkeys(cases.tolist()))[:_MAX_CASES]:
             tried = np.unique(betas[(cases == case) & np.isfinite(betas)])
             term = ", ".join(filter(None, (case, factor if len(factors) > 1 or not case else "")))

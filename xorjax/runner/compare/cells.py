@@ -61,16 +61,19 @@ def arrange(table: RunTable, given: Sequence[str], reserved: Collection[str]) ->
 def _found_factors(
     table: RunTable, labels: pd.DataFrame, seeds: Integers, tasks: Sequence[str], candidates: Sequence[str]
 ) -> list[str]:
-    order = list(table.columns)
-    seed_place = order.index(table.named(SEED))
+    order, seed = list(table.columns), table.named(SEED)
+    seed_place = order.index(seed)
     likeliest = sorted(candidates, key=lambda name: (order.index(name) > seed_place, table.is_numeric(name)))
     # A case's name stands for all that the case sets.
     case = [CASE] if CASE in candidates else []
     found = case + find_factors(labels, seeds, [*tasks, *case], [name for name in likeliest if name != CASE])
-    if not found:
-        # Groups that share no seed would pass for one cell. As a factor, they are refused with the reason.
-        words = [name for name in likeliest if not table.is_numeric(name) or order.index(name) < seed_place]
-        found = [name for name in words if 1 < labels[name].nunique() <= len(labels) / 2][:1]
+
+    def looks_like_a_factor(name: str) -> bool:
+        is_placed = order.index(name) < seed_place or not (found or table.is_numeric(name))
+        return is_placed and 1 < labels[name].nunique() <= (seeds.max() + 1) / 2 and follows(labels, name, [seed])
+
+    # Groups that share no seed would pass for one cell. As a factor, they are refused with the reason.
+    found += [name for name in likeliest if name not in found and looks_like_a_factor(name)][:1]
     return sorted(found, key=order.index)
 
 
