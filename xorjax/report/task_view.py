@@ -81,8 +81,8 @@ def level_text(metric: str, value: float) -> str:
 
 def change_text(metric: str, value: float, sign: str = "+") -> str:
     """A success rate changes by percentage points, and the step of solving by whole steps."""
-    if metric == SOLVED_STEP and np.isfinite(value) and (abs(value) >= 10 or value == round(value)):
-        return format(value, f"{sign},.0f") if value else "0"
+    if metric == SOLVED_STEP and 1 <= abs(value) < np.inf:
+        return format(value, f"{sign},.{0 if abs(value) >= 10 or value == round(value) else 1}f")
     return format(100 * value, f"{sign}.1f") if metric == SOLVED and np.isfinite(value) else number(value, sign)
 
 
