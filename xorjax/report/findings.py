@@ -64,7 +64,7 @@ def cautions(data: ReportData) -> list[str]:
         cells = [f"{counts[row]:,} in {_spoken(design.name(row)) or design.tasks[row]}" for row in rows]
         sentences.append(
             f"{counts.sum():,} of {counted(diverged.size, 'run')} diverged ({listed(cells, 3)}). The statistics count "
-            "them as failures: with a score of 0, or with the highest loss of any run that finished."
+            "them as failures: with a score of 0, or else with the worst value of any run that finished."
         )
     return [*sentences, *data.summary.tuning, *_unequal_tuning(data.summary), *_outdated(data.summary)]
 

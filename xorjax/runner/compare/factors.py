@@ -16,7 +16,7 @@ def cell_numbers(labels: pd.DataFrame, columns: Sequence[str]) -> Integers:
     """Numbers the combinations of these columns' values, in the order of the file, and gives each run's."""
     if not columns:
         return np.zeros(len(labels), np.int64)
-    return labels.groupby(list(columns), sort=False).ngroup().to_numpy(np.int64)
+    return np.asarray(labels.groupby(list(columns), sort=False).ngroup(), np.int64)
 
 
 def find_factors(labels: pd.DataFrame, seeds: Integers, given: Sequence[str], candidates: Sequence[str]) -> list[str]:
