@@ -46,7 +46,7 @@ class Family:
     tasks: str | None = None
     """Names the tasks that it trains on. Families that name the same ones may meet in one study."""
     validates: bool = False
-    """Whether a run's score is minus its `validation_nll`, which then chooses best models and tuned values."""
+    """Whether a run's score is minus its cell's `chosen_by`, which then chooses best models and tuned values."""
     writes_curves: bool = True
     fit_seeds: int = 4
     is_implied_by: Callable[..., bool] = lambda settings: False
@@ -137,6 +137,11 @@ class Cell(abc.ABC):
     def solved_steps(self, runs: Runs) -> NDArray[np.float64] | None:
         """Gives the step at which each run first met the goal, or infinity. It is None if the curves do not tell."""
         return None
+
+    @property
+    def chosen_by(self) -> str:
+        """The loss on validation data by which its runs are ranked, if its family `validates`."""
+        return "validation_nll"
 
     @property
     def validation_size(self) -> int:

@@ -90,7 +90,7 @@ class Group(abc.ABC):
     average_last: int = 1
     """The trained model is the mean of the parameters at this many last checkpoints."""
     keeps_best: bool = False
-    """Whether the trained model is instead the checkpoint with the lowest `validation_nll`."""
+    """Whether the trained model is instead the checkpoint at which the curve `chosen_by` is lowest."""
     curve_points: int = CURVE_POINTS
     curve_spacing: str = "linear"
     buckets: int = 1
@@ -157,6 +157,10 @@ class Group(abc.ABC):
     def evaluate(self, params: Params, run: Run, data: Tree) -> Metrics:
         """Gives the final figures that are computed on the device."""
         return {}
+
+    @property
+    def chosen_by(self) -> str:
+        return "validation_nll"
 
     @property
     def specialisable(self) -> tuple[str, ...]:

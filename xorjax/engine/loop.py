@@ -150,7 +150,7 @@ class _Stages:
         if notes.average is not None:
             notes = notes._replace(average=notes.average + jnp.asarray(average_shares(self.group))[point] * params)
         if notes.best is not None:
-            now = figures["validation_nll"], params
+            now = figures[self.group.chosen_by], params
             is_checkpoint = jnp.asarray(np.isin(self.group.points, checkpoint_steps(self.group.steps)))[point]
             is_best = is_checkpoint & (now[0] < notes.best[0])
             notes = notes._replace(best=jax.tree.map(partial(jnp.where, is_best), now, notes.best))

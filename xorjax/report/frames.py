@@ -106,7 +106,7 @@ def tuning_frame(choices: Sequence[Tuned]) -> pd.DataFrame:
         for candidate in choice.candidates:
             tuning, trained, is_chosen = candidate.tuning, candidate.trained, candidate is choice.chosen
             row: dict[str, Any] = {"seeds": len(tuning.runs), "diverged_seeds": int(tuning.runs["diverged"].sum())}
-            loss = "validation_nll"
+            loss = tuning.cell.chosen_by
             if not tuning.cell.family.validates:
                 loss, row["solved_seeds"] = "loss", tuning.solved_seeds
             row |= {loss: tuning.mean_loss, "chosen": is_chosen, "at_edge": is_chosen and bool(choice.edges)}

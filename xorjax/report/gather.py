@@ -130,7 +130,7 @@ def _task_notes(
     names = {cell_id: design.name(row) for cell_id, row in row_of.items()}
     family = cells[0].family
     metric, cautions = family.comparison(cells)
-    means = runs.means("validation_nll", rows) if family.validates else ()
+    means = runs.means(cells[0].chosen_by, rows) if family.validates else ()
     losses = {cell.id: mean for cell, mean in zip(cells, means, strict=False)}
     goals = list({id(goal_of[cell.id]): goal_of[cell.id] for cell in cells}.values())
     sentences = [sentence for goal in goals[:_GOALS] for sentence in _model_sentences(goal, names, losses)]
@@ -186,8 +186,8 @@ def _model_sentences(goal: Minimality, names: Mapping[str, str], losses: Mapping
     if goal.best:
         loss, seed = losses[goal.best.cell.id], goal.saved_run(goal.best)["seed"][0]
         sentences.append(
-            f"The best model on validation data has {named(goal.best)}, with a mean validation NLL of {number(loss)}. "
-            f"Its seed {seed} is saved."
+            f"The best model on validation data has {named(goal.best)}, with a {_mean_loss_name(goal.best.cell)} of "
+            f"{number(loss)}. Its seed {seed} is saved."
         )
     if other := goal.best_with_part:
         loss, seed = losses[other.cell.id], goal.saved_run(other)["seed"][0]
@@ -251,9 +251,13 @@ def _percentiles(values: NDArray[Any]) -> NDArray[Any]:
     return np.where(np.isnan(between), np.quantile(values, shares, axis=0, method="higher"), between)
 
 
+def _mean_loss_name(cell: Cell) -> str:
+    return "mean " + cell.chosen_by.replace("_nll", "_NLL").replace("_", " ")
+
+
 def _tuning_sentences(study: Study, choices: Sequence[Tuned]) -> list[str]:
     fields = " and ".join(study.tuned)
-    by = "mean validation NLL" if study.family.validates else "success rate"
+    by = " or ".join(dict.fromkeys(map(_mean_loss_name, study.cells))) if study.family.validates else "success rate"
     seeds = counted(len(study.tuning_seeds), "separate seed") if study.tuning_seeds else "the study's seeds"
     overruled = sum(choice.is_overruled for choice in choices)
     but = f", or for {overruled:,} of them over those and the study's seeds together" if overruled else ""

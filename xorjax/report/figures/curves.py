@@ -43,7 +43,7 @@ def _panel_names(task: TaskView) -> list[str]:
     """Chooses the curves to draw, those on the training data first. Exact match shows where it is the metric."""
     measured = list(dict.fromkeys(name for curve in task.notes.curves for name in curve.bands))
     own = f"validation_{task.metric.partition('_at_')[0]}"
-    first = ["loss", "train_accuracy", "weight_norm", "validation_nll", "validation_accuracy", own]
+    first = ["loss", "train_accuracy", "train_r2", "weight_norm", "validation_nll", "validation_accuracy", own]
     others = [name for name in measured if name != "validation_exact_match"]
     return [name for name in dict.fromkeys(first + others) if name in measured][:_MAX_PANELS]
 
