@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from xorjax.core.config import TRACED, Config
-from xorjax.data.own.settings import OwnTask
+from xorjax.data.own.settings import OwnTask, RegressionTask
 from xorjax.data.settings import SequenceTask
 from xorjax.data.text import FileFormat
 from xorjax.families.block.config import BlockConfig, BlockTrain, TableTask
@@ -34,6 +34,7 @@ SECTIONS = {
     "Training on sequences": [("[train]", SequenceTrain)],
     "Generated tasks": [("[task]", SequenceTask)],
     "Own data": [("[task]", OwnTask)],
+    "Regression": [("[task]", RegressionTask)],
     "Reading files": [("[task]", FileFormat)],
 }
 BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
@@ -77,6 +78,8 @@ def table(config):
     rows = [["Key", "Default", "Values", "Traced", "Meaning"], ["---"] * 5]
     for name, field in config.model_fields.items():
         if config is not FileFormat and name in FileFormat.model_fields:
+            continue
+        if config is RegressionTask and name not in RegressionTask.__annotations__:
             continue
         default = "" if field.is_required() or field.default in (None, "", ()) else f"`{json.dumps(field.default)}`"
         values = ", ".join(part_names(field)) or VALUES.get(name) or values_text(schemas[name])

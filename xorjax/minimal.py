@@ -37,7 +37,7 @@ def fit(
 
     Args:
         task: A name such as "xor", "parity:3" or "table:0110", the path of a CSV file, or arrays `(X, y)`.
-            If X holds text or sequences, a few Transformers are tried, and validation data chooses among them.
+            If X holds text or sequences, or y fractions, validation data chooses among a few Transformers.
             Or a study (a bundled name, a TOML file or a dict), whose smallest successful model is returned.
             With a Transformer's `config`, also a generated task's name or a task function.
         config: One model's settings, as a dict, JSON text or a JSON file. Switches left out are on.

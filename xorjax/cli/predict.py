@@ -9,11 +9,14 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from xorjax.core.config import validated
+from xorjax.core.config import Config, validated
 from xorjax.core.errors import InputError
 from xorjax.core.formatting import printable
 from xorjax.core.paths import is_file
+from xorjax.data.numbers import Mark, is_number
+from xorjax.data.own.number_rows import file_table, given_table
 from xorjax.data.own.records import read_inputs
+from xorjax.data.own.settings import DecimalMark
 from xorjax.data.table_file import input_rows, read_columns
 from xorjax.data.text import MAX_DATA_BYTES, FileFormat, Source, decode, read_text
 from xorjax.data.truth_table import Bits, all_rows
@@ -25,11 +28,15 @@ _PlugIn = Annotated[
 ]
 
 
+class _NumberFormat(Config):
+    decimal: DecimalMark = None
+
+
 def predict(
     model: Annotated[str, Argument(help="The folder of a saved model.")],
     inputs: Annotated[
         list[str] | None,
-        Argument(help="Rows such as 01 or -1,1, or text in quotes; a file of them; or - for standard input."),
+        Argument(help="Rows such as 01 or -1,2.5, or text in quotes; a file of them; or - for standard input."),
     ] = None,
     logit_bias: _PlugIn = None,
     attention: _PlugIn = None,
@@ -41,6 +48,7 @@ def predict(
     delimiter: Annotated[str | None, Option(help="What parts the files' columns: a character, tab or space.")] = None,
     quoting: Annotated[str | None, Option(metavar="true|false", help="Whether quotes follow CSV's rules.")] = None,
     skip_rows: Annotated[int | None, Option(help="How many lines stand above each file's table.")] = None,
+    decimal: Annotated[str | None, Option(metavar="point|comma", help="The decimal mark of numeric inputs.")] = None,
 ) -> None:
     """Print a saved model's predictions: CSV for a block, and a line an input for any other."""
     for given in inputs or ():
@@ -59,7 +67,11 @@ def predict(
         kind=kind,
     )
     reading = Source("", validated(FileFormat, given_keys, "predict"), is_data=not hasattr(loaded, "num_inputs"))
-    lines = _text_outputs(loaded, inputs, reading) if reading.is_data else _table_outputs(loaded, inputs, reading)
+    mark = validated(_NumberFormat, {"decimal": decimal}, "predict").decimal
+    if loaded._task.get("number_columns"):
+        lines = _number_outputs(loaded, inputs, reading, mark)
+    else:
+        lines = (_text_outputs if reading.is_data else _table_outputs)(loaded, inputs, reading)
     for note in dict.fromkeys(reading.notes):
         print(printable(f"warning: {note}"), file=sys.stderr)
     for line in lines:
@@ -72,9 +84,8 @@ def _text_outputs(loaded: Any, inputs: list[str] | None, reading: Source) -> lis
     lines = []
     for given in inputs:
         text, source = _text(given, reading)
-        if text == given and re.fullmatch(r"\S+\.(txt|csv|tsv|jsonl)", given):
-            raise InputError(f"cannot read {given}: there is no such file")
         if text == given:
+            _check_is_no_file_name(given)
             lines.append(given)
         elif text:
             lines += read_inputs(text, source, loaded._task.get("input_column"))
@@ -82,7 +93,32 @@ def _text_outputs(loaded: Any, inputs: list[str] | None, reading: Source) -> lis
         warnings.simplefilter("always", UserWarning)
         outputs = loaded.predict(lines)
     reading.notes.extend(str(warning.message) for warning in caught)
+    if loaded._scaling:
+        return list(loaded._scaling.output.written(outputs))
     return [(" ".join(map(str, out)) if isinstance(out, list) else str(out)).replace("\n", "\\n") for out in outputs]
+
+
+def _number_outputs(loaded: Any, inputs: list[str] | None, reading: Source, decimal: Mark | None) -> list[str]:
+    names, columns, trained = loaded._scaling.names, loaded._task["number_columns"], loaded._task["decimal"]
+    if not inputs:
+        raise InputError(f"give the inputs: a row of numbers for {', '.join(names)[:300]}, a file of such rows, or -")
+    # `predict MODEL 3 1.5` is one row, written with spaces.
+    if len(inputs) == len(names) and all(map(is_number, inputs)):
+        inputs = [";".join(inputs)]
+    rows: list[Any] = []
+    for given in inputs:
+        text, source = _text(given, reading)
+        if text == given:
+            _check_is_no_file_name(given)
+            rows += list(given_table([given], names, decimal, trained, first=len(rows) + 1))
+        else:
+            rows += list(file_table(text, source, names, columns, decimal, trained))
+    return list(loaded._scaling.output.written(loaded.predict(rows)))
+
+
+def _check_is_no_file_name(given: str) -> None:
+    if re.fullmatch(r"\S+\.(txt|csv|tsv|jsonl)", given):
+        raise InputError(f"cannot read {given}: there is no such file")
 
 
 def _table_outputs(loaded: Any, inputs: list[str] | None, reading: Source) -> list[str]:

@@ -35,6 +35,14 @@ def number(value: float, sign: str = "") -> str:
     return f"{value:{sign}.{decimals}f}"
 
 
+def amount(value: float, like: float | None = None) -> str:
+    """Writes four digits or more of a number in a user's own units. With `like`, it gets that number's decimals."""
+    size = abs(value if like is None else like)
+    if not 1e-6 <= size < 1e15:
+        return f"{value:.4g}"
+    return f"{value:.{max(0, 3 - math.floor(math.log10(size)))}f}"
+
+
 def listed(items: Sequence[str], most: int = 4) -> str:
     """Writes "a; b; and 2 more". It uses semicolons, since the items have commas of their own."""
     return "; ".join([*items[:most], *([f"and {len(items) - most:,} more"] if len(items) > most else [])])

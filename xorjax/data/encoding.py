@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from xorjax.core.errors import InputError
 from xorjax.data.buckets import bucket_of_each
 from xorjax.data.examples import Example, Input, Output, Splits, Token, length_of
+from xorjax.data.numbers import Mark
+from xorjax.data.scaling import Numbers, Scaling
 from xorjax.data.tokeniser import RARE, Tokeniser
 
 PAD, UNKNOWN, MARK, END = range(4)
@@ -19,23 +21,28 @@ PAD, UNKNOWN, MARK, END = range(4)
 FIRST_TOKEN = 4
 
 Form = Literal["label", "tags", "sequence"]
-Prompt = tuple[list[int], list[int]]
-"""The source, and the tokens up to where the model first answers."""
+Prompt = tuple[Any, list[int]]
+"""The source as in `Arrays`, and the tokens up to where the model first answers."""
 
 # The share of the padded tokens that a further bucket must save. Evaluation happens seldom, so it asks more.
 _TRAINING_SAVING, _EVALUATION_SAVING = 0.04, 0.45
+_ALMOST_ZERO = 1e-15
 
 
 class Arrays(NamedTuple):
     """`targets[i, t]` is what the model should say at position t of `tokens[i]`, or PAD where nothing counts.
 
     A target that the vocabulary lacks is negative, so no answer equals it: -n if it takes n bytes to spell.
+    A regression's targets are floats: its standardised outputs.
     """
 
-    source: NDArray[np.int32]
-    """What the encoder of an encoder-decoder reads. Otherwise it has no columns."""
+    source: NDArray[Any]
+    """What the encoder of an encoder-decoder reads. Otherwise it has no columns.
+
+    With numeric columns, which every example has in one order, it holds their standardised values instead.
+    """
     tokens: NDArray[np.int32]
-    targets: NDArray[np.int32]
+    targets: NDArray[Any]
 
 
 Buckets = dict[str, tuple[Arrays, ...]]
@@ -64,6 +71,11 @@ class Layout:
     def ids(self) -> dict[str, int]:
         """The id of each token. The keys are text, so that a typed "7" is the task's 7."""
         return {str(token): i for i, token in enumerate(self.outputs + self.other_inputs, FIRST_TOKEN)}
+
+    def value_positions(self, scaling: Scaling | None) -> range:
+        """The places in the input of the tokens that come with a number."""
+        start = int(self.mark_first)
+        return range(start, start + scaling.value_count) if scaling else range(0)
 
     def names(self, ids: Iterable[int]) -> list[str]:
         known = ["<pad>", "<unknown>", "<mark>", "<end>", *self.ids]
@@ -104,8 +116,9 @@ def _unknown(token: Token) -> int:
     return -(len(str(token).encode(errors="replace")) + 1)
 
 
-def padded(rows: Sequence[Sequence[int]], width: int = 0) -> NDArray[np.int32]:
-    array = np.full((len(rows), max(width, *map(len, rows))), PAD, np.int32)
+def padded(rows: Sequence[Sequence[Any]], width: int = 0) -> NDArray[Any]:
+    """Stacks lists of ids, or arrays of any one type."""
+    array = np.full((len(rows), max(width, *map(len, rows))), PAD, getattr(rows[0], "dtype", np.int32))
     for target, row in zip(array, rows, strict=True):
         target[: len(row)] = row
     return array
@@ -140,6 +153,10 @@ class Origin:
     input_column: str | int | None = None
     read_as: str = ""
     """A sentence for the screen, on which columns of a file became the inputs and the output."""
+    number_columns: tuple[str | int, ...] = ()
+    """A regression's numeric inputs in the training file, by name or by number."""
+    decimal: Mark | None = None
+    """The decimal mark that they or its outputs had."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,6 +174,8 @@ class Corpus:
     origin: Origin = Origin()
     drawn_at: Sequence[int] = ()
     """The task's `length` for each training example, if they were drawn at one."""
+    numbers: Numbers | None = None
+    """A regression's. Its examples all have the label `VALUE`, which marks where the number is asked for."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -177,6 +196,11 @@ class Dataset:
     train_lengths: tuple[NDArray[np.int64], ...] = dataclasses.field(compare=False, repr=False)
     """For each bucket, the lengths of its training examples, counted as the task's `length` counts."""
     is_drawn_by_length: bool = dataclasses.field(compare=False, repr=False)
+    numbers: Numbers | None = dataclasses.field(compare=False, repr=False)
+
+    @property
+    def value_positions(self) -> range:
+        return self.layout.value_positions(self.numbers.scaling if self.numbers else None)
 
     @cached_property
     def rare_id(self) -> int | None:
@@ -207,7 +231,8 @@ class Dataset:
 
     @cached_property
     def is_padded(self) -> bool:
-        return not all(array.all() for bucket in self.splits["train"] for array in bucket[:2])
+        arrays = (array for bucket in self.splits["train"] for array in bucket[:2])
+        return not (self.value_positions or all(array.all() for array in arrays))
 
     @cached_property
     def asked_span(self) -> tuple[int | None, int]:
@@ -258,6 +283,8 @@ def encode(corpus: Corpus, kind: str, mark_first: bool, buckets: int = 1) -> Dat
         homes = bucket_of_each(lengths.max(1), lengths, buckets, saving)
         members = ([rows[i] for i in np.flatnonzero(homes == home)] for home in range(homes.max() + 1))
         splits[name] = tuple(Arrays(*map(padded, zip(*own, strict=True))) for own in members)
+        if corpus.numbers:
+            splits[name] = _with_numbers(splits[name], homes, corpus.numbers, name)
         orders[name] = np.argsort(np.argsort(homes, kind="stable"))
     if _has_unknown_targets({"train": splits["train"]}):
         splits = _with_written_unknowns(splits, layout)
@@ -273,22 +300,41 @@ def encode(corpus: Corpus, kind: str, mark_first: bool, buckets: int = 1) -> Dat
         splits=splits,
         test_order=orders.get("test", orders["train"]),
         origin=corpus.origin,
+        numbers=corpus.numbers,
         train_lengths=tuple(np.split(train_lengths[np.argsort(orders["train"])], bucket_ends[:-1])),
         is_drawn_by_length=bool(corpus.drawn_at),
     )
 
 
+def _with_numbers(
+    buckets: Sequence[Arrays], homes: NDArray[np.int64], numbers: Numbers, split: str
+) -> tuple[Arrays, ...]:
+    """Puts a split's standardised outputs in the place of its labels, and any numeric inputs in its source."""
+    values = numbers.scaling.values(numbers.inputs[split])
+    outputs = numbers.scaling.output.standardised(numbers.outputs[split]).astype(np.float32)
+    # A target of exactly 0 would be PAD, and so not be asked for.
+    outputs[np.abs(outputs) < _ALMOST_ZERO] = _ALMOST_ZERO
+
+    def filled(home: int, bucket: Arrays) -> Arrays:
+        targets = np.where(bucket.targets != PAD, outputs[homes == home, None], np.float32(PAD))
+        return Arrays(values[homes == home] if values.size else bucket.source, bucket.tokens, targets)
+
+    return tuple(map(filled, range(len(buckets)), buckets))
+
+
 def _digest(corpus: Corpus, layout: Layout, splits: Buckets) -> str:
     digest = hashlib.sha256(repr((dataclasses.astuple(layout), corpus.window)).encode())
     digest.update(repr([example.output for example in corpus.origin.shown]).encode())
+    digest.update(repr(corpus.numbers.scaling).encode() if corpus.numbers else b"")
     for name, split in splits.items():
         for array in (array for bucket in split for array in bucket):
-            digest.update(repr((name, array.shape)).encode() + array.astype("<i4").tobytes())
+            digest.update(repr((name, array.shape)).encode() + array.astype(f"<{array.dtype.kind}4").tobytes())
     return digest.hexdigest()[:24]
 
 
 def _has_unknown_targets(splits: Buckets) -> bool:
-    return any((bucket.targets < 0).any() for split in splits.values() for bucket in split)
+    targets = (bucket.targets for split in splits.values() for bucket in split)
+    return any(own.dtype.kind == "i" and (own < 0).any() for own in targets)
 
 
 def _with_written_unknowns(splits: Buckets, layout: Layout) -> Buckets:

@@ -19,9 +19,9 @@ _MARKS: tuple[Mark, Mark] = (".", ",")
 _MARK_NAMES = {".": "a decimal point", ",": "a decimal comma"}
 _MISSING = {"", "-", "--", "?", ".", "na", "n/a", "#n/a", "<na>", "nan", "null", "none"}
 _PLAIN_SIGNS = str.maketrans(
-    dict.fromkeys("\N{MINUS SIGN}\N{EN DASH}\N{EM DASH}", "-")
+    dict.fromkeys("\N{MINUS SIGN}\N{EN DASH}\N{EM DASH}\N{FULLWIDTH HYPHEN-MINUS}", "-")
     | dict.fromkeys("\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}", " ")
-    | {"\N{RIGHT SINGLE QUOTATION MARK}": "'"}
+    | {"\N{RIGHT SINGLE QUOTATION MARK}": "'", "\N{FULLWIDTH FULL STOP}": "."}
 )
 _UNIT = re.compile(r"^([+-]?) ?([$£¥\u20a0-\u20bf]) ?| ?([%$£¥\u20a0-\u20bf])$")
 
@@ -29,8 +29,9 @@ _UNIT = re.compile(r"^([+-]?) ?([$£¥\u20a0-\u20bf]) ?| ?([%$£¥\u20a0-\u20bf]
 def _pattern(mark: str, other: str) -> re.Pattern[str]:
     thousands = rf"[1-9]\d?\d?(?:[{other} ']\d\d\d)+"
     lakhs = r"[1-9]\d?(?:,\d\d)+,\d\d\d"
-    whole = "|".join([r"\d+", thousands, *([lakhs] if other == "," else [])])
-    return re.compile(rf"[+-]?(?:(?:{whole})(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?")
+    grouped = f"{thousands}|{lakhs}" if other == "," else thousands
+    plain = rf"(?:\d+(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?"
+    return re.compile(rf"[+-]?(?:{plain}|(?:{grouped})(?:[{mark}]\d*)?)")
 
 
 _PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
@@ -62,7 +63,7 @@ def read_numbers(
     Args:
         columns: The cells, by the name of their column.
         decimal: The mark, if the user has said. Otherwise each column's values show it, or else the other columns'.
-        usual: The mark to assume where nothing shows it. It never makes a separator of thousands out of the other one.
+        usual: The mark to assume where nothing shows it. A value that then holds the other mark is refused.
     """
     shown = {name: decimal or shown_mark(cells) for name, cells in columns.items()}
     others = set(filter(None, shown.values()))
@@ -77,7 +78,7 @@ def read_numbers(
 def shown_mark(cells: Sequence[str]) -> Mark | None:
     """The decimal mark of the first cell that can be read in only one way."""
     for cell in cells:
-        if "." in cell or "," in cell:
+        if not cell.isdecimal():
             digits, _ = _without_unit(cell)
             fitting = [mark for mark in _MARKS if _PATTERNS[mark].fullmatch(digits)]
             if len(fitting) == 1:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from pydantic import Field, field_validator, model_validator
 
 from xorjax.core.config import YIELDS, WithNewKeys
-from xorjax.core.metrics import direction
+from xorjax.core.metrics import direction, is_share
 
 MAX_LISTED = 1_000_000
 MAX_LENGTH = 4096
@@ -45,7 +45,7 @@ class Scored(WithNewKeys):
         if self.lower_is_better and "threshold" not in self.model_fields_set:
             raise ValueError(f"metric = {self.metric!r} needs a threshold: the highest value that counts as solved")
         top, scale = (100, "a score") if self.metric == "bleu" else (1, "a share")
-        if not self.lower_is_better and not 0 < self.threshold <= top:
+        if is_share(self.metric) and not 0 < self.threshold <= top:
             raise ValueError(f"threshold = {self.threshold}: {self.metric} is {scale}, from 0 to {top}")
         return self
 

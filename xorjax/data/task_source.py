@@ -15,7 +15,8 @@ from xorjax.data.examples import Example, listed_splits, sampled_splits
 from xorjax.data.generated import TASKS
 from xorjax.data.own.examples import SPLITS, own_corpus
 from xorjax.data.own.in_memory import InMemory
-from xorjax.data.own.settings import OWN_TASKS, OwnTask
+from xorjax.data.own.regression import regression_corpus
+from xorjax.data.own.settings import OWN_TASKS, OwnTask, RegressionTask
 from xorjax.data.settings import MAX_LENGTH, Scored, SequenceTask
 from xorjax.data.table_file import load_table, names_a_file
 from xorjax.data.text import FileFormat
@@ -23,7 +24,8 @@ from xorjax.data.truth_table import is_table_name
 
 _SAMPLED_TRAIN_SIZE = 20_000
 _OWN_DATA_HINT = (
-    "A file as the task is a truth table; for text, set the task to classification, pairs or text, and train_file"
+    "A file as the task is a truth table; for other data, set the task to classification, regression, pairs or text, "
+    "and train_file"
 )
 
 
@@ -42,17 +44,23 @@ class TaskSource:
 def find_task(name: Any, folder: Path) -> TaskSource:
     """Resolves examples in memory, a task on files, a truth table, or else a task function."""
     if isinstance(name, InMemory):
-        return TaskSource(name.__name__, OwnTask, partial(own_corpus, folder=folder, given=name))
+        return _own_task(name.__name__, folder, name)
     if not (isinstance(name, str) or callable(name)):
         raise InputError(f"task.name = {name!r}: should be a name")
     if isinstance(name, str) and name in OWN_TASKS:
-        return TaskSource(name, OwnTask, partial(own_corpus, folder=folder, given=None))
+        return _own_task(name, folder, None)
     if isinstance(name, str) and _names_a_table(name, folder):
         return TaskSource(name, _TableAsSequences, partial(_table_corpus, folder))
     part = TASKS.find(name, folder)
     return TaskSource(
         part.name, part.config_class(SequenceTask, displaces=["train_fraction"]), partial(_generated_corpus, part)
     )
+
+
+def _own_task(name: str, folder: Path, given: InMemory | None) -> TaskSource:
+    if name == "regression":
+        return TaskSource(name, RegressionTask, partial(regression_corpus, folder=folder, given=given))
+    return TaskSource(name, OwnTask, partial(own_corpus, folder=folder, given=given))
 
 
 def _names_a_table(name: str, folder: Path) -> bool:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from xorjax.core.parts import Part
 from xorjax.parts.plug_ins.binding import Bound, Contract, Fault, Numbers
@@ -18,8 +18,11 @@ class Answer(NamedTuple):
     """One example, with what a model makes of it."""
 
     logits: Float[Array, "tokens outputs"]
-    targets: Int[Array, " tokens"]
-    """The right column of `logits`. It is 0 where nothing is asked, and -1 for a target that the model cannot give."""
+    targets: Shaped[Array, " tokens"]
+    """The right column of `logits`. It is 0 where nothing is asked, and -1 for a target that the model cannot give.
+
+    In a regression it is the true number, and `logits` has one column: the prediction.
+    """
     asked: Bool[Array, " tokens"]
     tokens: Int[Array, " tokens"]
 
@@ -37,16 +40,16 @@ def measure(bound: Bound, numbers: Numbers, answer: Answer) -> Float[Array, "2"]
 
 
 class MetricContract(Contract):
-    """Its `sizes` are the number of outputs."""
+    """Its `sizes` are the number of outputs, or None for a regression."""
 
     def check_signature(self, part: Part) -> None:
         if not part.takes("logits"):
             raise Fault(f"it must take `logits`, and may take {', '.join(Answer._fields[1:])}, by those names")
 
-    def programs(self, bound: Bound, numbers: Numbers, sizes: int) -> list[Any]:
+    def programs(self, bound: Bound, numbers: Numbers, sizes: int | None) -> list[Any]:
         return [program_digest(lambda *traced: measure(bound, *traced), dict(numbers), _probe(sizes))]
 
-    def check(self, bound: Bound, numbers: Numbers, sizes: int) -> str:
+    def check(self, bound: Bound, numbers: Numbers, sizes: int | None) -> str:
         padded = _probe(sizes)
         with trying("random logits"):
             figures = jax.jit(lambda answer: measure(bound, numbers, answer))
@@ -59,12 +62,15 @@ class MetricContract(Contract):
         return "right shape, finite, no leak of padding"
 
 
-def _probe(outputs: int) -> Any:
+def _probe(outputs: int | None) -> Any:
     """Makes an example that ends in padding. Most of its answers are right, so a hit rate has something to lose."""
     rng, at = np.random.default_rng(0), np.arange(_TOKENS)
-    logits, asked = rng.standard_normal((_TOKENS, outputs), np.float32), (at > 0) & (at < _REAL)
-    targets = np.where(at == 1, logits.argmin(1), logits.argmax(1)) * asked
-    arrays: Any = logits, targets.astype(np.int32), asked, np.where(at < _REAL, 4, 0).astype(np.int32)
+    logits, asked = rng.standard_normal((_TOKENS, outputs or 1), np.float32), (at > 0) & (at < _REAL)
+    targets: Any = (np.where(at == 1, logits.argmin(1), logits.argmax(1)) * asked).astype(np.int32)
+    if outputs is None:
+        # Positive numbers, so that a metric may divide by them or take their logarithm.
+        logits, targets = np.exp(logits), np.exp(logits[::-1, 0]) * asked
+    arrays: Any = logits, targets, asked, np.where(at < _REAL, 4, 0).astype(np.int32)
     return Answer(*arrays)
 
 

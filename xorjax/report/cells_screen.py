@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from xorjax.core.family import CASE
-from xorjax.core.formatting import MAX_ROWS, STAND_INS, aligned, counted, label_text, wrapped
+from xorjax.core.formatting import MAX_ROWS, STAND_INS, aligned, amount, counted, label_text, wrapped
 from xorjax.core.metrics import SOLVED
 from xorjax.report.data import ReportData
 from xorjax.report.outcome import Outcome
@@ -43,7 +44,7 @@ def _table(outcome: Outcome, data: ReportData, has_goals: bool, diverged: Sequen
     for row, judged in enumerate(outcome.rows[:MAX_ROWS]):
         labels = [label_text(study.variants[row].labels[column]) for column in columns]
         rates = judged.trained.rate_texts if judged.is_judged else ["-", "-"] if has_goals else []
-        spreads = [_spread(values[row]) for values in metrics.values()]
+        spreads = [_spread(values[row], metric) for metric, values in metrics.items()]
         table.append([*labels, f"{judged.cell.num_params:,}", *rates, *spreads])
     if any(diverged):
         table = [[*row, str(count)] for row, count in zip(table, ["diverged", *diverged], strict=True)]
@@ -78,7 +79,9 @@ def _naming_columns(study: Study) -> list[str]:
     return [CASE, *(c for c in columns if c in study.tuned or len({labels[c] for labels in first_case}) > 1)]
 
 
-def _spread(values: NDArray[np.float64]) -> str:
+def _spread(values: NDArray[np.float64], metric: str) -> str:
     if not np.isfinite(values).all():
         return "-"
-    return f"{values.mean():.3f}" + (f" ({values.std(ddof=1):.3f})" if len(values) > 1 else "")
+    # These have the user's units, and so any size.
+    text = partial(amount, like=values.mean()) if metric in ("rmse", "mae") else "{:.3f}".format
+    return text(values.mean()) + (f" ({text(values.std(ddof=1))})" if len(values) > 1 else "")

@@ -7,10 +7,12 @@ from collections.abc import Iterable, Mapping, Sized
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from xorjax.core.config import Config
 from xorjax.core.errors import InputError
 from xorjax.data.examples import as_rows
-from xorjax.data.own.in_memory import InMemory, in_memory
+from xorjax.data.own.in_memory import InMemory, are_amounts, in_memory
 from xorjax.data.text import read_text
 from xorjax.data.truth_table import table_from_arrays
 from xorjax.families import FAMILIES
@@ -22,6 +24,9 @@ _LADDER: dict[str, Any] = {
     "model": {"norm": "pre"},
     "case": [{"layers": 1, "d_model": 8, "heads": 2}, {"layers": 1, "d_model": 32}, {"layers": 2, "d_model": 32}],
 }
+_OTHER_ARRAYS = (
+    "For sequences of numbers, add config={'kind': 'encoder'}, and to predict an amount config={'task': 'regression'}"
+)
 
 
 def config_settings(config: Any) -> dict[str, Any]:
@@ -59,12 +64,12 @@ def _task_setting(task: Any, config: Mapping[str, Any]) -> Any:
         return os.fspath(task)
     if isinstance(task, tuple | list) and len(task) == 2:
         name = config.get("task")
-        if name is None and not _holds_sequences(*task):
+        if name is None and not _holds_sequences(*task) and not _holds_amounts(task[1]):
             try:
                 return f"table:{table_from_arrays(*task).code}"
             except InputError as error:
                 if config.get("kind", "block") == "block":
-                    raise InputError(f"{error}. For sequences of numbers, add config={{'kind': 'encoder'}}") from None
+                    raise InputError(f"{error}. {_OTHER_ARRAYS}") from None
         return in_memory(task[0], task[1], name)
     if callable(task):
         return task
@@ -80,13 +85,18 @@ def _holds_sequences(X: Any, y: Any) -> bool:
     return has_text or len({len(row) for row in as_rows(X) if isinstance(row, Sized)}) > 1
 
 
+def _holds_amounts(y: Any) -> bool:
+    return are_amounts(np.ravel(np.asarray(y))) if hasattr(y, "shape") else isinstance(y, Iterable) and are_amounts(y)
+
+
 def task_study(task: Any, config: Mapping[str, Any] | None, options: Mapping[str, Any]) -> Study:
     """The one cell of `config`. With no config, the block's whole table, or for sequences a ladder of sizes."""
     setting = _task_setting(task, config or {})
     is_own = isinstance(setting, InMemory)
     content = {} if config is not None else _LADDER if is_own else read_document("xor-all").content
     is_share = (config or {}).get("metric") in (None, "accuracy", "exact_match")
-    content = content | ({"task": {"threshold": 0.99}} if is_own and is_share else {})
+    is_judged = is_own and is_share and setting.__name__ != "regression"
+    content = content | ({"task": {"threshold": 0.99}} if is_judged else {})
     given = {key: value for key, value in (config or {}).items() if not (is_own and key == "task")}
     study = build_study(Document("fit", "fit", content), FAMILIES, {"task": setting, **given, **options})
     if config is not None and len(study.variants) > 1:

@@ -94,7 +94,8 @@ class Assignments:
     def _check_axes(self, keys: Keys) -> None:
         specific = [*self.cases.values(), *self.when.values()]
         for key, values in self.grid.items():
-            if values != [] and not keys.is_axis(key, values):
+            lists_single_values = isinstance(values, list) and keys.takes_one_or_a_list(key)
+            if values != [] and not lists_single_values and not keys.is_axis(key, values):
                 nested = ", each a list itself, as in [[a], [b]]" if isinstance(values, list) else ""
                 raise InputError(f"[grid] {key} = {shown(values)}: should be a list of the values to try{nested}")
             if any(key in own for own in specific):

@@ -4,7 +4,8 @@ import difflib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, get_args, get_origin
+from types import NoneType, UnionType
+from typing import Any, Union, get_args, get_origin
 
 from xorjax.core.config import Config
 from xorjax.core.errors import InputError, suggestion
@@ -72,11 +73,18 @@ class Keys:
         name = dotted.partition(".")[2]
         return name if name != "name" and self._ending_in(name) == [dotted] else dotted
 
+    def takes_one_or_a_list(self, dotted: str) -> bool:
+        """Whether one setting may be a single value or a list of them, as a regression's `input` may."""
+        section, _, name = dotted.partition(".")
+        kind = self.classes[section].model_fields[name].annotation
+        origins = [get_origin(member) for member in get_args(kind) if member is not NoneType]
+        return get_origin(kind) in (Union, UnionType) and tuple in origins and len(origins) > 1
+
     def is_axis(self, dotted: str, value: Any) -> bool:
         """Whether a value lists several settings. For a field that is itself a list, that takes a list of lists."""
         section, _, name = dotted.partition(".")
         kind = self.classes[section].model_fields[name].annotation
-        if get_origin(kind) is not tuple:
+        if get_origin(kind) is not tuple and not self.takes_one_or_a_list(dotted):
             return isinstance(value, list)
         lists = [item for item in value if isinstance(item, list | tuple)] if isinstance(value, list) else []
         if get_args(kind)[0] == tuple[int, int]:

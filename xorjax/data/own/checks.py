@@ -1,15 +1,26 @@
 """What in the user's examples would make the results mislead."""
 
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
 from typing import Any
 
+import numpy as np
+
 from xorjax.core.errors import InputError
+from xorjax.data.numbers import is_missing, is_number
 from xorjax.data.own.columns import Record
+from xorjax.data.scaling import Table
 
 MAX_LABELS = 10_000
+_FEW_CLASSES = 4
+"""So many whole numbers are likelier to be the codes of classes than amounts."""
+_REGRESSION_HINT = "the labels look like numbers. To predict an amount, set task.name = 'regression'"
+_FEW_ROWS = 20
+_FAR = 5
+"""A number is suspect if it lies this many times the range of all the others away from them."""
 _LONG_LINE = 40
 """Shorter lines often repeat by chance."""
 _PAIRS_OF_SPLITS = (("train", "validation"), ("train", "test"), ("validation", "test"))
@@ -25,9 +36,13 @@ def check_labels(records: Records) -> Iterator[str]:
     trained = {record.output for record in records["train"]}
     if len(first) < 2:
         raise InputError(f"every example has the label {next(iter(first))!r}, so there is nothing to tell apart")
+    are_amounts = _look_like_amounts(list(map(str, first)))
     if len(first) > MAX_LABELS:
-        raise InputError(f"{len(first):,} different labels are past the limit of {MAX_LABELS:,}; is it a 'pairs' task?")
-    if len(trained) > max(10, len(records["train"]) // 2):
+        hint = _REGRESSION_HINT if are_amounts else "is it a 'pairs' task?"
+        raise InputError(f"{len(first):,} different labels are past the limit of {MAX_LABELS:,}; {hint}")
+    if are_amounts:
+        yield f"{_REGRESSION_HINT}. As classes, its {len(first):,} values have no order, and a near miss is just wrong"
+    elif len(trained) > max(10, len(records["train"]) // 2):
         yield f"{len(records['train']):,} training examples have {len(trained):,} labels; are the columns swapped?"
     if unseen := [record for label, record in first.items() if label not in trained]:
         yield f"{len(unseen):,} label(s) never occur in training, such as {unseen[0].output!r} ({unseen[0].place})"
@@ -40,6 +55,34 @@ def check_labels(records: Records) -> Iterator[str]:
         if (other := spellings.setdefault(spelling, record)) is not record:
             yield f"{other.output!r} ({other.place}) and {label!r} ({record.place}) count as different labels"
             break
+
+
+def _look_like_amounts(labels: Sequence[str]) -> bool:
+    """Whether nearly all the different labels are numbers, and too many or too fine to be codes such as 007."""
+    labels = [label for label in labels if not is_missing(label)]
+    numbers = [label for label in labels if is_number(label) and not re.match(r"0\d", label)]
+    has_fractions = any(re.search(r"[.,]\d*[1-9]", label) for label in numbers)
+    return len(numbers) > (2 if has_fractions else _FEW_CLASSES) and len(numbers) >= 0.8 * len(labels)
+
+
+def suspect_numbers(table: Table, names: Sequence[str], records: Sequence[Record]) -> Iterator[str]:
+    """Warns of a last row that adds up the others, and of values far from all others. The output's column is last."""
+    if len(table) < _FEW_ROWS:
+        return
+    *outputs, last = table[:, -1]
+    # Whole numbers around 0 add up to the last one by chance.
+    is_sum = abs(last - sum(outputs)) < 1e-6 * abs(last) and (last % 1 or abs(last) > np.abs(outputs).max())
+    if is_sum or str(records[-1].input).casefold().rstrip(":") in ("total", "sum"):
+        yield f"{records[-1].place} looks like the total of the rows above it. It is kept; if it is one, remove it"
+        return
+    for name, values in zip(names, table.T, strict=True):
+        row = int(np.abs(values - np.median(values)).argmax())
+        others = np.delete(values, row)
+        if 0 < _FAR * np.ptp(others) < np.abs(others - values[row]).min():
+            yield (
+                f"{records[row].place}: {name!r} is {values[row]:.12g}, and all the others lie from "
+                f"{others.min():.12g} to {others.max():.12g}. It is kept; is it a slip, or a code for no value?"
+            )
 
 
 def contradictions(records: Records) -> Iterator[str]:

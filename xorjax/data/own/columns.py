@@ -2,22 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from xorjax.core.errors import InputError
 from xorjax.data.own.settings import OwnTask
-from xorjax.data.table import Row, folded, named_column
+from xorjax.data.table import SAMPLE_ROWS, Row, folded, named_column
 
-_INPUTS = ("input", "text", "source", "src", "sentence", "review", "message", "question", "prompt", "x")
+INPUTS = ("input", "text", "source", "src", "sentence", "review", "message", "question", "prompt", "x")
 _OUTPUTS = ("label", "output", "target", "tgt", "class", "category", "sentiment", "answer", "completion", "y")
-_ROW_NUMBERS = ("", "id", "index", "idx", "#", "no.", "unnamed: 0")
+ROW_NUMBERS = ("", "id", "index", "idx", "#", "no.", "unnamed: 0")
 
 
 class Record(NamedTuple):
     source: str
     line: int
     input: Any
-    """Text from a file. From Python, it may be a tuple of tokens."""
+    """Text from a file, or the cells of several columns. From Python, it may be a tuple of tokens."""
     output: Any
 
     @property
@@ -35,8 +35,13 @@ class Reading:
     """The input's and the output's in the first file: their names, or with no header their numbers."""
     read_as: str = ""
     is_label_first: bool = False
+    with_semicolons: set[str] = field(default_factory=set)
+    """The files that are split at semicolons, as they are where 1.234 is a whole number."""
 
-    def wanted(self, names: Sequence[str]) -> tuple[str | int | None, ...]:
+    sampled_rows: ClassVar[int | None] = SAMPLE_ROWS
+    """How many rows `choose` needs to see, or None for all."""
+
+    def wanted(self, names: Sequence[str]) -> tuple[Any, ...]:
         """The first file's input and output if these names have both, or else the task's."""
         if self.columns and all(isinstance(own, str) and folded(own) in map(folded, names) for own in self.columns):
             return self.columns
@@ -47,7 +52,7 @@ class Reading:
         keys = {folded(cell) for cell in cells if cell}
         # A single letter is likelier a value than a name, unless its partner stands beside it.
         usual = keys if {"x", "y"} <= keys else keys - {"x", "y"}
-        sides = zip(self.wanted(cells), (_INPUTS, _OUTPUTS), strict=True)
+        sides = zip(self.wanted(cells), (INPUTS, _OUTPUTS), strict=True)
         found = [folded(own) in keys if isinstance(own, str) else not usual.isdisjoint(names) for own, names in sides]
         return sum(found) if len(keys) > 1 else 0
 
@@ -56,7 +61,7 @@ class Reading:
         role = "label" if self.task.name == "classification" else "output"
         hint = f"Name them with task.input and task.{role}"
         found = self._found_by_name(names, place)
-        rest = [i for i, name in enumerate(names) if i not in found and folded(name) not in _ROW_NUMBERS]
+        rest = [i for i, name in enumerate(names) if i not in found and folded(name) not in ROW_NUMBERS]
         if None in found and len(rest) != found.count(None):
             raise InputError(f"{place}: cannot tell which column is which, of {', '.join(names)[:300]}. {hint}")
         if found == [None, None] and role == "label":
@@ -80,8 +85,8 @@ class Reading:
     def _found_by_name(self, names: Sequence[str], place: str) -> list[int | None]:
         found = [None if name is None else named_column(names, name, place) for name in self.wanted(names)]
         # `source` may as well say where a text is from, so the plainest names go first.
-        plainest = _INPUTS[:2], ("output", "target") if self.task.name == "pairs" else _OUTPUTS[:2]
-        for side, usual in enumerate((_INPUTS, _OUTPUTS)):
+        plainest = INPUTS[:2], ("output", "target") if self.task.name == "pairs" else _OUTPUTS[:2]
+        for side, usual in enumerate((INPUTS, _OUTPUTS)):
             matches = [i for i, name in enumerate(names) if folded(name) in usual and i not in found]
             matches = [i for i in matches if folded(names[i]) in plainest[side]] or matches
             if found[side] is None and len(matches) == 1:
@@ -92,7 +97,7 @@ class Reading:
 def input_names(cells: Sequence[str], trained_on: str | int | None) -> list[str]:
     """Finds the cells of a header that name the input, as training's header did or else in a usual way."""
     # Where training had no header, this row may be data too, and "question" one of its labels.
-    wanted = _INPUTS[:2] if isinstance(trained_on, int) else (folded(trained_on or "input"), *_INPUTS[:-1])
+    wanted = INPUTS[:2] if isinstance(trained_on, int) else (folded(trained_on or "input"), *INPUTS[:-1])
     return [cell for name in wanted for cell in cells if folded(cell) == name]
 
 

@@ -2,11 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from xorjax.core.errors import InputError
+from xorjax.data.numbers import is_missing, is_number
 from xorjax.data.own.columns import Reading, input_column, input_names
-from xorjax.data.table import SAMPLE_ROWS, Row, cell_at, check_widths, read_rows, usual_width
+from xorjax.data.own.number_columns import heads_numbers
+from xorjax.data.table import SAMPLE_ROWS, Row, cell_at, check_widths, folded, named_column, read_rows, usual_width
 from xorjax.data.text import Source
 
 _UNSPLIT = "\x1f"
@@ -27,10 +29,14 @@ def delimited_rows(text: str, source: Source, reading: Reading) -> list[Row]:
         )
     start, has_header = _find_header(rows, start, source, reading)
     (line, first), body = rows[start], _body(rows, start, has_header, source)
+    if not body:
+        return []
     used = [any(cell_at(cells, i) for _, cells in body) for i in range(len(first))]
     names = first if has_header else [f"column {i + 1}" if is_used else "" for i, is_used in enumerate(used)]
     if any(is_used and not any(names[i:]) for i, is_used in enumerate(used)):
         source.warn("has values to the right of its last named column, which are unused")
+    if has_semicolons(text, body):
+        reading.with_semicolons.add(source.name)
     return _values(body, names, reading.choose(names, source.at(line), body, has_header), source)
 
 
@@ -46,6 +52,29 @@ def delimited_inputs(text: str, source: Source, trained_on: str | int | None) ->
     if len(names) == 1 and "\n\n" in text.strip():
         source.warn('has empty lines, which get no answer. Write an empty input as ""')
     return _values(body, names, [column], source)
+
+
+def delimited_numbers(text: str, source: Source, columns: Sequence[str | int]) -> list[Row]:
+    """The numeric inputs of each row: by their names, or else by their order. `columns` are training's."""
+    wanted = {folded(column) for column in columns if isinstance(column, str)}
+    top = text.lstrip().partition("\n")[0].strip(' "')
+    is_one_column = len(columns) == 1 and (folded(top) in wanted or is_number(top))
+    delimiters = _UNSPLIT if is_one_column else _DELIMITERS
+    rows, start = _rows(text, source, delimiters, lambda cells: len(wanted.intersection(map(folded, cells))))
+    line, first = rows[start]
+    is_named = not wanted.isdisjoint(map(folded, first))
+    has_header = is_named or not any(is_number(cell) or is_missing(cell) for cell in first)
+    body = _body(rows, start, has_header, source)
+    if is_one_column and "\n\n" in text.strip():
+        source.warn("has empty lines, which get no answer")
+    if len(first) == len(columns) and not (wanted and has_header):
+        return _values(body, first, list(range(len(first))), source)
+    place = source.at(line) + ", which should be a header," * bool(wanted and not has_header)
+    return _values(body, first, [named_column(first, column, place) for column in columns], source)
+
+
+def has_semicolons(text: str, rows: Sequence[Row]) -> bool:
+    return text.count(";") >= len(rows)
 
 
 def _rows(text: str, source: Source, delimiters: str, is_header: Callable[[list[str]], int]) -> tuple[list[Row], int]:
@@ -106,6 +135,9 @@ def _find_header(rows: list[Row], start: int, source: Source, reading: Reading) 
     is_labelled, first = task.name == "classification", rows[start][1]
     is_numbered = first == [str(i) for i in range(len(first))]  # as pandas names columns
     seems_header = _is_unique(rows[start:]) if is_labelled else known[start] > 0 or _is_terse(rows[start:])
+    if task.name == "regression":
+        seems_header = heads_numbers(rows[start:]) or not rows[start + 1 :]
+        is_named |= seems_header and known[start] > 0
     seems_header |= is_numbered and _is_unique([(line, cells[:1]) for line, cells in rows[start:]])
     has_header = (is_named or seems_header) if task.header is None else task.header
     if is_labelled and has_header and task.skip_rows is None and _is_second_header(rows[start + 1 :]):

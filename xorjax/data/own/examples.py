@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,28 +18,33 @@ from xorjax.data.own.records import read_data, read_records
 from xorjax.data.own.settings import OwnTask
 from xorjax.data.tokeniser import RARE, Tokeniser
 
-_HELD_OUT = ("validation", "test")
-SPLITS = ("train", *_HELD_OUT)
+HELD_OUT = ("validation", "test")
+SPLITS = ("train", *HELD_OUT)
 _DEFAULT_VOCABULARY = {"characters": 30_000, "words": 30_000, "subwords": 4_000}
 
 
-def own_corpus(task: OwnTask, folder: Path, given: InMemory | None) -> Corpus:
+def files_of(task: OwnTask, folder: Path, given: InMemory | None) -> dict[str, list[Path]]:
+    """Gives the paths of each split that has any."""
     paths = {name: [folder / Path(file).expanduser() for file in getattr(task, f"{name}_file")] for name in SPLITS}
     if bool(given) == bool(paths["train"]):
         raise InputError("it has its examples already, so it takes no train_file" if given else "it needs a train_file")
-    reading = Reading(task)
+    return {name: files for name, files in paths.items() if files}
+
+
+def own_corpus(task: OwnTask, folder: Path, given: InMemory | None) -> Corpus:
+    paths, reading = files_of(task, folder, given), Reading(task)
     notes = reading.notes
     if task.name == "text":
-        texts = {name: read_data(files[0], reading) for name, files in paths.items() if files}
+        texts = {name: read_data(files[0], reading) for name, files in paths.items()}
         return _text_corpus(texts, task, notes)
-    records = {name: read_records(files, reading) for name, files in paths.items() if files}
-    corpus = _record_corpus({"train": list(given.records)} | records if given else records, task, notes)
+    records = {name: read_records(files, reading) for name, files in paths.items()}
+    corpus = record_corpus({"train": list(given.records)} | records if given else records, task, notes)
     origin = dataclasses.replace(corpus.origin, input_column=next(iter(reading.columns), None), read_as=reading.read_as)
     return dataclasses.replace(corpus, origin=origin)
 
 
-def _record_corpus(records: dict[str, list[Record]], task: OwnTask, notes: list[str]) -> Corpus:
-    is_labelled = task.name == "classification"
+def record_corpus(records: dict[str, list[Record]], task: OwnTask, notes: list[str]) -> Corpus:
+    is_labelled = task.name != "pairs"
     is_raw = all(isinstance(record.input, str) for record in records["train"])
     tokeniser = Tokeniser(task.tokens, task.lowercase, peels_punctuation=is_labelled and is_raw)
 
@@ -49,8 +54,9 @@ def _record_corpus(records: dict[str, list[Record]], task: OwnTask, notes: list[
             right = Tokeniser("words").normalised(record.output)
         return Record(record.source, record.line, left, right)
 
-    records = _held_out({name: list(map(cleaned, split)) for name, split in records.items()}, task, notes)
-    notes += [*(check_labels(records) if is_labelled else ()), *contradictions(records)]
+    records = held_out({name: list(map(cleaned, split)) for name, split in records.items()}, task, notes, _uncased)
+    notes += check_labels(records) if task.name == "classification" else ()
+    notes += contradictions(records) if task.name != "regression" else ()
     texts = [side for record in records["train"] for side in record[2 : 3 if is_labelled else 4]]
     tokeniser = tokeniser.trained_on([text for text in texts if isinstance(text, str)], _vocabulary_size(task))
 
@@ -63,7 +69,7 @@ def _record_corpus(records: dict[str, list[Record]], task: OwnTask, notes: list[
         examples = [(tokens(record.input), record.output if is_labelled else tokens(record.output)) for record in split]
         records[name], splits[name] = _within_length(name, split, examples, task, notes)
         total += sum(len(side) for example in splits[name] for side in example if isinstance(side, tuple))
-        _check_size(total)
+        check_size(total)
 
     def text(side: Any) -> str:
         return tokeniser.join(side) if isinstance(side, tuple) else str(side)
@@ -80,15 +86,16 @@ def _record_corpus(records: dict[str, list[Record]], task: OwnTask, notes: list[
         return Truths(digest([lines, outputs]), sum(len(output) + 1 for output in outputs))
 
     said = None if is_labelled else known & {token for _, output in splits["train"] for token in output}
-    held_out = {name: truths(name) for name in _HELD_OUT}
-    return Corpus(splits, known=known, known_outputs=said, origin=Origin(tokeniser, shown, held_out, notes))
+    asked = {name: truths(name) for name in HELD_OUT}
+    return Corpus(splits, known=known, known_outputs=said, origin=Origin(tokeniser, shown, asked, notes))
 
 
-def _held_out(records: dict[str, list[Record]], task: OwnTask, notes: list[str]) -> dict[str, list[Record]]:
-    """Cuts the splits that have no file out of the training data. Equal inputs stay together, in any case,
-    so that `lowercase` does not change the cut."""
+def held_out(
+    records: dict[str, list[Record]], task: OwnTask, notes: list[str], key: Callable[[Record], Any]
+) -> dict[str, list[Record]]:
+    """Cuts the splits that have no file out of the training data. Records with one `key` stay together."""
     missing = [name for name in ("test", "validation") if name not in records]
-    inputs = sorted(dict.fromkeys(map(_uncased, records["train"])), key=lambda x: hashed_place(x, task.data_seed))
+    inputs = sorted(dict.fromkeys(map(key, records["train"])), key=lambda x: hashed_place(x, task.data_seed))
     size = task.test_size or max(1, round(len(inputs) * task.held_out / 2))
     if not any(inputs):
         raise InputError(f"every input is empty, from {records['train'][0].place} on; check task.input")
@@ -101,11 +108,12 @@ def _held_out(records: dict[str, list[Record]], task: OwnTask, notes: list[str])
     home = dict(zip(inputs, homes, strict=False))
     if len(home) < len(inputs):
         notes.append(f"train_size = {task.train_size:,} leaves {len(inputs) - len(home):,} training inputs unused")
-    cut = {name: [r for r in records["train"] if home.get(_uncased(r)) == name] for name in ("train", *missing)}
+    cut = {name: [r for r in records["train"] if home.get(key(r)) == name] for name in ("train", *missing)}
     return {name: (records | cut)[name] for name in SPLITS}
 
 
 def _uncased(record: Record) -> Any:
+    """Keeps equal inputs together in any case, so that `lowercase` does not change the cut."""
     return record.input.lower() if isinstance(record.input, str) else record.input
 
 
@@ -143,12 +151,12 @@ def _text_corpus(texts: dict[str, str], task: OwnTask, notes: list[str]) -> Corp
         if name not in texts:
             texts["train"], texts[name] = texts["train"][:-size], texts["train"][-size:]
     if task.tokens == "characters":
-        _check_size(sum(map(len, texts.values())))
+        check_size(sum(map(len, texts.values())))
     tokeniser = Tokeniser(task.tokens, task.lowercase, keeps_layout=True)
     tokeniser = tokeniser.trained_on([texts["train"]], _vocabulary_size(task))
     streams = {name: tokeniser.split(texts[name]) for name in SPLITS}
     streams["train"] = streams["train"][: task.train_size]
-    _check_size(sum(map(len, streams.values())))
+    check_size(sum(map(len, streams.values())))
     for name, stream in streams.items():
         if len(stream) < (least := task.length + 1 if name == "train" else 2):
             raise InputError(f"the {name} text has {len(stream):,} tokens, and needs at least {least}")
@@ -167,11 +175,11 @@ def _text_corpus(texts: dict[str, str], task: OwnTask, notes: list[str]) -> Corp
         return Truths(digest(text), len(text) - len(streams[name][0]))
 
     splits = {name: windows(name) for name in SPLITS}
-    held_out = {name: truths(name) for name in _HELD_OUT}
-    return Corpus(splits, known_outputs=known, window=task.length, origin=Origin(tokeniser, (), held_out, notes))
+    asked = {name: truths(name) for name in HELD_OUT}
+    return Corpus(splits, known_outputs=known, window=task.length, origin=Origin(tokeniser, (), asked, notes))
 
 
-def _check_size(tokens: int) -> None:
+def check_size(tokens: int) -> None:
     if tokens > MAX_TOKENS:
         raise InputError(f"its examples are past the limit of {MAX_TOKENS:,} tokens")
 

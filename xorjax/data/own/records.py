@@ -10,10 +10,11 @@ from xorjax.core.errors import InputError
 from xorjax.data.own.columns import Reading, Record, input_column
 from xorjax.data.own.delimited import delimited_inputs, delimited_rows
 from xorjax.data.settings import MAX_LISTED
-from xorjax.data.table import SAMPLE_ROWS, Row
+from xorjax.data.table import Row
 from xorjax.data.text import Source, read_text
 
-_TABLES, _JSON = (".csv", ".tsv"), (".jsonl", ".ndjson", ".json")
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_TABLES = (".csv", ".tsv")
 _IN_AND_OUT = re.compile(r"\s*IN:(.*?)\sOUT:(.*)")
 _JSON_START = re.compile(r"[^\s,]")
 
@@ -26,7 +27,7 @@ def read_data(path: Path, reading: Reading) -> str:
 
 
 def read_records(paths: Sequence[Path], reading: Reading) -> list[Record]:
-    if len(paths) == 2 and any(path.suffix.lower() in _TABLES + _JSON for path in paths):
+    if len(paths) == 2 and any(path.suffix.lower() in _TABLES + JSON_SUFFIXES for path in paths):
         hint = f"To try each in turn, make a list of lists: {[[path.name] for path in paths]}"
         raise InputError(f"two files are read as parallel lines of inputs and outputs, but these are tables. {hint}")
     texts = [read_data(path, reading) for path in paths]
@@ -35,22 +36,25 @@ def read_records(paths: Sequence[Path], reading: Reading) -> list[Record]:
         raise InputError(f"{source.name} is past the limit of {MAX_LISTED:,} rows")
     if len(paths) == 2:
         rows = _parallel_rows(paths, texts, source)
-    elif paths[0].suffix.lower() in _JSON or re.match(r'\s*+\[?\s*\{\s*"', text):
-        rows = _json_rows(text, source, reading.choose)
+    elif paths[0].suffix.lower() in JSON_SUFFIXES or re.match(r'\s*+\[?\s*\{\s*"', text):
+        rows = json_rows(text, source, reading.choose, reading.sampled_rows, reading.task.name == "regression")
     elif _IN_AND_OUT.match(text):
         rows = _marked_rows(text, source)
     else:
         rows = delimited_rows(text, source, reading)
     if not 0 < len(rows) <= MAX_LISTED:
         raise InputError(f"{source.name} has {len(rows) or 'no'} rows of data, and needs from 1 to {MAX_LISTED:,}")
-    return [Record(source.name, line, *sides) for line, sides in rows]
+    return [
+        Record(source.name, line, tuple(inputs) if inputs[1:] else inputs[0], output)
+        for line, (*inputs, output) in rows
+    ]
 
 
 def read_inputs(text: str, source: Source, trained_on: str | int | None) -> list[str]:
     """Reads the inputs to predict from: one a line, unless the name, the text or a delimiter shows another format."""
     suffix = Path(source.name).suffix.lower()
-    if suffix in _JSON:
-        rows = _json_rows(text, source, lambda keys, place, _: [input_column(keys, trained_on, place)])
+    if suffix in JSON_SUFFIXES:
+        rows = json_rows(text, source, lambda keys, place, _: [input_column(keys, trained_on, place)])
     elif suffix in _TABLES or source.keys.delimiter:
         rows = delimited_inputs(text, source, trained_on) if text.strip(' \t\n,;|"') else []
     elif _IN_AND_OUT.match(text):
@@ -81,11 +85,23 @@ def _marked_rows(text: str, source: Source) -> list[Row]:
     return [(line, list(match.groups())) for line, match in matches.items() if match]
 
 
-def _json_rows(text: str, source: Source, choose: Callable[[list[str], str, list[Row]], list[int]]) -> list[Row]:
-    """The values of the keys that `choose` picks from the first object."""
+def json_rows(
+    text: str,
+    source: Source,
+    choose: Callable[[list[str], str, list[Row]], list[int]],
+    sampled: int | None = 1,
+    has_gaps: bool = False,
+) -> list[Row]:
+    """The values of the keys that `choose` picks from the first object, once it has seen so many rows.
+
+    With `has_gaps`, null and NaN are values, which the caller will find to be missing.
+    """
     if not (items := list(_json_items(text, source))):
         return []
-    names, sample = list(items[0][1]), [(line, list(map(str, item.values()))) for line, item in items[:SAMPLE_ROWS]]
+    if has_gaps:
+        items = [(line, {key: _gap_as_text(value) for key, value in item.items()}) for line, item in items]
+    names = list(items[0][1])
+    sample = [(line, [str(item.get(name, "")) for name in names]) for line, item in items[:sampled]]
     keys = [names[i] for i in choose(names, source.at(items[0][0]), sample)]
     return [(line, [_json_text(item, key, line, source) for key in keys]) for line, item in items]
 
@@ -106,6 +122,11 @@ def _json_items(text: str, source: Source) -> Iterator[tuple[int, Any]]:
         if not isinstance(item, dict):
             raise InputError(f'{source.at(line)}: expected an object, such as {{"text": ..., "label": ...}}')
         yield line, item
+
+
+def _gap_as_text(value: Any) -> Any:
+    # All finite numbers are text already.
+    return "" if value is None else json.dumps(value) if isinstance(value, float) else value
 
 
 def _json_text(item: dict[str, Any], key: str, line: int, source: Source) -> str:

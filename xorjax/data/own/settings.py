@@ -2,22 +2,28 @@
 
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field, model_validator
 
 from xorjax.core.metrics import BITS
+from xorjax.data.numbers import Mark
 from xorjax.data.settings import BucketCount, Count, Length, Scored
 from xorjax.data.text import FileFormat
 from xorjax.data.tokeniser import Unit, text_library
 
-OWN_TASKS = {"classification": "encoder", "pairs": "encoder_decoder", "text": "decoder"}
+OWN_TASKS = {"classification": "encoder", "regression": "encoder", "pairs": "encoder_decoder", "text": "decoder"}
 """Each with its default kind of model."""
 FILE_KEYS = ("train_file", "validation_file", "test_file")
+NUMBER_METRICS = ("rmse", "mae", "r2")
 _METRICS = {
+    "regression": NUMBER_METRICS,
     "classification": ("accuracy", "macro_f1", "nll", "perplexity"),
     "pairs": ("exact_match", "accuracy", "token_f1", "nll", "perplexity", BITS),
     "text": ("nll", "perplexity", "accuracy", BITS),
 }
 _NOT_FOR = {
+    "regression": ("length", "bleu_tokeniser"),
     "classification": ("length",),
     "pairs": ("length",),
     "text": ("input", "output", "label", "header", "delimiter", "quoting", "max_length", "too_long", "buckets"),
@@ -39,9 +45,10 @@ class OwnTask(FileFormat, Scored):
     """A task on the user's own files."""
 
     name: str
-    """`classification`, `pairs` or `text`."""
+    """`classification`, `regression`, `pairs` or `text`."""
     metric: str = ""
-    """The test metric. Unset: `accuracy` for `classification`, `exact_match` for `pairs` and `nll` for `text`."""
+    """The test metric. Unset: `accuracy` for `classification`, `rmse` for `regression`, `exact_match` for `pairs`
+    and `nll` for `text`."""
     threshold: float | None = None
     """Unset: nothing counts as solved, and cells are only compared."""
     bleu_tokeniser: Literal["13a", "none", "intl", "char", "zh"] = "13a"
@@ -62,7 +69,7 @@ class OwnTask(FileFormat, Scored):
     """Whether the first row names the columns. Unset: found from the file."""
     tokens: Unit = "words"
     """`characters` by default for `text`. Subwords are SentencePiece's byte pairs, shared by inputs and outputs.
-    Words end at spaces, and for `classification` also shed the punctuation at their ends."""
+    Words end at spaces, and for `classification` and `regression` also shed the punctuation at their ends."""
     lowercase: bool = False
     """Labels keep their case."""
     vocabulary: Annotated[int, Field(ge=2, le=250_000)] | None = None
@@ -108,3 +115,48 @@ class OwnTask(FileFormat, Scored):
     def metrics(self) -> list[str]:
         # BLEU needs an optional library, so it is measured only where it is asked for.
         return [*(["bleu"] if (self.name, self.metric) == ("pairs", "bleu") else []), *_METRICS[self.name]]
+
+
+def _one_or_several(columns: Any) -> Any:
+    if columns in ([], ()):
+        raise ValueError("should name at least one column")
+    return tuple(columns) if isinstance(columns, list) else columns
+
+
+def _as_mark(name: Any) -> Any:
+    return {"point": ".", "comma": ","}.get(name, name) if isinstance(name, str) else name
+
+
+DecimalMark = Annotated[Mark | None, BeforeValidator(_as_mark)]
+
+
+class RegressionTask(OwnTask):
+    """A task whose output is a number."""
+
+    input: Annotated[Column | tuple[Column, ...] | None, BeforeValidator(_one_or_several)] = None  # type: ignore[assignment]
+    """A column of text or of numbers, or a list of columns of numbers. Unset: found from the file."""
+    decimal: DecimalMark = None
+    """The decimal mark, which may also be written `point` or `comma`. Unset: found from each column's values."""
+    missing: Literal["error", "drop"] = "error"
+    """What becomes of a row in which a number is empty or `NA`. A warning counts those that are dropped."""
+
+    @model_validator(mode="after")
+    def _numbers_have_no_tokens(self) -> Self:
+        for key in ("tokens", "lowercase", "vocabulary", "too_long") if isinstance(self.input, tuple) else ():
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"{key} applies to text, but a list of inputs holds numbers")
+        return self
+
+    @model_validator(mode="after")
+    def _threshold_can_be_met(self) -> Self:
+        if self.threshold is not None and self.metric == "r2" and self.threshold > 1:
+            raise ValueError(f"threshold = {self.threshold}: r2 is at most 1")
+        if self.threshold is not None and self.metric in ("rmse", "mae") and self.threshold < 0:
+            raise ValueError(f"threshold = {self.threshold}: {self.metric} is at least 0")
+        return self
+
+    def is_met_by(self, values: NDArray[np.float32]) -> NDArray[np.bool_]:
+        if self.threshold is not None and self.metric in ("rmse", "mae"):
+            # An allowance for rounding could exceed an error that is measured in small units.
+            return values <= self.threshold
+        return super().is_met_by(values)

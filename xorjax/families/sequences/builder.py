@@ -4,6 +4,7 @@ import abc
 import dataclasses
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, ClassVar
 
 from xorjax.core.config import Config, yielding_keys
@@ -11,12 +12,15 @@ from xorjax.core.errors import InputError
 from xorjax.core.family import TASK, Family
 from xorjax.core.parts import Part
 from xorjax.data.encoding import Dataset, encode
+from xorjax.data.own.regression import binned
+from xorjax.data.own.settings import RegressionTask
 from xorjax.data.settings import SCORING, SequenceTask
 from xorjax.data.task_source import TaskSource, find_task
 from xorjax.families.sequences.cell import SequenceCell
 from xorjax.families.sequences.config import METRICS, OPTIMISERS, SequenceTrain
 from xorjax.families.sequences.curriculum import check_curriculum
 from xorjax.families.sequences.own_metrics import check_names, directions_of
+from xorjax.families.sequences.regression import FOR_TOKENS, check_training
 from xorjax.families.sequences.study_parts import Configured, StudyParts, is_tracked, with_own_keys
 from xorjax.study.builder import CellBuilder, Settings
 from xorjax.study.choice import any_of
@@ -28,13 +32,16 @@ class SequenceBuilder(CellBuilder):
     model_config: type[Config]
     part_kinds: ClassVar[Mapping[str, str]]
     """For each key of `[model]` that holds a part, where that `PartKind` lies."""
+    reads_values: ClassVar[bool] = False
+    """Whether its models take numeric inputs beside token ids."""
 
     def __init__(self, family: Family, settings: Settings) -> None:
         super().__init__(family, settings)
         self.parts = StudyParts(settings)
         tasks = [self._task(name).config_class for name in settings.values(TASK) or [SequenceTask().name]]
         self.classes = {
-            "task": any_of(tasks),
+            # The last class decides what a key holds, and only a regression's `input` may be a list.
+            "task": any_of(sorted(tasks, key=lambda cls: cls is RegressionTask)),
             "model": self._with_every_option(self.model_config, "model"),
             "train": self._with_every_option(SequenceTrain, "train"),
         }
@@ -51,8 +58,12 @@ class SequenceBuilder(CellBuilder):
 
     def cell(self, task: Mapping[str, Any], model: Mapping[str, Any], train: Mapping[str, Any]) -> SequenceCell:
         source = self._task(task.get("name", SequenceTask().name))
-        train = self.train_defaults(model, train) | dict(train)
+        unused = FOR_TOKENS if source.config_class is RegressionTask else ()
+        defaults = {key: value for key, value in self.train_defaults(model, train).items() if key not in unused}
+        train = defaults | dict(train)
         training = self.parts.configured(SequenceTrain, train, self.parts_of("train", train), "train")
+        if unused:
+            check_training(training.own)
         task_config = self._task_config(source, task, training.named)
         check_names(training.named, task_config, self.classes.values())
         cell = self.model_cell(source, task_config, model, training.named)
@@ -100,7 +111,10 @@ class SequenceBuilder(CellBuilder):
             corpus = once(examples, lambda: source.make(task))
             if corpus.window and train.batch_size == "full":
                 raise InputError('batch_size = "full" does not apply to running text, whose windows start anywhere')
-            return once((examples, layout, mark_first, buckets), lambda: encode(corpus, layout, mark_first, buckets))
+            if corpus.numbers and not self.reads_values:
+                corpus = once((examples, "binned"), partial(binned, corpus))
+            key = examples, corpus.numbers, layout, mark_first, buckets
+            return once(key, lambda: encode(corpus, layout, mark_first, buckets))
         except InputError as error:
             raise InputError(f"task {source.name!r}: {error}") from None
 
@@ -128,7 +142,7 @@ class SequenceBuilder(CellBuilder):
 
     def _checked(self, part: Part, training: Configured, cell: SequenceCell) -> Any:
         if part.kind.key == "metric":
-            return self.parts.checked(part, training, len(cell.data.layout.output_ids))
+            return self.parts.checked(part, training, None if cell.data.numbers else len(cell.data.layout.output_ids))
         if training.own.no_decay and part.takes("weight_decay") and not part.takes("mask"):
             raise InputError(f"{part} applies weight_decay itself, so with no_decay it must also take `mask`")
         return self.parts.checked(part, training, cell.trained({name: t.shape for name, t in cell.tensors.items()}))

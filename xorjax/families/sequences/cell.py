@@ -19,7 +19,7 @@ from xorjax.data.bleu import bleu_signature, bleu_warning
 from xorjax.data.encoding import PAD, Dataset
 from xorjax.data.own.settings import OwnTask
 from xorjax.data.settings import SCORING, Scored
-from xorjax.families.sequences import answers, curves, describing, own_metrics
+from xorjax.families.sequences import answers, curves, describing, own_metrics, regression
 from xorjax.families.sequences.config import SequenceTrain, Stages
 from xorjax.families.sequences.curriculum import curriculum_notes
 from xorjax.families.sequences.units import unit_of
@@ -121,7 +121,12 @@ class SequenceCell(Cell):
 
     @property
     def curve_names(self) -> list[str]:
-        return [*curves.CURVES, *(f"validation_{name}" for name in own_metrics.directions_of(self.train))]
+        own = (f"validation_{name}" for name in own_metrics.directions_of(self.train))
+        return [*curves.scores_of(self.data).curves, *own]
+
+    @property
+    def chosen_by(self) -> str:
+        return curves.scores_of(self.data).chosen_by
 
     @property
     def batch_size(self) -> int:
@@ -138,7 +143,11 @@ class SequenceCell(Cell):
     @property
     def goal(self) -> tuple[Any, ...]:
         bleu = [getattr(self.task, "bleu_tokeniser", None)] if self.task.metric == "bleu" else []
-        return repr(self.task.model_dump(exclude=SCORING)), self.task.metric, self.task.threshold, *bleu
+        examples = self.task.model_dump(exclude=SCORING)
+        if self.data.origin.number_columns:
+            # Choices of numeric columns compete with each other, as long as they are scored on the same rows.
+            examples["input"] = self.data.origin.truths
+        return repr(examples), self.task.metric, self.task.threshold, *bleu
 
     @property
     def goal_text(self) -> str:
@@ -211,7 +220,7 @@ class SequenceCell(Cell):
 
     @property
     def gives_classes(self) -> bool:
-        return self.data.layout.form == "label"
+        return self.data.layout.form == "label" and not self.data.numbers
 
     def test_answers(self, run: Runs) -> dict[str, list[Any]]:
         said = columns_of(run).get("answers")
@@ -232,7 +241,8 @@ class SequenceCell(Cell):
         metric, own = self.task.metric, own_metrics.directions_of(self.train)
         base = metric if metric in own else metric.partition("_at_")[0]
         at_lengths = [f"{base}_at_{length}" for length in getattr(self.task, "test_lengths", ())]
-        return [base, *(at_lengths or ["accuracy", "nll"]), *(name for name in own if name != base)]
+        usual = self.task.metrics if self.data.numbers else ["accuracy", "nll"]
+        return [base, *(at_lengths or usual), *(name for name in own if name != base)]
 
     @property
     def description(self) -> dict[str, Any]:
@@ -257,6 +267,7 @@ class SequenceCell(Cell):
             "table_inputs": data.table_inputs,
             "example": [[i for i in array[0].tolist() if i != PAD] for array in data.splits["test"][0][:2]],
         }
+        task |= regression.description(data)
         return super().description | {"task": task | ({"plug_ins": parts} if parts else {})}
 
     @property
@@ -286,18 +297,18 @@ class SequenceCell(Cell):
             return former_id, f"xorjax 0.1.1 or earlier did not record the gradient of {name!r}, which may have changed"
         return None if former_id == self.id else (former_id, "a built-in part has changed")
 
-    def derived_metrics(self, nll: NDArray[np.float32]) -> dict[str, NDArray[np.float32]]:
+    def derived_metrics(self, metrics: Any) -> dict[str, NDArray[np.float32]]:
         """The metrics that follow from each run's test NLL."""
         if BITS not in self.task.metrics:
             return {}
-        return {BITS: nll * np.float32(self.data.tokens_per_character / math.log(2))}
+        return {BITS: metrics["nll"] * np.float32(self.data.tokens_per_character / math.log(2))}
 
     def up_to_date(self, runs: Runs) -> Runs:
         if set(self.curve_names).difference(runs.dtype["curves"].names or ()):
             runs = make_runs(columns_of(runs) | {"curves": curves.with_every_curve(runs["curves"], self.curve_names)})
         if "answers" not in (runs.dtype.names or ()) and all(shape := answers.answers_shape(self.data)):
             runs = make_runs(columns_of(runs) | {"answers": np.full((len(runs), *shape), answers.UNRECORDED, np.int32)})
-        if not (derived := self.derived_metrics(runs["metrics"]["nll"])):
+        if not (derived := self.derived_metrics(runs["metrics"])):
             return runs
         stored = columns_of(runs["metrics"]) | derived
         metrics = {name: stored[name] for name in ("loss", *self.task.metrics, *stored)}

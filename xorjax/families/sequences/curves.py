@@ -1,6 +1,6 @@
 """What the learning curves are measured on, and what can be read from them."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,15 +8,38 @@ from numpy.typing import NDArray
 from xorjax.core.metrics import BITS, SOLVED_STEP
 from xorjax.core.runs import Runs, columns_of
 from xorjax.data.encoding import Arrays, Dataset, spread_sample
+from xorjax.data.own.settings import NUMBER_METRICS
 from xorjax.families.sequences.config import CURVE_EXAMPLES
 
 if TYPE_CHECKING:
     from xorjax.families.sequences.cell import SequenceCell
 
-SCORES = ("nll", "accuracy", "exact_match")
-"""The built-in metrics that have a curve on the validation data."""
-CURVES = ("loss", *(f"validation_{name}" for name in sorted(SCORES)), "train_accuracy", "weight_norm")
 WATCHED_SPLITS = ("train", "validation")
+
+
+class Scores(NamedTuple):
+    """The built-in metrics that have a curve."""
+
+    validation: tuple[str, ...]
+    """The first is a loss, which chooses checkpoints, tuned values and best models."""
+    loss: str
+    """What the curve `loss` shows of the training data."""
+    train: str
+
+    @property
+    def curves(self) -> tuple[str, ...]:
+        validation = (f"validation_{name}" for name in sorted(self.validation))
+        return "loss", *validation, f"train_{self.train}", "weight_norm"
+
+    @property
+    def chosen_by(self) -> str:
+        return f"validation_{self.validation[0]}"
+
+
+def scores_of(dataset: Dataset) -> Scores:
+    if dataset.numbers:
+        return Scores(NUMBER_METRICS, "loss", "r2")
+    return Scores(("nll", "accuracy", "exact_match"), "nll", "accuracy")
 
 
 def sample_sizes(dataset: Dataset, wanted: int | str, keeps_best: bool) -> dict[str, int]:
@@ -65,7 +88,7 @@ def solved_steps(cell: "SequenceCell", runs: Runs) -> NDArray[np.float64] | None
 
 def _validation_curve(cell: "SequenceCell", curves: Runs) -> NDArray[np.float32] | None:
     """The curve of the task's metric. No validation data has the test lengths, so a metric at one has no curve."""
-    metric, nll = cell.task.metric, curves["validation_nll"]
+    metric, nll = cell.task.metric, curves[cell.chosen_by]
     if metric == "perplexity":
         with np.errstate(over="ignore"):
             return np.exp(nll)

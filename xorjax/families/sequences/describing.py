@@ -64,6 +64,7 @@ def _idle_in_task(cell: "SequenceCell") -> Iterator[str]:
         yield "buckets"
     if isinstance(task, OwnTask):
         yield from _idle_in_own_task(task)
+        yield from () if data.origin.tokeniser else ("tokens", "lowercase", "max_length", "too_long")
     elif data.table_inputs:
         yield from ("test_size", "held_out", "data_seed")
     else:
@@ -89,6 +90,8 @@ def _idle_in_training(cell: "SequenceCell") -> Iterator[str]:
         yield from ("beam", "length_penalty")
     elif train.beam == 1:
         yield "length_penalty"
+    if cell.data.numbers:
+        yield "label_smoothing"
     if not train.weight_decay:
         yield "no_decay"
     if optimiser:

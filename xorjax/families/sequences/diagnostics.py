@@ -25,20 +25,19 @@ Sums = dict[str, Array]
 
 
 def diagnose(network: Network, split: Sequence[Arrays], team: int) -> Metrics:
-    """Measures the `DIAGNOSTICS` that apply, and `reliability`: each bin's count, confidence and right answers."""
-    ids = network.output_ids
+    """Measures the `DIAGNOSTICS` that apply, and `reliability`: each bin's count, confidence and right answers.
+
+    A regression has no confidence, and so only the figures on attention.
+    """
 
     def measure(example: Arrays) -> Metrics:
         source, tokens, targets = map(jnp.asarray, example)
         logits, attentions = network.attentions(source, tokens)
-        shares = jax.nn.softmax(logits)
-        is_asked, confidence = targets != PAD, shares.max(-1)
-        bins = jnp.clip(jnp.ceil(confidence * BINS) - 1, 0, BINS - 1)
-        in_bin = (is_asked[:, None] & (bins[:, None] == jnp.arange(BINS)[None])).astype(confidence.dtype)
-        is_right = shares.argmax(-1) + ids.start == targets
-        noisy = network.logits(*_with_noise(source, tokens, is_asked.argmax() if END in ids else len(tokens)))
-
-        sums = [{"noisy_accuracy": _summed(noisy.argmax(-1) + ids.start == targets, is_asked)}]
+        sums = [] if targets.dtype.kind == "f" else [_answer_sums(network, example, logits)]
+        if source.dtype.kind == "f":
+            # These are the values of numeric columns. None is padding, and only an encoder-decoder has them apart.
+            is_apart = any(name.endswith("cross") for name in attentions)
+            source = jnp.ones(len(source) * is_apart, int)
         for stack in ("encoder", "decoder"):
             is_real = (source if stack == "encoder" and len(source) else tokens) != PAD
             layers = [layer for name, layer in attentions.items() if name.startswith(stack) and name.endswith("self")]
@@ -48,13 +47,30 @@ def diagnose(network: Network, split: Sequence[Arrays], team: int) -> Metrics:
                 overlap = (below & above).sum(-1) / (below | above).sum(-1).clip(1)
                 sums.append({"cluster_persistence": _summed(overlap, is_real & below.any(-1))})
         totals: Any = {name: sum(each[name] for each in sums if name in each) for name in set().union(*sums)}
-        return totals | {"reliability": jnp.stack([jnp.ones_like(confidence), confidence, is_right]) @ in_bin}
+        return dict(totals)
 
     each = joined([for_each_example(measure, network, bucket, team, shows_attention=True) for bucket in split])
     totals = {name: values.sum(0) for name, values in each.items()}
-    count, confidence, right = reliability = totals.pop("reliability")
+    reliability = totals.pop("reliability", None)
     metrics = {name: total / jnp.maximum(weight, 1) for name, (total, weight) in totals.items()}
+    if reliability is None:
+        return metrics
+    count, confidence, right = reliability
     return metrics | {"ece": jnp.abs(confidence - right).sum() / count.sum(), "reliability": reliability}
+
+
+def _answer_sums(network: Network, example: Arrays, logits: Array) -> Sums:
+    ids, (source, tokens, targets) = network.output_ids, map(jnp.asarray, example)
+    shares = jax.nn.softmax(logits)
+    is_asked, confidence = targets != PAD, shares.max(-1)
+    bins = jnp.clip(jnp.ceil(confidence * BINS) - 1, 0, BINS - 1)
+    in_bin = (is_asked[:, None] & (bins[:, None] == jnp.arange(BINS)[None])).astype(confidence.dtype)
+    is_right = shares.argmax(-1) + ids.start == targets
+    noisy = network.logits(*_with_noise(source, tokens, is_asked.argmax() if END in ids else len(tokens)))
+    return {
+        "noisy_accuracy": _summed(noisy.argmax(-1) + ids.start == targets, is_asked),
+        "reliability": jnp.stack([jnp.ones_like(confidence), confidence, is_right]) @ in_bin,
+    }
 
 
 def _summed(values: Array, counts: Array) -> Array:

@@ -14,6 +14,7 @@ from xorjax.engine.group import Metrics
 from xorjax.families.sequences.answers import answers_shape
 from xorjax.families.sequences.mapping import for_each_example, of_like_buckets
 from xorjax.families.sequences.network import Network
+from xorjax.families.sequences.number_scoring import number_summary, score_number
 from xorjax.families.sequences.scoring import Measures, decode_example, score_example, summary
 
 
@@ -27,8 +28,7 @@ class Evaluation:
 
     def of_split(self, split: Sequence[Arrays], measures: Measures) -> Metrics:
         """Gives the metrics of training or validation data, where nothing is decoded."""
-        score = partial(score_example, self.network, dataset=self.dataset, measures=measures)
-        return summary([self._each(score, bucket) for bucket in split], measures)
+        return self._summary([self._each(self._scorer(measures), bucket) for bucket in split], measures)
 
     def final(self, splits: Buckets, measures: Measures, beam: int, length_penalty: Any) -> dict[str, Metrics]:
         """Gives each split's metrics, and the test's `answers` unless it is running text.
@@ -36,17 +36,25 @@ class Evaluation:
         On test data, the exact match and F1 of a sequence are those of the decoded output.
         """
         dataset, form = self.dataset, self.dataset.layout.form
-        score = partial(score_example, self.network, dataset=dataset, measures=measures, everywhere=form != "label")
-        scores = of_like_buckets(partial(self._each, score), splits)
+        scores = of_like_buckets(partial(self._each, self._scorer(measures, everywhere=form != "label")), splits)
         if form == "sequence":
             for name in sorted(splits.keys() - {"validation"}):
                 decoded = self._decoded(name, splits[name], beam, length_penalty)
                 scores[name] = [given | own for given, own in zip(scores[name], decoded, strict=True)]
-        metrics = {name: summary(buckets, measures) for name, buckets in scores.items()}
+        metrics = {name: self._summary(buckets, measures) for name, buckets in scores.items()}
         if kept := answers_shape(dataset)[0]:
             said = jnp.concatenate([self._stored(own["answers"]) for own in scores["test"]])
             metrics["test"]["answers"] = said[:kept]
         return metrics
+
+    def _scorer(self, measures: Measures, everywhere: bool = False) -> Callable[[Arrays], Metrics]:
+        if numbers := self.dataset.numbers:
+            return partial(score_number, self.network, self.dataset, measures, numbers.scaling.output)
+        return partial(score_example, self.network, dataset=self.dataset, measures=measures, everywhere=everywhere)
+
+    def _summary(self, buckets: Sequence[Metrics], measures: Measures) -> Metrics:
+        numbers = self.dataset.numbers
+        return number_summary(buckets, measures, numbers.scaling.output) if numbers else summary(buckets, measures)
 
     def _decoded(self, name: str, split: Sequence[Arrays], beam: int, length_penalty: Any) -> list[Metrics]:
         # Every bucket is decoded to the same length. A limit for each would leak the length of its answers.

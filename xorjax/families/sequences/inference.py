@@ -24,6 +24,14 @@ def probabilities(network: Network, prompts: Sequence[Prompt]) -> Iterator[NDArr
         yield result[: len(tokens)]
 
 
+def predictions(network: Network, prompts: Sequence[Prompt], mark_first: bool) -> list[float]:
+    """Gives a regression's standardised prediction for each prompt: its logit at the mark."""
+    results = _each(network, prompts, 0, None, as_shares=False)
+    return [
+        result[0 if mark_first else len(tokens) - 1, 0] for (_, tokens), result in zip(prompts, results, strict=True)
+    ]
+
+
 def continuations(
     network: Network, prompts: Sequence[Prompt], room: int, beam: tuple[int, float]
 ) -> Iterator[NDArray[Any]]:
@@ -32,25 +40,26 @@ def continuations(
         yield result[len(tokens) - 1 :][:room]
 
 
-def attentions(
-    network: Network, source: list[int], tokens: list[int], queries: int | None
-) -> dict[str, dict[str, Any]]:
+def attentions(network: Network, source: Any, tokens: list[int], queries: int | None) -> dict[str, dict[str, Any]]:
     """Gives each attention's arrays on one example. Those of a long one may stop after so many `queries`."""
 
     def run(params: Mapping[str, Any], source: Any, tokens: Any) -> Any:
         with jax.default_matmul_precision(FULL):
             return dataclasses.replace(network, params=params).attentions(source, tokens, queries)[1]
 
-    return dict(jax.device_get(jax.jit(run)(network.params, np.array(source, np.int32), np.array(tokens, np.int32))))
+    return dict(jax.device_get(jax.jit(run)(network.params, padded([source])[0], padded([tokens])[0])))
 
 
-def _each(network: Network, prompts: Sequence[Prompt], room: int, beam: tuple[int, float] | None) -> list[Any]:
+def _each(
+    network: Network, prompts: Sequence[Prompt], room: int, beam: tuple[int, float] | None, as_shares: bool = True
+) -> list[Any]:
     """Runs the prompts in batches of like length, so that one long one does not pad all the others."""
     groups = collections.defaultdict(list)
     for index, prompt in enumerate(prompts):
         length = sum(map(len, prompt))
         groups[(max(length, 64) - 1).bit_length() if network.ignores_padding else length].append(index)
     results: dict[int, Any] = {}
+    run = functools.partial(_run, dataclasses.replace(network, params=None), beam, as_shares, network.params)
     for indices in groups.values():
         sources, tokens = (padded([prompts[i][side] for i in indices], width=side) for side in (0, 1))
         tokens = np.pad(tokens, ((0, 0), (0, max(room - 1, 0))))
@@ -59,15 +68,16 @@ def _each(network: Network, prompts: Sequence[Prompt], room: int, beam: tuple[in
         for start in range(0, len(indices), size):
             # The last batch wraps round, so that it needs no compile of its own.
             rows = np.arange(start, start + size) % len(indices)
-            batch = _run(dataclasses.replace(network, params=None), beam, network.params, sources[rows], tokens[rows])
+            batch = run(sources[rows], tokens[rows])
             results.update(zip(indices[start : start + size], np.asarray(batch), strict=False))
     return [results[index] for index in range(len(prompts))]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _run(network: Network, beam: Any, params: Any, sources: Any, tokens: Any) -> Any:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _run(network: Network, beam: Any, as_shares: bool, params: Any, sources: Any, tokens: Any) -> Any:
     network = dataclasses.replace(network, params=params)
     with jax.default_matmul_precision(FULL):
         if beam is None:
-            return jax.nn.softmax(network.logits(sources, tokens))
+            logits = network.logits(sources, tokens)
+            return jax.nn.softmax(logits) if as_shares else logits
         return jax.vmap(lambda source, prompt: decode(network, source, prompt, *beam))(sources, tokens)

@@ -12,16 +12,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xorjax.core.errors import CheckpointError, InputError
-from xorjax.core.formatting import aligned, counted, label_text
+from xorjax.core.formatting import aligned, amount, counted, label_text
 from xorjax.core.platforms import computing_on
 from xorjax.core.tensors import Tensor
 from xorjax.data.encoding import END, FIRST_TOKEN, Layout, Prompt
 from xorjax.data.examples import Token, as_rows
+from xorjax.data.own.number_rows import given_table
+from xorjax.data.scaling import Scaling
 from xorjax.data.tokeniser import Tokeniser
 from xorjax.families.model import Model, saved_parts
 from xorjax.families.sequences import inference
 from xorjax.families.sequences.network import Network
 from xorjax.families.sequences.prompts import prompts_for
+from xorjax.families.sequences.regression import scores_text
 from xorjax.parts.plug_ins.binding import Bound, Contract
 from xorjax.parts.plug_ins.saved import restored_part
 
@@ -31,7 +34,12 @@ class SequenceModel(Model):
     @property
     def classes(self) -> list[Token]:
         """The labels or tokens that the model can give, in the order of the columns of `predict_proba`."""
-        return list(self._layout.outputs)
+        return [] if self._scaling else list(self._layout.outputs)
+
+    @functools.cached_property
+    def _scaling(self) -> Scaling | None:
+        """A regression's."""
+        return Scaling.from_saved(self._task["scaling"]) if "scaling" in self._task else None
 
     @functools.cached_property
     def _layout(self) -> Layout:
@@ -67,6 +75,10 @@ class SequenceModel(Model):
 
         For a truth table, as with the block, P(label 1) for each row.
         """
+        if self._scaling:
+            raise InputError(
+                "predict_proba is for tasks with one label an input; this one gives numbers, so use predict"
+            )
         if self._layout.form != "label" and not self._task["window"]:
             raise InputError(
                 "predict_proba is for tasks with one label an input; this one gives sequences, so use predict"
@@ -79,7 +91,15 @@ class SequenceModel(Model):
 
         A model of the user's own data answers text with text. Sequences are decoded with the study's beam, a
         tagging task gets a token for every position, and running text is continued for half a window or more.
+
+        A regression gives an array of numbers in the user's units. Its numeric inputs are rows in the order of
+        training's columns, or else a frame or dicts with their names.
         """
+        if self._scaling:
+            prompts = self._number_prompts(self._scaling, X) if self._scaling.inputs else self._prompts(_rows(X))
+            with computing_on(self._device):
+                standardised = inference.predictions(self._network, prompts, self._layout.mark_first)
+            return self._scaling.output.restored(standardised)
         layout, classes, rows = self._layout, self.classes, _rows(X)
         if layout.form == "label":
             labels = [classes[best] for best in self._label_shares(rows).argmax(1)]
@@ -139,10 +159,27 @@ class SequenceModel(Model):
         positions = self._task["longest"] if self._has_max_length else None
         return prompts_for(rows, self._task, self._layout, self._tokeniser, positions, context or self._task["window"])
 
+    def _number_prompts(self, scaling: Scaling, X: Any) -> list[Prompt]:
+        table = given_table(X, scaling.names, None, self._task["decimal"])
+        prompts = list(map(self._layout.prompt, scaling.tokens(table)))
+        if not scaling.value_count:
+            return prompts
+        return [(values, tokens) for values, (_, tokens) in zip(scaling.values(table), prompts, strict=True)]
+
+    def _number_sections(self, scaling: Scaling) -> dict[str, list[str]]:
+        scales = (*scaling.inputs, scaling.output)
+        columns = [(scale.name, amount(scale.mean, scale.spread or None), amount(scale.spread)) for scale in scales]
+        guessed = f"Always guessing the mean scores {scores_text(self._task['scores_of_the_mean'])}."
+        return {
+            f"It predicts {scaling.output.name}. In the training data": aligned([("", "mean", "sd"), *columns], "<>>"),
+            "Metrics": [*aligned([(name, amount(value)) for name, value in self.metrics.items()], "<>"), guessed],
+        }
+
     def _sections(self) -> dict[str, list[str]]:
         shown = {key: value for key, value in self.config.items() if value not in (None, [])}
         settings = [(key, label_text(value)) for key, value in shown.items() if (key, value) != ("logit_bias", "none")]
-        return {"Settings": aligned(settings, "<<")} | super()._sections()
+        results = self._number_sections(self._scaling) if self._scaling else super()._sections()
+        return {"Settings": aligned(settings, "<<")} | results
 
 
 def _rows(X: Any) -> list[Any]:

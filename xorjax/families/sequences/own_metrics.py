@@ -39,7 +39,7 @@ def check_names(train: SequenceTrain, task: Any, keys: Iterable[type[Config]]) -
     """Refuses a metric whose column would have no name, or that of another."""
     if not train.metrics:
         return
-    taken = {column for name in _TAKEN for column in columns_of(name, task)}
+    taken = {column for name in (*_TAKEN, *task.metrics) for column in columns_of(name, task)}
     taken |= {key for cls in keys for key in cls.model_fields}
     for name in (column_of(name) for name, _ in train.metrics):
         if not name.isidentifier() or taken.intersection(columns_of(name, task)):

@@ -92,6 +92,9 @@ def summary(buckets: Sequence[Metrics], measures: Iterable[str] = ()) -> Metrics
     each = joined([{name: values for name, values in bucket.items() if name != "answers"} for bucket in buckets])
     metrics = {name: each[name].sum(dtype=jnp.float32) / each["asked"].sum() for name in ("accuracy", "nll")}
     metrics |= {name: each[name].mean(dtype=jnp.float32) for name in ("exact_match", "token_f1")}
-    # A measure gives each example's total and weight.
-    metrics |= {name: each[name][:, 0].sum() / each[name][:, 1].sum() for name in measures}
-    return metrics | {"perplexity": jnp.exp(metrics["nll"])}
+    return metrics | measured(each, measures) | {"perplexity": jnp.exp(metrics["nll"])}
+
+
+def measured(each: Metrics, measures: Iterable[str]) -> Metrics:
+    """Gives the plug-in metrics, from each example's total and weight."""
+    return {name: each[name][:, 0].sum() / each[name][:, 1].sum() for name in measures}

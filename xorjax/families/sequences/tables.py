@@ -30,7 +30,7 @@ def further_tables(outcome: Outcome, trainer: Trainer) -> dict[str, pd.DataFrame
     parts = {
         "predictions.csv": {row: _predictions(cells[row].data, best[row]) for row in answered},
         "reliability.csv": {row: _reliability(trained.runs) for row, trained in having("reliability").items()},
-        "costs.csv": _costs({row: cells[row] for row in having("reliability")}, trainer),
+        "costs.csv": _costs({row: cell for row, cell in enumerate(cells) if cell.train.diagnostics}, trainer),
         "bias_parameters.csv": {row: _parameters(trained.runs) for row, trained in having("bias_params").items()},
     }
     return {name: pd.concat(frames).droplevel(1) for name, frames in parts.items() if frames}
@@ -38,6 +38,10 @@ def further_tables(outcome: Outcome, trainer: Trainer) -> dict[str, pd.DataFrame
 
 def _predictions(data: Dataset, run: Runs) -> pd.DataFrame:
     frame = pd.DataFrame(data.origin.shown, columns=["line", "input", "truth"])
+    if data.numbers:
+        truths = data.numbers.outputs["test"]
+        said = data.numbers.scaling.output.restored(run["answers"][0][data.test_order, 0])
+        return frame.assign(truth=truths, prediction=said, error=said - truths)
     answers = data.answers(run["answers"][0])
     return frame.assign(prediction=answers, correct=data.are_right(answers))
 

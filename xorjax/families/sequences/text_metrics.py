@@ -24,8 +24,8 @@ def text_metrics(cell: SequenceCell, said: NDArray[np.int32]) -> dict[str, NDArr
         "exact_match": lambda ours, _: np.mean(cell.data.are_right(ours)),
         "bleu": bleu,
     }
-    answers = [cell.data.answers(ids) for ids in said]
     wanted = scorers.keys() & cell.task.metrics
+    answers = [cell.data.answers(ids) for ids in said] if wanted else []
     return {name: np.array([scorers[name](own, truths) for own in answers], np.float32) for name in wanted}
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -23,10 +23,11 @@ from xorjax.families.sequences.batches import Batch, batch_shapes, bucket_at, dr
 from xorjax.families.sequences.cell import SequenceCell
 from xorjax.families.sequences.config import CURVE_EXAMPLES, Stages
 from xorjax.families.sequences.curriculum import open_rows, stage_at
-from xorjax.families.sequences.curves import CURVES, SCORES, WATCHED_SPLITS, sample_sizes, samples
+from xorjax.families.sequences.curves import WATCHED_SPLITS, Scores, sample_sizes, samples, scores_of
 from xorjax.families.sequences.diagnostics import diagnose
 from xorjax.families.sequences.evaluation import Evaluation
 from xorjax.families.sequences.network import Network
+from xorjax.families.sequences.number_scoring import squared_errors
 from xorjax.families.sequences.own_metrics import DIAGNOSTICS, column_of
 from xorjax.families.sequences.scoring import Measures, logits_where_asked, token_losses
 from xorjax.families.sequences.text_metrics import text_metrics
@@ -82,7 +83,17 @@ class SequenceGroup(Group):
     diagnoses: bool
     beam: int
 
-    curves: ClassVar[tuple[str, ...]] = CURVES
+    @property
+    def scores(self) -> Scores:
+        return scores_of(self.dataset)
+
+    @property
+    def curves(self) -> tuple[str, ...]:  # type: ignore[override]
+        return self.scores.curves
+
+    @property
+    def chosen_by(self) -> str:
+        return self.scores.chosen_by
 
     @classmethod
     def covering(cls, cells: Sequence[SequenceCell]) -> Self:
@@ -245,6 +256,8 @@ class SequenceGroup(Group):
     def loss(self, params: Params, batch: Batch, run: Run) -> Array:
         network = self.network(params, run, batch)
         logits, targets = logits_where_asked(network, batch.examples, self.dataset)
+        if self.dataset.numbers:
+            return squared_errors(logits, targets).sum() / batch.asked
         logits = logits.reshape(targets.size, -1)
         smoothing = resolved(self.variation, run.settings)["label_smoothing"]
         losses = token_losses(logits, targets.ravel(), network.output_ids, smoothing, self.dataset.rare_id)
@@ -252,9 +265,10 @@ class SequenceGroup(Group):
 
     def monitor(self, params: Params, run: Run, data: Tree) -> Metrics:
         train, validation = self._on_samples(params, run, data, WATCHED_SPLITS, {})
-        trained = jnp.where(run.trains, self.join(params), 0)
-        point = {"loss": train["nll"], "train_accuracy": train["accuracy"], "weight_norm": jnp.linalg.norm(trained)}
-        return point | {f"validation_{name}": validation[name] for name in SCORES}
+        scores, trained = self.scores, jnp.where(run.trains, self.join(params), 0)
+        point = {"loss": train[scores.loss], f"train_{scores.train}": train[scores.train]}
+        point |= {f"validation_{name}": validation[name] for name in scores.validation}
+        return point | {"weight_norm": jnp.linalg.norm(trained)}
 
     @property
     def watched(self) -> tuple[str, ...]:
@@ -283,7 +297,7 @@ class SequenceGroup(Group):
     def evaluate(self, params: Params, run: Run, data: Tree) -> Metrics:
         network, measures = self.network(params, run), self._measures(run)
         # The best checkpoint's figures are in the curves already.
-        names = [*(() if self.keeps_best else SCORES), *measures]
+        names = [*(() if self.keeps_best else self.scores.validation), *measures]
         splits = {name: split for name, split in data["splits"].items() if name != "train"}
         if not names:
             del splits["validation"]
@@ -304,7 +318,7 @@ class SequenceGroup(Group):
         }
         if small := cell.small_tensors:
             extras["bias_params"] = {name: outputs.params[:, self.spans[name]] for name in small}
-        solved, score = cell.task.is_met_by(metrics[cell.task.metric]), -metrics["validation_nll"]
+        solved, score = cell.task.is_met_by(metrics[cell.task.metric]), -metrics[self.chosen_by]
         outcome = {"seed": seeds, "diverged": diverged, "solved": solved, "score": score}
         # Checkpoints were observed too, and may lie between the points that were asked for.
         is_shown = np.isin(self.points, cell.curve_steps)
@@ -315,13 +329,14 @@ class SequenceGroup(Group):
     def _metrics(self, cell: SequenceCell, outputs: Outputs) -> dict[str, Any]:
         """Gathers the figures from the device, from the curves and from the host, in the order of `runs.csv`."""
         curves = outputs.curves
-        found: dict[str, Any] = {"loss": curves["loss"][:, -1], **outputs.metrics}
+        found: dict[str, Any] = {**outputs.metrics, "loss": curves["loss"][:, -1]}
         found |= text_metrics(cell, found["answers"]) if self.dataset.origin.shown else {}
-        found |= cell.derived_metrics(found["nll"])
-        names = ["loss", *cell.task.metrics, *(f"validation_{name}" for name in SCORES), *cell.directions]
+        found |= cell.derived_metrics(found)
+        validation = (f"validation_{name}" for name in self.scores.validation)
+        names = ["loss", *cell.task.metrics, *validation, *cell.directions]
         if self.keeps_best:
             is_checkpoint = np.isin(self.points, checkpoint_steps(self.steps))
-            best = np.nan_to_num(np.where(is_checkpoint, curves["validation_nll"], np.nan), nan=np.inf).argmin(1)
+            best = np.nan_to_num(np.where(is_checkpoint, curves[self.chosen_by], np.nan), nan=np.inf).argmin(1)
             found |= {name: curves[name][np.arange(len(best)), best] for name in names if name in curves}
             found["best_step"] = self.points[best].astype(np.float32)
         return {name: found[name] for name in (*names, *DIAGNOSTICS, "best_step") if name in found}

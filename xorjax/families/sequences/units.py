@@ -4,13 +4,15 @@ from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING
 
 from xorjax.core.metrics import BITS, SOLVED_STEP
+from xorjax.data.own.settings import NUMBER_METRICS
 from xorjax.data.settings import SCORING
+from xorjax.families.sequences.regression import mean_sentences
 
 if TYPE_CHECKING:
     from xorjax.families.sequences.cell import SequenceCell
 
 _PER_TOKEN = ("loss", "nll", "perplexity", "accuracy", "token_f1", "ece", "noisy_accuracy")
-_PER_EXAMPLE = ("exact_match", "macro_f1", "bleu", BITS)
+_PER_EXAMPLE = ("exact_match", "macro_f1", "bleu", BITS, *NUMBER_METRICS)
 _KEEP_THE_TEST_DATA = {*SCORING, "train_size", "test_lengths", "buckets"}
 
 
@@ -29,6 +31,8 @@ def unit_of(cell: "SequenceCell", metric: str) -> Hashable:
         return None  # it describes the model, as an entropy does, and ranks nothing
     truths = cell.data.origin.truths.get("validation" if metric.startswith("validation_") else "test")
     outputs = truths.digest if truths else None
+    if metric == "loss" and cell.data.numbers:
+        return outputs, cell.data.numbers.scaling.output
     if name in _PER_TOKEN:
         return outputs, _tokens(cell)
     if name == "exact_match" and cell.data.window:
@@ -38,7 +42,7 @@ def unit_of(cell: "SequenceCell", metric: str) -> Hashable:
 
 def comparison(cells: Sequence["SequenceCell"]) -> tuple[str, list[str]]:
     """Gives the metric by which to compare a task's cells, and the cautions that go with it."""
-    own, common, cautions = cells[0].task.metric, _common_metric(cells), []
+    own, common, cautions = cells[0].task.metric, _common_metric(cells), mean_sentences(cells)
     if common != own:
         cautions.append(
             f"The cells differ in their tokens or vocabulary, so they are compared by {common}, and not by {own}, "

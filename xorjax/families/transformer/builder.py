@@ -10,7 +10,7 @@ from xorjax.core.config import Config, yielding_keys
 from xorjax.core.family import Family
 from xorjax.core.parts import Part
 from xorjax.data.generated import TASKS
-from xorjax.data.own.settings import OWN_TASKS, OwnTask
+from xorjax.data.own.settings import OWN_TASKS, OwnTask, RegressionTask
 from xorjax.data.settings import Scored, SequenceTask
 from xorjax.data.task_source import TaskSource, find_task
 from xorjax.families.sequences.builder import SequenceBuilder
@@ -25,6 +25,7 @@ from xorjax.study.choice import any_of
 class TransformerBuilder(SequenceBuilder):
     model_config = TransformerConfig
     part_kinds = PART_KINDS
+    reads_values = True
 
     def __init__(self, family: Family, settings: Settings) -> None:
         super().__init__(family, settings)
@@ -93,6 +94,7 @@ def key_owners() -> dict[str, list[type[Config]]]:
         "Transformers": [TransformerConfig, SequenceTrain, Scored],
         "generated tasks": [SequenceTask],
         f"the tasks {', '.join(OWN_TASKS)}": [OwnTask],
+        "the task 'regression'": [RegressionTask],
         **{f"the task {task!r}": [find_task(task, Path()).config_class] for task in TASKS.built_in},
         "logit_bias = 'ascender'": options(PART_KINDS["logit_bias"], "ascender"),
         "optimiser = 'muon'": options(OPTIMISERS, "muon"),

@@ -40,12 +40,13 @@ class TransformerCell(SequenceCell):
         return tensors_of(self._module(shaping_part(self.config)), numbers_of(self.model_parts))
 
     def _module(self, config: TransformerConfig) -> Any:
-        layout = self.data.layout
-        return _transformer(config, layout.vocabulary_size, self.data.longest, None, layout.output_ids, parent=None)
+        data, layout = self.data, self.data.layout
+        sizes = {"output_ids": layout.output_ids, "value_positions": data.value_positions}
+        return _transformer(config, layout.vocabulary_size, data.longest, **sizes, parent=None)
 
     def kind_of(self, name: str, shape: tuple[int, ...]) -> str:
         *places, last = name.split(".")
-        if name in ("embedding", "output") or "positions" in (*places, last):
+        if name in ("embedding", "output", "slopes") or "positions" in (*places, last):
             return "embedding"
         if any(place.endswith("norm") for place in places) or last == "gain":
             return "norm"

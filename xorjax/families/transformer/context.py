@@ -68,6 +68,8 @@ class Context(NamedTuple):
     """Whether attention to a long input may be cuDNN's. It promises that no real token comes after padding."""
     shown: int | None = None
     """How many queries of a long input "intermediates" must cover, if not all."""
+    values: Any = None
+    """The numbers that come with the input's tokens, of shape (batch, values)."""
 
     @property
     def is_decoding(self) -> bool:

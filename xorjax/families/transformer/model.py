@@ -8,6 +8,7 @@ import numpy as np
 
 from xorjax.core.formatting import counted
 from xorjax.core.platforms import computing_on
+from xorjax.data.encoding import Prompt
 from xorjax.families.model import saved_parts
 from xorjax.families.sequences import inference
 from xorjax.families.sequences.model import SequenceModel
@@ -32,7 +33,8 @@ class TransformerModel(SequenceModel):
         for key in (key for key in KINDS if key in saved):
             parts[key] = self._restored(KINDS[key], probe_sizes(key, plain.model_copy(update=parts), longest))
         config = TransformerConfig(**settings, **parts)
-        module = Transformer(config, layout.vocabulary_size, longest, output_ids=layout.output_ids, parent=None)
+        ids, places = layout.output_ids, layout.value_positions(self._scaling)
+        module = Transformer(config, layout.vocabulary_size, longest, None, ids, places, parent=None)
         if any(not bound.part.is_built_in for bound in parts.values()):
             self._check_fit(tensors_of(module), parts.values())
         return TransformerNetwork(module, self.params)
@@ -52,12 +54,7 @@ class TransformerModel(SequenceModel):
         return self._attention(None, queries=MAX_SHOWN_TOKENS)
 
     def _attention(self, x: Any, queries: int | None = None) -> dict[str, Attention]:
-        layout = self._layout
-        source, tokens = self._task["example"] if x is None else self._prompts([x])[0]
-        if x is not None and layout.form == "sequence":
-            (said,) = self._continuations([(source, tokens)])
-            tokens = tokens + said[: self._room(source, tokens) - 1]
-        sides = {"encoder": layout.names(source or tokens), "decoder": layout.names(tokens)}
+        (source, tokens), sides = self._shown_example(x)
         attentions = {}
         with computing_on(self._device):
             found = inference.attentions(self._network, source, tokens, queries)
@@ -68,6 +65,20 @@ class TransformerModel(SequenceModel):
             arrays["terms"] = {own: np.where(is_visible, term, np.float32("nan")) for own, term in terms.items()}
             attentions[name] = Attention(sides[stack], sides["encoder" if kind == "cross" else stack], **arrays)
         return attentions
+
+    def _shown_example(self, x: Any) -> tuple[Prompt, dict[str, list[str]]]:
+        """Gives an input's prompt with the answer, and the names of the tokens that each stack reads."""
+        layout, scaling = self._layout, self._scaling
+        if scaling and scaling.inputs:
+            row = self._task["example_row"] if x is None else x
+            source, tokens = self._number_prompts(scaling, row if hasattr(row, "columns") else [row])[0]
+            encoded = list(scaling.names) if layout.kind == "encoder_decoder" else layout.names(tokens)
+            return (source, tokens), {"encoder": encoded, "decoder": layout.names(tokens)}
+        source, tokens = self._task["example"] if x is None else self._prompts([x])[0]
+        if x is not None and layout.form == "sequence":
+            (said,) = self._continuations([(source, tokens)])
+            tokens = tokens + said[: self._room(source, tokens) - 1]
+        return (source, tokens), {"encoder": layout.names(source or tokens), "decoder": layout.names(tokens)}
 
     def _summary(self) -> tuple[str, str]:
         config = self.config

@@ -46,6 +46,8 @@ class Transformer(nn.Module):
         max_length: The number of learned positions.
         logit_bias: A function or `file.py:function`, in the place of the config's.
         output_ids: The ids that get a logit. By default, all.
+        value_positions: The places in the input whose tokens come with a number. Each place has a learned vector,
+            and adds it to the token's embedding in proportion to that number.
     """
 
     config: TransformerConfig
@@ -53,6 +55,7 @@ class Transformer(nn.Module):
     max_length: int = 512
     logit_bias: Any = None
     output_ids: range | None = None
+    value_positions: range = range(0)
 
     @nn.compact
     def __call__(
@@ -61,6 +64,7 @@ class Transformer(nn.Module):
         source: Int[ArrayLike, "*batch source"] | None = None,
         train: bool = False,
         context: Context | None = None,
+        values: Float[ArrayLike, "*batch values"] | None = None,
     ) -> Float[Array, "*batch tokens outputs"]:
         """Gives the logits of one example or of a batch.
 
@@ -68,6 +72,7 @@ class Transformer(nn.Module):
             source: What the encoder of an encoder-decoder reads.
             train: Whether to apply dropout, which draws from the "dropout" key.
             context: The engine's traced masks and settings. It is no part of the public interface.
+            values: A number for each of `value_positions`.
         """
         if (source is None) == (self.sizes.kind == "encoder_decoder"):
             raise ValueError("`source` is needed by kind 'encoder_decoder', and by no other")
@@ -76,8 +81,13 @@ class Transformer(nn.Module):
         if source is not None:
             source = jnp.asarray(source)
             chex.assert_shape(source, (*tokens.shape[:-1], None))
+        if (values is None) == bool(self.value_positions):
+            raise ValueError("`values` are needed by a model with `value_positions`, and by no other")
         batch, sources = jax.tree.map(jnp.atleast_2d, (tokens, source))
         context = context or Context(Masks.of(self.config), depth=len(self.path))
+        if values is not None:
+            chex.assert_shape(values := jnp.asarray(values), (*tokens.shape[:-1], len(self.value_positions)))
+            context = context._replace(values=jnp.atleast_2d(values))
 
         # Flax nests each submodule's parameters, but checkpoints have one flat dict. So the parameters are created
         # here, under the names that a dry run of the submodules gives, and are nested only for the call.
@@ -100,6 +110,9 @@ class Transformer(nn.Module):
 
         def run(stack: str, tokens: Tokens, context: Context, memory: Memory | None = None) -> States:
             rows = table[tokens] if context.platform == "cpu" else _rows_of(table, tokens)
+            if self.value_positions and memory is None:
+                slopes = param(self, "slopes", Tensor((len(self.value_positions), width), spread=spread, trains=trains))
+                rows = _with_values(rows, context.values, slopes, self.value_positions)
             x = rows * (width**0.5 if sizes.scale_embeddings else 1)
             layers = Stack(sizes, sizes.stacks[stack], is_causal=stack == "decoder", name=stack)
             return layers(x, _is_real(tokens, context), memory, context)
@@ -192,6 +205,12 @@ def _rows_of(table: Array, tokens: Tokens) -> States:
 def _rows_of_jvp(primals: tuple[Array, Tokens], tangents: tuple[Array, Any]) -> tuple[States, States]:
     table, tokens = primals
     return table[tokens], jax.nn.one_hot(tokens, len(table), dtype=table.dtype) @ tangents[0]
+
+
+def _with_values(rows: States, values: Float[Array, "batch values"], slopes: Array, positions: range) -> States:
+    """Adds each value, times its learned vector, to the embedding at its position."""
+    before, after = positions.start, rows.shape[1] - positions.stop
+    return rows + jnp.pad(values[..., None] * slopes[None], ((0, 0), (before, after), (0, 0)))
 
 
 def _is_real(tokens: Tokens, context: Context) -> Real:

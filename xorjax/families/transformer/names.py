@@ -13,7 +13,7 @@ from xorjax.parts.parameters import DECLARED
 from xorjax.parts.plug_ins.binding import Numbers
 
 # The order is part of the stored format. A layer's number sorts in the place of "LAYER", and any new name last.
-_STACK_ORDER = ("embedding", "output", "encoder", "decoder", "positions", "LAYER")
+_STACK_ORDER = ("embedding", "slopes", "output", "encoder", "decoder", "positions", "LAYER")
 _ORDER = (*_STACK_ORDER, "self", "cross", "ff", "q", "k", "v", "o", "in", "out", "norm", "w", "b", "gain", "offset")
 
 
@@ -44,6 +44,7 @@ def declared_by(
     if tokens is None:
         tokens = np.ones((1, module.max_length), int)
         source = tokens if module.config.kind == "encoder_decoder" else None
+        context = context._replace(values=np.zeros((1, len(module.value_positions)), np.float32))
     declared: dict[str, Tensor] = {}
 
     def trace(numbers: Numbers) -> None:

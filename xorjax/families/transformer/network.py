@@ -74,8 +74,13 @@ class TransformerNetwork(Network):
         return batch_elements(cached_elements(sizes), self.platform) // (length * width)
 
     def _apply(self, state: dict[str, Any], source: Array, tokens: Array, context: Context, mutable: Any) -> Any:
-        read = source if self.module.config.kind == "encoder_decoder" else None
-        return self.module.apply({"params": self.params, **state}, tokens, read, context=context, mutable=mutable)
+        module, values = self.module, None
+        if count := len(module.value_positions):
+            # The source holds the numbers. An encoder-decoder gives each the token of a column, and those come last.
+            values, source = source, jnp.broadcast_to(jnp.arange(-count, 0) + module.vocabulary, source.shape)
+        read = source if module.config.kind == "encoder_decoder" else None
+        variables = {"params": self.params, **state}
+        return module.apply(variables, tokens, read, context=context, values=values, mutable=mutable)
 
 
 def cached_elements(sizes: Architecture) -> int:

@@ -25,4 +25,5 @@ def search(study: Study, trainer: Trainer, granularity: str) -> Model:
     goal = minimality(tried)
     if goal.best is None:
         raise nothing_found(study, goal.smaller, "of the study")
-    return model_of(goal.best, [f"No size reached {goal.best.cell.goal_text} on validation data, and this did best."])
+    missed = f"No size reached {goal.best.cell.goal_text} on validation data, and this did best."
+    return model_of(goal.best, [missed if goal.best.is_judged else "This size did best on validation data."])

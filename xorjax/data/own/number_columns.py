@@ -1,0 +1,100 @@
+"""Which columns of a file hold a regression's inputs and its output."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from xorjax.core.errors import InputError
+from xorjax.data.numbers import are_mostly_numbers, is_missing, is_number
+from xorjax.data.own.columns import INPUTS, ROW_NUMBERS, Reading
+from xorjax.data.table import SAMPLE_ROWS, Row, cell_at, folded, named_column
+
+_PLAINEST_OUTPUTS = ("output", "target", "label", "y")
+_OUTPUTS = (*_PLAINEST_OUTPUTS, "score", "rating", "value", "price")
+_HINT = "Name them with task.input and task.output"
+
+
+@dataclass
+class NumberReading(Reading):
+    """The reading of a regression's files, whose input may be several columns."""
+
+    names: tuple[str, ...] = ("input", "output")
+    """What the user is told of `columns`."""
+    first_copies: dict[int, int] = field(default_factory=dict)
+    """For each line of the first file, the index of the first row that is the same in all but its row number."""
+
+    sampled_rows: ClassVar[int | None] = None
+
+    def wanted(self, names: Sequence[str]) -> tuple[str | int | None, ...]:
+        """The inputs and then the output: the first file's, or else the task's."""
+        given, output = super().wanted(())
+        return self.columns or (*(given if isinstance(given, tuple) else [given]), output)
+
+    def known_names(self, cells: Sequence[str]) -> int:
+        keys = {folded(cell) for cell in cells if cell}
+        *inputs, output = self.wanted(cells)
+
+        def is_named(own: str | int | None, usual: Sequence[str]) -> bool:
+            return not keys.isdisjoint([folded(own)] if isinstance(own, str) else usual)
+
+        return any(is_named(own, INPUTS) for own in inputs) + is_named(output, _OUTPUTS) if len(keys) > 1 else 0
+
+    def choose(self, names: Sequence[str], place: str, rows: Sequence[Row], has_header: bool = True) -> list[int]:
+        """The columns that the task names, or else those that their names and their values suggest."""
+        *inputs, output = (None if name is None else named_column(names, name, place) for name in self.wanted(names))
+        usable = [i for i, name in enumerate(names) if folded(name) not in ROW_NUMBERS]
+        numeric = numeric_columns(rows)
+        if output is None:
+            output = _likely_output(names, [i for i in usable if i not in inputs], numeric, len(usable))
+        others = [i for i in usable if i != output]
+        found = _likely_inputs(names, others, numeric) if None in inputs else [i for i in inputs if i is not None]
+        if output is None or not found:
+            listed = ", ".join(name + " (text)" * (i not in numeric) for i, name in enumerate(names))
+            raise InputError(f"{place}: cannot tell which column is which, of {listed[:300]}. {_HINT}")
+        chosen = [*found, output]
+        if twice := [i for i in chosen if chosen.count(i) > 1]:
+            raise InputError(f"{place}: the column {names[twice[0]]!r} is named twice among the inputs and the output")
+        if None in inputs and (unused := [repr(names[i]) for i in others if i not in found]):
+            self.notes.append(f"{place}: the input is {names[found[0]]!r}; {', '.join(unused)[:200]} unused. {_HINT}")
+        if not self.columns:
+            self._remember(names, chosen, has_header)
+            self.first_copies = _first_copies(rows, sorted({*usable, *chosen}))
+        return chosen
+
+    def _remember(self, names: Sequence[str], chosen: Sequence[int], has_header: bool) -> None:
+        is_named = has_header and all(names[i] and names.count(names[i]) == 1 for i in chosen)
+        self.columns = tuple(names[i] if is_named else i + 1 for i in chosen)
+        self.names = tuple(names[i] if is_named else f"column {i + 1}" for i in chosen)
+
+
+def numeric_columns(rows: Sequence[Row]) -> set[int]:
+    """The columns that hold mostly numbers in the first rows."""
+    sample = [cells for _, cells in rows[:SAMPLE_ROWS]]
+    width = max(map(len, sample), default=0)
+    return {i for i in range(width) if are_mostly_numbers([cell_at(cells, i) for cells in sample])}
+
+
+def heads_numbers(rows: Sequence[Row]) -> bool:
+    """Whether the first row has words, and no number, above the columns of numbers."""
+    heads = [cell_at(rows[0][1], i) for i in numeric_columns(rows[1:])]
+    return not any(map(is_number, heads)) and not all(map(is_missing, heads))
+
+
+def _likely_output(names: Sequence[str], free: Sequence[int], numeric: set[int], columns: int) -> int | None:
+    """The one column with a usual name, or the only one of numbers, or the second of two."""
+    plainest, usual = ([i for i in free if folded(names[i]) in own] for own in (_PLAINEST_OUTPUTS, _OUTPUTS))
+    guesses = plainest, usual, [i for i in free if i in numeric], free[-1:] if columns == 2 else []
+    return next((guess[0] for guess in guesses if len(guess) == 1), None)
+
+
+def _likely_inputs(names: Sequence[str], free: Sequence[int], numeric: set[int]) -> list[int]:
+    """All the other columns if they hold numbers or are only one, and otherwise the text with a usual name."""
+    if len(free) == 1 or numeric.issuperset(free):
+        return list(free)
+    texts = [i for i in free if i not in numeric and folded(names[i]) in INPUTS]
+    return texts if len(texts) == 1 else []
+
+
+def _first_copies(rows: Sequence[Row], columns: Sequence[int]) -> dict[int, int]:
+    first: dict[tuple[str, ...], int] = {}
+    return {line: first.setdefault(tuple(cell_at(cells, i) for i in columns), len(first)) for line, cells in rows}
