@@ -10,7 +10,7 @@ from rich.cells import cell_len
 
 WIDTH = 100
 MAX_ROWS = 40
-STAND_INS = "A run that diverged scores 0, or the task's highest loss."
+STAND_INS = "A run that diverged scores 0, or the task's worst loss or r2."
 _UNSHOWABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
@@ -29,7 +29,7 @@ def number(value: float, sign: str = "") -> str:
     if not math.isfinite(value):
         return ""
     size = abs(value)
-    if not 1e-3 <= size < 1e5:
+    if not 1e-3 <= size < 1e9:
         return f"{value:{sign}.1e}" if size else "0"
     decimals = 3 if size < 10 else 2 if size < 100 else 0
     return f"{value:{sign}.{decimals}f}"

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from xorjax.core.formatting import counted, visible
+from xorjax.core.formatting import amount, counted, visible
 from xorjax.report.data import Mistakes
 from xorjax.report.sheets import Column, Sheet
 from xorjax.report.task_view import TaskView
@@ -49,7 +49,8 @@ def mistake_sentences(mistakes: Mistakes | None) -> list[str]:
 def mistakes_sheet(task: TaskView, name: str) -> Sheet | None:
     if not (mistakes := task.notes.mistakes) or mistakes.wrong == 0:
         return None
-    columns = [_column(title, values) for title, values in mistakes.listed.items()]
+    largest_error = mistakes.listed["error"][0] if mistakes.wrong is None else None
+    columns = [_column(title, values, largest_error) for title, values in mistakes.listed.items()]
     listed, examples = len(columns[0].texts), counted(mistakes.examples, "test example")
     if mistakes.wrong is None:
         note = f"The {listed:,} largest errors of {_model(task, mistakes)}, on {examples}."
@@ -91,6 +92,7 @@ def _model(task: TaskView, mistakes: Mistakes) -> str:
     return f"the best model of {task.name} on validation data ({described})"
 
 
-def _column(title: str, values: list[Any]) -> Column:
-    texts = [f"{value:.6g}" if isinstance(value, float) else str(value) for value in values]
+def _column(title: str, values: list[Any], largest_error: float | None) -> Column:
+    """Numbers get as many decimals as show the errors, however large they are themselves."""
+    texts = [amount(value, largest_error) if isinstance(value, float) else str(value) for value in values]
     return Column(title, texts, not isinstance(values[0], str))

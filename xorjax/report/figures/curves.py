@@ -94,8 +94,8 @@ def _values(task: TaskView, name: str) -> Any:
 
 
 def _is_a_loss(task: TaskView, name: str) -> bool:
-    runs = task.data.runs
-    return runs.direction(name) < 0 and name not in runs.directions and (_values(task, name) > -_LEAST_LOSS).all()
+    """Whether it gets a logarithmic axis. An error in the user's units may be of any size, and so has no floor."""
+    return name in ("loss", "validation_nll") and (_values(task, name) > -_LEAST_LOSS).all()
 
 
 def _scale(axes: Axes, task: TaskView, name: str) -> None:
