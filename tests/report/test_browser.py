@@ -47,7 +47,7 @@ def xor_all(tmp_path_factory):
 
 
 def reason_at(xor_all, row, place):
-    """The grid's rows are the first two factors and its columns the rest, so its tiles are in the order of the cells."""
+    """The grid's rows are the first two factors and its columns the rest, so tiles are in the order of the cells."""
     return xor_all.cells.reason[32 * row + place]
 
 
@@ -242,7 +242,7 @@ def test_printing_on_a4_loses_nothing(visit, xor_all, tmp_path, device):
     page = visit(xor_all, **device)
     page.pdf(path=tmp_path / "report.pdf", format="A4")
     printed = pdf_text(tmp_path / "report.pdf", "-raw")
-    missing = Counter(" ".join(shown).split()) - Counter(printed.split())
+    missing = Counter(re.findall(r"[^\s,]+", " ".join(shown))) - Counter(re.findall(r"[^\s,]+", printed))
     # Only the links stay off the paper.
     assert set(missing) == {"PDF", "SVG", "LaTeX", "CSV"}
     for cell in xor_all.cells.itertuples():

@@ -73,7 +73,7 @@ def test_the_legends_and_captions_say_what_a_reader_needs(cases):
     assert "clearly better" not in texts
     for path in ("figures/comparisons.tex", "tables/comparisons.tex"):
         caption = re.search(r"\\caption.*", (cases.out / path).read_text("utf-8"))[0]
-        needed = ("accuracy", r"The baseline is \textless{}b\textgreater{}", "6 seeds", r"95\% intervals")
+        needed = (r"exact\_match", r"The baseline is \textless{}b\textgreater{}", "6 seeds", r"95\% intervals")
         assert [words for words in needed if words not in caption] == []
 
 
@@ -92,7 +92,7 @@ def test_the_csv_files_hold_the_numbers_in_full(blocks, cases):
     surface = read(blocks, "figures/surface.csv").set_index(["x_1", "x_2"]).probability
     assert [surface[x_1, x_2] > 0.5 for x_1 in (-1, 1) for x_2 in (-1, 1)] == [False, True, True, False]
     for name in ("figures/comparisons.csv", "tables/comparisons.csv"):
-        own, expected = read(cases, name), cases.comparisons.query("metric == 'accuracy'")
+        own, expected = read(cases, name), cases.comparisons.query("metric == 'exact_match'")
         np.testing.assert_allclose(own[["effect", "low", "high"]], expected[["effect", "low", "high"]])
         assert own.variant.tolist() == ["'=1+1", *NAMES[2:]]
 

@@ -21,7 +21,10 @@ for (const grid of document.querySelectorAll(".grid")) {
     reason.classList.remove("idle");
   });
   // The reason stays at the foot of the window, where it may cover its own tile.
-  const uncover = () => scrollBy(0, Math.max(0, current.getBoundingClientRect().bottom + 4 - reason.getBoundingClientRect().top));
+  const uncover = () => {
+    const lacking = current.getBoundingClientRect().bottom + 4 + reason.offsetHeight - innerHeight;
+    scrollBy(0, Math.max(0, lacking));
+  };
   grid.addEventListener("click", ({ target }) => {
     if (!used.includes(target)) return;
     // Safari on a phone gives no focus to a cell that is tapped.
