@@ -57,6 +57,11 @@ def cases(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def xor_all(tmp_path_factory):
+    return xorjax.sweep.run("xor-all", out=tmp_path_factory.mktemp("xor-all"), quiet=True)
+
+
+@pytest.fixture(scope="session")
 def betas(tmp_path_factory):
     """Two seeds of a study with a baseline, betas, long names, wide sizes, and cells that solve and that do not."""
 
@@ -69,9 +74,15 @@ def betas(tmp_path_factory):
         "seeds": 2,
         "baseline": {"beta": 0.0},
         "task": TINY["task"],
-        "model": TINY["model"] | {"d_model": 24, "logit_bias": "ascender", "separation": False},
+        "model": {
+            "kind": "encoder",
+            "layers": 1,
+            "d_model": 24,
+            "d_ff": 8,
+            "logit_bias": "ascender",
+            "separation": False,
+        },
         "grid": {"beta": [0.0, 1.0], "heads": [1, 2]},
         "case": [{"name": name} | changes for name, changes in names.items()],
     }
-    study["model"].pop("heads")
     return planted_sweep(study, outcome, tmp_path_factory.mktemp("betas"))

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from matplotlib.image import imread
 
-import xorjax
 from tests.report.studies import column, pdf_text
 
 pytestmark = pytest.mark.slow
@@ -39,11 +38,6 @@ TEXT_COLOURS = """() => {
         return [channels(element.tagName === "text" ? style.fill : style.color), behind(element)];
     });
 }"""
-
-
-@pytest.fixture(scope="module")
-def xor_all(tmp_path_factory):
-    return xorjax.sweep.run("xor-all", out=tmp_path_factory.mktemp("xor-all"), quiet=True)
 
 
 def reason_at(xor_all, row, place):

@@ -6,7 +6,8 @@ for (const grid of document.querySelectorAll(".grid")) {
   const reason = Object.assign(document.createElement("p"), { className: "reason idle" });
   reason.textContent = "Click or tap a tile for its cell and its reason, or press Tab and the arrow keys.";
   reason.setAttribute("role", "status");
-  grid.closest("figure").querySelector(".key").before(reason);
+  const figure = grid.closest("figure");
+  figure.querySelector(".key").before(reason);
 
   let current = used[0];
   for (const tile of used) tile.tabIndex = tile === current ? 0 : -1;
@@ -25,11 +26,11 @@ for (const grid of document.querySelectorAll(".grid")) {
     const lacking = current.getBoundingClientRect().bottom + 4 + reason.offsetHeight - innerHeight;
     scrollBy(0, Math.max(0, lacking));
   };
-  grid.addEventListener("click", ({ target }) => {
-    if (!used.includes(target)) return;
+  // A press that begins on a tile may end on its reason, so the click is the figure's.
+  figure.addEventListener("click", ({ target }) => {
     // Safari on a phone gives no focus to a cell that is tapped.
-    target.focus();
-    uncover();
+    if (used.includes(target)) target.focus();
+    if (document.activeElement === current) uncover();
   });
   grid.addEventListener("keyup", uncover);
   grid.addEventListener("keydown", (event) => {
