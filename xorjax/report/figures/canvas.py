@@ -34,6 +34,8 @@ LINE = 0.125
 
 _FONT = "DejaVu Sans"
 _ELLIPSIS = "\N{HORIZONTAL ELLIPSIS}"
+_BOUNDARIES = ("(?<=, )|(?=\N{MULTIPLICATION SIGN} )", "(?<= )", "(?<=_)")
+"""Where a label breaks best: between its factors, between words, and within a key."""
 _STYLE: dict[Any, Any] = {
     "font.size": TYPE,
     "text.parse_math": False,
@@ -170,6 +172,8 @@ def fitted(texts: Sequence[str], inches: float, size: float = TYPE, most_lines: 
     for text in dict.fromkeys(texts):
         lines = _lines(text, inches, size)
         if len(lines) > most_lines:
+            lines = _lines(text, inches, size, ["(?<=[ _])"])
+        if len(lines) > most_lines:
             lines = [*lines[: most_lines - 1], _ELLIPSIS + _lines(text[::-1], inches - 0.35, size)[0][::-1]]
         labels[text] = "\n".join(lines)
     counts = Counter(labels.values())
@@ -178,14 +182,14 @@ def fitted(texts: Sequence[str], inches: float, size: float = TYPE, most_lines: 
     return [labels[text] for text in texts]
 
 
-def _lines(text: str, inches: float, size: float) -> list[str]:
-    """Breaks a text after its commas if that is enough, or else at spaces, underscores or anywhere."""
+def _lines(text: str, inches: float, size: float, boundaries: Sequence[str] = _BOUNDARIES) -> list[str]:
+    """Breaks a text at the first kind of boundary that is enough, or else anywhere."""
 
     def fits(piece: str) -> bool:
         return text_width([piece.rstrip()], size) <= inches + 1e-6
 
     pieces = [text]
-    for boundary in ("(?<=, )|(?=\N{MULTIPLICATION SIGN} )", "(?<= )", "(?<=_)", ""):
+    for boundary in (*boundaries, ""):
         pieces = [part for piece in pieces for part in ([piece] if fits(piece) else re.split(boundary, piece))]
     lines = [""]
     for piece in pieces:

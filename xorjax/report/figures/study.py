@@ -117,7 +117,7 @@ def _tiles(axes: Axes, boxes: Sequence[tuple[float, float, float, float, Tile]])
 
 def forest_figure(task: TaskView, contrasts: pd.DataFrame, names: Sequence[str], label: str) -> Figure:
     """Plots each contrast with its interval. A filled dot is one that is clear after the correction."""
-    names = fitted(names, 1.7, SMALL_TYPE)
+    names = fitted(names, 1.7, SMALL_TYPE, 5)
     edges = np.cumsum([0, *(0.112 * line_count([name]) + 0.06 for name in names)])
     rows, height = (edges[1:] + edges[:-1]) / 2, edges[-1] + 0.08
     left = max(text_width(names, SMALL_TYPE) + 0.08, 0.2)

@@ -13,7 +13,8 @@ function rowName(titles, labels) {
   const parts = labels.map(({ textContent: text }, i) => {
     if (["false", "\u25cb", "n/a"].includes(text)) return "";
     if (["true", "\u25cf"].includes(text)) return titles[i];
-    return SELF_EXPLAINING.includes(titles[i]) ? text : `${titles[i]}\u00a0${text}`;
+    const space = text.length < 3 ? "\u00a0" : " ";
+    return SELF_EXPLAINING.includes(titles[i]) ? text : titles[i] + space + text;
   });
   return parts.filter(Boolean).join(", ") || "all off";
 }

@@ -36,8 +36,9 @@ for (const sheet of document.querySelectorAll(".sheet")) {
     const comparisons = state.sorts.filter(([column]) => column < columns.length).map(([column, sign]) => {
       const { texts, isNumeric } = columns[column];
       const compare = isNumeric ? (a, b) => leadingNumber(a) - leadingNumber(b) : collator.compare;
-      // Empty cells go last in both directions.
-      return (a, b) => !texts[a] - !texts[b] || sign * compare(texts[a], texts[b]) || 0;
+      // Cells without a value, such as empty ones, go last in both directions.
+      const lacks = texts.map((text) => (isNumeric ? Number.isNaN(leadingNumber(text)) : !text));
+      return (a, b) => lacks[a] - lacks[b] || sign * compare(texts[a], texts[b]) || 0;
     });
     const order = [...rows.keys()].sort((a, b) => comparisons.reduce((found, compare) => found || compare(a, b), 0));
     body.append(...order.map((i) => rows[i]));
