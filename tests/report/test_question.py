@@ -123,6 +123,7 @@ def test_xor_heads_has_whole_curves_and_no_test_size(visit, tmp_path):
     page = visit(results)
     assert not re.search("test_size|held_out|d_ff", settings(page))
     assert "nothing is held out" in page.locator("main").inner_text()
+    assert "choice of test data" not in page.locator("main").inner_text()
     assert "such as 0, is drawn at" in page.locator("main").inner_text()
     (picture,) = curves_pictures(*task_views(results._report_data))
     for axes in picture.draw().axes:
@@ -144,10 +145,9 @@ def test_the_attention_of_ascender_beta_is_that_of_a_model_whose_bias_is_on(visi
 
 
 @pytest.mark.slow
-def test_the_findings_of_xor_all_name_the_cells_that_tie(visit, tmp_path):
-    results = xorjax.sweep.run("xor-all", out=tmp_path, quiet=True)
-    tied = results.cells.query("verdict == 'solved' and num_params == 5")
-    (sentence,) = visit(results).locator(".findings li", has_text="tie at").all_text_contents()
+def test_the_findings_of_xor_all_name_the_cells_that_tie(visit, xor_all):
+    tied = xor_all.cells.query("verdict == 'solved' and num_params == 5")
+    (sentence,) = visit(xor_all).locator(".findings li", has_text="tie at").all_text_contents()
     assert sentence.startswith("4 successful cells tie at 5 parameters")
     assert re.findall(r"\((\d+) of 64 seeds\)", sentence) == [str(n) for n in sorted(tied.solved_seeds)[::-1]]
 

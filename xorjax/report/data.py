@@ -17,6 +17,7 @@ MAX_TASKS = 16
 """The tasks that get findings and a grid of their own."""
 MAX_DRAWN_TASKS = 6
 """The tasks that get figures too."""
+MAX_CURVE_POINTS = 501
 TEXT_TASKS = ("pairs", "text")
 _RIVALS = "rivals."
 
@@ -31,6 +32,8 @@ class Curves:
     """By metric, the 10th, 50th and 90th percentile over the seeds."""
     is_log: bool = False
     """Whether the steps are spaced by a ratio."""
+    is_thinned: bool = False
+    """Whether the runs have more than `MAX_CURVE_POINTS`, of which these are an even choice."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,8 @@ class TaskNotes:
     trained_lengths: list[tuple[int, int]] = dataclasses.field(default_factory=list)
     """Each cell's shortest and longest, if the task has lengths."""
     mistakes: Mistakes | None = None
+    holds_out: bool = True
+    """Whether it is scored on test data of its own, which a truth table is not."""
 
 
 @dataclass(frozen=True)

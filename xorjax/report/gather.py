@@ -13,7 +13,7 @@ from xorjax.core.family import TASK, Cell, Variant
 from xorjax.core.formatting import counted, listed, number, visible
 from xorjax.core.metrics import SOLVED, SOLVED_STEP, direction, is_share
 from xorjax.report import question
-from xorjax.report.data import MAX_DRAWN_TASKS, Curves, Mistakes, ReportData, Summary, TaskNotes
+from xorjax.report.data import MAX_CURVE_POINTS, MAX_DRAWN_TASKS, Curves, Mistakes, ReportData, Summary, TaskNotes
 from xorjax.report.mistakes import find_mistakes, mistake_sentences
 from xorjax.report.outcome import Outcome
 from xorjax.stats.design import ABSENT, Design, Measurements, numbered
@@ -152,6 +152,7 @@ def _task_notes(
         asked=question.asked(cells),
         trained_lengths=trained_lengths if len(trained_lengths) == len(cells) else [],
         mistakes=mistakes,
+        holds_out=any(judged.trained.holds_out for judged in judged_cells.values()),
     )
 
 
@@ -227,14 +228,16 @@ def _curve_rows(judged_cells: Mapping[int, JudgedCell], goal: Minimality, row_of
 
 def _curves(row: int, judged: JudgedCell) -> Curves:
     curves, steps, bands = judged.trained.runs["curves"], judged.cell.curve_steps, {}
+    kept = np.linspace(0, len(steps) - 1, min(len(steps), MAX_CURVE_POINTS)).round().astype(int)
     for name in curves.dtype.names or ():
         if np.isnan(curves[name]).all(1).any() and name != "loss":
             continue  # an earlier release stored these runs without it
         # A run that has diverged still has its place in the ranking: the last.
         values = np.where(np.isfinite(curves[name]), curves[name], _worst(name, judged.cell))
-        low, middle, high = _percentiles(values).tolist()
+        low, middle, high = _percentiles(values[:, kept]).tolist()
         bands[name] = low, middle, high
-    return Curves(row, steps.tolist(), bands, is_log=bool(steps[-1] - steps[-2] > 2 * steps[1]))
+    is_log = bool(steps[-1] - steps[-2] > 2 * steps[1])
+    return Curves(row, steps[kept].tolist(), bands, is_log, is_thinned=len(kept) < len(steps))
 
 
 def _worst(curve: str, cell: Cell) -> float:

@@ -57,7 +57,7 @@ def mistakes_sheet(task: TaskView, name: str) -> Sheet | None:
     else:
         note = f"The {counted(mistakes.wrong, 'wrong answer')} of {_model(task, mistakes)}, on {examples}."
         note += f" Shown are the first {listed:,}." if listed < mistakes.wrong else ""
-    return Sheet(name, columns, note)
+    return Sheet(name, columns, note, labels=0, numbers=pd.DataFrame(mistakes.listed))
 
 
 def confusion_sheet(task: TaskView, name: str) -> Sheet | None:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from xorjax.report.figures.model import Strip, attention_figure, attention_parts, surface_figure
 from xorjax.report.model_view import SURFACE_AXIS, ModelView
-from xorjax.report.picture import Picture, sentences, wide_and_narrow
+from xorjax.report.picture import Picture, part_name, sentences, wide_and_narrow
 
 
 def attention_pictures(view: ModelView) -> Iterator[Picture]:
@@ -17,7 +17,7 @@ def attention_pictures(view: ModelView) -> Iterator[Picture]:
     for number, strips in enumerate(parts, 1):
         place = f"This is part {number} of {len(parts)}." if len(parts) > 1 else ""
         yield Picture(
-            "attention" if number == 1 else f"attention-part{number}",
+            part_name("attention", number),
             "",
             sentences(f"{view.headline}.", view.attention_note, place),
             explanation=view.explanation if number == len(parts) else "",

@@ -9,7 +9,6 @@ import jinja2
 
 from xorjax.core.formatting import counted
 from xorjax.core.metrics import SOLVED
-from xorjax.data.truth_table import is_table_name
 from xorjax.report.contents import report_sections
 from xorjax.report.data import MAX_DRAWN_TASKS, ReportData
 from xorjax.report.figures.canvas import COLUMN, rendered
@@ -108,10 +107,10 @@ def _opening(data: ReportData, tasks: Sequence[TaskView]) -> dict[str, Any]:
 
 
 def _has_intervals_on_test_data(task: TaskView) -> bool:
-    """A truth table has no test data: a model is scored on the rows that it trains on."""
-    is_table = task.notes.metric == SOLVED or is_table_name(task.name)
+    # Earlier releases did not record `holds_out`, but only the block is compared by its success rate.
+    holds_out = task.notes.holds_out and task.notes.metric != SOLVED
     has_any = task.notes.goal or any(tests["low"].notna().any() for tests in (task.comparisons, task.effects))
-    return bool(has_intervals(task) and has_any and not is_table)
+    return bool(has_intervals(task) and has_any and holds_out)
 
 
 def _filled(template: str, drawings: Drawings, paths: Collection[str], **values: Any) -> str:

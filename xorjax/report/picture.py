@@ -39,6 +39,11 @@ def subject(task: TaskView, what: str) -> str:
     return f"{what} on {task.name}, from {counted(task.data.seeds, 'seed')}."
 
 
+def part_name(name: str, number: int) -> str:
+    """Names one of the parts of a figure that is too large for a page. They count from 1."""
+    return name if number == 1 else f"{name}-part{number}"
+
+
 def sentences(*parts: str) -> str:
     """Joins the sentences of a caption, of which some may be empty."""
     return " ".join(part.strip() for part in parts if part)

@@ -8,14 +8,15 @@ import pandas as pd
 
 from xorjax.core.formatting import counted
 from xorjax.core.metrics import SOLVED_STEP
+from xorjax.report.figures.series import line_groups, part_caption
 from xorjax.report.figures.solving import Staircase, solving_figure
-from xorjax.report.picture import Picture, sentences, subject
+from xorjax.report.picture import Picture, part_name, sentences, subject
 from xorjax.report.sheets import MAX_SHEET_ROWS, Column, Sheet, cell_labels, side_by_side
 from xorjax.report.solving_findings import NOT_REACHED, solving_cells, step_text
 from xorjax.report.task_view import TaskView
 from xorjax.stats.censored import share_solved
 
-_MAX_LINES = 18
+_MAX_LINES = 20
 
 
 def solving_pictures(task: TaskView) -> Iterator[Picture]:
@@ -23,28 +24,34 @@ def solving_pictures(task: TaskView) -> Iterator[Picture]:
     if cells.empty:
         return
     baselines = {base for _, base in task.design.pairs(task.name)}
-    baseline = baselines.pop() if len(baselines) == 1 else None
-    soonest = cells["mean"].nsmallest(_MAX_LINES).index
-    lines = [_staircase(task, row, row == baseline) for row in cells.index if row in soonest or row == baseline]
+    shown = {*cells["mean"].nsmallest(_MAX_LINES).index, *(baselines if len(baselines) == 1 else ())}
+    staircases = {row: _staircase(task, row) for row in cells.index if row in shown}
     caption = [
         subject(task, f"The share of runs that had solved by each step ({SOLVED_STEP})"),
         "A line is a cell's Kaplan-Meier curve. It ends below 100% if some of its runs never solved.",
-        *(f"The dashed line is the baseline, {line.name}." for line in lines if line.is_baseline),
     ]
     if not task.has_one_unit(SOLVED_STEP):
         caption.append("These cells differ in what counts as solved, or in the steps at which that was checked.")
-    if len(lines) < len(cells):
-        caption.append(f"Shown are {len(lines)} of {len(cells):,} cells, the soonest.")
-    points = (pd.DataFrame({"cell": line.name, "step": line.steps, "share_solved": line.shares}) for line in lines)
-    yield Picture("solving", "", " ".join(caption), partial(solving_figure, lines), numbers=pd.concat(points))
+    if len(staircases) < len(cells):
+        caption.append(f"Shown are {len(staircases)} of {len(cells):,} cells, the soonest.")
+    groups = line_groups(task, list(staircases))
+    for number, lines in enumerate(groups, 1):
+        numbers = pd.concat(_numbers(task, line.row, staircases[line.row]) for line in lines)
+        text, draw = sentences(*caption, part_caption(groups, number)), partial(solving_figure, staircases, lines)
+        yield Picture(part_name("solving", number), "", text, draw, numbers=numbers)
 
 
-def _staircase(task: TaskView, row: int, is_baseline: bool) -> Staircase:
+def _staircase(task: TaskView, row: int) -> Staircase:
     runs = task.data.runs
     steps, shares = share_solved(runs.values[SOLVED_STEP][row])
     corners = {0.0: 0.0} | dict(zip(steps.tolist(), shares.tolist(), strict=True))
     corners[runs.last_steps[row]] = max(corners.values())
-    return Staircase(task.design.name(row) or task.name, list(corners), list(corners.values()), is_baseline)
+    return Staircase(list(corners), list(corners.values()))
+
+
+def _numbers(task: TaskView, row: int, staircase: Staircase) -> pd.DataFrame:
+    name = task.design.name(row) or task.name
+    return pd.DataFrame({"cell": name, "step": staircase.steps, "share_solved": staircase.shares})
 
 
 def solving_sheet(tasks: Sequence[TaskView]) -> Sheet | None:

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
+from xorjax.report.data import MAX_CURVE_POINTS
 from xorjax.report.figures.canvas import COLUMN, TEXT_WIDTH, shortened
-from xorjax.report.figures.series import Line, line_groups, panels_figure
-from xorjax.report.picture import Picture, subject
+from xorjax.report.figures.series import Line, line_groups, panels_figure, part_caption
+from xorjax.report.picture import Picture, part_name, sentences, subject
 from xorjax.report.task_view import TaskView
 
 # Float32 cannot tell a smaller cross-entropy from 0, which a logarithmic axis has no place for.
@@ -22,21 +22,32 @@ _TITLES = {"loss": "training loss"}
 
 
 def curves_pictures(task: TaskView) -> Iterator[Picture]:
-    curves = task.notes.curves
-    if not curves:
+    """Pictures the curves, in as many parts as it takes to give each cell a colour."""
+    if not task.notes.curves:
         return
-    names = _panel_names(task)
-    caption = subject(task, f"Learning curves ({', '.join(_TITLES.get(name, name) for name in names)})")
+    names, groups = _panel_names(task), line_groups(task, [curve.row for curve in task.notes.curves])
+    for number, lines in enumerate(groups, 1):
+        draw = partial(panels_figure, lines, names, partial(_panel, task))
+        narrow = partial(draw, COLUMN, 2 if names[3:] else 1)
+        wide = partial(draw, TEXT_WIDTH, 3) if names[1:] else narrow
+        caption = sentences(_caption(task, names), part_caption(groups, number))
+        yield Picture(part_name("curves", number), "", caption, wide, numbers=_numbers(task, lines), draw_narrow=narrow)
+
+
+def _caption(task: TaskView, names: Sequence[str]) -> str:
+    curves = task.notes.curves
+    parts = [subject(task, f"Learning curves ({', '.join(_TITLES.get(name, name) for name in names)})")]
     if task.data.seeds > 1:
-        caption += " Lines are medians over the seeds, and bands run from the 10th to the 90th percentile."
+        parts.append("Lines are medians over the seeds, and bands run from the 10th to the 90th percentile.")
     if any((_values(task, name) < _LEAST_LOSS).any() for name in names if _is_a_loss(task, name)):
-        caption += f" A loss below {_LEAST_LOSS:g}, such as 0, is drawn at {_LEAST_LOSS:g}."
+        parts.append(f"A loss below {_LEAST_LOSS:g}, such as 0, is drawn at {_LEAST_LOSS:g}.")
     if not task.has_one_unit("validation_nll"):
-        caption += " The figures are per token, and these cells' tokens or data differ: compare shapes, not heights."
+        parts.append("The figures are per token, and these cells' tokens or data differ: compare shapes, not heights.")
+    if any(curve.is_thinned for curve in curves):
+        parts.append(f"Only {MAX_CURVE_POINTS} points of each curve are drawn; curves.csv has them all.")
     if len(curves) < len(task.rows):
-        caption += f" Capped at {len(curves)} of {len(task.rows):,} cells, the saved models first."
-    wide, narrow = partial(_figure, task, TEXT_WIDTH, 3), partial(_figure, task, COLUMN, 2 if names[3:] else 1)
-    yield Picture("curves", "", caption, wide if names[1:] else narrow, numbers=_numbers(task), draw_narrow=narrow)
+        parts.append(f"Capped at {len(curves)} of {len(task.rows):,} cells, the saved models first.")
+    return sentences(*parts)
 
 
 def _panel_names(task: TaskView) -> list[str]:
@@ -48,20 +59,17 @@ def _panel_names(task: TaskView) -> list[str]:
     return [name for name in dict.fromkeys(first + others) if name in measured][:_MAX_PANELS]
 
 
-def _numbers(task: TaskView) -> pd.DataFrame:
+def _numbers(task: TaskView, lines: Sequence[Line]) -> pd.DataFrame:
+    rows = {line.row for line in lines}
     frames = [
         pd.DataFrame({"cell": task.design.name(curve.row) or task.name, "curve": name, "step": curve.steps}).assign(
             percentile_10=low, median=middle, percentile_90=high
         )
         for curve in task.notes.curves
+        if curve.row in rows
         for name, (low, middle, high) in curve.bands.items()
     ]
     return pd.concat(frames).replace([np.inf, -np.inf], np.nan)
-
-
-def _figure(task: TaskView, width: float, across: int) -> Figure:
-    groups = line_groups(task, [curve.row for curve in task.notes.curves])
-    return panels_figure(groups, _panel_names(task), partial(_panel, task), width, across)
 
 
 def _panel(task: TaskView, axes: Axes, name: str, lines: Sequence[Line]) -> None:

@@ -13,8 +13,8 @@ from scipy.special import stdtrit
 
 from xorjax.core.metrics import SOLVED, SOLVED_STEP
 from xorjax.report.figures.canvas import COLUMN, MUTED
-from xorjax.report.figures.series import Line, line_groups, panels_figure
-from xorjax.report.picture import Picture, has_intervals, subject
+from xorjax.report.figures.series import Line, line_groups, panels_figure, part_caption
+from xorjax.report.picture import Picture, has_intervals, part_name, sentences, subject
 from xorjax.report.task_view import TaskView
 from xorjax.stats.paired import ALPHA
 
@@ -36,7 +36,13 @@ def length_pictures(task: TaskView) -> Iterator[Picture]:
         caption += f" The shading marks what was trained on: {' to '.join(map(str, dict.fromkeys(trained[0])))}."
     if len(task.rows) > _MAX_CELLS:
         caption += f" Capped at the first {_MAX_CELLS} of {len(task.rows):,} cells."
-    yield Picture("lengths", "", caption, partial(_figure, task, metric, scores), numbers=scores.drop(columns="row"))
+    groups = line_groups(task, list(scores["row"].unique()))
+    for number, lines in enumerate(groups, 1):
+        own = scores[scores["row"].isin([line.row for line in lines])].drop(columns="row")
+        draw = partial(_figure, task, metric, scores, lines)
+        yield Picture(
+            part_name("lengths", number), "", sentences(caption, part_caption(groups, number)), draw, numbers=own
+        )
 
 
 def _scores(task: TaskView, metric: str) -> pd.DataFrame:
@@ -69,10 +75,9 @@ def _bounds(task: TaskView, metric: str) -> tuple[float, float]:
     return (0, 1) if task.data.runs.is_share(metric) else (-np.inf, np.inf)
 
 
-def _figure(task: TaskView, metric: str, scores: pd.DataFrame) -> Figure:
-    groups = line_groups(task, list(scores["row"].unique()))
+def _figure(task: TaskView, metric: str, scores: pd.DataFrame, lines: Sequence[Line]) -> Figure:
     key = [Patch(label="trained lengths", **_SHADE)] if task.notes.trained_lengths else []  # type: ignore[arg-type]
-    return panels_figure(groups, [metric], partial(_panel, task, scores), COLUMN, 1, key)
+    return panels_figure(lines, [metric], partial(_panel, task, scores), COLUMN, 1, key)
 
 
 def _panel(task: TaskView, scores: pd.DataFrame, axes: Axes, metric: str, lines: Sequence[Line]) -> None:

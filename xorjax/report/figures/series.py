@@ -1,7 +1,6 @@
 """Lays out panels in which each cell is a line, with a legend below them."""
 
 import math
-import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,13 +9,12 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from xorjax.core.family import CASE
-from xorjax.report.figures.canvas import INK, SERIES, SMALL_TYPE, panel, shortened, text_width
+from xorjax.report.figures.canvas import INK, SERIES, legend_below, panel
 from xorjax.report.task_view import TaskView
 from xorjax.stats.design import ABSENT
 
 # Inches: beside a panel for its ticks, under it for those and a label, and over it for its title.
 _LEFT, _BELOW, _ABOVE = 0.52, 0.4, 0.2
-_LEGEND_LINE, _LEGEND_HANDLE = 0.145, 0.5
 
 
 class Line(NamedTuple):
@@ -54,44 +52,34 @@ def _name(task: TaskView, row: int) -> str:
     else:
         name = task.design.name(row) or task.name
     diverged = task.cells["diverged_seeds"][row]
-    return shortened(name, 110) + (f" ({diverged} diverged)" if diverged else "")
+    return name + (f" ({diverged} diverged)" if diverged else "")
+
+
+def part_caption(groups: Sequence[Sequence[Line]], number: int) -> str:
+    """Says which of the groups a figure shows, counted from 1, and names its baseline."""
+    baselines = [f"The dashed line is {line.name}." for line in groups[number - 1] if "linestyle" in line.style]
+    return " ".join([*baselines, *([f"This is part {number} of {len(groups)}."] if groups[1:] else [])])
 
 
 def panels_figure(
-    groups: Sequence[Sequence[Line]],
+    lines: Sequence[Line],
     panels: Sequence[str],
     draw: Callable[[Axes, str, Sequence[Line]], None],
     width: float,
     across: int,
     further_keys: Sequence[Any] = (),
 ) -> Figure:
-    """Draws each of the named panels for each group, so many across, within `width` inches."""
+    """Draws each of the named panels, so many across, within `width` inches."""
     across = min(across, len(panels))
     slot = (width - 0.3) / across
     high = min(1.8, 0.8 * (slot - _LEFT))
-    figure, top = Figure((width, 1)), 0.0
-    for lines in groups:
-        for number, name in enumerate(panels):
-            down, column = divmod(number, across)
-            bottom = top - (down + 1) * (_ABOVE + high + _BELOW) + _BELOW
-            draw(panel(figure, column * slot + _LEFT, bottom, slot - _LEFT, high), name, lines)
-        top -= math.ceil(len(panels) / across) * (_ABOVE + high + _BELOW)
-        top -= _legend(figure, lines, further_keys, top, width - 0.4)
+    row_height = _ABOVE + high + _BELOW
+    rows = math.ceil(len(panels) / across)
+    figure = Figure((across * slot, rows * row_height))
+    for number, name in enumerate(panels):
+        down, column = divmod(number, across)
+        bottom = (rows - 1 - down) * row_height + _BELOW
+        draw(panel(figure, column * slot + _LEFT, bottom, slot - _LEFT, high), name, lines)
+    entries = {line.name: Line2D([], [], **line.style) for line in lines}
+    legend_below(figure, entries | {key.get_label(): key for key in further_keys}, drop=0)
     return figure
-
-
-def _legend(figure: Figure, lines: Sequence[Line], further_keys: Sequence[Any], top: float, width: float) -> float:
-    """Adds a legend under this height, and gives the inches that it takes."""
-    handles = [*(Line2D([], [], **line.style) for line in lines), *further_keys]
-    names = [textwrap.fill(line.name, 42) for line in lines] + [key.get_label() for key in further_keys]
-    widest = text_width([part for name in names for part in name.splitlines()], SMALL_TYPE)
-    columns = max(1, int(width / (widest + _LEGEND_HANDLE)))
-    axes = panel(figure, 0.1, top - 0.01, width, 0.01)
-    axes.set_axis_off()
-    place: dict[str, Any] = {"loc": "upper left", "borderaxespad": 0, "columnspacing": 1, "labelspacing": 0.3}
-    legend = axes.legend(handles, ["cell"] * len(handles), ncols=columns, fontsize=SMALL_TYPE, **place)
-    # Set afterwards, since a legend drops labels that start with an underscore.
-    for text, name in zip(legend.get_texts(), names, strict=True):
-        text.set_text(name)
-    tallest = max(len(name.splitlines()) for name in names)
-    return math.ceil(len(names) / columns) * tallest * _LEGEND_LINE + 0.2
