@@ -56,8 +56,9 @@ def _model_sentences(outcome: Outcome) -> Iterator[str]:
     settings = Counter(goal.cells[0].cell.task_name for goal in outcome.goals)
 
     def sentence(title: str, judged: JudgedCell) -> str:
-        cell, labels = judged.cell, outcome.study.variants[outcome.row_of(judged)].labels
-        name = ", ".join(f"{column} = {label_text(labels[column])}" for column in columns)
+        cell, variant = judged.cell, outcome.study.variants[outcome.row_of(judged)]
+        taken = (column for column in columns if column not in variant.lacks)
+        name = ", ".join(f"{column} = {label_text(variant.labels[column])}" for column in taken)
         scope = f"one setting of {cell.task_name}" if settings[cell.task_name] > 1 else cell.task_name
         return f"{title} for {scope}: {counted(cell.num_params, 'parameter')}{name and f' ({name})'}."
 

@@ -200,10 +200,10 @@ def _model_sentences(goal: Minimality, names: Mapping[str, str], losses: Mapping
 
 
 def _ties(goal: Minimality, smallest: JudgedCell, names: Mapping[str, str]) -> list[str]:
-    """Names all the successful cells of the least size, the most reliable first."""
+    """Names all the successful cells of the least size, the most reliable first, where sizes differ at all."""
     size = smallest.cell.num_params
     tied = [judged for judged in goal.cells if judged.witness and judged.cell.num_params == size]
-    if len(tied) < 2:
+    if len(tied) < 2 or all(judged.cell.num_params == size for judged in goal.cells):
         return []
 
     def named(judged: JudgedCell) -> str:

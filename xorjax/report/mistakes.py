@@ -67,6 +67,8 @@ def confusion_sheet(task: TaskView, name: str) -> Sheet | None:
     errors: Counter[str] = Counter()
     for truth, given, count in mistakes.confusions:
         errors.update(dict.fromkeys((truth, given), count * (truth != given)))
+    if len(errors) > MAX_CLASSES and not mistakes.wrong:
+        return None
     alone = sorted((label for label, _ in errors.most_common(MAX_CLASSES)), key=_natural_order)
     labels = alone + [_OTHERS] * (len(errors) > len(alone))
     place = {label: index for index, label in enumerate(alone)}
