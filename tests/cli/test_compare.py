@@ -270,3 +270,8 @@ def test_in_its_folder_it_also_has_the_sweeps_baseline_steps_and_tuning(tmp_path
 
     results.runs.assign(nll=results.runs.nll + 1).to_csv(tmp_path / "runs.csv", index=False)
     assert "sweep" not in dict(read_file(tmp_path / "runs.csv", "nll").summary.settings)
+
+
+def test_a_faulty_column_of_steps_is_named_where_steps_are_given(read):
+    with pytest.raises(InputError, match=r"line 3: 'solved_step' is '-1'"):
+        read(with_value("solved_step", 1, -1, RUNS.assign(solved_step=50)), steps=100)

@@ -106,6 +106,7 @@ def test_the_command_predicts_from_arguments_and_files(trained, command):
     code, _, error = command("predict", saved, "80,1990", "80,new")
     assert code != 0
     assert "input 2: 'year' is 'new'" in error
+    assert "area = 1990 is far from the training data" in command("predict", saved, "1990,80")[2]
     with pytest.raises(InputError, match="use predict"):
         load(saved).predict_proba([[80, 1990]])
 
@@ -147,6 +148,8 @@ def test_text_in_several_buckets_gets_its_own_predictions_and_plug_in_metrics(tm
     np.testing.assert_allclose(said.truth, [stars[line - 2] for line in said.line])
     model = load(tmp_path / "o/models" / results.cells.saved_as[0])
     np.testing.assert_allclose(model.predict(said.input), said.prediction, atol=1e-3)
+    frame = pd.read_csv(tmp_path / "a.csv")[:3]
+    np.testing.assert_array_equal(model.predict(frame), model.predict(texts[:3]))
     assert 0.95 < run.r2 == pytest.approx(scores(said.truth, said.prediction)["r2"])
     assert run.signed_error == pytest.approx(said.error.mean(), abs=1e-4)
     assert "attention_entropy" in run

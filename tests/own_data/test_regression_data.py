@@ -230,7 +230,7 @@ def test_arrays_and_frames_are_checked_as_files_are():
         pd.DataFrame({"other": ["a"], "b": [-2], "a": [1.5]}),
         [{"b": -2, "a": 1.5}],
         [pd.Series({"b": -2, "a": 1.5})],
-        *(["1.5,-2"], ["1,5; -2"], ["1,5 -2"], ["a=1.5, b=-2"]),
+        *(["1.5,-2"], ["1,5; -2"], ["1,5 -2"], ["a=1.5, b=-2"], ["b = -2,a=1.5"]),
     ],
 )
 def test_rows_to_predict_from_are_read_by_name_or_else_in_order(X):

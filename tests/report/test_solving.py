@@ -58,6 +58,11 @@ def test_a_difference_is_no_lower_bound_if_the_sooner_side_has_runs_that_never_s
     assert "heads = 2, by 844 steps" in said(sweep(steps, seeds=16))
 
 
+def test_a_threshold_that_untrained_models_meet_is_pointed_out(sweep):
+    assert "8 runs met the threshold at step 0" in said(sweep(STEPS | {2: [0] * 8}))
+    assert "step 0" not in said(sweep(STEPS))
+
+
 def test_nothing_is_said_where_no_run_solved(sweep, tmp_path, plain_figures):
     results = sweep(dict.fromkeys(STEPS, [NEVER] * 8), tmp_path)
     for text in (said(results), (tmp_path / "report.html").read_text()):

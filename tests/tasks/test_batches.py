@@ -9,6 +9,7 @@ from xorjax.core.errors import InputError
 from xorjax.data.encoding import PAD
 from xorjax.runner.options import load_study
 
+FULL = {"batch_size": "full"}
 WIDE = {"name": "copy", "min_length": 1, "length": 40, "train_size": 3000, "buckets": 4}
 
 
@@ -95,6 +96,8 @@ def test_a_stage_counts_lengths_as_the_task_does():
     # Two numbers of two digits, a plus, the mark, and a sum of three digits.
     assert max(len(example) for batch in drawn(cell, range(10)) for example in batch) == 9
     assert cell.trained_lengths == (1, 2)
+    used = sum(len(example) <= 9 for example in drawn(transformer_cells({"kind": "decoder"}, FULL, task)[0], [0])[0])
+    assert f"{used} examples of length 1 to 2 for training" in cell.asked[1]
     assert "the curriculum stops at length 2" in cell.notes[0]
 
 

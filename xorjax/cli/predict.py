@@ -89,10 +89,7 @@ def _text_outputs(loaded: Any, inputs: list[str] | None, reading: Source) -> lis
             lines.append(given)
         elif text:
             lines += read_inputs(text, source, loaded._task.get("input_column"))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        outputs = loaded.predict(lines)
-    reading.notes.extend(str(warning.message) for warning in caught)
+    outputs = _predicted(loaded, lines, reading)
     if loaded._scaling:
         return list(loaded._scaling.output.written(outputs))
     return [(" ".join(map(str, out)) if isinstance(out, list) else str(out)).replace("\n", "\\n") for out in outputs]
@@ -113,7 +110,16 @@ def _number_outputs(loaded: Any, inputs: list[str] | None, reading: Source, deci
             rows += list(given_table([given], names, decimal, trained, first=len(rows) + 1))
         else:
             rows += list(file_table(text, source, names, columns, decimal, trained))
-    return list(loaded._scaling.output.written(loaded.predict(rows)))
+    return list(loaded._scaling.output.written(_predicted(loaded, rows, reading)))
+
+
+def _predicted(loaded: Any, inputs: list[Any], reading: Source) -> Any:
+    """Predicts, and adds any warnings to the reading's notes."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        outputs = loaded.predict(inputs)
+    reading.notes.extend(str(warning.message) for warning in caught)
+    return outputs
 
 
 def _check_is_no_file_name(given: str) -> None:

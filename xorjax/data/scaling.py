@@ -13,6 +13,7 @@ VALUE = "<value>"
 BINS = 16
 # Inputs further out than this many standard deviations would overflow float32 in the first layer.
 _FURTHEST = 1e6
+_FAR = 10
 
 Table = NDArray[np.float64]
 """Numbers in the user's units: a row for each example, and a column for each numeric input."""
@@ -85,6 +86,16 @@ class Scaling:
             bins = [f"{name} #{number + 1}" for number in range(len(edges) + 1)]
             columns.append([bins[number] for number in np.searchsorted(edges, values)])
         return list(zip(*columns, strict=True))
+
+    def far_input(self, table: Table) -> str:
+        """Names the first value that lies far from all the training data, as a swapped column would. It may be ""."""
+        for scale, values in zip(self.inputs, table.T, strict=True):
+            for row in np.flatnonzero(np.abs(scale.standardised(values)) > _FAR)[:1]:
+                return (
+                    f"input {row + 1}: {scale.name} = {values[row]:g} is far from the training data, where its mean "
+                    f"is {scale.mean:g} and its standard deviation {scale.spread:g}"
+                )
+        return ""
 
     def values(self, table: Table) -> NDArray[np.float32]:
         """Gives the numbers that a model reads beside each row's tokens."""

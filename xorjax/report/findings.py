@@ -131,7 +131,7 @@ def _not_comparable(task: TaskView) -> list[str]:
     advice = f"{BITS} is their common unit" if common else "to compare them, score them on the same outputs"
     return [
         f"Not comparable by {task.label}: {listed(names, 3)}. These cells are scored on different things, such as "
-        f"other tokens, other case or other test examples; {advice}."
+        f"other tokens, other case, or other test examples, as when rows are dropped; {advice}."
     ]
 
 

@@ -13,7 +13,16 @@ from xorjax.core.family import TASK, Cell, Variant
 from xorjax.core.formatting import counted, listed, number, visible
 from xorjax.core.metrics import SOLVED, SOLVED_STEP, direction, is_share
 from xorjax.report import question
-from xorjax.report.data import MAX_CURVE_POINTS, MAX_DRAWN_TASKS, Curves, Mistakes, ReportData, Summary, TaskNotes
+from xorjax.report.data import (
+    MAX_CURVE_POINTS,
+    MAX_DRAWN_TASKS,
+    MAX_TASKS,
+    Curves,
+    Mistakes,
+    ReportData,
+    Summary,
+    TaskNotes,
+)
 from xorjax.report.mistakes import find_mistakes, mistake_sentences
 from xorjax.report.outcome import Outcome
 from xorjax.stats.design import ABSENT, Design, Measurements, numbered
@@ -50,7 +59,7 @@ def gather(
         tuned={name: column(name) for name in study.tuned},
         tuning=[*_tuning_sentences(study, choices), *edge_warnings(choices)] if choices else [],
         tasks={
-            task: _task_notes(design, runs, {row: rows[row] for row in own}, goal_of, tables, place < MAX_DRAWN_TASKS)
+            task: _task_notes(design, runs, {row: rows[row] for row in own}, goal_of, tables, place)
             for place, (task, own) in enumerate(design.rows.items())
         },
         settings=question.settings(study, provenance),
@@ -123,8 +132,9 @@ def _task_notes(
     judged_cells: Mapping[int, JudgedCell],
     goal_of: Mapping[str, Minimality],
     tables: Mapping[str, pd.DataFrame],
-    is_drawn: bool,
+    place: int,
 ) -> TaskNotes:
+    is_described, is_drawn = place < MAX_TASKS, place < MAX_DRAWN_TASKS
     rows, cells = list(judged_cells), [judged.cell for judged in judged_cells.values()]
     row_of = {judged.cell.id: row for row, judged in reversed(list(judged_cells.items()))}
     names = {cell_id: design.name(row) for cell_id, row in row_of.items()}
@@ -149,7 +159,7 @@ def _task_notes(
         curves=[_curves(row, judged_cells[row]) for row in drawn],
         shown_row=row_of.get(shown.cell.id) if shown and is_drawn else None,
         cautions=cautions,
-        asked=question.asked(cells),
+        asked=question.asked(cells, names) if is_described else [],
         trained_lengths=trained_lengths if len(trained_lengths) == len(cells) else [],
         mistakes=mistakes,
         holds_out=any(judged.trained.holds_out for judged in judged_cells.values()),

@@ -91,7 +91,7 @@ def _natural_order(label: str) -> tuple[float, str]:
 
 def _model(task: TaskView, mistakes: Mistakes) -> str:
     described = ", ".join(filter(None, [task.design.name(mistakes.row), f"seed {mistakes.seed}"]))
-    return f"the best model of {task.name} on validation data ({described})"
+    return f"the best model of {task.name} ({described}, chosen on validation data)"
 
 
 def _column(title: str, values: list[Any], largest_error: float | None) -> Column:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from xorjax.core.family import SECTIONS, Cell
-from xorjax.core.formatting import label_text, visible
+from xorjax.core.formatting import counted, label_text, visible
 from xorjax.core.parts import with_tuples
 from xorjax.study.study import Study
 
@@ -18,17 +18,17 @@ def value_text(value: Any) -> str:
     return "default" if value is None else "none" if value == () else visible(label_text(value))
 
 
-def asked(cells: Sequence[Cell]) -> list[str]:
-    """Describes one task. Where its cells differ in their data, each sentence has a few versions."""
-    one_for_each_setting = {(cell.data_digest, cell.trained_lengths): cell for cell in cells}
+def asked(cells: Sequence[Cell], names: Mapping[str, str]) -> list[str]:
+    """Describes one task. Where its cells differ, a sentence has a few versions. `names` are by cell id."""
     sentences = []
-    for versions in zip(*(cell.asked for cell in one_for_each_setting.values()), strict=True):
-        distinct = list(dict.fromkeys(map(visible, versions)))
-        sentences += (
-            distinct if len(distinct) == 1 else [f"In some cells: {text}" for text in distinct[:_MOST_VERSIONS]]
-        )
-        if len(distinct) > _MOST_VERSIONS:
-            sentences.append(f"Other cells have {len(distinct) - _MOST_VERSIONS:,} more versions of that.")
+    for texts in zip(*(cell.asked for cell in cells), strict=True):
+        versions: dict[str, str] = {}
+        for text, cell in zip(texts, cells, strict=True):
+            versions.setdefault(visible(text), names[cell.id])
+        named = [f"In cells such as {name}: {text}" for text, name in versions.items()]
+        sentences += named[:_MOST_VERSIONS] if named[1:] else versions
+        if len(named) > _MOST_VERSIONS:
+            sentences.append(f"Other cells have {counted(len(named) - _MOST_VERSIONS, 'more version')} of that.")
     return sentences
 
 

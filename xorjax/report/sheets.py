@@ -229,8 +229,8 @@ def _subject(tests: pd.DataFrame) -> str:
     """Names the metric, the task and the seeds of these tests."""
     metrics = ["success rate" if metric == SOLVED else metric for metric in tests["metric"].unique()]
     metric = metrics[0] if len(metrics) == 1 else "the metric of its row"
-    seeds = counted(tests["seeds"].max(), "seed")
-    return f"{metric}, on {_tasks_text(tests['task'].unique().tolist())}, from {seeds}"
+    seeds = f", from {counted(tests['seeds'].max(), 'seed')}" if tests["seeds"].any() else ""
+    return f"{metric}, on {_tasks_text(tests['task'].unique().tolist())}{seeds}"
 
 
 def _test_note(tests: pd.DataFrame) -> str:

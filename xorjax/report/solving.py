@@ -78,6 +78,7 @@ def solving_sheet(tasks: Sequence[TaskView]) -> Sheet | None:
     ]
     note = sentences(
         f"The step at which each cell's runs first solved ({SOLVED_STEP}), from {counted(data.seeds, 'seed')}.",
+        "A sweep judges that on validation data, and its verdicts on test data after the last step.",
         f"The median is Kaplan-Meier's, and is {NOT_REACHED} if under half of the seeds solved.",
         "Its 95% interval is exact, and covers the seeds." if any(intervals) else "",
         "The mean counts a run that never solved as the last step, so with a + it is a lower bound.",

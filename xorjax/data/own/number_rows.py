@@ -79,8 +79,10 @@ def _row_cells(row: Any, names: Sequence[str], place: str) -> Sequence[str]:
 
 def _split(text: str, names: Sequence[str]) -> Sequence[str]:
     """Cuts a row that is written with its names, or at whichever delimiter gives a cell for each name."""
-    if named := re.fullmatch(",".join(rf"\s*{re.escape(name)}\s*=([^=]*?)" for name in names), text):
-        return [cell.strip() for cell in named.groups()]
+    before, *parts = re.split(rf"(?:^|,)\s*({'|'.join(map(re.escape, names))})\s*=", text)
+    if not before and sorted(parts[::2]) == sorted(names):
+        named = dict(zip(parts[::2], parts[1::2], strict=True))
+        return [named[name].strip() for name in names]
     ways = [text.split(delimiter) for delimiter in (";", "\t", ",", None)]
     fitting = [cells for cells in ways if len(cells) == len(names)]
     best = max(fitting, key=lambda cells: sum(map(is_number, cells))) if fitting else max(ways, key=len)

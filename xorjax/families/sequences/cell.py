@@ -213,10 +213,14 @@ class SequenceCell(Cell):
         test_lengths = getattr(self.task, "test_lengths", ())
         if not (self.data.is_drawn_by_length or test_lengths):
             return None
+        return int(self.used_lengths.min()), int(self.used_lengths.max())
+
+    @property
+    def used_lengths(self) -> NDArray[np.int64]:
+        """The length of each training example that its curriculum ever allows."""
         lengths = np.concatenate(self.data.train_lengths)
         reached = [longest for first, longest in self.curriculum if first < self.train.steps]
-        lengths = lengths[lengths <= max(reached)] if reached else lengths
-        return int(lengths.min()), int(lengths.max())
+        return lengths[lengths <= max(reached)] if reached else lengths
 
     @property
     def gives_classes(self) -> bool:

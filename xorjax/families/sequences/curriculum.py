@@ -35,11 +35,12 @@ def check_curriculum(stages: Stages, dataset: Dataset) -> None:
     if stages and dataset.window:
         raise InputError("train.curriculum does not apply to running text, whose windows all have one length")
     shortest = min(lengths.min() for lengths in dataset.train_lengths)
+    advice = ". Set task.min_length for shorter ones" if dataset.is_drawn_by_length else ""
     for first, longest in stages:
         if longest < shortest:
             raise InputError(
                 f"train.curriculum: the stage from step {first:,} allows lengths up to {longest}, but the shortest "
-                f"training example has {shortest}. A generated task makes shorter ones if you set min_length"
+                f"training example has {shortest}{advice}"
             )
 
 

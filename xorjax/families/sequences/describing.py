@@ -39,12 +39,14 @@ def _examples(cell: "SequenceCell") -> str:
         rows = counted(data.count("train"), "row")
         return f"Each run trains on all {rows} of the truth table and is tested on the same: nothing is held out."
     (train, validation, test), noun = _sizes(data), "token" if data.window else "example"
-    trained = counted(train, noun)
+    trained = counted(len(cell.used_lengths) if cell.curriculum else train, noun)
     if lengths := cell.trained_lengths:
         trained += " of length " + " to ".join(map(str, dict.fromkeys(lengths)))
     sentence = f"The data hold {trained} for training, {validation:,} for validation and {test:,} for the test."
     further = [f"{data.count(f'at_{length}'):,} at {length}" for length in getattr(cell.task, "test_lengths", ())]
-    return sentence + (f" Further tests, by length: {', '.join(further)}." if further else "")
+    sentence += f" Further tests, by length: {', '.join(further)}." if further else ""
+    stages = [f"up to {longest} from step {first:,}" for first, longest in cell.curriculum]
+    return sentence + (f" A curriculum allows lengths {', and '.join(stages)}." if stages else "")
 
 
 def _sizes(data: Dataset) -> list[int]:

@@ -95,6 +95,8 @@ class SequenceModel(Model):
         A regression gives an array of numbers in the user's units. Its numeric inputs are rows in the order of
         training's columns, or else a frame or dicts with their names.
         """
+        if (column := self._task.get("input_column")) in list(getattr(X, "columns", ())) and isinstance(column, str):
+            X = X[column]  # type: ignore[index]
         if self._scaling:
             prompts = self._number_prompts(self._scaling, X) if self._scaling.inputs else self._prompts(_rows(X))
             with computing_on(self._device):
@@ -161,6 +163,8 @@ class SequenceModel(Model):
 
     def _number_prompts(self, scaling: Scaling, X: Any) -> list[Prompt]:
         table = given_table(X, scaling.names, None, self._task["decimal"])
+        if far := scaling.far_input(table):
+            warnings.warn(far, stacklevel=3)
         prompts = list(map(self._layout.prompt, scaling.tokens(table)))
         if not scaling.value_count:
             return prompts

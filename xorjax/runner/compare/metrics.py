@@ -76,7 +76,7 @@ def measure(
         name, sign = metric_name(column), directions.get(column, named_direction(column))
         is_censored = name == SOLVED_STEP and column not in directions
         try:
-            values[name] = _steps(table, column) if is_censored else _values(table, layout, column, diverged, sign)
+            values[name] = read_steps(table, column) if is_censored else _values(table, layout, column, diverged, sign)
         except InputError as error:
             if column == metric:
                 raise
@@ -115,7 +115,7 @@ def _values(table: RunTable, layout: Layout, column: str, diverged: NDArray[np.b
     return np.where(diverged, 0, values)
 
 
-def _steps(table: RunTable, column: str) -> Floats:
+def read_steps(table: RunTable, column: str) -> Floats:
     """Reads the step at which each run solved, with infinity for one that never did."""
     values = table.numbers(column)
     _check(table, column, _is_count(values), values, "a whole number of steps, or nothing if the run never solved")
@@ -145,5 +145,6 @@ def last_steps(table: RunTable, layout: Layout, solved_steps: Floats, given: int
         origin = "and is taken to need one step more than the latest that did. Give --steps for closer bounds"
         return [latest + 1] * len(solved_steps), origin
     if len(late := layout.runs[np.isfinite(solved_steps) & (solved_steps > steps[:, None])]):
-        raise InputError(f"{table.place(late.min())}: the run solved after its last step. Give the runs' --steps")
+        advice = f"--steps {given} is too low" if given else "Give the runs' --steps"
+        raise InputError(f"{table.place(late.min())}: the run solved after its last step. {advice}")
     return steps.tolist(), origin

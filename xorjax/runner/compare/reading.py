@@ -20,6 +20,7 @@ from xorjax.runner.compare.metrics import (
     metric_name,
     named_direction,
     other_metrics,
+    read_steps,
     status_column,
 )
 from xorjax.runner.compare.own_sweep import sweep_of, with_sweep
@@ -67,6 +68,8 @@ def report_data(path: Path, table: RunTable, question: Question) -> ReportData:
         if np.isinf(runs.values[SOLVED_STEP]).any():
             readings.append(("censored", f"a run without a {SOLVED_STEP} never solved {origin}"))
     elif question.steps:
+        for column in (column for column in table.columns if metric_name(column) == SOLVED_STEP):
+            read_steps(table, column)  # why it was left out would be the better message
         raise InputError(f"--steps says how long runs had to solve, but {name} has no column {SOLVED_STEP} of steps")
 
     goal = f"the column {SOLVED} says so" if SOLVED in runs.values else ""
