@@ -20,7 +20,7 @@ def value_text(value: Any) -> str:
 
 def asked(cells: Sequence[Cell], names: Mapping[str, str]) -> list[str]:
     """Describes one task. Where its cells differ, a sentence has a few versions. `names` are by cell id."""
-    sentences = []
+    sentences: list[str] = []
     for texts in zip(*(cell.asked for cell in cells), strict=True):
         versions: dict[str, str] = {}
         for text, cell in zip(texts, cells, strict=True):

@@ -49,7 +49,7 @@ def solving_outcome(task: TaskView, cells: pd.DataFrame) -> list[str]:
         counting = "; a difference counts such a run as its last step" if len(cells) > 1 else ""
         sentences.append(f"{unsolved:,} of {total} never solved{within}{counting}.")
     rows = cells.index.tolist()
-    if untrained := np.count_nonzero(task.data.runs.values[SOLVED_STEP][rows] == 0):
+    if untrained := int((task.data.runs.values[SOLVED_STEP][rows] == 0).sum()):
         sentences.append(
             f"{counted(untrained, 'run')} met the threshold at step 0, before any training, so luck can meet it: "
             "raise it, or use more validation examples."
