@@ -53,7 +53,9 @@ def test_the_page_lists_the_best_models_mistakes_and_its_confusions(visit, errin
     assert 0 < len(mistakes) == round(40 * (1 - model.metrics["accuracy"]))
     assert [truth for _, truth, _ in mistakes] == [given.split()[0] for given, _, _ in mistakes]
     assert [said for _, _, said in mistakes] == model.predict([given for given, _, _ in mistakes])
-    assert f"wrong on {len(mistakes)} of 40 test examples" in page.locator(".findings").inner_text()
+    assert (
+        f"wrong on {len(mistakes)} of 40 test examples of the trained lengths" in page.locator(".findings").inner_text()
+    )
 
     matrix = {
         (row[0], said): int(n) for row in rows(page, "confusion") for said, n in zip(LABELS, row[1:], strict=True)

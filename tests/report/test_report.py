@@ -41,7 +41,7 @@ def test_the_grid_tells_each_verdict_without_colour(visit, blocks):
     assert tiles == np.where(blocks.cells.verdict == "impossible", "\N{MULTIPLICATION SIGN}", rates).tolist()
 
 
-@pytest.mark.parametrize(("study", "images"), [("blocks", 6), ("cases", 3)])
+@pytest.mark.parametrize(("study", "images"), [("blocks", 6), ("cases", 4)])
 def test_every_figure_loads_and_the_page_fits_a_phone(visit, request, study, images):
     page = visit(request.getfixturevalue(study))
     page.set_viewport_size({"width": 360, "height": 700})
@@ -77,7 +77,8 @@ def test_users_text_stays_text_in_csv_markdown_and_svg(cases):
     for name, expected in (
         ("grid", NAMES),
         ("comparisons", NAMES[1:]),
-        ("curves", NAMES[1:8]),
+        ("curves", NAMES[1:5]),
+        ("curves-part2", NAMES[5:8]),
         ("attention", NAMES[:5]),
     ):
         assert set(expected) <= set(ElementTree.parse(cases.out / f"figures/{name}.svg").getroot().itertext())

@@ -151,11 +151,13 @@ def _task_notes(
     drawn = _curve_rows(judged_cells, goals[0], row_of) if is_drawn else []
     shown = goals[0].best_with_part or goals[0].best or goals[0].smallest
     mistakes = _mistakes(goals[0], row_of, tables.get("predictions.csv")) if is_drawn else None
+    if len(goals) == 1:
+        sentences += mistake_sentences(mistakes, has_test_lengths=bool(getattr(cells[0].task, "test_lengths", ())))
     trained_lengths = [lengths for cell in cells if (lengths := cell.trained_lengths)]
     return TaskNotes(
         metric=metric,
         goal=" or ".join(dict.fromkeys(cell.goal_text for cell in cells if cell.goal_text)),
-        models=sentences + (mistake_sentences(mistakes) if len(goals) == 1 else []),
+        models=sentences,
         curves=[_curves(row, judged_cells[row]) for row in drawn],
         shown_row=row_of.get(shown.cell.id) if shown and is_drawn else None,
         cautions=cautions,

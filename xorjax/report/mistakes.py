@@ -39,11 +39,12 @@ def _kept(value: Any) -> Any:
     return visible(value[:_MAX_CHARACTERS]) + "\N{HORIZONTAL ELLIPSIS}" * (len(value) > _MAX_CHARACTERS)
 
 
-def mistake_sentences(mistakes: Mistakes | None) -> list[str]:
+def mistake_sentences(mistakes: Mistakes | None, has_test_lengths: bool) -> list[str]:
     if mistakes is None or mistakes.wrong is None:
         return []
     outcome = f"wrong on {mistakes.wrong:,} of" if mistakes.wrong else "right on all"
-    return [f"The best model's seed {mistakes.seed} is {outcome} {counted(mistakes.examples, 'test example')}."]
+    examples = counted(mistakes.examples, "test example") + " of the trained lengths" * has_test_lengths
+    return [f"The best model's seed {mistakes.seed} is {outcome} {examples}."]
 
 
 def mistakes_sheet(task: TaskView, name: str) -> Sheet | None:
