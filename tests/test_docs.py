@@ -9,6 +9,7 @@ A page's blocks run in order, in one scratch folder that holds a copy of `exampl
 - `text` blocks show output or data.
 """
 
+import itertools
 import os
 import re
 import runpy
@@ -169,6 +170,9 @@ def test_study_files_are_valid(page, dry_run):
     for block in blocks(page):
         if block.file_name:
             Path(block.file_name).write_text(block.text, encoding="utf-8")
+    # A page may make its study's data first.
+    for block in itertools.takewhile(lambda block: block.language == "python", blocks(page)):
+        exec(block.text, {})
     for study in blocks(page, "toml"):
         Path("study.toml").write_text(study.text, encoding="utf-8")
         cells = dry_run("study.toml")

@@ -173,7 +173,8 @@ def test_fit_takes_a_frame_and_a_module_of_ones_own_reads_bins(tmp_path):
     fit((frame[["area", "year"]], frame.price), config=config, seeds=1, steps=300).save(tmp_path)
     model = load(tmp_path, kind=Summing)
     assert scores(frame.price, model.predict(frame))["r2"] > 0.95
-    assert model.predict([[-1e6, 1990]]) == model.predict([[frame.area.min(), 1990]])
+    with pytest.warns(UserWarning, match="far from the training data"):
+        assert model.predict([[-1e6, 1990]]) == model.predict([[frame.area.min(), 1990]])
 
 
 def test_a_plug_in_metric_may_be_named_rmse_on_any_other_task(tmp_path):
