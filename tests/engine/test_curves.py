@@ -128,7 +128,7 @@ def test_solved_step_follows_the_tasks_metric(task, expected):
 
 
 def test_runs_from_before_these_curves_join_new_ones():
-    (cell,) = transformer_cells()
+    (cell,) = transformer_cells(train={"diagnostics": True})
     new = cpu_trainer().train([cell], [0], "table")[cell.id].kept
     old_curves = {name: new["curves"][name] for name in sorted(cell.curve_names[:4])}
     old = make_runs({name: new[name] for name in columns_of(new) if name != "answers"} | {"curves": old_curves})

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from xorjax.core.runs import Runs, columns_of, make_runs
 from xorjax.data.encoding import FIRST_TOKEN, PAD, Arrays, Dataset, Layout
 
 MAX_ANSWERS = 2000
@@ -18,6 +19,14 @@ def answers_shape(dataset: Dataset) -> tuple[int, int]:
     """The rows and columns of the answers that a run keeps. Running text has no examples to list."""
     rows = len(dataset.origin.shown) or (0 if dataset.window else min(dataset.count("test"), MAX_ANSWERS))
     return rows, 1 if dataset.layout.form == "label" else dataset.longest
+
+
+def with_unrecorded_answers(runs: Runs, shape: tuple[int, int]) -> Runs:
+    """Gives stored runs the field that new ones have, in the same place, so that the two can be joined."""
+    fields = list(columns_of(runs).items())
+    after_params = [name for name, _ in fields].index("params") + 1
+    fields.insert(after_params, ("answers", np.full((len(runs), *shape), UNRECORDED, np.int32)))
+    return make_runs(dict(fields))
 
 
 def examples_as_text(dataset: Dataset) -> Iterator[tuple[str, str]]:

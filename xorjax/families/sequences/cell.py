@@ -311,7 +311,7 @@ class SequenceCell(Cell):
         if set(self.curve_names).difference(runs.dtype["curves"].names or ()):
             runs = make_runs(columns_of(runs) | {"curves": curves.with_every_curve(runs["curves"], self.curve_names)})
         if "answers" not in (runs.dtype.names or ()) and all(shape := answers.answers_shape(self.data)):
-            runs = make_runs(columns_of(runs) | {"answers": np.full((len(runs), *shape), answers.UNRECORDED, np.int32)})
+            runs = answers.with_unrecorded_answers(runs, shape)
         if not (derived := self.derived_metrics(runs["metrics"])):
             return runs
         stored = columns_of(runs["metrics"]) | derived
