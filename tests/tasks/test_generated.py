@@ -8,7 +8,8 @@ import pytest
 
 from tests.helpers import transformer_cells
 from xorjax import InputError
-from xorjax.data.encoding import Corpus, encode
+from xorjax.data.corpus import Corpus
+from xorjax.data.encoding import encode
 from xorjax.data.generated import TASKS
 
 SAMPLED = [name for name in TASKS.built_in if name not in ("scan", "modular_addition")]

@@ -48,6 +48,16 @@ def listed(items: Sequence[str], most: int = 4) -> str:
     return "; ".join([*items[:most], *([f"and {len(items) - most:,} more"] if len(items) > most else [])])
 
 
+def sentences(*parts: str) -> str:
+    """Joins the sentences of a caption, of which some may be empty."""
+    return " ".join(part.strip() for part in parts if part)
+
+
+def span(low: int, high: int) -> str:
+    """Writes "2 to 6", or just "6" where both ends are that."""
+    return str(low) if low == high else f"{low} to {high}"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

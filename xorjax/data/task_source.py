@@ -10,7 +10,7 @@ from xorjax.core.errors import InputError
 from xorjax.core.parts import Part
 from xorjax.core.paths import is_file
 from xorjax.core.python_file import failure, named_file
-from xorjax.data.encoding import Corpus, Origin
+from xorjax.data.corpus import Corpus, Origin
 from xorjax.data.examples import Example, listed_splits, sampled_splits
 from xorjax.data.generated import TASKS
 from xorjax.data.own.examples import SPLITS, own_corpus

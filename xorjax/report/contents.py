@@ -8,6 +8,7 @@ from functools import partial
 
 import pandas as pd
 
+from xorjax.core.formatting import sentences
 from xorjax.core.metrics import SOLVED
 from xorjax.report import diagnostics
 from xorjax.report.data import MAX_DRAWN_TASKS, ReportData
@@ -18,7 +19,7 @@ from xorjax.report.grid import OFF, ON, ablation_grid
 from xorjax.report.mistakes import confusion_sheet, mistakes_sheet
 from xorjax.report.model_pictures import attention_pictures, surface_pictures
 from xorjax.report.model_view import ModelView
-from xorjax.report.picture import Picture, sentences, subject
+from xorjax.report.picture import Picture, subject
 from xorjax.report.sheets import (
     FACTORS,
     REFERENCES,

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import pandas as pd
 from matplotlib.figure import Figure
 
-from xorjax.core.formatting import counted, number, visible
+from xorjax.core.formatting import counted, number, sentences, visible
 from xorjax.report.data import ReportData
 from xorjax.report.figures.diagnostics import bias_parameters_figure, reliability_figure, sensitivity_figure
-from xorjax.report.picture import Picture, sentences, subject, wide_and_narrow
+from xorjax.report.picture import Picture, subject, wide_and_narrow
 from xorjax.report.sheets import MAX_SHEET_ROWS, Column, Sheet, cell_labels, side_by_side
 from xorjax.report.task_view import TaskView
 from xorjax.stats.sensitivity import Response, responses
@@ -36,7 +36,7 @@ def _panels_of(
     rows = table.index.intersection(task.rows).unique()
     if len(rows):
         shown = table.loc[rows[:_MAX_PANELS]]
-        titles = [task.design.name(row) or task.name for row in rows[:_MAX_PANELS]]
+        titles = [task.cell_name(row) for row in rows[:_MAX_PANELS]]
         capped = f"Shown are {_MAX_PANELS} of {len(rows):,} cells; {table_name} has them all." * (
             len(rows) > _MAX_PANELS
         )

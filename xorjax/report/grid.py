@@ -101,7 +101,7 @@ def _tile(task: TaskView, row: int, cell: Any, span: tuple[float, float]) -> Til
         f"mean {task.metric} {level_text(task.metric, mean)}" if task.metric != SOLVED and math.isfinite(mean) else "",
         cell["reason"] if isinstance(cell["reason"], str) else "",
     ]
-    title = f"{task.design.name(row) or task.name}: {'; '.join(filter(None, facts)) or 'no result'}"
+    title = f"{task.cell_name(row)}: {'; '.join(filter(None, facts)) or 'no result'}"
     if cell["diverged_seeds"]:
         text, title = f"{text}!", f"{title}; {cell['diverged_seeds']:,} diverged"
     return Tile(text, fill, ink, title, isinstance(cell["saved_as"], str))

@@ -6,9 +6,10 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
+from xorjax.core.formatting import sentences
 from xorjax.report.figures.model import Strip, attention_figure, attention_parts, surface_figure
 from xorjax.report.model_view import SURFACE_AXIS, ModelView
-from xorjax.report.picture import Picture, part_name, sentences, wide_and_narrow
+from xorjax.report.picture import Picture, part_name, wide_and_narrow
 
 
 def attention_pictures(view: ModelView) -> Iterator[Picture]:

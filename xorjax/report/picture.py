@@ -44,11 +44,6 @@ def part_name(name: str, number: int) -> str:
     return name if number == 1 else f"{name}-part{number}"
 
 
-def sentences(*parts: str) -> str:
-    """Joins the sentences of a caption, of which some may be empty."""
-    return " ".join(part.strip() for part in parts if part)
-
-
 def wide_and_narrow(draw: Callable[..., Figure], *arguments: Any) -> dict[str, Any]:
     """Gives a `Picture`'s `draw` and `draw_narrow`, from a function whose last argument is the width in inches."""
     return {"draw": partial(draw, *arguments, TEXT_WIDTH), "draw_narrow": partial(draw, *arguments, COLUMN)}

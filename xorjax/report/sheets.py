@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from xorjax.core.formatting import STAND_INS, counted, number, rate_interval
+from xorjax.core.formatting import STAND_INS, counted, number, rate_interval, sentences
 from xorjax.core.metrics import SOLVED, SOLVED_STEP
 from xorjax.report.data import ReportData
 from xorjax.report.task_view import change_text, effect_names, largest, level_text
@@ -131,7 +131,7 @@ def cells_sheet(data: ReportData, metrics: Sequence[str]) -> Sheet:
         "The 95% interval is of the share of seeds that solve, by Clopper and Pearson." * ("success_low" in fields),
         STAND_INS if cells["diverged_seeds"].any() else "",
     ]
-    caption = " ".join(filter(None, note)) + _capped(len(rows), len(design.tasks), "cells")
+    caption = sentences(*note) + _capped(len(rows), len(design.tasks), "cells")
     return Sheet("cells", columns, caption, len(varied), side_by_side(*numbers))
 
 
@@ -234,7 +234,7 @@ def _subject(tests: pd.DataFrame) -> str:
 
 
 def _test_note(tests: pd.DataFrame) -> str:
-    sentences = [
+    parts = [
         "Success rates differ by percentage points." if tests["metric"].eq(SOLVED).any() else "",
         "Differences are paired by seed.",
         "The 95% intervals cover the seeds, and are not corrected for their number."
@@ -242,7 +242,7 @@ def _test_note(tests: pd.DataFrame) -> str:
         else "",
         "Holm's method corrects p within each task and metric." if tests["p_adjusted"].notna().any() else "",
     ]
-    return " ".join(filter(None, sentences))
+    return sentences(*parts)
 
 
 def _capped(shown: int, total: int, table: str) -> str:

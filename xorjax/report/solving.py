@@ -6,11 +6,11 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from xorjax.core.formatting import counted
+from xorjax.core.formatting import counted, sentences
 from xorjax.core.metrics import SOLVED_STEP
 from xorjax.report.figures.series import line_groups, part_caption
 from xorjax.report.figures.solving import Staircase, solving_figure
-from xorjax.report.picture import Picture, part_name, sentences, subject
+from xorjax.report.picture import Picture, part_name, subject
 from xorjax.report.sheets import MAX_SHEET_ROWS, Column, Sheet, cell_labels, side_by_side
 from xorjax.report.solving_findings import NOT_REACHED, solving_cells, step_text
 from xorjax.report.task_view import TaskView
@@ -23,8 +23,7 @@ def solving_pictures(task: TaskView) -> Iterator[Picture]:
     cells = solving_cells(task)
     if cells.empty:
         return
-    baselines = {base for _, base in task.design.pairs(task.name)}
-    shown = {*cells["mean"].nsmallest(_MAX_LINES).index, *(baselines if len(baselines) == 1 else ())}
+    shown = {*cells["mean"].nsmallest(_MAX_LINES).index, task.shared_baseline}
     staircases = {row: _staircase(task, row) for row in cells.index if row in shown}
     caption = [
         subject(task, f"The share of runs that had solved by each step ({SOLVED_STEP})"),
@@ -50,7 +49,7 @@ def _staircase(task: TaskView, row: int) -> Staircase:
 
 
 def _numbers(task: TaskView, row: int, staircase: Staircase) -> pd.DataFrame:
-    name = task.design.name(row) or task.name
+    name = task.cell_name(row)
     return pd.DataFrame({"cell": name, "step": staircase.steps, "share_solved": staircase.shares})
 
 

@@ -45,6 +45,16 @@ class TaskView:
         """The task's rows of `cells.csv`, with the metric's `mean`."""
         return self.data.cells.loc[self.rows].assign(mean=self.data.runs.means(self.metric, self.rows))
 
+    @cached_property
+    def shared_baseline(self) -> int | None:
+        """The row of the one cell that all the others are compared with, if there is such a one."""
+        baselines = {base for _, base in self.design.pairs(self.name)}
+        return baselines.pop() if len(baselines) == 1 else None
+
+    def cell_name(self, row: int) -> str:
+        """What tells a cell from the others, or the task's name if it is the only one."""
+        return self.design.name(row) or self.name
+
     def has_one_unit(self, metric: str | None = None) -> bool:
         """Whether a metric, by default this view's, means the same in all the task's cells."""
         return len(set(self.design.units_of(metric or self.metric, self.rows))) == 1

@@ -9,7 +9,7 @@ from typing import Any
 
 from xorjax.core.config import digest
 from xorjax.core.errors import InputError
-from xorjax.data.encoding import Corpus, Origin, Shown, Truths
+from xorjax.data.corpus import Corpus, Origin, Shown, Truths
 from xorjax.data.examples import MAX_TOKENS, Example, Splits, Token, hashed_place
 from xorjax.data.own.checks import check_labels, contradictions, overlaps, text_overlaps
 from xorjax.data.own.columns import Reading, Record

@@ -9,7 +9,7 @@ import numpy as np
 from xorjax.core.config import digest
 from xorjax.core.errors import InputError
 from xorjax.core.formatting import counted
-from xorjax.data.encoding import Corpus, Origin, Shown, Truths
+from xorjax.data.corpus import Corpus, Origin, Shown, Truths
 from xorjax.data.numbers import LARGEST, Mark, are_mostly_numbers, read_numbers, shown_mark
 from xorjax.data.own.checks import overlaps, suspect_numbers
 from xorjax.data.own.columns import Record

@@ -21,7 +21,7 @@ from xorjax.data.own.settings import OwnTask
 from xorjax.data.settings import SCORING, Scored
 from xorjax.families.sequences import answers, curves, describing, own_metrics, regression
 from xorjax.families.sequences.config import SequenceTrain, Stages
-from xorjax.families.sequences.curriculum import curriculum_notes
+from xorjax.families.sequences.curriculum import curriculum_notes, lengths_reached
 from xorjax.families.sequences.units import unit_of
 
 if TYPE_CHECKING:
@@ -219,7 +219,7 @@ class SequenceCell(Cell):
     def used_lengths(self) -> NDArray[np.int64]:
         """The length of each training example that its curriculum ever allows."""
         lengths = np.concatenate(self.data.train_lengths)
-        reached = [longest for first, longest in self.curriculum if first < self.train.steps]
+        reached = lengths_reached(self.curriculum, self.train.steps)
         return lengths[lengths <= max(reached)] if reached else lengths
 
     @property

@@ -31,6 +31,11 @@ def stage_at(stages: Stages, step: Any) -> Any:
     return (step >= later_starts).sum()
 
 
+def lengths_reached(stages: Stages, steps: int) -> list[int]:
+    """The longest length of each stage that starts within so many steps."""
+    return [longest for first, longest in stages if first < steps]
+
+
 def check_curriculum(stages: Stages, dataset: Dataset) -> None:
     if stages and dataset.window:
         raise InputError("train.curriculum does not apply to running text, whose windows all have one length")
@@ -46,7 +51,7 @@ def check_curriculum(stages: Stages, dataset: Dataset) -> None:
 
 def curriculum_notes(stages: Stages, dataset: Dataset, steps: int) -> Iterator[str]:
     """Warns of stages that never start, and of examples that are never trained on."""
-    reached = [longest for first, longest in stages if first < steps]
+    reached = lengths_reached(stages, steps)
     if len(reached) < len(stages):
         yield f"the curriculum's stage from step {stages[len(reached)][0]:,} never starts, since steps = {steps:,}"
     if stages and (unused := sum((lengths > max(reached)).sum() for lengths in dataset.train_lengths)):

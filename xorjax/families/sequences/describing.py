@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from xorjax.core.formatting import counted
+from xorjax.core.formatting import counted, span
 from xorjax.data.encoding import Dataset
 from xorjax.data.own.settings import OwnTask
 from xorjax.families.sequences.answers import examples_as_text
@@ -41,7 +41,7 @@ def _examples(cell: "SequenceCell") -> str:
     (train, validation, test), noun = _sizes(data), "token" if data.window else "example"
     trained = counted(len(cell.used_lengths) if cell.curriculum else train, noun)
     if lengths := cell.trained_lengths:
-        trained += " of length " + " to ".join(map(str, dict.fromkeys(lengths)))
+        trained += f" of length {span(*lengths)}"
     sentence = f"The data hold {trained} for training, {validation:,} for validation and {test:,} for the test."
     further = [f"{data.count(f'at_{length}'):,} at {length}" for length in getattr(cell.task, "test_lengths", ())]
     sentence += f" Further tests, by length: {', '.join(further)}." if further else ""

@@ -9,10 +9,11 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
+from xorjax.core.formatting import sentences
 from xorjax.report.data import MAX_CURVE_POINTS
 from xorjax.report.figures.canvas import COLUMN, TEXT_WIDTH, shortened
 from xorjax.report.figures.series import Line, line_groups, panels_figure, part_caption
-from xorjax.report.picture import Picture, part_name, sentences, subject
+from xorjax.report.picture import Picture, part_name, subject
 from xorjax.report.task_view import TaskView
 
 # Float32 cannot tell a smaller cross-entropy from 0, which a logarithmic axis has no place for.
@@ -62,7 +63,7 @@ def _panel_names(task: TaskView) -> list[str]:
 def _numbers(task: TaskView, lines: Sequence[Line]) -> pd.DataFrame:
     rows = {line.row for line in lines}
     frames = [
-        pd.DataFrame({"cell": task.design.name(curve.row) or task.name, "curve": name, "step": curve.steps}).assign(
+        pd.DataFrame({"cell": task.cell_name(curve.row), "curve": name, "step": curve.steps}).assign(
             percentile_10=low, median=middle, percentile_90=high
         )
         for curve in task.notes.curves

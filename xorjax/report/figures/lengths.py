@@ -11,10 +11,11 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, NullLocator, ScalarFormatter
 from scipy.special import stdtrit
 
+from xorjax.core.formatting import sentences, span
 from xorjax.core.metrics import SOLVED, SOLVED_STEP
 from xorjax.report.figures.canvas import COLUMN, MUTED
 from xorjax.report.figures.series import Line, line_groups, panels_figure, part_caption
-from xorjax.report.picture import Picture, has_intervals, part_name, sentences, subject
+from xorjax.report.picture import Picture, has_intervals, part_name, subject
 from xorjax.report.task_view import TaskView
 from xorjax.stats.paired import ALPHA
 
@@ -33,7 +34,7 @@ def length_pictures(task: TaskView) -> Iterator[Picture]:
     if len(set(trained)) > 1:
         caption += " The cells trained on different lengths: the shading is darker where more of them did."
     elif trained:
-        caption += f" The shading marks what was trained on: {' to '.join(map(str, dict.fromkeys(trained[0])))}."
+        caption += f" The shading marks what was trained on: {span(*trained[0])}."
     if len(task.rows) > _MAX_CELLS:
         caption += f" Capped at the first {_MAX_CELLS} of {len(task.rows):,} cells."
     groups = line_groups(task, list(scores["row"].unique()))
@@ -59,7 +60,7 @@ def _scores(task: TaskView, metric: str) -> pd.DataFrame:
         for length, values in sorted(own.items()):
             margin = _margin(values) if has_intervals(task) else np.nan
             low, high = np.clip(values.mean() + np.array([-margin, margin]), *_bounds(task, metric))
-            name = task.design.name(row) or task.name
+            name = task.cell_name(row)
             is_trained = shortest <= length <= longest if trained else None
             points.append((row, name, length, is_trained, values.mean(), low, high))
     scores = pd.DataFrame(points, columns=["row", "cell", "length", "trained", "mean", "low", "high"])
@@ -82,7 +83,7 @@ def _figure(task: TaskView, metric: str, scores: pd.DataFrame, lines: Sequence[L
 
 def _panel(task: TaskView, scores: pd.DataFrame, axes: Axes, metric: str, lines: Sequence[Line]) -> None:
     spans = sorted(set(task.notes.trained_lengths))
-    lengths = [*scores["length"], *(end for span in spans for end in span)]
+    lengths = [*scores["length"], *(end for ends in spans for end in ends)]
     is_log = max(lengths) > 25 * min(lengths) > 0
     for shortest, longest in spans:
         ends = (shortest / 1.06, longest * 1.06) if is_log else (shortest - 0.4, longest + 0.4)

@@ -30,8 +30,7 @@ class Line(NamedTuple):
 
 def line_groups(task: TaskView, rows: Sequence[int]) -> list[list[Line]]:
     """Splits cells into groups of as many as there are colours. A baseline that they all share is in each group."""
-    baselines = {base for _, base in task.design.pairs(task.name)}
-    shared = list(baselines.intersection(rows)) if len(baselines) == 1 else []
+    shared = [row for row in rows if row == task.shared_baseline]
     dashed = {"color": INK, "linestyle": "--", "linewidth": 1.1}
     first = [Line(row, f"{_name(task, row)} (baseline)", dashed) for row in shared]
     others = [row for row in rows if row not in shared]
@@ -50,7 +49,7 @@ def _name(task: TaskView, row: int) -> str:
         parts = (v if f == CASE else f if v == "true" else f"{f} {v}" for f, v in said.items())
         name = ", ".join(parts) or "all off"
     else:
-        name = task.design.name(row) or task.name
+        name = task.cell_name(row)
     diverged = task.cells["diverged_seeds"][row]
     return name + (f" ({diverged} diverged)" if diverged else "")
 
