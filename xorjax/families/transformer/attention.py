@@ -20,8 +20,10 @@ from xorjax.families.transformer.layers import (
     Sublayer,
     cached,
     dropout,
+    full_name,
     once,
     positions_of,
+    tapped,
 )
 from xorjax.families.transformer.lookup import Heads, Lookup, Queries
 from xorjax.parts.attention import TAKE_ONE_QUERY
@@ -59,6 +61,10 @@ class MultiHeadAttention(Sublayer):
         return y if heads == sizes.heads else jnp.repeat(y, sizes.heads // heads, axis=1)
 
     @nn.nowrap
+    def tapped_heads(self, q: Heads, k: Heads, v: Heads, context: Context) -> list[Heads]:
+        return [tapped(self, name, x, context) for name, x in zip("qkv", (q, k, v), strict=True)]
+
+    @nn.nowrap
     def sink(self, context: Context) -> Array | None:
         if not may_be_on(context.masks.sink):
             return None
@@ -70,6 +76,7 @@ class MultiHeadAttention(Sublayer):
 
         def attend(lookup: Lookup, is_shown: bool = False) -> Heads:
             weights = attention_weights(lookup.scores, lookup.visible, lookup.context.masks.softmax, sink)
+            weights = tapped(self, "weights", weights, lookup.context)
             if is_shown:
                 self.show(lookup, weights)
             return product(self.drop_weights(weights, lookup), lookup.v)
@@ -84,7 +91,9 @@ class MultiHeadAttention(Sublayer):
     def is_blockwise(self, lookup: Lookup) -> bool:
         """Whether there are many queries, and nothing needs the scores of all of them at once."""
         shows_all = self.is_mutable_collection("intermediates") and lookup.context.shown is None
-        return lookup.queries.q.shape[2] > LONGEST_PLAIN and not (lookup.bias or shows_all or is_dry_run(self))
+        is_tapped = full_name(self, lookup.context, "weights") in lookup.context.taps
+        needs_all = lookup.bias or shows_all or is_tapped or is_dry_run(self)
+        return lookup.queries.q.shape[2] > LONGEST_PLAIN and not needs_all
 
     @nn.nowrap
     def blockwise(self, lookup: Lookup, attend: Callable[[Lookup], Heads], shown: Callable[[Lookup], Heads]) -> Heads:
@@ -108,6 +117,9 @@ class MultiHeadAttention(Sublayer):
             return joined * jax.nn.sigmoid(Dense(joined.shape[-1], has_offset=False, name="gate")(x, context))
 
         joined = switch(context.masks.output_gate, gated, joined)
+        if context.taps:
+            heads = joined.reshape(*x.shape[:2], self.sizes.heads, -1).swapaxes(1, 2)
+            joined = tapped(self, "heads", heads, context).swapaxes(1, 2).reshape(joined.shape)
         return Dense(self.sizes.d_model, "o" not in self.sizes.frozen, name="o")(joined, context)
 
     @nn.nowrap
@@ -126,6 +138,7 @@ class CrossAttention(MultiHeadAttention):
     def body(self, x: States, context: Context, memory: Memory) -> States:
         q = self.project("q", x, context)
         k, v = once(self, "kv", context, lambda: [self.project(name, memory.states, context) for name in "kv"])
+        q, k, v = self.tapped_heads(q, k, v, context)
         # In the last layer, self-attention has kept only the asked positions.
         asked, (at, length) = context.asked, positions_of(x, context)
         at, length = (asked.positions, asked.length) if asked else (at[None], length)
@@ -161,7 +174,7 @@ class SelfAttention(MultiHeadAttention):
         if parts.logit_bias:
             arrays = {"x": x, "q": q, "k": k, "v": v, "visible": lookup.visible}
             lookup = lookup._replace(bias=PartModule(parts.logit_bias, name="bias")(context.numbers, arrays))
-        q, k = self._with_positions(q, k, x, context)
+        q, k, v = self.tapped_heads(*self._with_positions(q, k, x, context), v, context)
         if context.is_decoding:
             k, v = cached(self, "keys", k, context), cached(self, "values", v, context)
 

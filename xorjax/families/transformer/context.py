@@ -1,6 +1,6 @@
 """What a call of the Transformer knows beside its tokens. All of it may be traced."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from xorjax.core.parts import is_plug_in
@@ -70,6 +70,8 @@ class Context(NamedTuple):
     """How many queries of a long input "intermediates" must cover, if not all."""
     values: Any = None
     """The numbers that come with the input's tokens, of shape (batch, values)."""
+    taps: Mapping[str, Callable[[Any], Any]] = {}
+    """By an activation's name, a function that gets the batch's array and gives the one to go on with."""
 
     @property
     def is_decoding(self) -> bool:

@@ -34,9 +34,9 @@ class Sublayer(nn.Module):
     def __call__(self, x: States, context: Context, *inputs: Any) -> States:
         masks, norm = context.masks, partial(Normalisation(self.sizes, name="norm"), context=context)
         y = self.body(switch(masks.norm.get("pre"), norm, x), context, *inputs)
-        y = dropout(self, y, masks.dropout, context)
+        y = dropout(self, tapped(self, "output", y, context), masks.dropout, context)
         y = switch(masks.residual, lambda y: context.only_asked(x) + y, y)
-        return switch(masks.norm.get("post"), norm, y)
+        return tapped(self, "residual", switch(masks.norm.get("post"), norm, y), context)
 
     def body(self, *inputs: Any) -> States:
         raise NotImplementedError
@@ -52,7 +52,7 @@ class FeedForward(Sublayer):
         if activation.part.takes("gate"):
             inputs["gate"] = Dense(sizes.d_ff, trains, name="gate")(x, context)
         hidden = PartModule(activation, name="activation")(context.numbers, inputs)
-        return Dense(sizes.d_model, trains, name="out")(hidden, context)
+        return Dense(sizes.d_model, trains, name="out")(tapped(self, "hidden", hidden, context), context)
 
 
 class Dense(nn.Module):
@@ -114,8 +114,18 @@ def dropout(
     """Applies this module's dropout. Some rows, such as the asked ones, draw what they would among all the others."""
     if rows is None and context.asked and x.shape[-2] == context.asked.size:
         rows = noise.Rows(context.asked.positions, context.asked.length)
-    name = ".".join([*module.path[context.depth :], *site])
-    return noise.dropout(x, rate, context.stream, name, context.part, rows)
+    return noise.dropout(x, rate, context.stream, full_name(module, context, *site), context.part, rows)
+
+
+def tapped(module: nn.Module, name: str, x: Array, context: Context) -> Array:
+    """Hands an activation of this module to whoever asked for it, and gives what comes back. Training asks for none."""
+    tap = context.taps.get(full_name(module, context, name))
+    return x if tap is None else tap(x)
+
+
+def full_name(module: nn.Module, context: Context, *names: str) -> str:
+    """Names a place in a module, as in "decoder.0.self.weights"."""
+    return ".".join([*module.path[context.depth :], *names])
 
 
 def once(module: nn.Module, name: str, context: Context, compute: Callable[[], Any]) -> Any:

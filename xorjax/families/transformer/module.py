@@ -25,7 +25,16 @@ from xorjax.data.encoding import PAD
 from xorjax.families.transformer.attention import CrossAttention, Memory, SelfAttention
 from xorjax.families.transformer.config import Architecture, TransformerConfig
 from xorjax.families.transformer.context import Context, Masks
-from xorjax.families.transformer.layers import FeedForward, Normalisation, Real, States, dropout, once, positions_of
+from xorjax.families.transformer.layers import (
+    FeedForward,
+    Normalisation,
+    Real,
+    States,
+    dropout,
+    once,
+    positions_of,
+    tapped,
+)
 from xorjax.families.transformer.names import declared_by
 from xorjax.families.transformer.parts import bound_parts
 from xorjax.parts.parameters import param
@@ -127,7 +136,8 @@ class Transformer(nn.Module):
         output, is_tied = table[ids.start : ids.stop], context.masks.tie_embeddings
         if is_tied is not True:
             output = jnp.where(is_tied, output, param(self, "output", Tensor(output.shape, spread=spread)))
-        return (states.reshape(-1, width) @ output.T).reshape(*states.shape[:2], -1)
+        logits = (states.reshape(-1, width) @ output.T).reshape(*states.shape[:2], -1)
+        return tapped(self, "logits", logits, context)
 
     @property
     def sizes(self) -> Architecture:
@@ -153,7 +163,7 @@ class Stack(nn.Module):
         if length > sizes.max_length and ("learned" in masks.positions or sizes.parts.take_max_length):
             raise ValueError(f"expected at most {sizes.max_length} tokens, got {length}")
 
-        x = choose(masks.positions, partial(self._add_positions, at, length), x)
+        x = choose(masks.positions, partial(self._add_positions, at, length), tapped(self, "embedding", x, context))
         if (plug_in := sizes.parts.positions) and acts_on_embeddings(plug_in.part):
             x = PartModule(plug_in, name="positions")(context.numbers, {"x": x}, at=at, max_length=sizes.max_length)
         x = dropout(self, x, masks.dropout, context)
@@ -162,7 +172,8 @@ class Stack(nn.Module):
             x = Layer(sizes, self.is_causal, index, name=str(index))(x, real, memory, context._replace(asked=asked))
         # A stack with no layers has not picked the asked positions yet.
         x = context.only_asked(x)
-        return switch(masks.norm.get("pre"), lambda x: Normalisation(sizes, name="norm")(x, context), x)
+        x = switch(masks.norm.get("pre"), lambda x: Normalisation(sizes, name="norm")(x, context), x)
+        return tapped(self, "output", x, context)
 
     @nn.nowrap
     def _add_positions(self, at: Array, length: int, name: str, x: States) -> States:
@@ -186,6 +197,7 @@ class Layer(nn.Module):
 
     @nn.compact
     def __call__(self, x: States, real: Real, memory: Memory | None, context: Context) -> States:
+        x = tapped(self, "residual", x, context)
         x = SelfAttention(self.sizes, self.is_causal, self.index, name="self")(x, context, real)
         if memory is not None:
             x = CrossAttention(self.sizes, name="cross")(x, context, memory)
