@@ -4,15 +4,19 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from xorjax.core.errors import CheckpointError, InputError
+from xorjax.core.errors import InputError
+from xorjax.core.family import Cell
 from xorjax.core.interrupts import plain_interrupts
 from xorjax.core.paths import PathLike, as_folder
 from xorjax.core.platforms import computing_on
 from xorjax.core.progress import Progress
-from xorjax.families import FAMILIES
-from xorjax.families.model import DESCRIBED, Model, saved_parts
-from xorjax.runner.request import config_settings, given_study, is_study, task_study
+from xorjax.core.whereabouts import Whereabouts
+from xorjax.families.model import Model, saved_parts
+from xorjax.families.saved import saved_model
+from xorjax.runner.fine_tuning import going_on
+from xorjax.runner.request import config_settings, given_study, is_study, task_setting, task_study
 from xorjax.store.checkpoint import load_checkpoint
+from xorjax.study.study import Study
 
 __all__ = ["Model", "fit", "load", "save"]
 
@@ -20,10 +24,11 @@ PlugIn = Callable[..., Any] | str | None
 
 
 def fit(
-    task: PathLike | tuple[Any, Any] | Mapping[str, Any] | Callable[..., Any] = "xor",
+    task: PathLike | tuple[Any, Any] | Mapping[str, Any] | Callable[..., Any] | None = None,
     *,
     config: Mapping[str, Any] | PathLike | None = None,
-    init: Mapping[str, Any] | None = None,
+    init: Mapping[str, Any] | Model | None = None,
+    frozen: Sequence[str] | None = None,
     granularity: Literal["component", "tensor"] = "component",
     seeds: int | Sequence[int] | None = None,
     steps: int | None = None,
@@ -40,10 +45,13 @@ def fit(
             If X holds text or sequences, or y fractions, validation data chooses among a few Transformers.
             Or a study (a bundled name, a TOML file or a dict), whose smallest successful model is returned.
             With a Transformer's `config`, also a generated task's name or a task function.
+            By default "xor", or with a model as `init`, that model's own task.
         config: One model's settings, as a dict, JSON text or a JSON file. Switches left out are on.
             The best seed is returned, for a Transformer on validation data, and `model.solved` says if it solved.
             With a study, these settings override the study's.
-        init: Initial values by tensor name, for a single run of `config`. Other tensors start as usual.
+        init: A trained model to go on from, with its own settings wherever `config` gives none.
+            Or for the block, initial values by tensor name, for a run of `config`. Other tensors start as usual.
+        frozen: What keeps the values that it has in the model `init`: tensors, or groups such as "decoder.0".
         granularity: Whether the search turns off whole components, or freezes single tensors too.
         seeds: A count, or the seeds themselves. By default 64 for the block, 4 for a Transformer, and 1 with `init`.
         confidence: The probability that every row must give its true label. By default 0.9.
@@ -57,26 +65,37 @@ def fit(
     """
     if granularity not in ("component", "tensor"):
         raise InputError(f"granularity {granularity!r}: choose 'component' or 'tensor'")
-    if config is not None and granularity == "tensor":
+    if (config is not None or isinstance(init, Model)) and granularity == "tensor":
         raise InputError("granularity='tensor' is a search, so it takes no config; to freeze tensors, set 'frozen'")
     if is_study(task) and (init is not None or granularity == "tensor"):
         raise InputError("a study says itself which cells to search, so it takes neither init nor granularity")
-    if init is not None and config is None:
+    if frozen is not None and not isinstance(init, Model):
+        raise InputError("frozen needs a model as init; to keep parts at their random start, set 'frozen' in config")
+    if init is not None and config is None and not isinstance(init, Model):
         raise InputError("init needs a config, which says what model the weights belong to")
     settings = None if config is None else config_settings(config)
     seeds = 1 if seeds is None and init is not None else seeds
     options = {"seeds": seeds, "steps": steps, "learning_rate": learning_rate, "confidence": confidence, "label": label}
     options = {key: value for key, value in options.items() if value is not None}
     with plain_interrupts(), computing_on(device):
-        return _fitted(task, settings, options, init, granularity, device, quiet)
+        study, cell = _planned(task, settings, options, init, frozen)
+        return _fitted(study, cell, None if is_study(task) else granularity, device, quiet)
 
 
-def _fitted(
-    task: Any, settings: Any, options: Mapping[str, Any], init: Any, granularity: str, device: str | None, quiet: bool
-) -> Model:
-    study = (given_study if is_study(task) else task_study)(task, settings, options)
-    cell = study.cells[0] if init is None else study.cells[0].with_initial_weights(init)
+def _planned(task: Any, settings: Any, options: Mapping[str, Any], init: Any, frozen: Any) -> tuple[Study, Cell | None]:
+    """Gives the study, and the one cell to train unless there is to be a search."""
+    if isinstance(init, Model):
+        return going_on(init, task, settings or {}, frozen, options)
+    if is_study(task):
+        return given_study(task, settings, options), None
+    study = task_study(task_setting("xor" if task is None else task, settings or {}), settings, options)
+    if settings is None:
+        return study, None
+    return study, study.cells[0] if init is None else study.cells[0].with_initial_weights(init)
 
+
+def _fitted(study: Study, cell: Cell | None, granularity: str | None, device: str | None, quiet: bool) -> Model:
+    """Trains the cell, or else searches: by the family's own way if there is a `granularity`."""
     from xorjax.engine.devices import find_hardware
     from xorjax.families.trainer import Trainer
     from xorjax.report.screen import file_lines
@@ -85,9 +104,9 @@ def _fitted(
     trainer = Trainer(find_hardware(device), Progress(quiet), every_step=True)
     for line in file_lines(study):
         trainer.progress.note(line)
-    if settings is not None and not is_study(task):
+    if cell is not None:
         return fit_cell(cell, study, trainer)
-    if is_study(task) or study.family.search is None:
+    if granularity is None or study.family.search is None:
         return fit_study(study, trainer)
     model: Model = study.family.search(study, trainer, granularity)
     return model
@@ -109,12 +128,13 @@ def load(
     norm_type: PlugIn = None,
     activation: PlugIn = None,
     kind: PlugIn = None,
+    files: PathLike | None = None,
 ) -> Model:
     """Opens a saved model.
 
     A checkpoint holds no code. So to predict, a model needs each of its plug-ins under that plug-in's key, as a
     function or `file.py:function`, unless the file that trained it is still in its place and unchanged. `kind` is for
-    a Flax module of your own.
+    a Flax module of your own. Or name in `files` the folder that holds the model's code and data now.
 
     Raises:
         CheckpointError: If it is missing, damaged, or from a newer release.
@@ -127,15 +147,4 @@ def load(
         noun = "logit bias" if spare[0] == "logit_bias" else f"plug-in under {spare[0]!r}"
         raise InputError(f"the model at {path} has no {noun}")
 
-    name = description["config"]["kind"]
-    family = next((own for own in FAMILIES if (own.takes_plug_ins if "kind" in needed else name in own.kinds)), None)
-    if family is None:
-        raise CheckpointError(f"the model at {path} is of the kind {name!r}, which no family here has")
-    model: Model = family.model(
-        **arrays,
-        **{name: description[name] for name in DESCRIBED},
-        _description={section: description[section] for section in ("config", "task", "train")},
-        _plug_ins=plug_ins,
-        _folder=as_folder(path).absolute(),
-    )
-    return model
+    return saved_model(description, arrays, plug_ins, Whereabouts.of(as_folder(path), files))

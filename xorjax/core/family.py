@@ -4,7 +4,7 @@ import abc
 import pkgutil
 import re
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -15,7 +15,7 @@ from xorjax.core.config import Config, digest
 from xorjax.core.errors import InputError
 from xorjax.core.metrics import SOLVED
 from xorjax.core.runs import Runs, curve_steps
-from xorjax.core.tensors import Tensor, count_params
+from xorjax.core.tensors import Start, Tensor, count_params
 
 SECTIONS = ("task", "model", "train")
 CASE = "case"
@@ -74,6 +74,8 @@ class Cell(abc.ABC):
     task: Any
     model: Any
     train: Any
+    start: Start | None = field(default=None, kw_only=True)
+    """Only `fit` sets it. That stores no runs, so it is no part of the id."""
 
     # What decides the result.
 
@@ -84,7 +86,8 @@ class Cell(abc.ABC):
 
     @property
     def num_params(self) -> int:
-        return count_params(self.tensors)
+        held = self.start.held if self.start else ()
+        return count_params({name: tensor for name, tensor in self.tensors.items() if name not in held})
 
     @cached_property
     def id(self) -> str:
@@ -116,7 +119,10 @@ class Cell(abc.ABC):
         return self
 
     def with_initial_weights(self, init: Any) -> Self:
-        raise InputError("init is for the block only")
+        raise InputError("init takes a trained model; a dict of values is for the block only")
+
+    def starting_from(self, start: Start) -> Self:
+        return replace(self, start=start)
 
     def takes(self, section: str, key: str) -> bool:
         """Whether it has this key. In a study of several tasks or parts, some keys are for the other cells."""
@@ -246,6 +252,11 @@ class Cell(abc.ABC):
     def plug_ins(self) -> Mapping[str, Any]:
         """The code that its model needs, which a checkpoint cannot hold, by key."""
         return {}
+
+    @property
+    def examples(self) -> Any:
+        """The data that its model is evaluated on, which a checkpoint does not hold."""
+        return None
 
     @property
     def contents(self) -> Mapping[str, str]:

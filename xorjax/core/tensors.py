@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 
@@ -16,6 +17,15 @@ class Tensor(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Start:
+    """A trained model's weights, for a run to go on from."""
+
+    values: Mapping[str, Any]
+    held: frozenset[str] = frozenset()
+    """The tensors that keep these values."""
 
 
 def count_params(tensors: Mapping[str, Tensor]) -> int:

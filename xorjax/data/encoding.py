@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xorjax.core.errors import InputError
+from xorjax.core.formatting import counted, listed
+from xorjax.core.parts import with_tuples
 from xorjax.data.buckets import bucket_of_each
 from xorjax.data.corpus import Corpus, Origin
 from xorjax.data.examples import Example, Input, Output, Token, length_of
@@ -59,6 +61,10 @@ class Layout:
     outputs: tuple[Token, ...]
     other_inputs: tuple[Token, ...]
 
+    @classmethod
+    def from_saved(cls, saved: Mapping[str, Any]) -> "Layout":
+        return cls(**{name: with_tuples(value) for name, value in saved.items()})
+
     @property
     def vocabulary_size(self) -> int:
         return FIRST_TOKEN + len(self.outputs) + len(self.other_inputs)
@@ -80,6 +86,17 @@ class Layout:
     def names(self, ids: Iterable[int]) -> list[str]:
         known = ["<pad>", "<unknown>", "<mark>", "<end>", *self.ids]
         return [known[i] for i in ids]
+
+    def within(self, trained: "Layout") -> "Layout":
+        """Gives this layout with the ids of a trained model, which must have all its tokens."""
+        sayable = set(map(str, trained.outputs))
+        unknown = [token for token in self.ids if token not in trained.ids]
+        unsayable = [str(token) for token in self.outputs if str(token) not in sayable]
+        for lacking, verb in ((unknown, "does not know"), (unsayable, "reads but cannot give")):
+            if lacking:
+                tokens = f"{counted(len(lacking), 'token')} that the model {verb}"
+                raise InputError(f"its vocabulary has {tokens}: {listed(list(map(repr, lacking)), 10)}")
+        return dataclasses.replace(self, outputs=trained.outputs, other_inputs=trained.other_inputs)
 
     def prompt(self, tokens: Input) -> Prompt:
         ids = [self.ids.get(str(token), UNKNOWN) for token in tokens]
@@ -219,8 +236,13 @@ def spread_sample(dataset: Dataset, split: str, count: int) -> Arrays:
     return Arrays(*map(padded, zip(*chosen, strict=True)))
 
 
-def encode(corpus: Corpus, kind: str, mark_first: bool, buckets: int = 1) -> Dataset:
+def encode(corpus: Corpus, kind: str, mark_first: bool, buckets: int = 1, trained: Layout | None = None) -> Dataset:
+    """Lays a corpus out for a kind of model. For a model that is `trained` already, tokens keep that one's ids."""
     layout = _layout(corpus, kind, mark_first)
+    return encode_as(corpus, layout.within(trained) if trained else layout, buckets)
+
+
+def encode_as(corpus: Corpus, layout: Layout, buckets: int) -> Dataset:
     splits, orders = {}, {}
     for name, examples in corpus.splits.items():
         rows = [layout.row(*example) for example in examples]

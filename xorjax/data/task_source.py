@@ -16,7 +16,7 @@ from xorjax.data.generated import TASKS
 from xorjax.data.own.examples import SPLITS, own_corpus
 from xorjax.data.own.in_memory import InMemory
 from xorjax.data.own.regression import regression_corpus
-from xorjax.data.own.settings import OWN_TASKS, OwnTask, RegressionTask
+from xorjax.data.own.settings import FILE_KEYS, OWN_TASKS, OwnTask, RegressionTask
 from xorjax.data.settings import MAX_LENGTH, Scored, SequenceTask
 from xorjax.data.table_file import load_table, names_a_file
 from xorjax.data.text import FileFormat
@@ -39,6 +39,8 @@ class TaskSource:
     config_class: type[Scored]
     make: Callable[[Any], Corpus]
     """Makes the examples, from an instance of `config_class`."""
+    code: Path | None = None
+    """The file of a task function."""
 
 
 def find_task(name: Any, folder: Path) -> TaskSource:
@@ -52,9 +54,18 @@ def find_task(name: Any, folder: Path) -> TaskSource:
     if isinstance(name, str) and _names_a_table(name, folder):
         return TaskSource(name, _TableAsSequences, partial(_table_corpus, folder))
     part = TASKS.find(name, folder)
-    return TaskSource(
-        part.name, part.config_class(SequenceTask, displaces=["train_fraction"]), partial(_generated_corpus, part)
-    )
+    config_class = part.config_class(SequenceTask, displaces=["train_fraction"])
+    return TaskSource(part.name, config_class, partial(_generated_corpus, part), part.file)
+
+
+def files_read(source: TaskSource, task: Any, folder: Path) -> dict[str, Path]:
+    """Gives the files that a task's examples come from, by the names that its settings have for them."""
+    if source.code:
+        return {source.name: source.code}
+    names = [name for key in FILE_KEYS for name in getattr(task, key)] if isinstance(task, OwnTask) else []
+    if isinstance(task, _TableAsSequences) and names_a_file(task.name, folder):
+        names = [task.name]
+    return {name: folder / Path(name).expanduser() for name in names}
 
 
 def _own_task(name: str, folder: Path, given: InMemory | None) -> TaskSource:

@@ -217,8 +217,13 @@ class Group(abc.ABC):
         trains = np.zeros(self.size, bool)
         for name, tensor in cell.tensors.items():
             trains[self.place(name, tensor)] = tensor.trains
+        initial = self.initial(cell, seeds)
+        for name, values in cell.start.values.items() if cell.start else ():
+            place = self.place(name, cell.tensors[name])
+            initial[:, place] = values.ravel()
+            trains[place] &= name not in cell.start.held
         shared = jax.tree.map(for_each_seed, (self.all_train or trains, self.settings(cell)))
-        return Run(seeds, self.initial(cell, seeds), *shared)
+        return Run(seeds, initial, *shared)
 
     def own_params(self, cell: Any, outputs: Outputs) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
         """Gives a cell's trained parameters in the order in which they are stored, and which of its runs diverged."""

@@ -4,19 +4,22 @@ import abc
 import copy
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from xorjax.core.errors import InputError
+from xorjax.core.errors import InputError, suggestion
 from xorjax.core.formatting import aligned, counted, label_text, printable, visible
 from xorjax.core.paths import PathLike, as_folder
+from xorjax.core.whereabouts import Whereabouts
+from xorjax.data.examples import as_rows
 from xorjax.report.model_view import MAX_ATTENTIONS, Attention, AttentionMaps, ModelView
 from xorjax.store.checkpoint import save_checkpoint
 from xorjax.store.files import replacing
+from xorjax.study.document import Document
 
 DESCRIBED = ("seed", "solved", "metrics", "proved_minimal", "note")
 ARRAYS = ("params", "losses", "loss_steps")
@@ -28,9 +31,22 @@ def saved_parts(description: Mapping[str, Any]) -> dict[str, Any]:
     return ({"logit_bias": task["logit_bias"]} if task.get("logit_bias") else {}) | dict(task.get("plug_ins", {}))
 
 
+def given_examples(X: Any, y: Any) -> tuple[Any, list[Any]]:
+    """Gives the inputs and the outputs for `evaluate`, which also takes them as one tuple or as a list of pairs."""
+    if y is None and isinstance(X, tuple) and len(X) == 2:
+        X, y = X
+    elif y is None and isinstance(X, list) and all(isinstance(pair, tuple) and len(pair) == 2 for pair in X):
+        X, y = [x for x, _ in X], [output for _, output in X]
+    if not all(isinstance(side, Collection) and not isinstance(side, str) for side in (X, y)):
+        raise InputError("evaluate takes a list of inputs and a list of their outputs, or nothing for the task's own")
+    if len(X) != len(y) or not len(y):
+        raise InputError(f"X has {len(X):,} entries and y has {len(y):,}; they need the same, above 0")
+    return X, as_rows(y)
+
+
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Model(abc.ABC):
-    """What `fit` and `load` return."""
+    """A trained model, from `fit`, `load` or `Results.model`."""
 
     params: dict[str, NDArray[np.float32]]
     """Every tensor of the model, the frozen ones included."""
@@ -49,10 +65,17 @@ class Model(abc.ABC):
     """The checkpoint's `config`, `task` and `train`."""
     _plug_ins: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """The user's code that it needs, by key. What is missing here is still to be found."""
-    _folder: Path | None = None
-    """Where it was loaded from."""
+    _where: Whereabouts = dataclasses.field(default_factory=Whereabouts)
+    """Where to look for that code, and for its data."""
+    _examples: Any = None
+    """The data of its task, if that is at hand."""
+    _replacements: tuple[Any, ...] = ()
+    """Its interventions, in their order."""
     _device: str | None = None
     """The kind of device that it was told to train on, and so predicts on."""
+
+    _freezable: ClassVar[tuple[str, ...]] = ()
+    """The parts that its config's own `frozen` can keep at a trained model's values."""
 
     @property
     def config(self) -> dict[str, Any]:
@@ -76,6 +99,54 @@ class Model(abc.ABC):
         """Gives each attention's q, k, v and weights by name, on one input or else on an example of the task."""
         return {}
 
+    def encode(self, x: Any, y: Any = None) -> Any:
+        """Gives one input as the Flax module reads it, with any right answer `y` where the model would read that.
+
+        It is an array of token ids, or where the module's call takes more, a dict of that call's arguments.
+        """
+        raise NotImplementedError
+
+    def logits(self, X: Any) -> NDArray[Any]:
+        """Gives the logits for each input: at the label, or where the output has several tokens at every position."""
+        raise NotImplementedError
+
+    def evaluate(self, X: Any = None, y: Any = None) -> dict[str, float]:
+        """Measures its `metrics` again, on its task's data. With inputs and their outputs, it tests on those.
+
+        Raises:
+            CheckpointError: If it needs a file that is missing or has changed.
+        """
+        raise NotImplementedError
+
+    def activations(self, x: Any = None, y: Any = None) -> dict[str, NDArray[Any]]:
+        """Gives every activation on one input by name, in the order in which they are computed.
+
+        `y` is as for `encode`. With no input, it takes the first test example and its answer.
+        """
+        raise NotImplementedError
+
+    def intervene(self, replacements: Mapping[str, Any]) -> Self:
+        """Gives a model in which these activations are replaced. This one stays as it is.
+
+        Args:
+            replacements: By an activation's name, a function from one example's array to the new one, written with
+                `jax.numpy`. A number or an array stands for the function that always gives it.
+        """
+        from xorjax.families.taps import Replacement
+
+        if not isinstance(replacements, Mapping):
+            raise InputError(f"intervene takes a dict from names to functions, not {type(replacements).__name__}")
+        for name in replacements:
+            self._check_replaceable(name)
+        added = tuple(Replacement(name, new) for name, new in replacements.items())
+        note = f"{self.note}\nReplaced since: {', '.join(replacements)}. Only `evaluate` gives the figures for that."
+        return dataclasses.replace(self, note=note.lstrip(), _replacements=self._replacements + added)
+
+    def to_flax(self) -> tuple[Any, Any]:
+        """Gives the Flax module, and the variables to apply it with."""
+        self._refuse_interventions("to_flax")
+        return self._as_flax()
+
     def explain(self) -> str:
         """The model in words. For a block: its weights, its equation with the numbers in, and its predictions."""
         blocks = ["\n  ".join([title, *lines]) for title, lines in self._sections().items()]
@@ -83,6 +154,7 @@ class Model(abc.ABC):
 
     def save(self, path: PathLike) -> Path:
         """Writes a checkpoint to that folder. A model that is there is replaced, and other files are kept."""
+        self._refuse_interventions("save")
         folder, description = as_folder(path), self._description | {name: getattr(self, name) for name in DESCRIBED}
         save_checkpoint(folder, description, {name: getattr(self, name) for name in ARRAYS})
         return folder
@@ -92,6 +164,7 @@ class Model(abc.ABC):
 
         With a path, they are also written there as an `.npz` file, which `numpy.load` opens without xorjax.
         """
+        self._refuse_interventions("to_numpy")
         arrays: dict[str, Any] = {name: np.array(tensor) for name, tensor in self.params.items()}
         arrays["description"] = np.array(json.dumps(self._description))
         if path is not None:
@@ -105,6 +178,28 @@ class Model(abc.ABC):
     @property
     def _task(self) -> dict[str, Any]:
         return dict(self._description["task"])
+
+    def _as_flax(self) -> tuple[Any, Any]:
+        raise NotImplementedError
+
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        """The tensors that its description asks for, in the order in which a run stores them."""
+        raise NotImplementedError
+
+    def _as_study(self, task: Any, has_new_files: bool) -> Document:
+        """Gives its own settings, as the study from which training goes on: on this task, or with None on its own."""
+        raise NotImplementedError
+
+    def _activation_names(self) -> list[str]:
+        return list(self.activations())
+
+    def _check_replaceable(self, name: Any) -> None:
+        if name not in (names := self._activation_names()):
+            raise InputError(f"this model has no activation {name!r}. {suggestion(str(name), names)}")
+
+    def _refuse_interventions(self, action: str) -> None:
+        if self._replacements:
+            raise InputError(f"{action} takes only weights, and would lose the interventions; use the original model")
 
     def _sections(self) -> dict[str, list[str]]:
         """The titled parts of `explain`."""

@@ -1,17 +1,20 @@
 """Turns a judged cell into a model, with the note that says how it was chosen."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from xorjax.core.errors import NoModelFound
+from xorjax.core.family import Cell, Family
 from xorjax.core.formatting import counted, wrapped
 from xorjax.core.platforms import chosen_device
 from xorjax.core.runs import STEP_LOSS, Runs
-from xorjax.core.tensors import unflatten
+from xorjax.core.tensors import Tensor, unflatten
 from xorjax.families.model import Model
 from xorjax.stats.minimality import Minimality, RuledOut
 from xorjax.stats.verdicts import JudgedCell
+from xorjax.store.catalogue import Entry
 from xorjax.study.study import Study
 
 
@@ -23,19 +26,34 @@ def model_of(
     cell, run = trained.cell, (trained.best if saved is None else saved)[0]
     if trained.holds_out and len(trained.runs) > 1 and run["seed"] == trained.best["seed"][0]:
         note = [f"Seed {run['seed']} is the best of the {len(trained.runs):,} on validation data.", *note]
-    steps, is_dense = cell.train.steps, STEP_LOSS in run["curves"].dtype.names
-    model: Model = cell.family.model(
-        params={name: tensor.copy() for name, tensor in unflatten(cell.tensors, run["params"]).items()},
+    return model_of_run(
+        cell.family,
+        Entry.of(cell),
+        run,
+        proved_minimal=proved_minimal,
+        note="\n".join([*wrapped(_verdict_sentence(judged)), *note]),
+        **at_hand(cell),
+    )
+
+
+def at_hand(cell: Cell) -> dict[str, Any]:
+    """Gives what a model has in the process that trained it, and must otherwise find again."""
+    return {"_plug_ins": cell.plug_ins, "_examples": cell.examples, "_device": chosen_device()}
+
+
+def model_of_run(family: Family, entry: Entry, run: Any, **fields: Any) -> Model:
+    """Makes a model of one stored run. `fields` are those of `Model` that neither the run nor its cell decides."""
+    is_dense = STEP_LOSS in run["curves"].dtype.names
+    tensors = {name: Tensor(tuple(shape)) for name, shape in entry.shapes.items()}
+    model: Model = family.model(
+        params={name: tensor.copy() for name, tensor in unflatten(tensors, run["params"]).items()},
         seed=int(run["seed"]),
         solved=bool(run["solved"]),
         metrics={name: float(run["metrics"][name]) for name in run["metrics"].dtype.names},
         losses=run["curves"][STEP_LOSS].copy() if is_dense else run["curves"]["loss"][:-1].copy(),
-        loss_steps=np.arange(steps) if is_dense else cell.curve_steps[:-1],
-        proved_minimal=proved_minimal,
-        note="\n".join([*wrapped(_verdict_sentence(judged)), *note]),
-        _description=cell.description,
-        _plug_ins=cell.plug_ins,
-        _device=chosen_device(),
+        loss_steps=np.arange(entry.curve_steps[-1]) if is_dense else np.array(entry.curve_steps[:-1], np.int64),
+        _description=entry.description,
+        **fields,
     )
     return model
 

@@ -7,6 +7,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from xorjax.core.config import digest
 from xorjax.core.family import Cell
 from xorjax.core.formatting import counted
 from xorjax.core.progress import Progress
+from xorjax.core.runs import Runs
 from xorjax.engine.backend import MISMATCH, backend_name
 from xorjax.engine.cluster import check_same, from_leader, is_leader
 from xorjax.engine.devices import Hardware
@@ -27,7 +29,8 @@ from xorjax.engine.running import CompiledProgram, compiled_ahead
 from xorjax.stats.verdicts import TrainedCell
 from xorjax.store.array_file import ArrayFile
 from xorjax.store.collected import Collected
-from xorjax.store.shards import adopt_fresh_runs, append_shard, fresh_store
+from xorjax.store.held_runs import HeldRuns
+from xorjax.store.shards import adopt_fresh_runs, append_shard, fresh_store, stored_run
 
 MAIN_RUNS = "table"
 """The purpose of the runs on a study's own seeds, under the name that `manifest.json` has for it."""
@@ -72,9 +75,14 @@ class Trainer:
         store: Path | None = None,
         every_step: bool = False,
         fresh: bool = False,
+        holds_runs: bool = False,
     ):
-        """Sets up training on this hardware. With `fresh`, nothing that the store holds is reused."""
+        """Sets up training on this hardware. With `fresh`, nothing that the store holds is reused.
+
+        Without a store, only the best runs keep large weights, unless it `holds_runs`.
+        """
         self.hardware, self.progress = hardware, progress
+        self._held = HeldRuns() if holds_runs and not store else None
         self._home, self._every_step, self._fresh = store, every_step, fresh
         self._store = fresh_store(store) if store and fresh else store
         self._measured: dict[str, Mapping[str, Any]] = {}
@@ -98,6 +106,11 @@ class Trainer:
             },
             "precision": _precision_of([]),
         }
+
+    @property
+    def find_run(self) -> Callable[[str, int], Runs]:
+        """Gives a function that finds a finished run by its cell's id and its seed, and that outlives the trainer."""
+        return partial(stored_run, self._home.absolute()) if self._home else (self._held or HeldRuns()).find
 
     @contextmanager
     def storing(self) -> Iterator[None]:
@@ -220,6 +233,8 @@ class Trainer:
                 if self._store and state:
                     append_shard(self._store, call.runs, self.provenance | {"precision": precision, "backend": backend})
                     state.remove()
+                if self._held:
+                    self._held.add(call.runs)
                 collected.add(call.runs)
                 timings.calls += 1
                 timings.train_seconds += call.seconds

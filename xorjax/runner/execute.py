@@ -6,18 +6,20 @@ from collections import defaultdict
 from typing import Any
 
 from xorjax.engine.backend import backend_name
-from xorjax.families.selection import chosen_model
+from xorjax.families.selection import at_hand, chosen_model
 from xorjax.families.trainer import Trainer
 from xorjax.report.frames import cells_frame, curves_frame, labelled, runs_frame, tuning_frame
 from xorjax.report.gather import gather
 from xorjax.report.screen import sweep_screen
 from xorjax.runner.examine import examine_study
-from xorjax.runner.results import Results
+from xorjax.runner.made import Made
+from xorjax.store.catalogue import Entry
 from xorjax.store.files import FORMAT_VERSION
 from xorjax.study.study import Study
 
 
-def execute(study: Study, trainer: Trainer) -> Results:
+def execute(study: Study, trainer: Trainer) -> tuple[dict[str, Any], Made]:
+    """Gives the manifest, and all else that the sweep makes."""
     start, family = time.perf_counter(), study.family
     with trainer.storing():
         outcome = examine_study(study, trainer)
@@ -33,21 +35,17 @@ def execute(study: Study, trainer: Trainer) -> Results:
 
     manifest = _manifest(outcome.study, trainer, time.perf_counter() - start) | provenance
     manifest |= {"tables": [*tables], "models": [*models]}
-    return Results(
-        runs=tables["runs.csv"],
-        cells=tables["cells.csv"],
-        curves=tables.get("curves.csv"),
-        effects=data.effects,
-        comparisons=data.comparisons,
-        tuning=tables.get("tuning.csv"),
-        predictions=tables.get("predictions.csv"),
+    cells = [judged.cell for judged in outcome.rows]
+    made = Made(
+        tables=tables,
         models=models,
-        manifest=manifest,
-        out=None,
-        _screen=sweep_screen(outcome, data, manifest),
-        _tables=tables,
-        _report_data=data,
+        report_data=data,
+        screen=sweep_screen(outcome, data, manifest),
+        entries=[Entry.of(cell).line for cell in cells],
+        at_hand=list(map(at_hand, cells)),
+        find_run=trainer.find_run,
     )
+    return manifest, made
 
 
 def _provenance(study: Study) -> dict[str, list[str]]:

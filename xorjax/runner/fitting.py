@@ -18,6 +18,8 @@ from xorjax.study.study import Study
 
 def fit_cell(cell: Cell, study: Study, trainer: Trainer) -> Model:
     judged = examine([cell], dataclasses.replace(study, second_try=False), trainer)[cell.id]
+    if cell.start:
+        return model_of(judged, ["It went on from a trained model's weights."])
     return model_of(judged, [] if judged.witness else wrapped(cell.advice))
 
 

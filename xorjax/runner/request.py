@@ -24,6 +24,7 @@ _LADDER: dict[str, Any] = {
     "model": {"norm": "pre"},
     "case": [{"layers": 1, "d_model": 8, "heads": 2}, {"layers": 1, "d_model": 32}, {"layers": 2, "d_model": 32}],
 }
+_NO_SETTINGS = Document("fit", "fit", {})
 _OTHER_ARRAYS = (
     "For sequences of numbers, add config={'kind': 'encoder'}, and to predict an amount config={'task': 'regression'}"
 )
@@ -59,7 +60,8 @@ def given_study(study: Any, config: Mapping[str, Any] | None, options: Mapping[s
     return checked
 
 
-def _task_setting(task: Any, config: Mapping[str, Any]) -> Any:
+def task_setting(task: Any, config: Mapping[str, Any]) -> Any:
+    """Turns `fit`'s task into what a study has as the task's name."""
     if isinstance(task, str | os.PathLike):
         return os.fspath(task)
     if isinstance(task, tuple | list) and len(task) == 2:
@@ -89,16 +91,20 @@ def _holds_amounts(y: Any) -> bool:
     return are_amounts(np.ravel(np.asarray(y))) if hasattr(y, "shape") else isinstance(y, Iterable) and are_amounts(y)
 
 
-def task_study(task: Any, config: Mapping[str, Any] | None, options: Mapping[str, Any]) -> Study:
-    """The one cell of `config`. With no config, the block's whole table, or for sequences a ladder of sizes."""
-    setting = _task_setting(task, config or {})
+def task_study(
+    setting: Any, config: Mapping[str, Any] | None, options: Mapping[str, Any], base: Document = _NO_SETTINGS
+) -> Study:
+    """The one cell of `config`. With no config, the block's whole table, or for sequences a ladder of sizes.
+
+    `setting` comes from `task_setting`, and `base` has the settings that `config` overrides.
+    """
     is_own = isinstance(setting, InMemory)
-    content = {} if config is not None else _LADDER if is_own else read_document("xor-all").content
+    content = base.content if config is not None else _LADDER if is_own else read_document("xor-all").content
     is_share = (config or {}).get("metric") in (None, "accuracy", "exact_match")
     is_judged = is_own and is_share and setting.__name__ != "regression"
-    content = content | ({"task": {"threshold": 0.99}} if is_judged else {})
+    content = content | ({"task": content.get("task", {}) | {"threshold": 0.99}} if is_judged else {})
     given = {key: value for key, value in (config or {}).items() if not (is_own and key == "task")}
-    study = build_study(Document("fit", "fit", content), FAMILIES, {"task": setting, **given, **options})
+    study = build_study(dataclasses.replace(base, content=content), FAMILIES, {"task": setting, **given, **options})
     if config is not None and len(study.variants) > 1:
         raise InputError("config describes one model, so it takes no lists; use xorjax.sweep.run for a grid")
     if "seeds" in options or "seeds" in (config or {}):

@@ -1,45 +1,129 @@
-"""What a sweep returns."""
+"""A finished sweep, as `run` and `load` give it."""
 
+import numbers
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
+
+from xorjax.core.errors import InputError
+from xorjax.core.formatting import listed
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from xorjax.families.model import Model
     from xorjax.report.data import ReportData
+
+
+class Contents(Protocol):
+    """What a sweep has made. It is in memory after `run`, and after `load` each piece is read when it is asked for."""
+
+    @property
+    def cell_count(self) -> int: ...
+
+    @property
+    def models(self) -> dict[str, "Model"]: ...
+
+    @property
+    def report_data(self) -> "ReportData": ...
+
+    @property
+    def screen(self) -> str: ...
+
+    def table(self, name: str) -> "pd.DataFrame": ...
+
+    def model(self, row: int, seed: int, note: str) -> "Model": ...
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Results:
-    """A finished sweep. Printing it gives the command's closing screen, and a notebook shows its findings."""
+    """A finished sweep. Printing it gives its closing screen, and a notebook shows its findings."""
 
-    runs: "pd.DataFrame"
-    """A row for each cell and seed, as in `runs.csv`."""
-    cells: "pd.DataFrame"
-    """A row for each cell, as in `cells.csv`."""
-    curves: "pd.DataFrame | None"
-    """For Transformers, a row for each cell, seed and point of the learning curves, as in `curves.csv`."""
-    effects: "pd.DataFrame"
-    """Main effects and pairwise interactions, as in `effects.csv`."""
-    comparisons: "pd.DataFrame"
-    """Each variant against its baseline, as in `comparisons.csv`. Empty for a study without one."""
-    tuning: "pd.DataFrame | None"
-    """For a study that tunes, a row for each value that was tried, as in `tuning.csv`."""
-    predictions: "pd.DataFrame | None"
-    """On the user's own data, the best model's answers to the test, as in `predictions.csv`."""
-    models: dict[str, Any]
-    """The successful minimal models and the best Transformers, by their names under `models/`."""
     manifest: dict[str, Any]
     out: Path | None
-    _screen: str
-    _tables: dict[str, "pd.DataFrame"]
-    _report_data: "ReportData"
+    _contents: Contents
+
+    @property
+    def runs(self) -> "pd.DataFrame":
+        """A row for each cell and seed, as in `runs.csv`."""
+        return self._contents.table("runs.csv")
+
+    @property
+    def cells(self) -> "pd.DataFrame":
+        """A row for each cell, as in `cells.csv`."""
+        return self._contents.table("cells.csv")
+
+    @property
+    def curves(self) -> "pd.DataFrame | None":
+        """For Transformers, a row for each cell, seed and point of the learning curves, as in `curves.csv`."""
+        return self._table_if_any("curves.csv")
+
+    @property
+    def effects(self) -> "pd.DataFrame":
+        """Main effects and pairwise interactions, as in `effects.csv`."""
+        return self._report_data.effects
+
+    @property
+    def comparisons(self) -> "pd.DataFrame":
+        """Each variant against its baseline, as in `comparisons.csv`. Empty for a study without one."""
+        return self._report_data.comparisons
+
+    @property
+    def tuning(self) -> "pd.DataFrame | None":
+        """For a study that tunes, a row for each value that was tried, as in `tuning.csv`."""
+        return self._table_if_any("tuning.csv")
+
+    @property
+    def predictions(self) -> "pd.DataFrame | None":
+        """On the user's own data, the best model's answers to the test, as in `predictions.csv`."""
+        return self._table_if_any("predictions.csv")
+
+    @property
+    def models(self) -> dict[str, "Model"]:
+        """The successful minimal models and the best Transformers, by their names under `models/`."""
+        return self._contents.models
+
+    def model(self, cell: int, seed: int) -> "Model":
+        """Gives the model of any run.
+
+        Args:
+            cell: Its row in `cells`, from 0.
+            seed: One of the study's seeds.
+        """
+        count, seeds = self._contents.cell_count, self._seeds
+        if not (_is_whole(cell) and 0 <= cell < count):
+            raise InputError(f"cell = {cell!r}: should be a row of cells.csv, from 0 to {count - 1}")
+        if not (_is_whole(seed) and int(seed) in seeds):
+            known = f"0 to {len(seeds) - 1}" if isinstance(seeds, range) else listed(list(map(str, seeds)), 10)
+            raise InputError(f"seed = {seed!r}: the study's seeds are {known}")
+        note = f"It is seed {seed} of cell {cell} in the study {self.manifest['name']}."
+        return self._contents.model(int(cell), int(seed), note)
+
+    @property
+    def _seeds(self) -> Sequence[int]:
+        return seeds_of(self.manifest)
+
+    @property
+    def _report_data(self) -> "ReportData":
+        return self._contents.report_data
+
+    def _table_if_any(self, name: str) -> "pd.DataFrame | None":
+        return self._contents.table(name) if name in self.manifest["tables"] else None
 
     def __repr__(self) -> str:
-        return self._screen
+        return self._contents.screen
 
     def _repr_html_(self) -> str:
         from xorjax.report.page import results_html
 
         return results_html(self._report_data)
+
+
+def seeds_of(manifest: Mapping[str, Any]) -> Sequence[int]:
+    seeds = manifest["study"]["seeds"]
+    return range(seeds) if isinstance(seeds, int) else list(seeds)
+
+
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)

@@ -26,14 +26,15 @@ def run_study(
     study: Study, out: Path | None, device: str | None, memory: int | None, quiet: bool, fresh: bool = False
 ) -> Results:
     progress = Progress(quiet)
-    trainer = Trainer(find_hardware(device, memory), progress, out and out / STORE, fresh=fresh)
+    trainer = Trainer(find_hardware(device, memory), progress, out and out / STORE, fresh=fresh, holds_runs=True)
     # Planning refuses a run that cannot fit in memory, and should do so before the folder is made.
     make_plan([Job(cell, np.zeros(1, np.uint32)) for cell in study.cells], trainer.hardware)
     if out is None:
-        return execute(study, trainer)
+        manifest, made = execute(study, trainer)
+        return Results(manifest, None, made)
     with claimed(out, progress.warn):
         _tell_changes(study, out / STORE, progress)
-        return write(execute(study, trainer), out, progress)
+        return write(*execute(study, trainer), out, progress)
 
 
 def describe_plan(study: Study, out: Path, device: str | None, memory: int | None, fresh: bool = False) -> str:

@@ -3,10 +3,12 @@
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 from pydantic import TypeAdapter, ValidationError
 
+from xorjax.core.config import digest
 from xorjax.core.errors import InputError
 from xorjax.core.formatting import counted, printable, wrapped
 from xorjax.core.progress import Progress
@@ -16,38 +18,42 @@ from xorjax.report.findings import cautions, task_findings
 from xorjax.report.model_view import ModelView
 from xorjax.report.screen import written_screen
 from xorjax.report.task_view import task_views
+from xorjax.runner.made import Made
 from xorjax.runner.results import Results
+from xorjax.store.catalogue import write_catalogue
 from xorjax.store.checkpoint import INDEX, set_damaged_index_aside
 from xorjax.store.files import write_json
-from xorjax.store.folder import FIGURES, MODELS, REPORT, TABLES, claimed
+from xorjax.store.folder import FIGURES, MANIFEST, MODELS, REPORT, TABLES, claimed
 from xorjax.store.owned_files import replace_files
 from xorjax.store.snapshot import check_snapshot, read_snapshot, remove_snapshot, write_snapshot
-from xorjax.store.tables import csv_bytes, write_csv
+from xorjax.store.tables import column_types, csv_bytes, write_csv
 
 _VIEWS = "exhibits"  # their key in format 1
 _MAIN_TABLES = ("cells.csv", "runs.csv", "curves.csv")
 _REPORT_NAMES = (REPORT, f"{FIGURES}/", f"{TABLES}/")
 
 
-def write(results: Results, folder: Path, progress: Progress) -> Results:
+def write(manifest: dict[str, Any], made: Made, folder: Path, progress: Progress) -> Results:
     """Writes the tables, models, manifest and report. Gives the results with their folder."""
-    data, tables = results._report_data, results._tables
+    data, tables = made.report_data, made.tables
     occasional = {name: table for name, table in tables.items() if name not in (*_MAIN_TABLES, *data.statistics)}
-    with progress.stage(f"Writing the tables and {counted(len(results.models), 'model')}"):
+    with progress.stage(f"Writing the tables and {counted(len(made.models), 'model')}"):
         # It describes the study whose tables are about to be replaced.
         remove_snapshot(folder)
         for name in tables.keys() & _MAIN_TABLES:
             write_csv(folder / name, tables[name])
         _write_tables(folder, "occasional", occasional, progress)
-        for name, model in results.models.items():
+        for name, model in made.models.items():
             _save_model(model, folder / MODELS / name, progress)
         _write_tables(folder, "statistics", data.statistics, progress)
-        write_json(folder / "manifest.json", results.manifest)
+        write_json(folder / MANIFEST, manifest)
+        types = {name: column_types(table) for name, table in tables.items()}
+        write_catalogue(folder, {"manifest": digest(manifest), "cells": made.cell_count, "types": types}, made.entries)
     with progress.stage("Writing the report"):
-        has_report = _finish_report(folder, data, results.models, progress)
-    files = [*(_REPORT_NAMES if has_report else ()), *tables, "manifest.json"]
-    screen = f"{results}\n\n{written_screen(folder, files, list(results.models))}"
-    return dataclasses.replace(results, out=folder, _screen=screen)
+        has_report = _finish_report(folder, data, made.models, progress)
+    files = [*(_REPORT_NAMES if has_report else ()), *tables, MANIFEST]
+    screen = f"{made.screen}\n\n{written_screen(folder, files, list(made.models))}"
+    return Results(manifest, folder, dataclasses.replace(made, screen=screen))
 
 
 def _save_model(model: Model, folder: Path, progress: Progress) -> None:
@@ -91,31 +97,37 @@ def report_again(folder: Path, metric: str | None, progress: Progress) -> str:
     """Writes the statistics and the report from the folder alone. Gives the closing screen."""
     check_snapshot(folder)
     with claimed(folder, progress.warn):
-        description, arrays = read_snapshot(folder)
-        try:
-            data = ReportData.restored(description["summary"], arrays)
-            model_views = TypeAdapter(dict[str, ModelView]).validate_python(description[_VIEWS])
-        except (KeyError, ValidationError):
-            raise InputError(
-                f"{folder} is from another release of xorjax. Run the sweep again: it reuses the runs"
-            ) from None
-        return write_analysis(folder, data, model_views, metric, progress)
+        return write_analysis(folder, *stored_report_data(folder), metric, progress)
+
+
+def stored_report_data(folder: Path) -> tuple[ReportData, dict[str, ModelView]]:
+    description, arrays = read_snapshot(folder)
+    try:
+        data = ReportData.restored(description["summary"], arrays)
+        return data, TypeAdapter(dict[str, ModelView]).validate_python(description[_VIEWS])
+    except (KeyError, ValidationError):
+        raise InputError(
+            f"{folder} is from another release of xorjax. Run the sweep again: it reuses the runs"
+        ) from None
 
 
 def write_analysis(
     folder: Path, data: ReportData, model_views: Mapping[str, ModelView], metric: str | None, progress: Progress
 ) -> str:
     """Writes the statistics and the report to a folder that has been claimed. Gives the findings, for the screen."""
-    tasks, tables = task_views(data, metric), data.statistics
+    findings, tables = findings_lines(data, metric), data.statistics
     with progress.stage("Writing the report"):
         _write_tables(folder, "statistics", tables, progress)
         _write_report(folder, data, model_views, metric, progress)
+    return printable("\n".join([*findings, f"Written to {folder}: {', '.join([*_REPORT_NAMES, *tables])}"]))
+
+
+def findings_lines(data: ReportData, metric: str | None) -> list[str]:
     lines = []
-    for task in tasks:
+    for task in task_views(data, metric):
         lines += [f"{data.summary.name} on {task.name}"]
         lines += [line for sentence in task_findings(task) for line in wrapped(sentence, "- ", "  ")] + [""]
-    lines += [line for sentence in cautions(data) for line in wrapped(sentence)]
-    return printable("\n".join([*lines, f"Written to {folder}: {', '.join([*_REPORT_NAMES, *tables])}"]))
+    return lines + [line for sentence in cautions(data) for line in wrapped(sentence)]
 
 
 def _write_report(

@@ -1,18 +1,20 @@
 """A file of named arrays, in NumPy's format."""
 
 import zipfile
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from xorjax.store.files import replacing
 
 # What reading a damaged file may raise. The zip's checksums catch flipped bits.
 _DAMAGE = (zipfile.BadZipFile, OSError, ValueError, EOFError, KeyError, NotImplementedError, RuntimeError)
+_PIECE_BYTES = 2**14
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,19 @@ class ArrayFile:
         except _DAMAGE:
             return None
 
+    def matching_rows(
+        self, names: Collection[str] | None, matches: Callable[[NDArray[Any]], Any]
+    ) -> dict[str, NDArray[Any]] | None:
+        """Like `load` for its arrays of records, but holds only a piece at a time, and keeps the rows that match."""
+        try:
+            with zipfile.ZipFile(self.path) as archive:
+                members = {member.removesuffix(".npy"): member for member in archive.namelist()}
+                wanted = [name for name in members if names is None or name in names]
+                found = {name: [rows[matches(rows)] for rows in _pieces(archive, members[name])] for name in wanted}
+        except _DAMAGE:
+            return None
+        return {name: np.concatenate(pieces) for name, pieces in found.items() if pieces}
+
     def save(self, arrays: Mapping[str, Any]) -> None:
         self.path.parent.mkdir(exist_ok=True)
         with replacing(self.path) as file:
@@ -34,3 +49,12 @@ class ArrayFile:
 
     def remove(self) -> None:
         self.path.unlink(missing_ok=True)
+
+
+def _pieces(archive: zipfile.ZipFile, member: str) -> Iterator[NDArray[Any]]:
+    """Yields an array's records, a few at a time. It reads to the end, where the checksum is compared."""
+    with archive.open(member) as file:
+        is_first_format = npy.read_magic(file) == (1, 0)
+        _, _, dtype = (npy.read_array_header_1_0 if is_first_format else npy.read_array_header_2_0)(file)
+        while dtype.names and (piece := file.read(max(1, _PIECE_BYTES // dtype.itemsize) * dtype.itemsize)):
+            yield np.frombuffer(piece, dtype)

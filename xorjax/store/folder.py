@@ -13,22 +13,28 @@ from xorjax.store.files import FORMAT_VERSION, check_writable, is_damaged, read_
 
 STORE = "store"
 MODELS = "models"
+MANIFEST = "manifest.json"
 REPORT = "report.html"
 FIGURES = "figures"
 TABLES = "tables"
 _KIND = "xorjax output folder"
 _MARKER = "xorjax.json"
 _TABLES = ("runs", "cells", "curves", "effects", "comparisons", "tuning")
-_WRITTEN = (*(f"{name}.csv" for name in _TABLES), "manifest.json", REPORT, MODELS)
+_WRITTEN = (*(f"{name}.csv" for name in _TABLES), MANIFEST, REPORT, MODELS)
+
+
+def check_release(folder: Path) -> None:
+    """Refuses the folder of a later release."""
+    marker = folder / STORE / _MARKER
+    if marker.exists() and not is_damaged(marker, _KIND):
+        read_versioned(marker, _KIND)
 
 
 def check_folder(folder: Path) -> None:
     """Refuses a folder in which a sweep would replace files that it did not write."""
-    marker = folder / STORE / _MARKER
     try:
-        if marker.exists():
-            if not is_damaged(marker, _KIND):
-                read_versioned(marker, _KIND)  # refuses the folder of a later release
+        if (folder / STORE / _MARKER).exists():
+            check_release(folder)
             return
         taken = [name for name in _WRITTEN if os.path.lexists(folder / name)]
         taken += [name for name in (FIGURES, TABLES) if (folder / name).is_file()]

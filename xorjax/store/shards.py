@@ -7,7 +7,7 @@ import json
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from xorjax.core.errors import CheckpointError
 from xorjax.core.runs import Runs
 from xorjax.store.array_file import ArrayFile
 from xorjax.store.files import write_json
@@ -86,3 +87,20 @@ def read_shards(store: Path, cell_ids: Iterable[str], seeds: Iterable[int]) -> I
         entries = {cell_id: runs[np.isin(runs["seed"], wanted_seeds)] for cell_id, runs in entries.items()}
         if entries := {cell_id: runs for cell_id, runs in entries.items() if len(runs)}:
             yield Shard(path, entries, origin)
+
+
+def runs_of_seed(store: Path, cell_ids: Collection[str] | None, seed: int) -> Iterator[tuple[str, Runs]]:
+    """Yields the stored runs of one seed with their cells' ids, for these cells or for all. It holds no other runs.
+
+    Where a run comes twice, the first is the one that counts.
+    """
+    replaced = _replaced_cells(store)
+    for path in _shard_paths(store):
+        found = ArrayFile(path).matching_rows(cell_ids, lambda runs: runs["seed"] == seed) or {}
+        yield from ((key, runs) for key, runs in found.items() if len(runs) and key not in replaced[path.name])
+
+
+def stored_run(store: Path, cell_id: str, seed: int) -> Runs:
+    for _, run in runs_of_seed(store, [cell_id], seed):
+        return run
+    raise CheckpointError(f"{store} has no undamaged copy of this run. Run the sweep again: it reuses the other runs")

@@ -26,7 +26,7 @@ def remove_snapshot(folder: Path) -> None:
     (folder / STORE / _NAME).unlink(missing_ok=True)
 
 
-def check_snapshot(folder: Path) -> Path:
+def check_snapshot(folder: Path, action: str = "report") -> Path:
     path = folder / STORE / _NAME
     if path.is_file():
         return path
@@ -34,7 +34,7 @@ def check_snapshot(folder: Path) -> Path:
         raise InputError(f"{folder} holds no finished sweep. Run the sweep again: it reuses the runs that are there")
     inside = sorted(found.parents[1] for found in folder.glob(f"*/{STORE}/{_NAME}"))
     problem = "it is not the output folder of a sweep" if folder.exists() else "there is no such folder"
-    raise InputError(f"nothing to report at {folder}: {problem}" + (f". Did you mean {inside[0]}?" if inside else ""))
+    raise InputError(f"nothing to {action} at {folder}: {problem}" + (f". Did you mean {inside[0]}?" if inside else ""))
 
 
 def read_snapshot(folder: Path) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:

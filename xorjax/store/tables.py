@@ -1,14 +1,20 @@
-"""Writes result tables as CSV that is safe to open in a spreadsheet."""
+"""Writes result tables as CSV that is safe to open in a spreadsheet, and reads them back."""
 
 import io
+import json
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
 import pandas as pd
 
+from xorjax.core.errors import InputError
 from xorjax.store.files import replacing
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+_GUARD = re.compile(f"^'(?= *[{re.escape(''.join(_FORMULA_STARTS))}])")
+_TEXT, _MIXED = "text", "object"
 
 
 def write_csv(path: Path, table: pd.DataFrame) -> None:
@@ -20,6 +26,50 @@ def csv_bytes(table: pd.DataFrame) -> bytes:
     file = io.BytesIO()
     _write(file, table)
     return file.getvalue()
+
+
+def column_types(table: pd.DataFrame) -> dict[str, str]:
+    """Gives what `read_csv` must know, since the file does not tell the text "007" from a number."""
+    is_text = {name: pd.api.types.infer_dtype(column) == "string" for name, column in table.items()}
+    return {str(name): _TEXT if is_text[name] else str(column.dtype) for name, column in table.items()}
+
+
+def text_columns(*names: str) -> dict[str, str]:
+    return dict.fromkeys(names, _TEXT)
+
+
+def read_csv(path: Path, types: Mapping[str, str], has_all_types: bool = True) -> pd.DataFrame:
+    """Reads a table that `write_csv` wrote. Without all the `types`, the other columns get what their values show."""
+    as_read: Any = {_as_text(name): str if kind in (_TEXT, _MIXED) else kind for name, kind in types.items()}
+    try:
+        table = pd.read_csv(path, dtype=as_read, keep_default_na=False, na_values=[""])
+        table = table.rename(columns=lambda name: _GUARD.sub("", name))
+        if has_all_types and list(table) != list(types):
+            raise ValueError(f"its columns should be {', '.join(types)}")
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else f"it is not as the sweep wrote it ({error})"
+        raise InputError(f"cannot read {path}: {cause}. Run the sweep again: it reuses the runs") from None
+    for name, column in table.items():
+        if pd.api.types.infer_dtype(column) == "string":
+            values = {text: _GUARD.sub("", text) for text in column.dropna().unique()}
+            is_mixed = types.get(str(name)) == _MIXED
+            table[name] = column.map({text: _value(own) for text, own in values.items()} if is_mixed else values)
+    return table
+
+
+def read_texts(path: Path) -> list[dict[str, str]]:
+    """Reads each row of such a table as text, without its empty fields."""
+    table = read_csv(path, text_columns(*read_csv(path, {}, has_all_types=False)))
+    return [
+        {str(name): text for name, text in row.items() if isinstance(text, str)} for row in table.to_dict("records")
+    ]
+
+
+def _value(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
 
 
 def _write(file: IO[bytes], table: pd.DataFrame) -> None:

@@ -80,7 +80,7 @@ class Assignments:
             task = str((self.shared | own).get(TASK))
             values = self.shared | self.when.get(task, {}) | own
             try:
-                cell = builder.cell(*(_section(values, section) for section in SECTIONS))
+                cell = builder.cell(*(section_of(values, section) for section in SECTIONS))
             except InputError as error:
                 raise InputError(str(error) if name is None else f"case {name!r}: {error}") from None
             labels: Values = {} if name is None else {CASE: name}
@@ -105,6 +105,6 @@ class Assignments:
                 raise InputError(f"{key} = {shown(value)}: a list of values to try belongs under [grid]")
 
 
-def _section(values: Mapping[str, Any], section: str) -> Values:
+def section_of(values: Mapping[str, Any], section: str) -> Values:
     prefix = f"{section}."
     return {key.removeprefix(prefix): value for key, value in values.items() if key.startswith(prefix)}

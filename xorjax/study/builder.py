@@ -26,6 +26,8 @@ class Settings:
     overrides: Mapping[str, Any]
     folder: Path
     """Where its relative paths start."""
+    vocabulary: Any = None
+    """That of a trained model which the study goes on from."""
     made: dict[Hashable, Any] = field(default_factory=dict)
     """What its builders have made of them so far."""
 

@@ -23,6 +23,8 @@ class Document:
     source: str
     content: dict[str, Any]
     folder: Path = Path()
+    vocabulary: Any = None
+    """That of a trained model which it goes on from."""
 
 
 def bundled_studies() -> dict[str, Path]:

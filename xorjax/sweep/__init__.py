@@ -1,4 +1,4 @@
-"""Runs a study. `python -m xorjax.sweep` is the same from the command line."""
+"""Runs a study, or opens a finished one. `python -m xorjax.sweep` is the same from the command line."""
 
 import importlib
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +9,7 @@ from xorjax.core.paths import PathLike, as_folder
 from xorjax.core.platforms import allocate_as_needed, computing_on
 from xorjax.runner.results import Results
 
-__all__ = ["Results", "run"]
+__all__ = ["Results", "load", "run"]
 
 
 def run(
@@ -53,6 +53,27 @@ def run(
         from xorjax.runner.sweeping import run_study
 
         return run_study(checked, folder, device, budget, quiet, fresh)
+
+
+def load(
+    folder: PathLike, *, files: PathLike | None = None, plug_ins: Sequence[Callable[..., Any] | str] = ()
+) -> Results:
+    """Opens the output folder of a finished sweep. It trains and writes nothing.
+
+    The folder holds no code and no data. A model looks for those when it needs them, and runs a file only if that is
+    unchanged and where it was in training, or if you name it here.
+
+    Args:
+        files: The folder that holds the study's data files and code now.
+        plug_ins: The functions and classes that the study was given from Python, such as a task or a module. Each
+            stands for the one of its name, and may also be written as `file.py:name`.
+
+    Raises:
+        InputError: If the folder holds no finished sweep.
+    """
+    from xorjax.runner.loading import load_results
+
+    return load_results(as_folder(folder), files, plug_ins)
 
 
 def __getattr__(name: str) -> Any:

@@ -13,7 +13,7 @@ from xorjax.core.errors import InputError, suggestion
 from xorjax.core.family import Cell
 from xorjax.core.formatting import counted
 from xorjax.core.revisions import revised
-from xorjax.core.tensors import Tensor
+from xorjax.core.tensors import Start, Tensor
 from xorjax.data.generated import TASKS
 from xorjax.data.own.in_memory import InMemory
 from xorjax.data.own.settings import OWN_TASKS
@@ -48,7 +48,7 @@ class BlockCell(Cell):
 
     @property
     def num_params(self) -> int:
-        return self.model.num_params
+        return super().num_params if self.start else self.model.num_params
 
     @cached_property
     def id(self) -> str:
@@ -86,6 +86,10 @@ class BlockCell(Cell):
             elif (values != NEUTRAL[name]).any():
                 raise InputError(f"init[{name!r}]: this config does not train {name}, which stays at {NEUTRAL[name]:g}")
         return dataclasses.replace(self, init=tuple(sorted(given.items())))
+
+    def starting_from(self, start: Start) -> Self:
+        # This refuses values for a tensor that the config fixes, which the proofs rely on.
+        return dataclasses.replace(self.with_initial_weights(start.values), start=start)
 
     @property
     def goal(self) -> Hashable:
@@ -139,7 +143,7 @@ class BlockCell(Cell):
     @property
     def description(self) -> dict[str, Any]:
         task = {"name": self.table.name, "table": self.table.code, "confidence": self.task.confidence}
-        return super().description | {"task": task}
+        return super().description | {"task": task | ({"num_params": self.num_params} if self.start else {})}
 
     @property
     def run_bytes(self) -> int:

@@ -48,6 +48,14 @@ def probabilities(config: BlockConfig, params: Mapping[str, ArrayLike], tokens: 
     return result
 
 
+def metrics(margins: NDArray[np.float64]) -> dict[str, NDArray[np.float64]]:
+    """Gives a run's figures, from each row's logit times the sign of its label. The rows are the last axis."""
+    with np.errstate(invalid="ignore"):
+        losses = np.logaddexp(0, -margins)
+    accuracy = np.where(np.isnan(margins).all(-1), np.nan, (margins > 0).mean(-1))
+    return {"loss": losses.mean(-1), "accuracy": accuracy, "min_probability": np.exp(-losses.max(-1))}
+
+
 def _spread(tensor: ArrayLike) -> NDArray[np.float64]:
     """Adds axes for the rows and the tokens."""
     return np.asarray(tensor, np.float64)[..., None, None, :]

@@ -9,32 +9,41 @@ import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from scipy.special import expit
 
 from xorjax.core.errors import InputError
 from xorjax.core.formatting import visible
-from xorjax.data.truth_table import TruthTable, as_bits, named_table, row_text
+from xorjax.data.truth_table import TruthTable, as_bits, is_table_name, named_table, row_text
 from xorjax.engine.devices import host_device
 from xorjax.families.block import float64
 from xorjax.families.block.config import BlockConfig
 from xorjax.families.block.explain import describe, equation_lines, prediction_lines, weight_lines
 from xorjax.families.block.module import AttentionBlock
-from xorjax.families.model import Model
+from xorjax.families.model import Model, given_examples
+from xorjax.families.taps import Taps
 from xorjax.report.model_view import MAX_SHOWN_TOKENS, SURFACE_AXIS, Attention, AttentionMaps, ModelView, Surface
+from xorjax.study.document import Document
 
 # It is under `jax.experimental` until JAX 0.8, and Colab has 0.7.
 _enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _probabilities(config: BlockConfig, params: dict[str, Any], tokens: NDArray[np.float64]) -> jax.Array:
-    return jax.nn.sigmoid(jnp.asarray(AttentionBlock(config).apply({"params": params}, tokens)))
+def _logits(block: AttentionBlock, params: dict[str, Any], tokens: NDArray[np.float64]) -> Any:
+    return jax.vmap(lambda row: jnp.asarray(block.apply({"params": params}, row[None]))[0])(tokens)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _activations(block: AttentionBlock, params: dict[str, Any], row: NDArray[np.float64]) -> Any:
+    return block._taps.recorded(lambda taps: block.clone(_taps=taps).apply({"params": params}, row))
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class BlockModel(Model):
     def __post_init__(self) -> None:
         # A checkpoint gives the tensors in the order of their names.
-        object.__setattr__(self, "params", {name: np.asarray(self.params[name]) for name in self._config.tensors})
+        names = (name for name in self._config.tensors if name in self.params)
+        object.__setattr__(self, "params", {name: np.asarray(self.params[name]) for name in names})
 
     @functools.cached_property
     def _config(self) -> BlockConfig:
@@ -50,7 +59,7 @@ class BlockModel(Model):
 
     @property
     def num_params(self) -> int:
-        return self._config.num_params
+        return int(self._task.get("num_params", self._config.num_params))
 
     @property
     def num_inputs(self) -> int:
@@ -58,16 +67,54 @@ class BlockModel(Model):
 
     def predict_proba(self, X: ArrayLike) -> NDArray[np.float64]:
         """P(label 1) for each row of bits, which may be 0/1, -1/1 or booleans."""
-        bits = as_bits(X, "X")
-        if bits.ndim != 2 or bits.shape[1] != self.num_inputs:
-            raise InputError(f"expected X of shape (rows, {self.num_inputs}), got {bits.shape}")
-        # In float64, like the check that gave the verdict. A TPU lacks that type, so it is done on the host.
-        if (cpu := host_device()) is None:
-            return float64.probabilities(self._config, self.params, 2.0 * bits - 1)
-        with _enable_x64(True), jax.default_device(cpu):
+        probabilities: NDArray[np.float64] = expit(self.logits(_checked_rows(X, self.num_inputs)))
+        return probabilities
+
+    def logits(self, X: Any) -> NDArray[np.float64]:
+        if isinstance(X, str):
+            return np.asarray(self.logits(self.encode(X))[0])
+        tokens = 2.0 * _checked_rows(X, self.num_inputs) - 1
+        if host_device() is None and not self._replacements:
+            return float64.logits(self._config, self.params, tokens)
+        return np.array(self._computed(_logits, tokens), np.float64)
+
+    def encode(self, x: Any, y: Any = None) -> NDArray[np.float32]:
+        """Gives a row of bits as a table of one row of -1 and +1."""
+        bits = as_bits(_split(x), "x")
+        if bits.shape not in ((self.num_inputs,), (1, self.num_inputs)):
+            raise InputError(f"expected x of shape ({self.num_inputs},), got {bits.shape}")
+        return (2 * bits.reshape(1, -1) - 1).astype(np.float32)
+
+    def evaluate(self, X: Any = None, y: Any = None) -> dict[str, float]:
+        rows, labels = (self._table.rows, self._table.labels) if X is None and y is None else given_examples(X, y)
+        if (bits := as_bits(labels, "y")).ndim != 1:
+            raise InputError(f"expected y of shape (rows,), got {bits.shape}")
+        margins = self.logits(rows) * (2 * bits - 1)
+        return {name: float(value) for name, value in float64.metrics(margins).items()}
+
+    def activations(self, x: Any = None, y: Any = None) -> dict[str, NDArray[Any]]:
+        found = self._computed(_activations, self.encode(self._table.rows[0] if x is None else x))
+        return {name: np.array(array) for name, array in found.items()}
+
+    def _computed(self, function: Any, tokens: NDArray[Any]) -> Any:
+        """Calls the module in float64, like the check that gave the verdict. The host does it, since a TPU cannot."""
+        reads_all, cpu = self._config.training_only(self._config.tensors), host_device()
+        block = AttentionBlock(reads_all, _taps=Taps(self._replacements), parent=None)
+        with _enable_x64(cpu is not None), jax.default_device(cpu):
             params = {name: tensor.astype(np.float64) for name, tensor in self.params.items()}
-            reads_all = self._config.training_only(self._config.tensors)
-            return np.array(_probabilities(reads_all, params, 2.0 * bits - 1))
+            return jax.device_get(function(block, params, tokens))
+
+    def _as_flax(self) -> tuple[AttentionBlock, Any]:
+        params = {name: jnp.array(self.params[name]) for name in self._config.trained}
+        return AttentionBlock(self._config, parent=None), {"params": params}
+
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: self._config.shape(name) for name in self._config.tensors}
+
+    def _as_study(self, task: Any, has_new_files: bool) -> Document:
+        name = self._task["name"] if is_table_name(self._task["name"]) else f"table:{self._task['table']}"
+        content = {"task": {"name": name, "confidence": self._task["confidence"]}, "model": self.config}
+        return Document("fit", "fit", content | {"train": self._description["train"]})
 
     def predict(self, X: ArrayLike) -> NDArray[np.int64]:
         """The likelier label, 0 or 1, for each row."""
@@ -78,14 +125,15 @@ class BlockModel(Model):
 
         Only the first token asks. Under `featurewise` scoring each feature has weights of its own, and so is a head.
         """
-        config, bits = self._config, as_bits(self._table.rows[0] if x is None else x, "x")
-        if bits.shape != (self.num_inputs,):
-            raise InputError(f"expected x of shape ({self.num_inputs},), got {bits.shape}")
+        config, tokens = self._config, self.encode(self._table.rows[0] if x is None else x)
         with np.errstate(all="ignore"):
-            arrays = float64.attention(config, self.params, [2.0 * bits - 1])
-            q, k, v, a = (array[0].astype(np.float32) for array in arrays)
+            arrays = [array[0] for array in float64.attention(config, self.params, tokens)]
+            if self._replacements:
+                found = self.activations(tokens)
+                arrays = [np.atleast_2d(found[f"block.{name}"]) for name in ("q", "k", "v", "weights")]
+            q, k, v, a = (array.astype(np.float32) for array in arrays)
         q, k, v = (array[None] if config.scoring == "dot" else array.T[:, :, None] for array in (q, k, v))
-        names = list(map(str, bits))
+        names = [str(int(token > 0)) for token in tokens[0]]
         return {"block": Attention(names[:1], names, q, k, v, a.T[:, None])}
 
     def _view(self) -> ModelView:
@@ -122,3 +170,14 @@ class BlockModel(Model):
 
     def _summary(self) -> tuple[str, str]:
         return "block", describe(self._config)
+
+
+def _checked_rows(X: Any, width: int) -> NDArray[np.int8]:
+    bits = as_bits(list(map(_split, X)) if isinstance(X, list) else X, "X")
+    if bits.ndim != 2 or bits.shape[1] != width:
+        raise InputError(f"expected X of shape (rows, {width}), got {bits.shape}")
+    return bits
+
+
+def _split(row: Any) -> Any:
+    return row.split() if isinstance(row, str) else row

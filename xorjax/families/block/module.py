@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from xorjax.families.block.config import NEUTRAL, NORM_EPSILON, OFFSETS, WEIGHTS, BlockConfig
+from xorjax.families.taps import LOGITS, Taps
 from xorjax.parts.parameters import param
 from xorjax.parts.switching import switch
 
@@ -44,6 +45,8 @@ class AttentionBlock(nn.Module):
     _are_params_masked: bool = False
     """For the engine, which has made the parameters fit the masks already."""
     _is_for_gpu: bool = False
+    _taps: Taps = Taps()
+    """For reading and replacing activations. With any, a call takes one row."""
 
     @nn.compact
     def __call__(
@@ -53,6 +56,8 @@ class AttentionBlock(nn.Module):
         masks = self._within_config(masks)
         p = {name: self._tensor(name, masks) for name in self.config.tensors}
         tokens = jnp.asarray(tokens, p["w_q"].dtype)
+        if self._taps:
+            return self._taps.through(LOGITS, self._logit(p, masks, tokens[0]))[None]
         return jax.vmap(partial(self._logit, p, masks))(tokens)
 
     @nn.nowrap
@@ -61,18 +66,20 @@ class AttentionBlock(nn.Module):
         d_k = masks.d_k if isinstance(masks.d_k, int) else jnp.asarray(masks.d_k, x.dtype)
         is_feature = np.arange(self.config.d_k) < d_k
         x = switch(masks.positional_encoding, lambda x: x + np.sin(np.arange(len(x))).astype(x.dtype), x)
+        x = self._tapped("embedding", x)
 
         # Expanding k and v algebraically is faster, but rounds b_k's and b_v's gradients differently, and that
         # doubles the success rate of cells in which the two start tied (docs/results/xor.md).
-        q = (p["w_q"] * x[0] + p["b_q"]) * d_k**-0.5
-        k = p["w_k"][None] * x[:, None] + p["b_k"][None]
-        v = p["w_v"][None] * x[:, None] + p["b_v"][None]
+        q = self._tapped("q", p["w_q"] * x[0] + p["b_q"]) * d_k**-0.5
+        k = self._tapped("k", p["w_k"][None] * x[:, None] + p["b_k"][None])
+        v = self._tapped("v", p["w_v"][None] * x[:, None] + p["b_v"][None])
         scores, v = self._apart((q[None] * k, v))
         if self.config.scoring == "dot":
             a = switch(masks.softmax, _softmax, scores.sum(-1))[:, None]
         else:
             a = switch(masks.softmax, lambda scores: _softmax(_only(is_feature[None], scores, -np.inf)), scores)
-        y = self._apart((self._apart(a) * v).sum(0))
+        a = self._apart(self._tapped("weights", a))
+        y = self._tapped("output", self._apart((a * v).sum(0)))
 
         def layer_norm(y: Array) -> Array:
             # Where the norm is off it sees zeros: an overflow inside it would put NaN in the gradient even if unused.
@@ -81,6 +88,10 @@ class AttentionBlock(nn.Module):
             return centred * jax.lax.rsqrt(variance + NORM_EPSILON) * p["gain"] + p["offset"]
 
         return (self._apart(switch(masks.layer_norm, layer_norm, y)) * p["head_w"]).sum() + p["head_b"][0]
+
+    @nn.nowrap
+    def _tapped(self, name: str, x: Array) -> Array:
+        return self._taps.through(f"block.{name}", x)
 
     @nn.nowrap
     def _apart(self, arrays: Any) -> Any:

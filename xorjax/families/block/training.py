@@ -109,15 +109,8 @@ class BlockGroup(Group):
         with np.errstate(all="ignore"):
             slices = (model.unflatten(params[i : i + at_once]) for i in range(0, len(params), at_once))
             logits = np.concatenate([float64.logits(model, part, table.tokens) for part in slices])
-            margins = np.where(diverged[:, None], np.nan, logits * table.signs)
-            row_losses = np.logaddexp(0, -margins)
-        least_probability = np.exp(-row_losses.max(1))
-        metrics = {
-            "loss": row_losses.mean(1),
-            "accuracy": np.where(diverged, np.nan, (margins > 0).mean(1)),
-            "min_probability": least_probability,
-        }
-        solved = least_probability >= cell.task.confidence
+            metrics = float64.metrics(np.where(diverged[:, None], np.nan, logits * table.signs))
+        solved = metrics["min_probability"] >= cell.task.confidence
         outcome = {"seed": seeds, "diverged": diverged, "solved": solved, "score": -metrics["loss"]}
         return make_runs(outcome | {"metrics": metrics, "curves": outputs.curves, "params": params})
 

@@ -2,6 +2,8 @@
 
 import inspect
 import sys
+from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -9,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from xorjax.families.custom.cell import Sizes
+from xorjax.families.custom.submodules import SubmoduleTap
 from xorjax.parts.plug_ins.binding import Bound, Numbers
 
 MODES = ("train", "training", "is_training", "deterministic")
@@ -41,11 +44,24 @@ class Linen:
         return State(variables.get("params", {}), {name: own for name, own in variables.items() if name != "params"})
 
     @staticmethod
-    def call(bound: Bound, sizes: Sizes, numbers: Numbers, state: State, tokens: Array, key: Any) -> tuple[Any, Any]:
+    def call(
+        bound: Bound, sizes: Sizes, numbers: Numbers, state: State, tokens: Array, key: Any, tap: Any
+    ) -> tuple[Any, Any]:
         """Gives the output, and the other variables as the call leaves them. With a `key` it is in training."""
         module, mode = built(bound, sizes, numbers, key is not None, parent=None), mode_of(key is not None)
         variables, rngs = {"params": state.params, **state.others}, None if key is None else {"dropout": key}
-        return module.apply(variables, tokens, **taken_by_call(bound, mode), rngs=rngs, mutable=list(state.others))
+        with nn.intercept_methods(partial(_intercepted, tap)) if tap else nullcontext():
+            return module.apply(variables, tokens, **taken_by_call(bound, mode), rngs=rngs, mutable=list(state.others))
+
+    @staticmethod
+    def unwrapped(bound: Bound, sizes: Sizes, state: State) -> tuple[Any, Any]:
+        return built(bound, sizes, {}, False, parent=None), {"params": state.params, **state.others}
+
+
+def _intercepted(tap: SubmoduleTap, method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+    output = method(*args, **kwargs)
+    is_a_call = context.method_name == "__call__" and context.module.scope is not None
+    return tap(context.module.path, output) if is_a_call else output
 
 
 def framework_of(module: Any) -> Any:

@@ -36,11 +36,11 @@ class FlatModule:
         """Runs the module's own initialisers."""
         return jax.device_get(_initial(self, np.uint32(seed), dict(numbers)))
 
-    def call(self, tensors: Tensors, numbers: Numbers, tokens: Array, key: Any = None) -> tuple[Array, Tensors]:
+    def call(
+        self, tensors: Tensors, numbers: Numbers, tokens: Array, key: Any = None, tap: Any = None
+    ) -> tuple[Array, Tensors]:
         """Gives one example's logits, and the variables that do not train as the call leaves them."""
-        leaves = [tensors[name].astype(leaf.dtype) for name, leaf in flattened(self._shapes).items()]
-        state = jax.tree.unflatten(jax.tree.structure(self._shapes), leaves)
-        logits, others = self._framework.call(self.bound, self.sizes, numbers, state, tokens, key)
+        logits, others = self._framework.call(self.bound, self.sizes, numbers, self._state(tensors), tokens, key, tap)
         shape = (len(tokens), self.sizes.vocabulary)
         if not isinstance(logits, jax.Array) or logits.shape != shape or not jnp.issubdtype(logits.dtype, jnp.floating):
             found = (
@@ -51,6 +51,10 @@ class FlatModule:
                 "There is no batch axis, and a field named `vocabulary` is filled in with that size"
             )
         return logits.astype(jnp.float32), flattened(State({}, others))
+
+    def unwrapped(self, tensors: Tensors) -> tuple[Any, Any]:
+        """Gives the user's module and its variables, as its own framework has them."""
+        return self._framework.unwrapped(self.bound, self.sizes, self._state(jax.tree.map(jnp.array, tensors)))
 
     def shapes(self, length: int = 0, **other_sizes: int) -> dict[str, tuple[int, ...]]:
         """Gives the shapes that the tensors would have for another input or task."""
@@ -89,6 +93,10 @@ class FlatModule:
     @functools.cached_property
     def _shapes(self) -> State:
         return self._abstract()
+
+    def _state(self, tensors: Tensors) -> Any:
+        leaves = [tensors[name].astype(leaf.dtype) for name, leaf in flattened(self._shapes).items()]
+        return jax.tree.unflatten(jax.tree.structure(self._shapes), leaves)
 
     def _abstract(self, length: int = 0, **other_sizes: int) -> Any:
         return jax.eval_shape(lambda: self.create(jax.random.key(0), self.example_numbers, length, **other_sizes))

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from xorjax.families.custom.module import FlatModule
+from xorjax.families.custom.submodules import submodule_tap
 from xorjax.families.sequences.network import Network, batch_elements
+from xorjax.families.taps import LOGITS
 
 CACHED_ELEMENTS = 2**20
 
@@ -31,20 +33,11 @@ class CustomNetwork(Network):
 
     def logits(self, source: Array, tokens: Array) -> Array:
         def of_example(tokens: Array, key: Any) -> Array:
-            return self.module.call(self.params, dict(self.numbers), tokens, key)[0]
+            tap = submodule_tap(self.taps) if self.taps else None
+            logits = self.module.call(self.params, dict(self.numbers), tokens, key, tap)[0]
+            return self.taps.through(LOGITS, logits[:, self.outputs.start : self.outputs.stop])
 
-        logits = (jax.vmap(of_example) if tokens.ndim == 2 else of_example)(jnp.asarray(tokens), self.keys)
-        return logits[..., self.outputs.start : self.outputs.stop]
-
-    def start_decoding(self, source: Array, length: int) -> tuple[Any, Any]:
-        return (), jnp.zeros(length, jnp.int32)
-
-    def step(
-        self, source: Array, memory: Any, length: int, cache: Any, token: Array, index: Array
-    ) -> tuple[Array, Any]:
-        # The module knows nothing of caches, so it reads all the tokens again.
-        tokens = cache.at[index].set(token)
-        return self.logits(source, tokens)[index], tokens
+        return (jax.vmap(of_example) if tokens.ndim == 2 else of_example)(jnp.asarray(tokens), self.keys)
 
     def examples_at_once(self, length: int, shows_attention: bool = False) -> int:
         return int(batch_elements(CACHED_ELEMENTS, self.platform) // (length * self.module.activations_of_a_token))

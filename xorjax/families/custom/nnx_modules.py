@@ -10,6 +10,7 @@ from jax import Array
 
 from xorjax.families.custom.cell import Sizes
 from xorjax.families.custom.frameworks import State, built, mode_of, taken_by_call
+from xorjax.families.custom.submodules import SubmoduleTap
 from xorjax.parts.plug_ins.binding import Bound, Numbers
 
 
@@ -20,13 +21,42 @@ class Nnx:
         return State(params, others)
 
     @staticmethod
-    def call(bound: Bound, sizes: Sizes, numbers: Numbers, state: State, tokens: Array, key: Any) -> tuple[Any, Any]:
+    def call(
+        bound: Bound, sizes: Sizes, numbers: Numbers, state: State, tokens: Array, key: Any, tap: Any
+    ) -> tuple[Any, Any]:
         is_training, key = key is not None, jax.random.key(0) if key is None else key
-        graph, generators = _structure(bound, sizes, is_training)
-        module = nnx.merge(graph, state.params, _reseeded(generators, key), state.others)
-        module.train() if is_training else module.eval()
+        module = _merged(bound, sizes, state, key, is_training)
+        if tap:
+            _tap_submodules(module, tap)
         output = module(tokens, **taken_by_call(bound, mode_of(is_training) | {"rngs": nnx.Rngs(key)}))
         return output, _split(module)[3]
+
+    @staticmethod
+    def unwrapped(bound: Bound, sizes: Sizes, state: State) -> tuple[Any, Any]:
+        module = _merged(bound, sizes, state, jax.random.key(0), is_training=False)
+        return module, nnx.state(module)
+
+
+def _merged(bound: Bound, sizes: Sizes, state: State, key: Array, is_training: bool) -> Any:
+    graph, generators = _structure(bound, sizes, is_training)
+    module = nnx.merge(graph, state.params, _reseeded(generators, key), state.others)
+    module.train() if is_training else module.eval()
+    return module
+
+
+def _tap_submodules(module: Any, tap: SubmoduleTap) -> None:
+    """Gives each submodule of this copy a subclass whose call goes through the tap. NNX has no hook for that."""
+    for path, node in list(nnx.iter_graph(module)):
+        if path and isinstance(node, nnx.Module) and callable(node):
+            object.__setattr__(node, "__class__", _tapped_class(type(node), functools.partial(tap, path)))
+
+
+def _tapped_class(base: Any, tap: Any) -> type:
+    class Tapped(base):
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            return tap(super().__call__(*args, **kwargs))
+
+    return Tapped
 
 
 def _split(module: Any) -> Any:

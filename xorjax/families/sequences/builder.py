@@ -11,11 +11,12 @@ from xorjax.core.config import Config, yielding_keys
 from xorjax.core.errors import InputError
 from xorjax.core.family import TASK, Family
 from xorjax.core.parts import Part
+from xorjax.core.whereabouts import Record, record_of
 from xorjax.data.encoding import Dataset, encode
 from xorjax.data.own.regression import binned
 from xorjax.data.own.settings import RegressionTask
 from xorjax.data.settings import SCORING, SequenceTask
-from xorjax.data.task_source import TaskSource, find_task
+from xorjax.data.task_source import TaskSource, files_read, find_task
 from xorjax.families.sequences.cell import SequenceCell
 from xorjax.families.sequences.config import METRICS, OPTIMISERS, SequenceTrain
 from xorjax.families.sequences.curriculum import check_curriculum
@@ -68,7 +69,7 @@ class SequenceBuilder(CellBuilder):
         check_names(training.named, task_config, self.classes.values())
         cell = self.model_cell(source, task_config, model, training.named)
         checked = tuple(self._checked(part, training, cell) for part in training.options)
-        cell = dataclasses.replace(cell, train_parts=checked)
+        cell = dataclasses.replace(cell, train_parts=checked, files=self._files(source, task_config))
         check_curriculum(cell.curriculum, cell.data)
         return cell
 
@@ -114,9 +115,13 @@ class SequenceBuilder(CellBuilder):
             if corpus.numbers and not self.reads_values:
                 corpus = once((examples, "binned"), partial(binned, corpus))
             key = examples, corpus.numbers, layout, mark_first, buckets
-            return once(key, lambda: encode(corpus, layout, mark_first, buckets))
+            return once(key, lambda: encode(corpus, layout, mark_first, buckets, self.settings.vocabulary))
         except InputError as error:
             raise InputError(f"task {source.name!r}: {error}") from None
+
+    def _files(self, source: TaskSource, task: Any) -> dict[str, Record]:
+        paths = files_read(source, task, self.settings.folder)
+        return {name: self.settings.once(path, partial(record_of, path)) for name, path in paths.items()}
 
     def _part_kinds(self, section: str) -> Mapping[str, str]:
         return self.part_kinds if section == "model" else {"optimiser": OPTIMISERS, "metrics": METRICS}

@@ -40,6 +40,8 @@ class SequenceCell(Cell):
     """The model's plug-ins, and those of its built-in parts that have a revision."""
     train_parts: tuple["Checked", ...] = ()
     """The same for the optimiser and the metrics."""
+    files: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
+    """Where each file of its data lay and what it held, by the name that the task has for it."""
 
     revision_key: ClassVar[str]
 
@@ -272,11 +274,21 @@ class SequenceCell(Cell):
             "example": [[i for i in array[0].tolist() if i != PAD] for array in data.splits["test"][0][:2]],
         }
         task |= regression.description(data)
-        return super().description | {"task": task | ({"plug_ins": parts} if parts else {})}
+        metrics = [part_description(checked) for checked in self.train_parts if checked.key == "metric"]
+        occasional = {"plug_ins": parts, "files": dict(self.files), "metrics": metrics}
+        return super().description | {"task": task | {name: own for name, own in occasional.items() if own}}
 
     @property
     def plug_ins(self) -> dict[str, Any]:
-        return {checked.key: checked.bound for checked in self.model_parts}
+        # A metric in a file can be found again, and its function would keep the model from being pickled.
+        metrics = (checked for checked in self.train_parts if checked.key == "metric" and not checked.part.file)
+        return {checked.key: checked.bound for checked in self.model_parts} | {
+            f"metric {checked.part.name}": checked.bound for checked in metrics
+        }
+
+    @property
+    def examples(self) -> Dataset:
+        return self.data
 
     @property
     def contents(self) -> dict[str, str]:

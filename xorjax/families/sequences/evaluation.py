@@ -1,6 +1,6 @@
 """Evaluates one run's network on whole splits."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -73,3 +73,10 @@ class Evaluation:
         if self.one_by_one:
             return dict(jax.lax.map(function, bucket))
         return for_each_example(function, self.network, bucket, self.team, beam)
+
+
+def by_column(splits: Mapping[str, Metrics], on_validation: Iterable[str]) -> Metrics:
+    """Names each split's metrics as `runs.csv` does. Of those on validation data, it keeps only the named ones."""
+    metrics = splits["test"] | {f"validation_{name}": splits["validation"][name] for name in on_validation}
+    at_lengths = {split: own for split, own in splits.items() if split not in ("test", "validation")}
+    return metrics | {f"{name}_{split}": value for split, own in at_lengths.items() for name, value in own.items()}

@@ -14,6 +14,7 @@ from xorjax.data.encoding import Prompt, padded
 from xorjax.engine.precision import FULL
 from xorjax.families.sequences.decoding import decode
 from xorjax.families.sequences.network import Network
+from xorjax.families.taps import Taps
 
 _BATCH_TOKENS = 4096
 
@@ -24,12 +25,15 @@ def probabilities(network: Network, prompts: Sequence[Prompt]) -> Iterator[NDArr
         yield result[: len(tokens)]
 
 
+def logits(network: Network, prompts: Sequence[Prompt]) -> list[NDArray[np.float32]]:
+    """Gives each prompt's logits, at each of its positions."""
+    results = _each(network, prompts, 0, None, as_shares=False)
+    return [result[: len(tokens)] for (_, tokens), result in zip(prompts, results, strict=True)]
+
+
 def predictions(network: Network, prompts: Sequence[Prompt], mark_first: bool) -> list[float]:
     """Gives a regression's standardised prediction for each prompt: its logit at the mark."""
-    results = _each(network, prompts, 0, None, as_shares=False)
-    return [
-        result[0 if mark_first else len(tokens) - 1, 0] for (_, tokens), result in zip(prompts, results, strict=True)
-    ]
+    return [result[0 if mark_first else -1, 0] for result in logits(network, prompts)]
 
 
 def continuations(
@@ -47,17 +51,41 @@ def attentions(network: Network, source: Any, tokens: list[int], queries: int | 
         with jax.default_matmul_precision(FULL):
             return dataclasses.replace(network, params=params).attentions(source, tokens, queries)[1]
 
-    return dict(jax.device_get(jax.jit(run)(network.params, padded([source])[0], padded([tokens])[0])))
+    return dict(jax.device_get(jax.jit(run)(network.params, *as_arrays((source, tokens)))))
+
+
+def activations(network: Network, prompt: Prompt) -> dict[str, NDArray[np.float32]]:
+    """Gives every activation on one example."""
+    found = _activations(dataclasses.replace(network, params=None), network.params, *as_arrays(prompt))
+    return {name: np.array(array) for name, array in found.items()}
+
+
+def activation_names(network: Network, prompt: Prompt) -> list[str]:
+    plain = dataclasses.replace(network, params=None, taps=Taps())
+    return list(_activations.eval_shape(plain, network.params, *as_arrays(prompt)))
+
+
+def as_arrays(prompt: Prompt) -> tuple[NDArray[Any], NDArray[Any]]:
+    return padded([prompt[0]])[0], padded([prompt[1]])[0]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _activations(network: Network, params: Any, source: Any, tokens: Any) -> dict[str, Any]:
+    def run(taps: Taps) -> Any:
+        return dataclasses.replace(network, params=params, taps=taps).logits(source, tokens)
+
+    with jax.default_matmul_precision(FULL):
+        return network.taps.recorded(run)
 
 
 def _each(
     network: Network, prompts: Sequence[Prompt], room: int, beam: tuple[int, float] | None, as_shares: bool = True
 ) -> list[Any]:
     """Runs the prompts in batches of like length, so that one long one does not pad all the others."""
-    groups = collections.defaultdict(list)
+    groups, may_pad = collections.defaultdict(list), network.ignores_padding and not network.taps
     for index, prompt in enumerate(prompts):
-        length = sum(map(len, prompt))
-        groups[(max(length, 64) - 1).bit_length() if network.ignores_padding else length].append(index)
+        lengths = tuple(map(len, prompt))
+        groups[(max(sum(lengths), 64) - 1).bit_length() if may_pad else lengths].append(index)
     results: dict[int, Any] = {}
     run = functools.partial(_run, dataclasses.replace(network, params=None), beam, as_shares, network.params)
     for indices in groups.values():

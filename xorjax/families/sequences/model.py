@@ -1,9 +1,7 @@
-"""A trained model that reads sequences of tokens."""
+"""A trained model of sequences, with what a researcher asks of it: its figures, its insides, and further training."""
 
-import abc
 import dataclasses
 import functools
-import itertools
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -12,181 +10,144 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xorjax.core.errors import CheckpointError, InputError
-from xorjax.core.formatting import aligned, amount, counted, label_text
 from xorjax.core.platforms import computing_on
-from xorjax.core.tensors import Tensor
-from xorjax.data.encoding import END, FIRST_TOKEN, Layout, Prompt
-from xorjax.data.examples import Token, as_rows
-from xorjax.data.own.number_rows import given_table
-from xorjax.data.scaling import Scaling
-from xorjax.data.tokeniser import Tokeniser
-from xorjax.families.model import Model, saved_parts
-from xorjax.families.sequences import inference
-from xorjax.families.sequences.network import Network
-from xorjax.families.sequences.prompts import prompts_for
-from xorjax.families.sequences.regression import scores_text
-from xorjax.parts.plug_ins.binding import Bound, Contract
-from xorjax.parts.plug_ins.saved import restored_part
+from xorjax.data.encoding import Dataset, Prompt
+from xorjax.data.examples import Example, as_rows
+from xorjax.families.model import given_examples
+from xorjax.families.sequences import given, inference
+from xorjax.families.sequences.config import SequenceTrain
+from xorjax.families.sequences.predicting import Predictor
+from xorjax.families.sequences.prompts import Ids, encoded_prompts
+from xorjax.families.sequences.rescoring import rescored
+from xorjax.families.sequences.saved_task import inherited_task, restored_dataset
+from xorjax.parts.metrics import METRICS
+from xorjax.parts.optimisers import OPTIMISERS
+from xorjax.parts.plug_ins.binding import Bound
+from xorjax.parts.plug_ins.saved import restored_part, setting_for
+from xorjax.study.document import Document
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class SequenceModel(Model):
-    @property
-    def classes(self) -> list[Token]:
-        """The labels or tokens that the model can give, in the order of the columns of `predict_proba`."""
-        return [] if self._scaling else list(self._layout.outputs)
+class SequenceModel(Predictor):
+    def encode(self, x: Any, y: Any = None) -> Any:
+        source, tokens = inference.as_arrays(self._prompt(x, y))
+        arguments = self._network.arguments(source, tokens.view(Ids))
+        return arguments if len(arguments) > 1 else arguments["tokens"]
 
-    @functools.cached_property
-    def _scaling(self) -> Scaling | None:
-        """A regression's."""
-        return Scaling.from_saved(self._task["scaling"]) if "scaling" in self._task else None
-
-    @functools.cached_property
-    def _layout(self) -> Layout:
-        return Layout(**self._task["layout"])
-
-    @functools.cached_property
-    def _tokeniser(self) -> Tokeniser | None:
-        return Tokeniser(**self._task["tokeniser"]) if self._task["tokeniser"] else None
-
-    @property
-    @abc.abstractmethod
-    def _network(self) -> Network: ...
-
-    @property
-    @abc.abstractmethod
-    def _has_max_length(self) -> bool:
-        """Whether it has only as many positions as its longest example had."""
-
-    def _restored(self, kind: Contract, sizes: Any) -> Bound:
-        """Finds again the part of this kind that the model was trained with."""
-        description = saved_parts(self._description)[kind.key]
-        return restored_part(kind, description, self._plug_ins.get(kind.key), self._folder, sizes)
-
-    def _check_fit(self, tensors: Mapping[str, Tensor], parts: Iterable[Bound]) -> None:
-        """Refuses code that asks for a tensor which this model does not have."""
-        for name, tensor in tensors.items():
-            if name not in self.params or self.params[name].shape != tensor.shape:
-                code = " or ".join(str(bound.part) for bound in parts if not bound.part.is_built_in)
-                raise CheckpointError(f"{code} does not fit this model, which has no {name!r} of shape {tensor.shape}")
-
-    def predict_proba(self, X: Iterable[Any]) -> NDArray[np.float64]:
-        """A row for each input and a column for each of `classes`: its label's, or in running text the next token's.
-
-        For a truth table, as with the block, P(label 1) for each row.
-        """
-        if self._scaling:
-            raise InputError(
-                "predict_proba is for tasks with one label an input; this one gives numbers, so use predict"
-            )
-        if self._layout.form != "label" and not self._task["window"]:
-            raise InputError(
-                "predict_proba is for tasks with one label an input; this one gives sequences, so use predict"
-            )
-        shares = self._label_shares(X)
-        return shares[:, np.equal(self.classes, 1)].sum(1) if self._task["table_inputs"] else shares
-
-    def predict(self, X: Iterable[Any]) -> Any:
-        """For each input, which is text or a list of tokens, a label or a list of tokens.
-
-        A model of the user's own data answers text with text. Sequences are decoded with the study's beam, a
-        tagging task gets a token for every position, and running text is continued for half a window or more.
-
-        A regression gives an array of numbers in the user's units. Its numeric inputs are rows in the order of
-        training's columns, or else a frame or dicts with their names.
-        """
-        if (column := self._task.get("input_column")) in list(getattr(X, "columns", ())) and isinstance(column, str):
-            X = X[column]  # type: ignore[index]
-        if self._scaling:
-            prompts = self._number_prompts(self._scaling, X) if self._scaling.inputs else self._prompts(_rows(X))
-            with computing_on(self._device):
-                standardised = inference.predictions(self._network, prompts, self._layout.mark_first)
-            return self._scaling.output.restored(standardised)
-        layout, classes, rows = self._layout, self.classes, _rows(X)
-        if layout.form == "label":
-            labels = [classes[best] for best in self._label_shares(rows).argmax(1)]
-            return np.array(labels, np.int64) if self._task["table_inputs"] else labels
-        prompts = self._prompts(rows, self._task["window"] and max(1, self._task["window"] // 2))
-        if layout.form == "tags" and not self._task["window"]:
-            said = [(row.argmax(1) + FIRST_TOKEN).tolist() for row in self._probabilities(prompts)]
-        else:
-            said = self._continuations(prompts)
-        answers = ([classes[token - FIRST_TOKEN] for token in ids] for ids in said)
-        return list(map(self._in_the_form_of, rows, answers))
-
-    def _in_the_form_of(self, row: Any, answer: list[Token]) -> list[Token] | str:
-        if self._tokeniser is None or not isinstance(row, str):
-            return answer
-        return self._tokeniser.join(answer) if self._tokeniser.normalised(row) else ""
-
-    def _continuations(self, prompts: list[Prompt]) -> list[list[int]]:
-        results: dict[int, list[int]] = {}
-        beam = (self._description["train"]["beam"], self._description["train"]["length_penalty"])
-        # The room to answer in depends on the input alone, so that a prediction does not depend on its neighbours.
-        rooms = [self._room(*prompt) for prompt in prompts]
-        for room, group in itertools.groupby(sorted(range(len(prompts)), key=rooms.__getitem__), rooms.__getitem__):
-            indices = list(group)
-            with computing_on(self._device):
-                decoded = list(inference.continuations(self._network, [prompts[i] for i in indices], room, beam))
-            for i, ids in zip(indices, decoded, strict=True):
-                results[i] = [int(token) for token in ids if token > END]
-        if cut := sum(len(results[i]) == room < self._task["longest_output"] for i, room in enumerate(rooms)):
-            self._warn_of_cut_answers(cut)
-        return [results[i] for i in range(len(prompts))]
-
-    def _warn_of_cut_answers(self, count: int) -> None:
-        if not self._task["window"]:
-            limit = f"the model has {self._task['longest']} positions for an input and its answer together"
-            warnings.warn(f"{counted(count, 'answer')} did not end, since {limit}", stacklevel=4)
-
-    def _room(self, source: list[int], tokens: list[int]) -> int:
-        """How many tokens an answer to this prompt may have."""
-        room = self._task["longest_output"]
-        if self._has_max_length or self._task["window"]:
-            return int(min(room, self._task["longest"] - len(tokens) + 1))
-        while room < 2 * (len(source) + len(tokens)):
-            room *= 2
-        return int(room)
-
-    def _label_shares(self, X: Iterable[Any]) -> NDArray[np.float64]:
-        place = 0 if self._layout.mark_first else -1
-        rows = [row[place] for row in self._probabilities(self._prompts(_rows(X)))]
-        return np.array(rows, np.float64).reshape(len(rows), len(self.classes))
-
-    def _probabilities(self, prompts: list[Prompt]) -> list[NDArray[np.float32]]:
+    def logits(self, X: Any) -> NDArray[np.float32]:
+        if isinstance(X, str | Mapping) or (isinstance(X, Ids) and X.ndim == 1):
+            return np.asarray(self.logits([X])[0])
         with computing_on(self._device):
-            return list(inference.probabilities(self._network, prompts))
+            each = inference.logits(self._network, self._prompts(X))
+        outputs = len(self._layout.output_ids)
+        if self._layout.form == "label":
+            return np.array([own[0 if self._layout.mark_first else -1] for own in each]).reshape(-1, outputs)
+        logits = np.full((len(each), max(map(len, each), default=0), outputs), np.nan, np.float32)
+        for row, own in zip(logits, each, strict=True):
+            row[: len(own)] = own
+        return logits
 
-    def _prompts(self, rows: list[Any], context: int | None = None) -> list[Prompt]:
-        positions = self._task["longest"] if self._has_max_length else None
-        return prompts_for(rows, self._task, self._layout, self._tokeniser, positions, context or self._task["window"])
+    def activations(self, x: Any = None, y: Any = None) -> dict[str, NDArray[Any]]:
+        with computing_on(self._device):
+            return inference.activations(self._network, self._prompt(x, y))
 
-    def _number_prompts(self, scaling: Scaling, X: Any) -> list[Prompt]:
-        table = given_table(X, scaling.names, None, self._task["decimal"])
-        if far := scaling.far_input(table):
-            warnings.warn(far, stacklevel=3)
-        prompts = list(map(self._layout.prompt, scaling.tokens(table)))
-        if not scaling.value_count:
-            return prompts
-        return [(values, tokens) for values, (_, tokens) in zip(scaling.values(table), prompts, strict=True)]
+    def evaluate(self, X: Any = None, y: Any = None) -> dict[str, float]:
+        is_given = X is not None or y is not None
+        dataset, metric_parts = self._given_dataset(X, y) if is_given else self._dataset, self._metric_parts
+        with computing_on(self._device):
+            found = rescored(self._network, dataset, metric_parts, self._description, self.metrics, is_given)
+        if is_given:
+            return found
+        if dataset.digest != self._task["digest"]:
+            cause = "xorjax 0.1.1 counted an unknown target as a right answer"
+            warnings.warn(f"these figures correct those of the run's own row, since {cause}", stacklevel=2)
+        # These tell of the training. Averaged weights are not the ones whose loss was noted.
+        of_training = {"best_step"} | ({"loss"} if self._description["train"]["average_last"] > 1 else set())
+        found |= {name: self.metrics[name] for name in of_training & self.metrics.keys()}
+        return {name: found[name] for name in self.metrics if name in found}
 
-    def _number_sections(self, scaling: Scaling) -> dict[str, list[str]]:
-        scales = (*scaling.inputs, scaling.output)
-        columns = [(scale.name, amount(scale.mean, scale.spread or None), amount(scale.spread)) for scale in scales]
-        guessed = f"Always guessing the mean scores {scores_text(self._task['scores_of_the_mean'])}."
-        return {
-            f"It predicts {scaling.output.name}. In the training data": aligned([("", "mean", "sd"), *columns], "<>>"),
-            "Metrics": [*aligned([(name, amount(value)) for name, value in self.metrics.items()], "<>"), guessed],
-        }
+    @property
+    def _dataset(self) -> Dataset:
+        dataset: Dataset = self._examples or restored_dataset(self._description, self._where)
+        return dataset
 
-    def _sections(self) -> dict[str, list[str]]:
-        shown = {key: value for key, value in self.config.items() if value not in (None, [])}
-        settings = [(key, label_text(value)) for key, value in shown.items() if (key, value) != ("logit_bias", "none")]
-        results = self._number_sections(self._scaling) if self._scaling else super()._sections()
-        return {"Settings": aligned(settings, "<<")} | results
+    @functools.cached_property
+    def _metric_parts(self) -> tuple[Bound, ...]:
+        """The user's own metrics, as far as they can be found."""
+        parts, recorded = [], self._task.get("metrics", ())
+        if not recorded and (names := self._description["train"].get("metrics")):
+            warnings.warn(
+                f"left out, since 0.1.5 and earlier did not note their files: {', '.join(names)}", stacklevel=4
+            )
+        for saved in recorded:
+            at_hand = self._plug_ins.get(f"metric {saved['name']}")
+            try:
+                parts.append(restored_part(METRICS, saved, at_hand, self._where, None))
+            except CheckpointError as error:
+                warnings.warn(f"a metric is left out: {error}", stacklevel=4)
+        return tuple(parts)
 
+    def _prompt(self, x: Any, y: Any) -> Prompt:
+        """Encodes one input with its answer, if the model reads answers. With no input, the first test example."""
+        if x is None:
+            return self._first_example()
+        if y is None or self._layout.form != "sequence":
+            prompts = self._prompts(x if hasattr(x, "columns") else [x])
+            if len(prompts) != 1 or not prompts[0][1]:
+                raise InputError("expected one input, which is not empty")
+            return prompts[0]
+        if encoded_prompts([x]):
+            raise InputError("this input is encoded already; give its answer to `encode`")
+        source, tokens, _ = self._layout.row(*self._token_examples([x], [y])[0])
+        return source, tokens
 
-def _rows(X: Any) -> list[Any]:
-    if isinstance(X, str) or not isinstance(X, Iterable):
-        raise InputError("X must be a list of inputs; for one input, write [input]")
-    return as_rows(X)
+    def _first_example(self) -> Prompt:
+        if self._scaling and self._scaling.inputs:
+            return self._prompts([self._task["example_row"]])[0]
+        source, tokens = self._task["example"]
+        return source, tokens
+
+    def _activation_names(self) -> list[str]:
+        return inference.activation_names(self._network, self._first_example())
+
+    def _given_dataset(self, X: Any, y: Any) -> Dataset:
+        layout, scaling, tokeniser = self._layout, self._scaling, self._tokeniser
+        if tokeniser and (window := self._task["window"]):
+            if y is not None or not (texts := [X] if isinstance(X, str) else self._rows(X)):
+                raise InputError("a model of running text is evaluated on one text or a list of them, with no outputs")
+            return given.of_running_text(texts, layout, tokeniser, window)
+        X, outputs = given_examples(X, y)
+        if scaling is None:
+            return given.of_tokens(self._token_examples(self._rows(X), outputs), layout, tokeniser)
+        table = self._table(scaling, X) if scaling.inputs else np.zeros((len(outputs), 0))
+        inputs = scaling.tokens(table) if scaling.inputs else self._tokens(self._rows(X))
+        return given.of_numbers(inputs, table, outputs, layout, scaling)
+
+    def _token_examples(self, rows: list[Any], outputs: Iterable[Any]) -> list[Example]:
+        if encoded_prompts(rows):
+            raise InputError("examples are given as predict takes its inputs, not encoded")
+        examples, layout, longest = [], self._layout, self._task["longest"]
+        for number, (tokens, output) in enumerate(zip(self._tokens(rows), as_rows(outputs), strict=True), 1):
+            try:
+                example = tokens, given.output_tokens(tokens, output, layout, self._tokeniser)
+                if self._has_max_length and len(layout.row(*example)[1]) > longest:
+                    raise InputError(f"with its answer it is too long: the model has {longest} learned positions")
+            except InputError as error:
+                raise InputError(f"example {number}: {error}") from None
+            examples.append(example)
+        return examples
+
+    def _as_study(self, task: Any, has_new_files: bool) -> Document:
+        model = self.config | {key: setting_for(bound) for key, bound in self._parts.items()}
+        content = {"task": inherited_task(self._task, task, has_new_files, self._where), "model": model}
+        return Document("fit", "fit", content | {"train": self._further_training()}, vocabulary=self._layout)
+
+    def _further_training(self) -> dict[str, Any]:
+        """Gives its `[train]` without the curriculum, which is over, and without the plug-ins that are not at hand."""
+        train = self._description["train"]
+        keys = SequenceTrain.model_fields.keys() - {"curriculum", "optimiser", "metrics"}
+        keys |= {name for bound in self._metric_parts for name in bound.part.options}
+        if train["optimiser"] in OPTIMISERS.built_in:
+            keys |= {"optimiser", *OPTIMISERS.find(train["optimiser"]).options}
+        metrics = {setting_for(bound): train["metrics"][bound.name] for bound in self._metric_parts}
+        return {key: value for key, value in train.items() if key in keys} | ({"metrics": metrics} if metrics else {})

@@ -4,9 +4,11 @@ import abc
 from dataclasses import dataclass, field
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array
 
 from xorjax.families.sequences.asked import Asked
+from xorjax.families.taps import Taps
 
 # With this many numbers a run, a kernel takes longer than its launch even when there is only one run.
 _ACCELERATOR_BATCH = 2**22
@@ -24,6 +26,8 @@ class Network(abc.ABC):
     module: Any
     params: Any
     platform: str = field(default="cpu", kw_only=True)
+    taps: Taps = field(default=Taps(), kw_only=True)
+    """The user's. They see one example at a time, with all its positions."""
 
     @property
     @abc.abstractmethod
@@ -36,6 +40,10 @@ class Network(abc.ABC):
     @abc.abstractmethod
     def logits(self, source: Array, tokens: Array) -> Array:
         """Takes one example or a batch, and gives (*batch, tokens, outputs)."""
+
+    def arguments(self, source: Any, tokens: Any) -> dict[str, Any]:
+        """Names these arrays as the module's call does."""
+        return {"tokens": tokens}
 
     def asked_logits(self, source: Array, tokens: Array, asked: Asked) -> Array:
         """Gives a batch's logits at the asked positions."""
@@ -50,15 +58,19 @@ class Network(abc.ABC):
         """
         return self.logits(source, tokens), {}
 
-    @abc.abstractmethod
     def start_decoding(self, source: Array, length: int) -> tuple[Any, Any]:
         """Gives the memory of one example's source, and an empty cache for that many positions."""
+        return (), jnp.zeros(length, jnp.int32)
 
-    @abc.abstractmethod
     def step(
         self, source: Array, memory: Any, length: int, cache: Any, token: Array, index: Array
     ) -> tuple[Array, Any]:
-        """Gives the logits after one more token, and the cache with that token in it."""
+        """Gives the logits after one more token, and the cache with that token in it.
+
+        The plainest cache is the tokens themselves, which are all read again.
+        """
+        tokens = cache.at[index].set(token)
+        return self.logits(source, tokens)[index], tokens
 
     @abc.abstractmethod
     def examples_at_once(self, length: int, shows_attention: bool = False) -> int:

@@ -4,22 +4,42 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from xorjax.core.errors import InputError
-from xorjax.data.encoding import UNKNOWN, Layout, Prompt
+from xorjax.data.encoding import Layout, Prompt
 from xorjax.data.examples import Input, as_tokens
 from xorjax.data.tokeniser import Tokeniser
 from xorjax.data.truth_table import as_bits
 
 
-def prompts_for(
+class Ids(np.ndarray):
+    """Token ids, from `encode`. Their type tells them from an input whose tokens are numbers."""
+
+
+def encoded_prompts(rows: Any) -> list[Prompt]:
+    """Gives the prompts of inputs that `encode` has made. Other inputs give none."""
+    if not (isinstance(rows, list | tuple) or (isinstance(rows, Ids) and rows.ndim == 2)):
+        return []
+    encoded = [row if isinstance(row, Mapping) else {"tokens": row} for row in rows]
+    are_ids = [isinstance(arrays.get("tokens"), Ids) for arrays in encoded]
+    if not any(are_ids):
+        return []
+    if not all(are_ids):
+        raise InputError("some of the inputs come from `encode` and others do not; give one or the other")
+    sources = (arrays.get("values", arrays.get("source", np.zeros(0, np.int32))) for arrays in encoded)
+    return [(np.asarray(source), arrays["tokens"].tolist()) for source, arrays in zip(sources, encoded, strict=True)]
+
+
+def tokens_for(
     rows: Sequence[Any],
     task: Mapping[str, Any],
     layout: Layout,
     tokeniser: Tokeniser | None,
     positions: int | None,
     context: int | None,
-) -> list[Prompt]:
-    """Encodes inputs. `positions` is how many the model has learnt, and `context` how much running text it reads."""
+) -> list[Input]:
+    """Cuts inputs into tokens. The model has learnt so many `positions`, and reads a `context` of running text."""
     if width := task["table_inputs"]:
         bits = as_bits([row.split() if isinstance(row, str) else row for row in rows], "X")
         if rows and bits.shape[1:] != (width,):
@@ -38,14 +58,13 @@ def prompts_for(
 
     if unknown := sorted({str(token) for tokens in inputs for token in tokens} - layout.ids.keys()):
         more = f" and {len(unknown) - 10:,} more" if len(unknown) > 10 else ""
-        warnings.warn(f"tokens that training never had are read as unknown: {unknown[:10]}{more}", stacklevel=4)
-    prompts = map(layout.prompt, inputs)
-    return [(source, tokens or ([UNKNOWN] if context else [])) for source, tokens in prompts]
+        warnings.warn(f"tokens that training never had are read as unknown: {unknown[:10]}{more}", stacklevel=5)
+    return inputs
 
 
 def _truncated(inputs: list[Input], most: int) -> list[Input]:
     """Cuts long inputs with a warning, so that one long line does not cost the answers to all the others."""
     if long := [number for number, tokens in enumerate(inputs, 1) if len(tokens) > most]:
         message = f"{len(long):,} input(s) are cut to their first {most:,} tokens; the first is input {long[0]:,}"
-        warnings.warn(message, stacklevel=5)
+        warnings.warn(message, stacklevel=6)
     return [tokens[:most] for tokens in inputs]

@@ -1,31 +1,32 @@
 """The metrics that compare a model's answers with the user's own text, on the host."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from xorjax.data.bleu import bleu_of
-from xorjax.families.sequences.cell import SequenceCell
+from xorjax.data.encoding import Dataset
 
 
-def text_metrics(cell: SequenceCell, said: NDArray[np.int32]) -> dict[str, NDArray[np.float32]]:
+def text_metrics(
+    data: Dataset, task: Mapping[str, Any], wanted: Collection[str], said: NDArray[np.int32]
+) -> dict[str, NDArray[np.float32]]:
     """Scores each run's answers to the test data, which `said` holds as ids."""
-    truths = [example.output for example in cell.data.origin.shown]
-    task: Any = cell.task
+    truths = [example.output for example in data.origin.shown]
 
     def bleu(ours: list[str], theirs: list[str]) -> float:
-        return bleu_of(ours, theirs, task.bleu_tokeniser, task.lowercase, cell.data.rare_id is not None)
+        return bleu_of(ours, theirs, task["bleu_tokeniser"], task["lowercase"], data.rare_id is not None)
 
     scorers: dict[str, Any] = {
         "macro_f1": macro_f1,
-        "exact_match": lambda ours, _: np.mean(cell.data.are_right(ours)),
+        "exact_match": lambda ours, _: np.mean(data.are_right(ours)),
         "bleu": bleu,
     }
-    wanted = scorers.keys() & cell.task.metrics
-    answers = [cell.data.answers(ids) for ids in said] if wanted else []
+    wanted = scorers.keys() & wanted
+    answers = [data.answers(ids) for ids in said] if wanted else []
     return {name: np.array([scorers[name](own, truths) for own in answers], np.float32) for name in wanted}
 
 

@@ -25,7 +25,7 @@ from xorjax.families.sequences.config import CURVE_EXAMPLES, Stages
 from xorjax.families.sequences.curriculum import open_rows, stage_at
 from xorjax.families.sequences.curves import WATCHED_SPLITS, Scores, sample_sizes, samples, scores_of
 from xorjax.families.sequences.diagnostics import diagnose
-from xorjax.families.sequences.evaluation import Evaluation
+from xorjax.families.sequences.evaluation import Evaluation, by_column
 from xorjax.families.sequences.network import Network
 from xorjax.families.sequences.number_scoring import squared_errors
 from xorjax.families.sequences.own_metrics import DIAGNOSTICS, column_of
@@ -302,11 +302,7 @@ class SequenceGroup(Group):
         if not names:
             del splits["validation"]
         evaluation = Evaluation(network, self.dataset, self.team, self.in_lanes)
-        found = evaluation.final(splits, measures, self.beam, run.settings["length_penalty"])
-
-        validation = found.pop("validation", {})
-        metrics = found.pop("test") | {f"validation_{name}": validation[name] for name in names}
-        metrics |= {f"{name}_{split}": value for split, own in found.items() for name, value in own.items()}
+        metrics = by_column(evaluation.final(splits, measures, self.beam, run.settings["length_penalty"]), names)
         return metrics | (diagnose(network, splits["test"], self.team) if self.diagnoses else {})
 
     def records(self, cell: SequenceCell, seeds: NDArray[np.uint32], outputs: Outputs) -> Runs:
@@ -330,7 +326,8 @@ class SequenceGroup(Group):
         """Gathers the figures from the device, from the curves and from the host, in the order of `runs.csv`."""
         curves = outputs.curves
         found: dict[str, Any] = {**outputs.metrics, "loss": curves["loss"][:, -1]}
-        found |= text_metrics(cell, found["answers"]) if self.dataset.origin.shown else {}
+        if self.dataset.origin.shown:
+            found |= text_metrics(cell.data, dict(cell.task), cell.task.metrics, found["answers"])
         found |= cell.derived_metrics(found)
         validation = (f"validation_{name}" for name in self.scores.validation)
         names = ["loss", *cell.task.metrics, *validation, *cell.directions]

@@ -4,40 +4,83 @@ import dataclasses
 import functools
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from numpy.typing import NDArray
 
+from xorjax.core.errors import InputError
 from xorjax.core.formatting import counted
 from xorjax.core.platforms import computing_on
 from xorjax.data.encoding import Prompt
 from xorjax.families.model import saved_parts
 from xorjax.families.sequences import inference
 from xorjax.families.sequences.model import SequenceModel
-from xorjax.families.transformer.config import TransformerConfig
+from xorjax.families.transformer.config import FREEZABLE, TransformerConfig
 from xorjax.families.transformer.module import Transformer
 from xorjax.families.transformer.names import tensors_of
 from xorjax.families.transformer.network import TransformerNetwork
 from xorjax.families.transformer.parts import KINDS, probe_sizes
+from xorjax.parts.plug_ins.binding import Bound
 from xorjax.report.model_view import MAX_SHOWN_TOKENS, Attention
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class TransformerModel(SequenceModel):
+    _freezable = FREEZABLE
+
     @functools.cached_property
-    def _network(self) -> TransformerNetwork:
-        layout, longest, saved = self._layout, self._task["longest"], saved_parts(self._description)
+    def _own_settings(self) -> dict[str, Any]:
+        """Its config without the `_parts` and their options."""
+        saved = saved_parts(self._description)
         options = {name for part in saved.values() for name in part["options"] | part["numbers"]}
-        settings = {key: value for key, value in self.config.items() if key not in {*options, *saved}}
+        return {key: value for key, value in self.config.items() if key not in {*options, *saved}}
+
+    @functools.cached_property
+    def _parts(self) -> dict[str, Bound]:
         # The sizes do not depend on the parts, which the keys that are left may need in order to be valid.
-        plain = TransformerConfig.model_construct(**settings)
-        parts: dict[str, Any] = {}
-        for key in (key for key in KINDS if key in saved):
+        plain, longest = TransformerConfig.model_construct(**self._own_settings), self._task["longest"]
+        parts: dict[str, Bound] = {}
+        for key in (key for key in KINDS if key in saved_parts(self._description)):
             parts[key] = self._restored(KINDS[key], probe_sizes(key, plain.model_copy(update=parts), longest))
-        config = TransformerConfig(**settings, **parts)
+        return parts
+
+    @functools.cached_property
+    def _module(self) -> Transformer:
+        settings: dict[str, Any] = self._own_settings | self._parts
+        layout, config = self._layout, TransformerConfig(**settings)
         ids, places = layout.output_ids, layout.value_positions(self._scaling)
-        module = Transformer(config, layout.vocabulary_size, longest, None, ids, places, parent=None)
-        if any(not bound.part.is_built_in for bound in parts.values()):
-            self._check_fit(tensors_of(module), parts.values())
-        return TransformerNetwork(module, self.params)
+        return Transformer(config, layout.vocabulary_size, self._task["longest"], None, ids, places, parent=None)
+
+    def _plain_network(self) -> TransformerNetwork:
+        if any(not bound.part.is_built_in for bound in self._parts.values()):
+            self._check_fit(tensors_of(self._module), self._parts.values())
+        return TransformerNetwork(self._module, self.params)
+
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tensor.shape for name, tensor in tensors_of(self._module).items()}
+
+    def _as_flax(self) -> tuple[Transformer, Any]:
+        return self._network.module, {"params": jax.tree.map(jnp.array, self.params)}
+
+    def activations(self, x: Any = None, y: Any = None) -> dict[str, NDArray[Any]]:
+        prompt = self._prompt(x, y)
+        with computing_on(self._device):
+            found = inference.activations(self._network, prompt)
+            attentions = inference.attentions(self._network, *prompt, None) if "attention" in self._parts else {}
+        # An attention function hands its weights through no tap. They are worked out apart, and come after its `v`.
+        in_order = {}
+        for name, array in found.items():
+            in_order[name] = array
+            if name.endswith(".v") and (place := name.removesuffix(".v")) in attentions:
+                in_order[f"{place}.weights"] = attentions[place]["weights"]
+        return in_order
+
+    def _check_replaceable(self, name: Any) -> None:
+        if "attention" in self._parts and str(name).endswith(".self.weights"):
+            cause = f"{self._parts['attention'].part} computes its result in one piece"
+            raise InputError(f"{name!r} can be read but not replaced, since {cause}. Replace q, k, v or heads")
+        super()._check_replaceable(name)
 
     @property
     def _has_max_length(self) -> bool:
@@ -69,16 +112,17 @@ class TransformerModel(SequenceModel):
     def _shown_example(self, x: Any) -> tuple[Prompt, dict[str, list[str]]]:
         """Gives an input's prompt with the answer, and the names of the tokens that each stack reads."""
         layout, scaling = self._layout, self._scaling
+        source, tokens = self._prompt(x, None)
         if scaling and scaling.inputs:
-            row = self._task["example_row"] if x is None else x
-            source, tokens = self._number_prompts(scaling, row if hasattr(row, "columns") else [row])[0]
             encoded = list(scaling.names) if layout.kind == "encoder_decoder" else layout.names(tokens)
             return (source, tokens), {"encoder": encoded, "decoder": layout.names(tokens)}
-        source, tokens = self._task["example"] if x is None else self._prompts([x])[0]
         if x is not None and layout.form == "sequence":
             (said,) = self._continuations([(source, tokens)])
             tokens = tokens + said[: self._room(source, tokens) - 1]
-        return (source, tokens), {"encoder": layout.names(source or tokens), "decoder": layout.names(tokens)}
+        return (source, tokens), {
+            "encoder": layout.names(source if len(source) else tokens),
+            "decoder": layout.names(tokens),
+        }
 
     def _summary(self) -> tuple[str, str]:
         config = self.config

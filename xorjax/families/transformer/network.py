@@ -1,11 +1,12 @@
 """One run's Transformer with its weights, ready to be called."""
 
 from collections import ChainMap, OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax.traverse_util import flatten_dict
 from jax import Array
 
@@ -32,16 +33,21 @@ class TransformerNetwork(Network):
 
     @property
     def context(self) -> Context:
-        return self.given_context or Context(Masks.of(self.module.config))
+        context = self.given_context or Context(Masks.of(self.module.config))
+        return context._replace(taps=replace(self.taps, in_a_batch=True)) if self.taps else context
 
     @property
     def output_ids(self) -> range:
         return self.module.sizes.output_ids
 
     def logits(self, source: Array, tokens: Array) -> Array:
+        if self.taps and tokens.ndim == 2:
+            return jax.vmap(self.logits)(source, tokens)
         return jnp.asarray(self._apply({}, source, tokens, self.context, mutable=False))
 
     def asked_logits(self, source: Array, tokens: Array, asked: Asked) -> Array:
+        if self.taps:
+            return super().asked_logits(source, tokens, asked)
         return jnp.asarray(self._apply({}, source, tokens, self.context._replace(asked=asked), mutable=False))
 
     def attentions(
@@ -56,6 +62,8 @@ class TransformerNetwork(Network):
         return logits, OrderedDict((name, found[name]) for name in sorted(found, key=stored_order))
 
     def start_decoding(self, source: Array, length: int) -> tuple[Any, Any]:
+        if self.taps:
+            return super().start_decoding(source, length)
         context = self.context._replace(position=jnp.int32(0), length=length)
         _, state = self._apply({}, source, jnp.ones(1, int), context, mutable=["memory", "cache"])
         return state.get("memory", {}), jax.tree.map(jnp.zeros_like, state.get("cache", {}))
@@ -63,24 +71,29 @@ class TransformerNetwork(Network):
     def step(
         self, source: Array, memory: Any, length: int, cache: Any, token: Array, index: Array
     ) -> tuple[Array, Any]:
+        if self.taps:
+            return super().step(source, memory, length, cache, token, index)
         context = self.context._replace(position=index, length=length)
         logits, state = self._apply({"memory": memory, "cache": cache}, source, token[None], context, mutable="cache")
         return logits[0], state.get("cache", {})
 
     def examples_at_once(self, length: int, shows_attention: bool = False) -> int:
         sizes = self.module.sizes
-        scores = length if shows_attention else scores_held(sizes, length)
+        scores = length if shows_attention or self.taps else scores_held(sizes, length)
         width = sizes.heads * scores + sizes.d_ff + len(sizes.output_ids)
         return batch_elements(cached_elements(sizes), self.platform) // (length * width)
 
-    def _apply(self, state: dict[str, Any], source: Array, tokens: Array, context: Context, mutable: Any) -> Any:
-        module, values = self.module, None
+    def arguments(self, source: Any, tokens: Any) -> dict[str, Any]:
+        module, arguments = self.module, {"tokens": tokens}
         if count := len(module.value_positions):
             # The source holds the numbers. An encoder-decoder gives each the token of a column, and those come last.
-            values, source = source, jnp.broadcast_to(jnp.arange(-count, 0) + module.vocabulary, source.shape)
-        read = source if module.config.kind == "encoder_decoder" else None
+            arguments["values"] = source
+            source = np.broadcast_to(np.arange(-count, 0, dtype=np.int32) + module.vocabulary, source.shape)
+        return arguments | ({"source": source} if module.config.kind == "encoder_decoder" else {})
+
+    def _apply(self, state: dict[str, Any], source: Array, tokens: Array, context: Context, mutable: Any) -> Any:
         variables = {"params": self.params, **state}
-        return module.apply(variables, tokens, read, context=context, values=values, mutable=mutable)
+        return self.module.apply(variables, **self.arguments(source, tokens), context=context, mutable=mutable)
 
 
 def cached_elements(sizes: Architecture) -> int:

@@ -1,0 +1,88 @@
+"""Makes again the data that a saved model was trained on, and checks that it is the same."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from xorjax.core.config import validated
+from xorjax.core.errors import CheckpointError, InputError
+from xorjax.core.whereabouts import Whereabouts, content_digest
+from xorjax.data.encoding import Dataset, Layout, encode
+from xorjax.data.generated import TASKS
+from xorjax.data.own.in_memory import InMemory
+from xorjax.data.own.regression import binned
+from xorjax.data.own.settings import FILE_KEYS, OWN_TASKS
+from xorjax.data.settings import SCORING
+from xorjax.data.task_source import find_task
+from xorjax.data.truth_table import is_table_name
+
+_HOW_TEXT_IS_CUT = ("tokens", "lowercase", "vocabulary", "length", "max_length", "too_long")
+
+
+def restored_dataset(description: Mapping[str, Any], where: Whereabouts) -> Dataset:
+    """Raises `CheckpointError` if a file is missing, or if the examples are no longer those of the training."""
+    task = description["task"]
+    return where.once(("data", task["digest"]), lambda: _made(task, description["train"], where))
+
+
+def located_task(settings: Mapping[str, Any], records: Mapping[str, Any], where: Whereabouts) -> dict[str, Any]:
+    """Gives a task's settings with each file where it is now. `records` say where they were, by name."""
+
+    def found(name: str) -> str:
+        return str(where.data_file(name, records.get(name, {})))
+
+    name = settings["name"]
+    if name in OWN_TASKS:
+        if not settings["train_file"]:
+            raise CheckpointError("this model's examples were given from Python, and no checkpoint holds those")
+        return {**settings, **{key: list(map(found, settings[key])) for key in FILE_KEYS if key in settings}}
+    settings = _of_a_function(settings)
+    if (name in TASKS.built_in or is_table_name(name)) and where.given(name) is None:
+        return settings
+    is_a_table = ".py:" not in name and (name in records or not name.isidentifier()) and "<" not in name
+    return {**settings, "name": found(name) if is_a_table else where.code("task", name, records.get(name, {}))}
+
+
+def inherited_task(task: Mapping[str, Any], new: Any, has_new_files: bool, where: Whereabouts) -> dict[str, Any]:
+    """Gives the settings of a model's task that hold for training it further: on the `new` task, or on its own."""
+    settings, name = task["settings"], task["settings"]["name"]
+    new_name = str(getattr(new, "__name__", new))
+    if new is not None and new_name.rpartition(".py:")[2] != name.rpartition(".py:")[2]:
+        return {}
+    if name in OWN_TASKS and (has_new_files or isinstance(new, InMemory)):
+        return {key: settings[key] for key in ("name", *_HOW_TEXT_IS_CUT)}
+    if new is None or name in OWN_TASKS:
+        return located_task(settings, task.get("files", {}), where)
+    return _of_a_function(settings)
+
+
+def _of_a_function(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Leaves out the options that are lists. Those are the function's own defaults, and no study can give them."""
+    return {key: value for key, value in settings.items() if key == "test_lengths" or not isinstance(value, list)}
+
+
+def _made(task: Mapping[str, Any], train: Mapping[str, Any], where: Whereabouts) -> Dataset:
+    settings, layout = located_task(task["settings"], task.get("files", {}), where), Layout.from_saved(task["layout"])
+    try:
+        source = find_task(settings["name"], Path())
+        kept = {key: value for key, value in settings.items() if key not in SCORING}
+        config: Any = validated(source.config_class, kept | {"name": source.name}, "task")
+        corpus = source.make(config)
+        corpus = binned(corpus) if task.get("scaling", {}).get("edges") else corpus
+        buckets = 1 if train["batch_size"] == "full" else config.buckets
+        dataset = encode(corpus, layout.kind, layout.mark_first, buckets, layout)
+    except InputError as error:
+        raise CheckpointError(f"{_what_changed(task, settings)}: {error}") from None
+    if task["digest"] not in (dataset.digest, dataset.former_digest):
+        raise CheckpointError(f"{_what_changed(task, settings)}, and its examples are no longer those of the training")
+    return dataset
+
+
+def _what_changed(task: Mapping[str, Any], located: Mapping[str, Any]) -> str:
+    """Names the data files that differ from their record, or else the task."""
+    records, written = task.get("files", {}), task["settings"]
+    pairs = [pair for key in FILE_KEYS for pair in zip(written.get(key, ()), located.get(key, ()), strict=True)]
+    changed = [now for name, now in pairs if records.get(name, {}).get("digest") != content_digest(Path(now))]
+    if not changed:
+        return f"the task {written['name']!r} has changed"
+    return f"the data file {(' and ' if records else ' or ').join(changed)} has changed"

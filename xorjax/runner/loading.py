@@ -1,0 +1,111 @@
+"""Opens the folder of a finished sweep. It writes nothing, and reads each piece only when that is asked for."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from xorjax.core.config import digest
+from xorjax.core.errors import InputError
+from xorjax.core.formatting import printable
+from xorjax.core.paths import PathLike
+from xorjax.core.whereabouts import SAY_WHERE, Whereabouts
+from xorjax.families.model import Model
+from xorjax.families.saved import saved_model, stored_model
+from xorjax.report.data import ReportData
+from xorjax.runner.older_folders import OlderFolder
+from xorjax.runner.results import Results
+from xorjax.runner.writing import findings_lines, stored_report_data
+from xorjax.store.catalogue import read_entry, read_head
+from xorjax.store.checkpoint import load_checkpoint
+from xorjax.store.folder import MANIFEST, MODELS, STORE, check_release
+from xorjax.store.shards import stored_run
+from xorjax.store.snapshot import check_snapshot
+from xorjax.store.tables import read_csv, text_columns
+
+_ADVICE = f"{SAY_WHERE}, or give the function itself as load(folder, plug_ins=[...])"
+_TEXTS_OF_OLDER_FOLDERS = {"predictions.csv": ("input", "truth", "prediction")}
+
+
+def load_results(folder: Path, files: PathLike | None, plug_ins: Sequence[Any]) -> Results:
+    if not (isinstance(plug_ins, list | tuple) and all(callable(own) or ".py:" in str(own) for own in plug_ins)):
+        raise InputError("plug_ins must be a list of functions, classes or names such as 'mine.py:squared'")
+    check_release(folder)
+    check_snapshot(folder, "load")
+    where = Whereabouts.of(folder, files, plug_ins=tuple(plug_ins), advice=_ADVICE)
+    manifest, head = _manifest(folder), read_head(folder)
+    # An earlier release may have written another study here since, and would have left the catalogue.
+    head = head if head.get("manifest") == digest(manifest) else {}
+    return Results(_manifest(folder), folder, _Folder(folder.absolute(), manifest, head, where))
+
+
+def _manifest(folder: Path) -> dict[str, Any]:
+    try:
+        manifest = dict(json.loads((folder / MANIFEST).read_bytes()))
+    except FileNotFoundError:
+        raise InputError(
+            f"{folder} has no {MANIFEST}. It holds a comparison of runs made elsewhere, or has lost it"
+        ) from None
+    except (OSError, ValueError, TypeError):
+        manifest = {}
+    if not manifest.keys() >= {"name", "study", "tables", "models"}:
+        raise InputError(f"{folder / MANIFEST} is damaged. Run the sweep again: it reuses the runs that are there")
+    return manifest
+
+
+@dataclass(frozen=True, eq=False)
+class _Folder:
+    path: Path
+    manifest: dict[str, Any]
+    head: dict[str, Any]
+    """The catalogue's. It is empty where the folder has none."""
+    where: Whereabouts
+    _tables: dict[str, pd.DataFrame] = field(default_factory=dict)
+
+    @property
+    def cell_count(self) -> int:
+        return int(self.head["cells"]) if self.head else len(self.report_data.cells)
+
+    @cached_property
+    def models(self) -> dict[str, Model]:
+        self._check_unchanged()
+        checkpoints = {name: load_checkpoint(self.path / MODELS / name) for name in self.manifest["models"]}
+        return {name: saved_model(*checkpoint, {}, self.where) for name, checkpoint in checkpoints.items()}
+
+    @cached_property
+    def report_data(self) -> ReportData:
+        self._check_unchanged()
+        return stored_report_data(self.path)[0]
+
+    @property
+    def screen(self) -> str:
+        return printable("\n".join([*findings_lines(self.report_data, None), f"Loaded from {self.path}"]))
+
+    def table(self, name: str) -> pd.DataFrame:
+        if name not in self._tables:
+            self._check_unchanged()
+            assumed = text_columns("case", "task.name", *_TEXTS_OF_OLDER_FOLDERS.get(name, ()))
+            types = self.head["types"][name] if self.head else assumed
+            self._tables[name] = read_csv(self.path / name, types, has_all_types=bool(self.head))
+        return self._tables[name]
+
+    def model(self, row: int, seed: int, note: str) -> Model:
+        self._check_unchanged()
+        if self.head:
+            entry = read_entry(self.path, row)
+            run = stored_run(self.path / STORE, entry.id, seed)
+        else:
+            entry, run = self._older.entry_and_run(row, seed)
+        return stored_model(entry, run, note, _where=self.where)
+
+    @cached_property
+    def _older(self) -> OlderFolder:
+        return OlderFolder(self.path, self.manifest, self.report_data, self.where)
+
+    def _check_unchanged(self) -> None:
+        if not (self.path / MANIFEST).is_file() or _manifest(self.path) != self.manifest:
+            raise InputError(f"{self.path} has been moved or written again since it was loaded; load it again")

@@ -1,0 +1,165 @@
+"""Finds a run and its cell in a folder from 0.1.5 or earlier, which has no catalogue.
+
+The cell is built again from its settings. A stored run is taken for a row only if it has that row's figures.
+"""
+
+import copy
+import importlib.metadata
+import json
+import math
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from xorjax.core.errors import CheckpointError, InputError
+from xorjax.core.family import SECTIONS, TASK, Cell
+from xorjax.core.runs import CURVE_POINTS, Runs, curve_steps
+from xorjax.core.whereabouts import Whereabouts
+from xorjax.data.own.settings import FILE_KEYS
+from xorjax.data.table_file import names_a_file
+from xorjax.families import FAMILIES
+from xorjax.families.model import saved_parts
+from xorjax.families.saved import shapes_of
+from xorjax.report.data import ReportData
+from xorjax.runner.older_settings import Values, recorded_values, saved_values, varied_values
+from xorjax.runner.results import seeds_of
+from xorjax.store.catalogue import Entry
+from xorjax.store.checkpoint import INDEX
+from xorjax.store.folder import MODELS, STORE
+from xorjax.store.shards import runs_of_seed
+from xorjax.store.tables import read_texts
+from xorjax.study.assignments import section_of
+from xorjax.study.builder import Settings
+from xorjax.study.choice import builder_for
+
+_LAYOUT_KEYS = ("kind", "readout", "layout")
+
+
+@dataclass(frozen=True, eq=False)
+class OlderFolder:
+    path: Path
+    manifest: Mapping[str, Any]
+    data: ReportData
+    where: Whereabouts
+    _entries: dict[int, Entry] = field(default_factory=dict)
+    """By row, those that a run has confirmed."""
+
+    def entry_and_run(self, row: int, seed: int) -> tuple[Entry, Runs]:
+        faults: list[InputError] = []
+        candidates = [self._entries[row]] if row in self._entries else self._candidates(row, faults)
+        for entry in candidates:
+            if (run := self._run_of(entry, row, seed)) is not None:
+                self._entries[row] = entry
+                return entry, run
+        cause = "its run is damaged or missing, its plug-in has changed, or the folder does not record all its settings"
+        advice = "Run the sweep again: it reuses the runs that are there"
+        raise faults[-1] if faults else CheckpointError(f"cannot open cell {row} of {self.path}: {cause}. {advice}")
+
+    def _candidates(self, row: int, faults: list[InputError]) -> Iterator[Entry]:
+        """Yields what the row's cell may be, the surest first. An empty id stands for any. Notes what went wrong."""
+        varied = varied_values(self.manifest["study"], self._labels[row])
+        recorded = recorded_values(self.manifest["study"], varied)
+        completed = saved_values(self._saved, self.data.summary.design.tasks[row]) | recorded
+        cell = None
+        for values in [recorded] if completed == recorded else [recorded, completed]:
+            try:
+                cell = self._cell(values)
+            except InputError as error:
+                faults.append(error)
+                continue
+            faults.clear()
+            entry = Entry.of(cell)
+            yield from (entry.with_id(own) for own in (cell.id, *(cell.outdated or ())[:1]))
+        # A plug-in's share of an id is JAX's text for its program, which differs between releases of JAX.
+        if cell and cell.plug_ins and self.manifest["versions"]["jax"] != importlib.metadata.version("jax"):
+            yield Entry.of(cell).with_id("")
+        # Without its data there is no cell, but a saved model of the same task knows the vocabulary.
+        for description in self._saved:
+            with suppress(InputError):
+                yield from self._like(description, varied, row)
+
+    def _cell(self, values: Values) -> Cell:
+        located = {key: self._located(key, value) for key, value in values.items()}
+        builder = builder_for(Settings([located], {}, Path()), FAMILIES)
+        cell = builder.cell(*(section_of(located, section) for section in SECTIONS))
+        digests = {cell.data_digest, getattr(cell.examples, "former_digest", None)}
+        if digests.isdisjoint(own["digest"] for own in self.manifest["data"]):
+            files = [file for key in FILE_KEYS for file in located.get(f"task.{key}", ())]
+            source = f"the data file {' or '.join(files)}" if files else f"the task {values[TASK]!r}"
+            raise CheckpointError(f"{source} has changed, and its examples are no longer those of the training")
+        return cell
+
+    def _located(self, key: str, value: Any) -> Any:
+        """Puts in the place of a file or a plug-in's name where it is now."""
+        section, _, name = key.partition(".")
+        if isinstance(value, dict):
+            return {self._located(key, own): better for own, better in value.items()}
+        if section == "task" and name in FILE_KEYS:
+            return [str(self.where.data_file(file, _own_place(file))) for file in np.atleast_1d(value).tolist()]
+        if not isinstance(value, str):
+            return value
+        if ".py:" in value:
+            saved = (part for own in self._saved for part in saved_parts(own).values() if part["name"] == value)
+            record = next(saved, _own_place(value.rpartition(":")[0]))
+            return self.where.code("task" if key == TASK else name, value, record)
+        if key == TASK and names_a_file(value, Path()):
+            return str(self.where.data_file(value, _own_place(value)))
+        return self.where.given(value) or value
+
+    def _like(self, saved: Mapping[str, Any], varied: Values, row: int) -> Iterator[Entry]:
+        """Yields a saved model's description with a row's settings, if those leave its data and its parts alone."""
+        description, parts = copy.deepcopy(dict(saved)), saved_parts(saved)
+        task, config, train = description["task"], description["config"], description["train"]
+        fixed = {
+            *_LAYOUT_KEYS,
+            *parts,
+            *(name for part in parts.values() for name in part["options"] | part["numbers"]),
+        }
+        model = section_of(varied, "model")
+        is_its_task = task["name"] == self.data.summary.design.tasks[row] and all(
+            task.get("settings", task).get(key) == value for key, value in section_of(varied, "task").items()
+        )
+        if is_its_task and all(config.get(key) == model[key] for key in fixed & model.keys()):
+            config |= model
+            train |= section_of(varied, "train")
+            task["num_params"] = int(self.data.cells["num_params"][row])
+            points = train.get("curve_points", CURVE_POINTS), train.get("curve_spacing", "linear")
+            yield Entry(
+                "", description, shapes_of(description, self.where), curve_steps(train["steps"], *points).tolist()
+            )
+
+    def _run_of(self, entry: Entry, row: int, seed: int) -> Runs | None:
+        """Gives the stored run that has this row's figures, unless that is in doubt."""
+        column, size = sorted(seeds_of(self.manifest)).index(seed), sum(map(math.prod, entry.shapes.values()))
+        figures = {name: values[row, column] for name, values in self.data.runs.values.items()}
+        stored = runs_of_seed(self.path / STORE, [entry.id] if entry.id else None, seed)
+        alike = [run for _, run in stored if run["params"].size == size and _has_figures(run["metrics"][0], figures)]
+        return alike[0] if len({run["params"].tobytes() for run in alike}) == 1 else None
+
+    @cached_property
+    def _labels(self) -> list[dict[str, str]]:
+        return read_texts(self.path / "cells.csv")
+
+    @cached_property
+    def _saved(self) -> list[dict[str, Any]]:
+        """The descriptions of the study's saved models, as far as they can be read."""
+        descriptions = []
+        for name in self.manifest["models"]:
+            with suppress(OSError, ValueError, KeyError):
+                index = json.loads((self.path / MODELS / name / INDEX).read_bytes())
+                descriptions.append({section: index[section] for section in ("config", "task", "train")})
+        return descriptions
+
+
+def _own_place(file: str) -> dict[str, str]:
+    return {"file": file} if Path(file).is_absolute() else {}
+
+
+def _has_figures(metrics: Any, figures: Mapping[str, float]) -> bool:
+    names: Collection[str] = figures.keys() & metrics.dtype.names
+    return np.array_equal([metrics[name] for name in names], [figures[name] for name in names], equal_nan=True)

@@ -1,0 +1,73 @@
+"""Says what each cell of a folder's latest study is, so that a stored run becomes a model without the study's files.
+
+It is compressed JSON lines: a head, and then an `Entry` for each row of `cells.csv`.
+"""
+
+import dataclasses
+import gzip
+import json
+import zlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from xorjax.core.errors import CheckpointError
+from xorjax.core.family import Cell
+from xorjax.store.files import replacing
+from xorjax.store.folder import STORE
+
+_NAME = "cells.jsonl.gz"
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """All that a cell's models have in common."""
+
+    id: str
+    description: dict[str, Any]
+    """As in a checkpoint."""
+    shapes: Mapping[str, Any]
+    """Of the tensors, in the order in which a run stores them."""
+    curve_steps: list[int]
+
+    @classmethod
+    def of(cls, cell: Cell) -> Self:
+        shapes = {name: tensor.shape for name, tensor in cell.tensors.items()}
+        return cls(cell.id, cell.description, shapes, cell.curve_steps.tolist())
+
+    @classmethod
+    def from_line(cls, line: str) -> Self:
+        return cls(**json.loads(line))
+
+    def with_id(self, cell_id: str) -> Self:
+        return dataclasses.replace(self, id=cell_id)
+
+    @property
+    def line(self) -> str:
+        return json.dumps(vars(self))
+
+
+def write_catalogue(folder: Path, head: Mapping[str, Any], lines: Iterable[str]) -> None:
+    with replacing(folder / STORE / _NAME) as file, gzip.GzipFile("", "wb", 1, file, mtime=0) as packed:
+        for line in (json.dumps(head), *lines):
+            packed.write(f"{line}\n".encode())
+
+
+def read_head(folder: Path) -> dict[str, Any]:
+    """Gives nothing for a folder without a catalogue, which releases up to 0.1.5 did not write."""
+    return dict(json.loads(_line(folder, 0))) if (folder / STORE / _NAME).exists() else {}
+
+
+def read_entry(folder: Path, row: int) -> Entry:
+    return Entry.from_line(_line(folder, 1 + row))
+
+
+def _line(folder: Path, number: int) -> str:
+    """Keeps one line, but reads them all, since the checksum comes last."""
+    path = folder / STORE / _NAME
+    try:
+        with gzip.open(path, "rt", encoding="utf-8") as lines:
+            (wanted,) = [line for index, line in enumerate(lines) if index == number]
+    except (OSError, EOFError, ValueError, zlib.error):
+        raise CheckpointError(f"{path} is damaged. Run the sweep again: it reuses the runs that are there") from None
+    return wanted
