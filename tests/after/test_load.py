@@ -104,7 +104,7 @@ def test_a_released_folder_without_its_data_still_gives_every_model(released):
     (released / "trees.txt").unlink()
     model = xorjax.sweep.load(released / "text").model(1, 1)
     np.testing.assert_equal(model.params, intact.params)
-    assert model.predict(["the"]) == intact.predict(["the"])
+    assert model.logits("a").tolist() == intact.logits("a").tolist()
     with pytest.raises(xorjax.CheckpointError, match=r"the data file trees\.txt is missing"):
         model.evaluate()
 
@@ -156,7 +156,7 @@ class TestAProject:
         model = xorjax.sweep.load(project / "results/study").model(0, 3)
         with pytest.raises(xorjax.CheckpointError, match=rf"^the data file {held} has changed"):
             model.evaluate()
-        assert model.predict(["good"]) == trained[1].model(0, 3).predict(["good"])
+        np.testing.assert_array_equal(model.predict_proba([""]), trained[1].model(0, 3).predict_proba([""]))
 
     def test_changed_code_is_not_run(self, project):
         (project / "code.py").write_text("raise SystemExit")

@@ -9,7 +9,7 @@ import json
 import math
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -48,6 +48,8 @@ class OlderFolder:
     where: Whereabouts
     _entries: dict[int, Entry] = field(default_factory=dict)
     """By row, those that a run has confirmed."""
+    _made: dict[Any, Any] = field(default_factory=dict)
+    """What its cells share, such as their data."""
 
     def entry_and_run(self, row: int, seed: int) -> tuple[Entry, Runs]:
         faults: list[InputError] = []
@@ -73,22 +75,35 @@ class OlderFolder:
                 faults.append(error)
                 continue
             faults.clear()
-            entry = Entry.of(cell)
-            yield from (entry.with_id(own) for own in (cell.id, *(cell.outdated or ())[:1]))
+            yield Entry.of(cell)
+            if cell.outdated:
+                yield self._as_trained(cell, cell.outdated[0])
         # A plug-in's share of an id is JAX's text for its program, which differs between releases of JAX.
         if cell and cell.plug_ins and self.manifest["versions"]["jax"] != importlib.metadata.version("jax"):
-            yield Entry.of(cell).with_id("")
+            yield self._as_trained(cell, "")
         # Without its data there is no cell, but a saved model of the same task knows the vocabulary.
         for description in self._saved:
             with suppress(InputError):
                 yield from self._like(description, varied, row)
 
+    def _as_trained(self, cell: Cell, cell_id: str) -> Entry:
+        """Describes a cell under another id, and with the digest that its data had then."""
+        entry = Entry.of(cell)
+        entry.description["task"]["digest"] = self._data_digest(cell)
+        return replace(entry, id=cell_id)
+
+    def _data_digest(self, cell: Cell) -> str | None:
+        """Gives the digest under which the manifest has this cell's data, if it does."""
+        recorded = {own["digest"] for own in self.manifest["data"]}
+        return next(
+            (own for own in (cell.data_digest, getattr(cell.examples, "former_digest", "")) if own in recorded), None
+        )
+
     def _cell(self, values: Values) -> Cell:
         located = {key: self._located(key, value) for key, value in values.items()}
-        builder = builder_for(Settings([located], {}, Path()), FAMILIES)
+        builder = builder_for(Settings([located], {}, Path(), made=self._made), FAMILIES)
         cell = builder.cell(*(section_of(located, section) for section in SECTIONS))
-        digests = {cell.data_digest, getattr(cell.examples, "former_digest", None)}
-        if digests.isdisjoint(own["digest"] for own in self.manifest["data"]):
+        if self._data_digest(cell) is None:
             files = [file for key in FILE_KEYS for file in located.get(f"task.{key}", ())]
             source = f"the data file {' or '.join(files)}" if files else f"the task {values[TASK]!r}"
             raise CheckpointError(f"{source} has changed, and its examples are no longer those of the training")

@@ -39,9 +39,6 @@ class Entry:
     def from_line(cls, line: str) -> Self:
         return cls(**json.loads(line))
 
-    def with_id(self, cell_id: str) -> Self:
-        return dataclasses.replace(self, id=cell_id)
-
     @property
     def line(self) -> str:
         return json.dumps(vars(self))

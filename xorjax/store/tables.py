@@ -54,7 +54,7 @@ def read_csv(path: Path, types: Mapping[str, str], has_all_types: bool = True) -
             values = {text: _GUARD.sub("", text) for text in column.dropna().unique()}
             is_mixed = types.get(str(name)) == _MIXED
             table[name] = column.map({text: _value(own) for text, own in values.items()} if is_mixed else values)
-    return table
+    return table.astype({name: kind for name, kind in types.items() if kind == _MIXED})
 
 
 def read_texts(path: Path) -> list[dict[str, str]]:
