@@ -104,7 +104,7 @@ def test_a_released_folder_without_its_data_still_gives_every_model(released):
     (released / "trees.txt").unlink()
     model = xorjax.sweep.load(released / "text").model(1, 1)
     np.testing.assert_equal(model.params, intact.params)
-    assert model.logits("a").tolist() == intact.logits("a").tolist()
+    assert model.logits("oak").tolist() == intact.logits("oak").tolist()
     with pytest.raises(xorjax.CheckpointError, match=r"the data file trees\.txt is missing"):
         model.evaluate()
 

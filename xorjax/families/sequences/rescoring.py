@@ -13,6 +13,7 @@ from xorjax.core.metrics import BITS
 from xorjax.data.encoding import Arrays, Buckets, Dataset, spread_sample
 from xorjax.engine.group import Metrics
 from xorjax.engine.precision import FULL
+from xorjax.engine.workers import HASTY_OPTIONS, accepted
 from xorjax.families.sequences.config import CURVE_EXAMPLES
 from xorjax.families.sequences.curves import sample_sizes, scores_of
 from xorjax.families.sequences.diagnostics import diagnose
@@ -22,6 +23,8 @@ from xorjax.families.sequences.own_metrics import column_of
 from xorjax.families.sequences.text_metrics import text_metrics
 from xorjax.parts.metrics import measure
 from xorjax.parts.plug_ins.binding import Bound
+
+_BRIEF_PRODUCTS = 10**8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +56,9 @@ def rescored(
     else:
         size = sample_sizes(dataset, train.get("curve_examples", CURVE_EXAMPLES), keeps_best=False)["train"]
         sample = spread_sample(dataset, "train", size)
-    found = jax.device_get(_figures(scorer, network.params, splits, sample, train["length_penalty"]))
+    tokens = sum(bucket.tokens.size for split in splits.values() for bucket in split)
+    is_brief = tokens * scorer.beam * sum(tensor.size for tensor in network.params.values()) < _BRIEF_PRODUCTS
+    found = jax.device_get(_compiled(is_brief)(scorer, network.params, splits, sample, train["length_penalty"]))
     if dataset.origin.shown:
         of_text = text_metrics(dataset, description["task"]["settings"], wanted, found["answers"][None])
         found |= {name: values[0] for name, values in of_text.items()}
@@ -66,7 +71,13 @@ def measures_of(metric_parts: tuple[Bound, ...]) -> dict[str, Any]:
     return {column_of(bound.name): functools.partial(measure, bound, {}) for bound in metric_parts}
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.cache
+def _compiled(is_brief: bool) -> Any:
+    """Brief work is done sooner if XLA does not optimise its code."""
+    options = accepted(HASTY_OPTIONS, jax.local_devices()[0]) if is_brief and jax.default_backend() == "cpu" else {}
+    return jax.jit(_figures, static_argnums=0, compiler_options=options)
+
+
 def _figures(scorer: Scorer, params: Any, splits: Buckets, sample: Arrays | None, length_penalty: Any) -> Metrics:
     network, scores = dataclasses.replace(scorer.network, params=params), scores_of(scorer.dataset)
     evaluation, measures = Evaluation(network, scorer.dataset, 1, False), measures_of(scorer.metric_parts)
