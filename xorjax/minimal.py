@@ -12,9 +12,8 @@ from xorjax.core.platforms import computing_on
 from xorjax.core.progress import Progress
 from xorjax.core.whereabouts import Whereabouts
 from xorjax.families.model import Model, saved_parts
-from xorjax.families.saved import saved_model
 from xorjax.runner.fine_tuning import going_on
-from xorjax.runner.request import config_settings, given_study, is_study, task_setting, task_study
+from xorjax.runner.request import config_settings, given_study, is_study, task_study
 from xorjax.store.checkpoint import load_checkpoint
 from xorjax.study.study import Study
 
@@ -88,7 +87,7 @@ def _planned(task: Any, settings: Any, options: Mapping[str, Any], init: Any, fr
         return going_on(init, task, settings or {}, frozen, options)
     if is_study(task):
         return given_study(task, settings, options), None
-    study = task_study(task_setting("xor" if task is None else task, settings or {}), settings, options)
+    study = task_study("xor" if task is None else task, settings, options)
     if settings is None:
         return study, None
     return study, study.cells[0] if init is None else study.cells[0].with_initial_weights(init)
@@ -129,12 +128,13 @@ def load(
     activation: PlugIn = None,
     kind: PlugIn = None,
     files: PathLike | None = None,
+    plug_ins: Sequence[Callable[..., Any] | str] = (),
 ) -> Model:
     """Opens a saved model.
 
     A checkpoint holds no code. So to predict, a model needs each of its plug-ins under that plug-in's key, as a
     function or `file.py:function`, unless the file that trained it is still in its place and unchanged. `kind` is for
-    a Flax module of your own. Or name in `files` the folder that holds the model's code and data now.
+    a Flax module of your own. `files` and `plug_ins` are as for `xorjax.sweep.load`, and also find its task and data.
 
     Raises:
         CheckpointError: If it is missing, damaged, or from a newer release.
@@ -142,9 +142,11 @@ def load(
     description, arrays = load_checkpoint(as_folder(path))
     given = {"logit_bias": logit_bias, "attention": attention, "positions": positions, "norm_type": norm_type}
     given |= {"activation": activation, "kind": kind}
-    plug_ins, needed = {key: code for key, code in given.items() if code is not None}, saved_parts(description)
-    if spare := [key for key in plug_ins if key not in needed]:
+    by_key, needed = {key: code for key, code in given.items() if code is not None}, saved_parts(description)
+    if spare := [key for key in by_key if key not in needed]:
         noun = "logit bias" if spare[0] == "logit_bias" else f"plug-in under {spare[0]!r}"
         raise InputError(f"the model at {path} has no {noun}")
 
-    return saved_model(description, arrays, plug_ins, Whereabouts.of(as_folder(path), files))
+    from xorjax.families.saved import saved_model
+
+    return saved_model(description, arrays, by_key, Whereabouts.of(as_folder(path), files, plug_ins, given))

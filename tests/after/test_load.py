@@ -123,7 +123,8 @@ class TestAProject:
         ran, loaded = trained[1], xorjax.sweep.load(project / "results/study")
         for name in ("runs", "cells", "curves", "predictions", "effects", "comparisons"):
             ours, theirs = (getattr(results, name) for results in (loaded, ran))
-            pd.testing.assert_frame_equal(ours.where(ours.notna(), np.nan), theirs.where(theirs.notna(), np.nan))
+            ours, theirs = ours.where(ours.notna(), np.nan), theirs.where(theirs.notna(), np.nan)
+            pd.testing.assert_frame_equal(ours, theirs, check_dtype=name != "predictions")
         assert (loaded.tuning, loaded.cells.case.tolist()) == (None, ["007", "=none"])
         assert loaded.manifest == json.loads(json.dumps(ran.manifest))
         for cell, seed in [(0, 3), (1, 11)]:

@@ -4,7 +4,7 @@ import numpy as np
 
 from xorjax.core.runs import make_runs
 from xorjax.families.selection import at_hand, model_of_run
-from xorjax.runner.request import task_setting, task_study
+from xorjax.runner.request import task_study
 from xorjax.store.catalogue import Entry
 
 SIZES = {"layers": 2, "d_model": 8, "heads": 2, "d_ff": 8}
@@ -13,7 +13,7 @@ REVERSE = {"length": 3, "min_length": 1, "symbols": 5, "train_size": 60, "test_s
 
 def untrained(task="reverse", model=(), **settings):
     config = (SIZES if isinstance(model["kind"], str) else {}) | model | (REVERSE if task == "reverse" else {})
-    (cell,) = task_study(task_setting(task, config), config | settings, {}).cells
+    (cell,) = task_study(task, config | settings, {}).cells
     size, blank = sum(tensor.size for tensor in cell.tensors.values()), np.zeros(1)
     fields = {
         "seed": blank,

@@ -1,5 +1,6 @@
 """Makes the cell that goes on training from a model's weights."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -34,6 +35,11 @@ def going_on(
     inherited = model._as_study(setting, any(key.endswith("train_file") for key in config))
     study = task_study(setting or inherited.content["task"]["name"], config, options, inherited)
     cell = study.cells[0]
+    before, now = (own.get("optimiser") for own in (model._description["train"], cell.description["train"]))
+    if before != now and not any(key.endswith(("optimiser", "optimizer")) for key in config):
+        warnings.warn(
+            f"the model trained with {before!r}, but goes on with {now!r} unless config names that", stacklevel=4
+        )
     held = _tensors_named([name for name in names if name not in model._freezable], cell.tensors, model._freezable)
     cell = cell.starting_from(Start(_fitted(model, cell), held))
     if not cell.num_params:

@@ -13,7 +13,7 @@ from xorjax.core.config import digest
 from xorjax.core.errors import InputError
 from xorjax.core.formatting import printable
 from xorjax.core.paths import PathLike
-from xorjax.core.whereabouts import SAY_WHERE, Whereabouts
+from xorjax.core.whereabouts import Whereabouts
 from xorjax.families.model import Model
 from xorjax.families.saved import saved_model, stored_model
 from xorjax.report.data import ReportData
@@ -27,16 +27,13 @@ from xorjax.store.shards import stored_run
 from xorjax.store.snapshot import check_snapshot
 from xorjax.store.tables import read_csv, text_columns
 
-_ADVICE = f"{SAY_WHERE}, or give the function itself as load(folder, plug_ins=[...])"
 _TEXTS_OF_OLDER_FOLDERS = {"predictions.csv": ("input", "truth", "prediction")}
 
 
 def load_results(folder: Path, files: PathLike | None, plug_ins: Sequence[Any]) -> Results:
-    if not (isinstance(plug_ins, list | tuple) and all(callable(own) or ".py:" in str(own) for own in plug_ins)):
-        raise InputError("plug_ins must be a list of functions, classes or names such as 'mine.py:squared'")
     check_release(folder)
     check_snapshot(folder, "load")
-    where = Whereabouts.of(folder, files, plug_ins=tuple(plug_ins), advice=_ADVICE)
+    where = Whereabouts.of(folder, files, plug_ins)
     manifest, head = _manifest(folder), read_head(folder)
     # An earlier release may have written another study here since, and would have left the catalogue.
     head = head if head.get("manifest") == digest(manifest) else {}

@@ -73,7 +73,7 @@ def task_setting(task: Any, config: Mapping[str, Any]) -> Any:
                 if config.get("kind", "block") == "block":
                     raise InputError(f"{error}. {_OTHER_ARRAYS}") from None
         return in_memory(task[0], task[1], name)
-    if callable(task):
+    if callable(task) or isinstance(task, InMemory):
         return task
     raise InputError(f"a task is a name, a path, a pair (X, y) or a function, not {type(task).__name__}")
 
@@ -92,12 +92,13 @@ def _holds_amounts(y: Any) -> bool:
 
 
 def task_study(
-    setting: Any, config: Mapping[str, Any] | None, options: Mapping[str, Any], base: Document = _NO_SETTINGS
+    task: Any, config: Mapping[str, Any] | None, options: Mapping[str, Any], base: Document = _NO_SETTINGS
 ) -> Study:
     """The one cell of `config`. With no config, the block's whole table, or for sequences a ladder of sizes.
 
-    `setting` comes from `task_setting`, and `base` has the settings that `config` overrides.
+    `base` has the settings that `config` overrides.
     """
+    setting = task_setting(task, config or {})
     is_own = isinstance(setting, InMemory)
     content = base.content if config is not None else _LADDER if is_own else read_document("xor-all").content
     is_share = (config or {}).get("metric") in (None, "accuracy", "exact_match")

@@ -53,9 +53,9 @@ class SequenceModel(Predictor):
 
     def evaluate(self, X: Any = None, y: Any = None) -> dict[str, float]:
         is_given = X is not None or y is not None
-        dataset, metric_parts = self._given_dataset(X, y) if is_given else self._dataset, self._metric_parts
+        dataset = self._given_dataset(X, y) if is_given else self._dataset
         with computing_on(self._device):
-            found = rescored(self._network, dataset, metric_parts, self._description, self.metrics, is_given)
+            found = rescored(self._network, dataset, self._metric_parts, self._description, self.metrics, is_given)
         if is_given:
             return found
         if dataset.digest != self._task["digest"]:

@@ -34,13 +34,12 @@ def located_task(settings: Mapping[str, Any], records: Mapping[str, Any], where:
     name = settings["name"]
     if name in OWN_TASKS:
         if not settings["train_file"]:
-            raise CheckpointError("this model's examples were given from Python, and no checkpoint holds those")
+            raise CheckpointError("this model's examples were given from Python; give them again, to evaluate or fit")
         return {**settings, **{key: list(map(found, settings[key])) for key in FILE_KEYS if key in settings}}
     settings = _of_a_function(settings)
-    if (name in TASKS.built_in or is_table_name(name)) and where.given(name) is None:
-        return settings
-    is_a_table = ".py:" not in name and (name in records or not name.isidentifier()) and "<" not in name
-    return {**settings, "name": found(name) if is_a_table else where.code("task", name, records.get(name, {}))}
+    if ".py:" in name or _is_from_python(name, records) or where.given(name):
+        return settings | {"name": where.code("task", name, records.get(name, {}))}
+    return settings if name in TASKS.built_in or is_table_name(name) else settings | {"name": found(name)}
 
 
 def inherited_task(task: Mapping[str, Any], new: Any, has_new_files: bool, where: Whereabouts) -> dict[str, Any]:
@@ -51,9 +50,16 @@ def inherited_task(task: Mapping[str, Any], new: Any, has_new_files: bool, where
         return {}
     if name in OWN_TASKS and (has_new_files or isinstance(new, InMemory)):
         return {key: settings[key] for key in ("name", *_HOW_TEXT_IS_CUT)}
+    if new is None and _is_from_python(name, task.get("files", {})) and where.given(name) is None:
+        raise InputError(f"the task {name!r} was given from Python, so give it again: fit({name}, init=model)")
     if new is None or name in OWN_TASKS:
         return located_task(settings, task.get("files", {}), where)
     return _of_a_function(settings)
+
+
+def _is_from_python(name: str, records: Mapping[str, Any]) -> bool:
+    is_known = name in (*OWN_TASKS, *TASKS.built_in, *records) or is_table_name(name)
+    return not is_known and name.strip("<>").isidentifier()
 
 
 def _of_a_function(settings: Mapping[str, Any]) -> dict[str, Any]:

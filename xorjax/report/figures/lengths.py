@@ -32,7 +32,7 @@ def length_pictures(task: TaskView) -> Iterator[Picture]:
     caption += " Bands are 95% intervals over the seeds." if has_intervals(task) else ""
     trained = task.notes.trained_lengths
     if len(set(trained)) > 1:
-        caption += " The cells trained on different lengths: the shading is darker where more of them did."
+        caption += " The cells trained on different lengths: the shading is darker where those ranges overlap."
     elif trained:
         caption += f" The shading marks what was trained on: {span(*trained[0])}."
     if len(task.rows) > _MAX_CELLS:
