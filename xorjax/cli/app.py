@@ -13,6 +13,7 @@ import typer
 from xorjax import __version__
 from xorjax.cli.compare import compare
 from xorjax.cli.doctor import doctor
+from xorjax.cli.knockout import knockout
 from xorjax.cli.minimal import minimal
 from xorjax.cli.predict import predict
 from xorjax.cli.report import report
@@ -48,6 +49,7 @@ def run_any() -> None:
     app.command()(sweep)
     app.command()(minimal)
     app.command()(report)
+    app.command()(knockout)
     app.command()(compare)
     app.command()(doctor)
     # A row such as -1,1 looks like an option.

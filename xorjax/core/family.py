@@ -64,6 +64,8 @@ class Family:
     """What `fit` does when it has no config. Without this, it tries the study's cells from the smallest up."""
     screen: Callable[..., list[str]] | None = None
     """The body of the closing screen, in place of the usual table of cells."""
+    knock_out: Callable[..., Any] | None = None
+    """Scores its trained runs without each of their heads and layers, for `xorjax knockout`."""
 
 
 @dataclass(frozen=True)

@@ -142,6 +142,13 @@ def compile_stages(
     return {"start": start.code, "advance": advance.code, "finish": finish.code}
 
 
+def compiler_options(platform: str, device: Any, is_brief: bool = False) -> dict[str, Any]:
+    """Gives XLA's options for a platform's code. Code that runs only briefly is not worth optimising for a CPU."""
+    cpu_options = _CPU_OPTIONS | (HASTY_OPTIONS if is_brief else {})
+    wanted: dict[str, dict[str, Any]] = {"cpu": cpu_options, "gpu": GPU_OPTIONS}
+    return accepted(wanted.get(platform, {}), jax.local_devices(backend=device.platform)[0])
+
+
 def forget_programs() -> None:
     _compile.cache_clear()
 
@@ -175,9 +182,7 @@ def _compile(
 ) -> _Compiling:
     """Traces a stage, and hands it to the compiler. It is kept, so that a repeated `fit` does not compile."""
     lowered = sharded_training(shapes, devices, stage, kernels).lower(*types.tree)
-    cpu_options = _CPU_OPTIONS | (HASTY_OPTIONS if stage in shapes[0].brief_stages else {})
-    wanted: dict[str, dict[str, Any]] = {"cpu": cpu_options, "gpu": GPU_OPTIONS}
-    options = accepted(wanted.get(shapes[0].group.platform, {}), jax.local_devices(backend=devices[0].platform)[0])
+    options = compiler_options(shapes[0].group.platform, devices[0], is_brief=stage in shapes[0].brief_stages)
 
     def compiled() -> Any:
         for kernel in filter(None, kernels):

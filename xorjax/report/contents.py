@@ -16,6 +16,8 @@ from xorjax.report.figures.curves import curves_pictures
 from xorjax.report.figures.lengths import length_pictures
 from xorjax.report.figures.study import forest_figure, grid_figure, parameters_figure
 from xorjax.report.grid import OFF, ON, ablation_grid
+from xorjax.report.knockout_page import knockout_pictures, knockouts_sheet, sets_sheet
+from xorjax.report.knockout_view import KnockoutView
 from xorjax.report.mistakes import confusion_sheet, mistakes_sheet
 from xorjax.report.model_pictures import attention_pictures, surface_pictures
 from xorjax.report.model_view import ModelView
@@ -45,6 +47,8 @@ class Section:
     sheet: Sheet | None = None
     other_metrics: Sheet | None = None
     chart: diagnostics.Chart | None = dataclasses.field(default=None, kw_only=True)
+    findings: Sequence[str] = dataclasses.field(default=(), kw_only=True)
+    """Sentences that open the section."""
 
     @property
     def sheets(self) -> list[Sheet]:
@@ -88,6 +92,7 @@ def report_sections(data: ReportData, tasks: Sequence[TaskView], model_views: Ma
         Section("Cost", (), diagnostics.costs_sheet(data)),
         *(Section(sheet.name.replace("_", " ").capitalize(), (), sheet) for sheet in diagnostics.other_sheets(data)),
         Section("The bias's parameters", each(diagnostics.bias_pictures)),
+        *_knockout_sections(data),
         Section("Attention", shown(attention_pictures)),
         Section("Decision surface", shown(surface_pictures)),
     ]
@@ -99,6 +104,13 @@ def _answer_sections(tasks: Sequence[TaskView]) -> Iterator[Section]:
         title, name = (f" on {task.name}", f"-{number}") if len(tasks) > 1 else ("", "")
         yield Section(f"Mistakes{title}", (), mistakes_sheet(task, f"mistakes{name}"))
         yield Section(f"Confusion matrix{title}", (), confusion_sheet(task, f"confusion{name}"))
+
+
+def _knockout_sections(data: ReportData) -> Iterator[Section]:
+    if data.summary.knockouts:
+        view = KnockoutView(data, data.summary.knockouts)
+        yield Section("Knock-outs", knockout_pictures(view), knockouts_sheet(view), findings=view.findings)
+        yield Section("Small sets of heads", (), sets_sheet(view))
 
 
 def _of_task(picture: Picture, number: int, task: TaskView) -> Picture:

@@ -75,6 +75,18 @@ class TaskNotes:
 
 
 @dataclass(frozen=True)
+class KnockoutData:
+    method: str
+    """What stood in for a part: "zero" or "mean"."""
+    parts: dict[str, list[Any]]
+    """The columns of `knockouts.csv` that follow the varied fields."""
+    sets: dict[str, list[Any]]
+    """The same of `head_sets.csv`."""
+    cautions: list[str]
+    """Sentences on the cells that were left out, and on scores that differ from those of `runs.csv`."""
+
+
+@dataclass(frozen=True)
 class Summary:
     """A study's cells, settings and notes. Output folders store this, so a new field needs a default."""
 
@@ -100,6 +112,8 @@ class Summary:
     """Each cell's number of steps, if the runs have a `solved_step`."""
     cases: dict[str, str] = dataclasses.field(default_factory=dict)
     """What each case changes, by its name."""
+    knockouts: KnockoutData | None = None
+    """The latest, if `xorjax knockout` has run since the sweep."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,6 +154,11 @@ class ReportData:
     @property
     def seeds(self) -> int:
         return int(self.runs.diverged.shape[1])
+
+    def is_of_same_runs(self, other: "ReportData") -> bool:
+        ours, theirs = _arrays(self.runs), _arrays(other.runs)
+        is_alike = self.summary.design == other.summary.design and ours.keys() == theirs.keys()
+        return is_alike and all(np.array_equal(ours[name], theirs[name], equal_nan=True) for name in ours)
 
     def stored(self) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
         arrays = _arrays(self.runs)

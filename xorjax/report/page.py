@@ -13,6 +13,8 @@ from xorjax.report.contents import report_sections
 from xorjax.report.data import MAX_DRAWN_TASKS, ReportData
 from xorjax.report.figures.canvas import COLUMN, rendered
 from xorjax.report.findings import cautions, task_findings
+from xorjax.report.knockout_page import knockout_pictures
+from xorjax.report.knockout_view import KnockoutView
 from xorjax.report.markup import latex, latex_figure, markdown
 from xorjax.report.model_pictures import attention_pictures, surface_pictures
 from xorjax.report.model_view import ModelView
@@ -84,6 +86,12 @@ def model_html(view: ModelView) -> str:
     pictures = [*attention_pictures(view), *surface_pictures(view)]
     drawings = {picture.name: rendered(picture.draw, ["svg"]) for picture in pictures}
     return _filled("notebook.html", drawings, (), pictures=pictures, explanation=view.explanation)
+
+
+def knockouts_html(view: KnockoutView) -> str:
+    pictures = knockout_pictures(view)
+    drawings = {picture.name: rendered(picture.draw, ["svg"]) for picture in pictures}
+    return _filled("notebook.html", drawings, (), pictures=pictures, title=view.title, sentences=view.findings)
 
 
 def _opening(data: ReportData, tasks: Sequence[TaskView]) -> dict[str, Any]:

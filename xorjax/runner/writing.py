@@ -1,7 +1,7 @@
 """Writes results to an output folder: all at the end of a sweep, and the report again on request."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ from xorjax.store.tables import column_types, csv_bytes, write_csv
 
 _VIEWS = "exhibits"  # their key in format 1
 _MAIN_TABLES = ("cells.csv", "runs.csv", "curves.csv")
+KNOCKOUT_FILES = ("knockouts.csv", "head_sets.csv")
 _REPORT_NAMES = (REPORT, f"{FIGURES}/", f"{TABLES}/")
 
 
@@ -40,6 +41,7 @@ def write(manifest: dict[str, Any], made: Made, folder: Path, progress: Progress
     with progress.stage(f"Writing the tables and {counted(len(made.models), 'model')}"):
         # It describes the study whose tables are about to be replaced.
         remove_snapshot(folder)
+        _write_tables(folder, "knockouts", {}, progress)
         for name in tables.keys() & _MAIN_TABLES:
             write_csv(folder / name, tables[name])
         _write_tables(folder, "occasional", occasional, progress)
@@ -109,6 +111,20 @@ def stored_report_data(folder: Path) -> tuple[ReportData, dict[str, ModelView]]:
         raise InputError(
             f"{folder} is from another release of xorjax. Run the sweep again: it reuses the runs"
         ) from None
+
+
+def write_knockouts(
+    source: Path, folder: Path, data: ReportData, tables: Sequence[pd.DataFrame], progress: Progress
+) -> None:
+    """Writes the `KNOCKOUT_FILES` of the sweep in `source`, and its report with their section, to `folder`."""
+    check_snapshot(source)
+    with claimed(folder, progress.warn), progress.stage("Writing the knock-outs and the report"):
+        latest, model_views = stored_report_data(source)
+        if not latest.is_of_same_runs(data):
+            raise InputError("another study has been swept into it since")
+        store_report_data(folder, data, model_views)
+        _write_tables(folder, "knockouts", dict(zip(KNOCKOUT_FILES, tables, strict=True)), progress)
+        _write_report(folder, data, model_views, None, progress)
 
 
 def write_analysis(

@@ -56,6 +56,19 @@ def _switches(cell: SequenceCell) -> dict[str, Any]:
     return cell.masks | {name: getattr(cell.train, name) for name in names}
 
 
+def variation_of(switches: Sequence[Mapping[str, Any]]) -> Variation:
+    """Gathers the values of the switches, from those of each cell."""
+    return tuple(
+        (name, tuple(sorted({own[name] if isinstance(own[name], str) else bool(own[name]) for own in switches})))
+        for name in switches[0]
+    )
+
+
+def as_numbers(variation: Variation, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Replaces each of a cell's named choices by its index, so that it can be traced."""
+    return {**values, **{name: own.index(values[name]) for name, own in variation if isinstance(own[0], str)}}
+
+
 def resolved(variation: Variation, settings: Tree) -> dict[str, Any]:
     """Replaces traced switches by Python values where all the cells agree, and each named choice by its flags."""
     known = dict(settings)
@@ -98,10 +111,7 @@ class SequenceGroup(Group):
     @classmethod
     def covering(cls, cells: Sequence[SequenceCell]) -> Self:
         first, train, switches = cells[0], cells[0].train, [_switches(cell) for cell in cells]
-        variation = tuple(
-            (name, tuple(sorted({own[name] if isinstance(own[name], str) else bool(own[name]) for own in switches})))
-            for name in switches[0]
-        )
+        variation = variation_of(switches)
         shapes = dict(sorted(cls.shapes_for(first, variation).items()))
         size, optimiser = sum(math.prod(shape) for shape in shapes.values()), first.part("optimiser")
         curve_points, curve_spacing, curve_examples = first.watching
@@ -220,8 +230,8 @@ class SequenceGroup(Group):
 
     def settings(self, cell: SequenceCell) -> Tree:
         values = _switches(cell) | {name: float(getattr(cell.train, name)) for name in _NUMBERS}
-        indices = {name: own.index(values[name]) for name, own in self.variation if isinstance(own[0], str)}
-        return values | indices | {"model": numbers_of(cell.model_parts), "train": numbers_of(cell.train_parts)}
+        options = {"model": numbers_of(cell.model_parts), "train": numbers_of(cell.train_parts)}
+        return as_numbers(self.variation, values) | options
 
     def optimiser(self, run: Run) -> optax.GradientTransformation:
         settings = resolved(self.variation, run.settings)

@@ -17,4 +17,5 @@ TRANSFORMER = Family(
     comparison=comparison,
     search=lazy(f"{__name__}.search:search"),
     tables=lazy("xorjax.families.sequences.tables:further_tables"),
+    knock_out=lazy(f"{__name__}.knockout.tables:knock_out"),
 )

@@ -40,11 +40,11 @@ class TransformerGroup(SequenceGroup):
 
     @classmethod
     def shapes_for(cls, cell: Any, variation: Variation) -> dict[str, tuple[int, ...]]:
-        return _shapes(cell.module, variation, tuple(numbers_of(cell.model_parts).items()))
+        return masked_shapes(cell.module, variation, tuple(numbers_of(cell.model_parts).items()))
 
     def network(self, params: Params, run: Run, batch: Batch | None = None) -> TransformerNetwork:
         settings = resolved(self.variation, run.settings)
-        context = _context(self.module, settings, settings["model"])._replace(platform=self.platform)
+        context = masked_context(self.module, settings, settings["model"])._replace(platform=self.platform)
         if batch is not None:
             context = context._replace(stream=batch.stream, part=batch.part, is_padded=self.dataset.is_padded)
             context = context._replace(may_fuse=self.may_fuse)
@@ -118,13 +118,13 @@ def _switches_of(module: Transformer) -> list[str]:
     return [name for bound in module.sizes.parts if bound for name in bound.part.switches]
 
 
-def _context(module: Transformer, settings: dict[str, Any], numbers: Numbers) -> Context:
+def masked_context(module: Transformer, settings: dict[str, Any], numbers: Numbers) -> Context:
     switches = {name: settings[name] for name in _switches_of(module)}
     return Context(Masks(*(settings[name] for name in Masks._fields)), {**numbers, **switches})
 
 
 @functools.lru_cache(maxsize=256)
-def _shapes(module: Transformer, variation: Variation, numbers: Any) -> dict[str, tuple[int, ...]]:
+def masked_shapes(module: Transformer, variation: Variation, numbers: Any) -> dict[str, tuple[int, ...]]:
     settings = resolved(variation, {name: jnp.asarray(False) for name, _ in variation})
-    tensors = declared_by(module, _context(module, settings, dict(numbers)))
+    tensors = declared_by(module, masked_context(module, settings, dict(numbers)))
     return {name: tensor.shape for name, tensor in tensors.items()}

@@ -1,0 +1,1 @@
+"""Scores trained Transformers without each of their heads and layers."""
