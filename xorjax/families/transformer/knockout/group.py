@@ -131,11 +131,23 @@ class Group:
         return {split: splits[split] for split in ("validation", "test", *named)}
 
     @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
+    @property
+    def run_work(self) -> float:
+        """About how many products a run's knock-outs take. A token costs some however small the model is."""
+        sizes, length = self.static.module.sizes, self.static.dataset.longest
+        tokens = sum(bucket.source.size + bucket.tokens.size for split in self.data.values() for bucket in split)
+        attention = sum(sizes.stacks.values()) * length * sizes.d_model
+        return 2.0 * self.static.beam * len(self.parts) * tokens * (self.size + 2 * attention + 4000)
+
+    @property
     def run_bytes(self) -> int:
         """About what a run holds on its device: its weights, and each validation example's share of the means."""
         stand_ins = zeros_for(self.parts, self.static.module.sizes).values()
         sums = self.static.dataset.count("validation") * sum(array.size for array in stand_ins)
-        return 4 * (sum(map(math.prod, self.shapes.values())) + sums)
+        return 4 * (self.size + sums)
 
     @property
     def trial_bytes(self) -> int:

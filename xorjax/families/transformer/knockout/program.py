@@ -3,6 +3,7 @@
 A trial is one choice of the parts to knock out.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -22,8 +23,10 @@ from xorjax.engine.workers import in_background
 from xorjax.families.transformer.knockout.group import Group, Run
 from xorjax.families.transformer.knockout.metrics import Figures
 
-# The most runs, and trials of each, that a device takes side by side.
-_CPU_LANES, _ACCELERATOR_LANES = (2, 2), (16, 8)
+# The most runs, and trials of each, that a device takes side by side. A run's trials share its first layer.
+_CPU_LANES, _ACCELERATOR_LANES = (2, 12), (8, 12)
+# About a third of a second on a core. Less does not repay XLA's optimisations.
+_BRIEF_WORK = 1e10
 
 
 class Program:
@@ -31,10 +34,12 @@ class Program:
 
     def __init__(self, group: Group, example: Run, runs: int, by_mean: bool, hardware: Hardware) -> None:
         devices = hardware.devices[:runs]
-        lanes, self._trials = lanes_within(group, hardware.memory // len(hardware.devices), -(-runs // len(devices)))
+        lanes, self._trials = lanes_within(
+            group, hardware.memory // len(hardware.devices), math.ceil(runs / len(devices))
+        )
         self.runs_at_once = lanes * len(devices)
         self._mesh = Mesh(np.array(devices), ("runs",), axis_types=(AxisType.Auto,))
-        self._options = compiler_options(group.platform, devices[0])
+        self._options = compiler_options(group.platform, devices[0], is_brief=runs * group.run_work < _BRIEF_WORK)
         self._data = placed(group.data, self._mesh, is_split=False)
 
         chunk = self._stacked([example])
@@ -86,6 +91,9 @@ class Program:
 def lanes_within(group: Group, memory: int, runs: int) -> tuple[int, int]:
     """Says how many runs a device takes at once, and how many trials of each, within so many bytes."""
     most_runs, most_trials = _CPU_LANES if group.platform == "cpu" else _ACCELERATOR_LANES
-    trials = int(np.clip((memory - group.run_bytes) // group.trial_bytes, 1, most_trials))
+    most_trials = int(np.clip((memory - group.run_bytes) // group.trial_bytes, 1, most_trials))
+    # The test has a trial for each part, for the whole model and for the set. They make calls of one size.
+    tested = len(group.parts) + 2
+    trials = math.ceil(tested / math.ceil(tested / most_trials))
     fitting = memory // (group.run_bytes + trials * group.trial_bytes)
     return int(np.clip(fitting, 1, min(most_runs, runs))), trials

@@ -1,0 +1,214 @@
+"""Knock-outs against models whose weights were edited by hand, and which are scored as any other model is."""
+
+import dataclasses
+from collections import Counter
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import xorjax
+from tests.helpers import slow_except
+from tests.parts.own_parts import margin, tempered
+from xorjax.families.sequences.answers import _input_text, _text
+from xorjax.families.transformer.knockout.group import Group, Member
+from xorjax.families.transformer.knockout.metrics import Judging
+from xorjax.families.transformer.knockout.program import lanes_within
+from xorjax.runner.results import Results
+
+SMALL = {"layers": 1, "d_model": 8, "heads": 2, "d_ff": 8}
+
+
+def without(model, parts, means=None):
+    """Zeroes the output weights of these rows of `knockouts.csv`. Any mean goes into the offset."""
+    params = {name: np.array(tensor) for name, tensor in model.params.items()}
+    for part in parts:
+        w, b = (params[f"{part.layer}.{'out' if part.type == 'feed_forward' else 'o'}.{name}"] for name in "wb")
+        if part.type == "head":
+            rows = np.split(w, model.config["heads"])[part.head]
+            b += means[f"{part.layer}.heads"][part.head] @ rows if means else 0
+            rows[:] = 0
+        else:
+            w[:], b[:] = 0, means[f"{part.layer}.output"] if means else 0
+    return dataclasses.replace(model, params=params)
+
+
+def check_against_edited_weights(results, found, cell=0, seed=1, means=None):
+    model, own = results.model(cell=cell, seed=seed), found.parts.query("cell == @cell and seed == @seed")
+    (metric,), (validated,) = own.metric.unique(), own.validation_metric.unique()
+    edited = pd.DataFrame([without(model, [part], means).evaluate() for part in own.itertuples()])
+    np.testing.assert_allclose(own.score, edited[metric], rtol=1e-4, atol=1e-6)
+    np.testing.assert_allclose(own.effect, own.score - own.intact, rtol=1e-4, atol=1e-5)
+    change = edited[f"validation_{validated}"] - model.evaluate()[f"validation_{validated}"]
+    np.testing.assert_allclose(own.validation_effect, change, rtol=1e-3, atol=1e-5)
+    assert own.score.nunique() > 1
+
+    (chosen,) = found.sets.query("cell == @cell and seed == @seed").itertuples()
+    heads = own[own.type == "head"]
+    assert chosen.kept.split() == list(heads.part[heads.in_set])
+    with_the_set = without(model, heads[~heads.in_set].itertuples(), means).evaluate()
+    assert chosen.score == pytest.approx(with_the_set[chosen.metric], rel=1e-4, abs=1e-6)
+
+
+def check_intact_scores(results, found):
+    first = found.parts.drop_duplicates(["cell", "seed"])
+    rows = first.cell * results.runs.seed.nunique() + first.seed
+    np.testing.assert_allclose(first.intact, results.runs[first.metric.iloc[0]][rows], rtol=1e-5)
+    assert "does not score" not in str(found)
+
+
+OLD = [("decoder", "token_f1"), ("encoder_decoder", "token_f1"), ("transformer", "macro_f1"), ("plug_in", "nll")]
+
+
+@pytest.mark.parametrize(("name", "metric"), slow_except(OLD, OLD[:1]))
+def test_a_knock_out_equals_zeroing_the_output_weights(released, name, metric):
+    results = dataclasses.replace(xorjax.sweep.load(released / name, files=released), out=None)
+    found = results.knockout(metric="nll" if name == "plug_in" else metric, quiet=True)
+    check_intact_scores(results, found)
+    if metric == "token_f1":
+        # The runs have no such figure on validation data to compare with.
+        model = results.model(cell=0, seed=1)
+        own = found.parts.query("seed == 1")
+        edited = [without(model, [part]).evaluate()[metric] for part in own.itertuples()]
+        np.testing.assert_allclose(own.score, edited, rtol=1e-5)
+        assert own.score.nunique() > 2
+    else:
+        check_against_edited_weights(results, found)
+    assert ("decoder.0.cross.heads[1]" in set(found.parts.part)) == (name == "encoder_decoder")
+
+
+def test_the_mean_is_over_the_validation_tokens_without_padding(released):
+    results = dataclasses.replace(xorjax.sweep.load(released / "encoder_decoder"), out=None)
+    model = results.model(cell=0, seed=1)
+    layout, (bucket,) = model._dataset.layout, model._dataset.splits["validation"]
+    assert not bucket.source.all()
+    examples = [type(bucket)(*row) for row in zip(*bucket, strict=True)]
+    each = [model.activations(_input_text(layout, own), _text(layout, own.targets)) for own in examples]
+    names = [name for name in each[0] if name.endswith((".heads", ".output"))]
+    means = {name: np.concatenate([own[name] for own in each], -2).mean(-2) for name in names}
+    check_against_edited_weights(results, results.knockout(method="mean", metric="nll", quiet=True), means=means)
+
+
+@pytest.mark.slow
+def test_cells_that_differ_in_traced_fields_are_traced_once_and_each_gets_its_own_scores(monkeypatch):
+    cases = [
+        {"name": "plain"},
+        {"name": "other", "norm": "pre", "positions": "rope", "feed_forward": False, "heat": 2.0},
+        {"name": "diverges", "learning_rate": 1e30},
+        {"name": "empty", "layers": 0},
+    ]
+    study = {
+        "seeds": 3,
+        "task": {"name": "recall", "length": 2, "symbols": 6, "train_size": 50, "test_size": 12, "test_lengths": [3]},
+        "model": SMALL | {"kind": "decoder", "attention": tempered},
+        "train": {"steps": 30, "warmup": 2, "metrics": {margin: "higher"}},
+        "case": cases,
+    }
+    results, traces = xorjax.sweep.run(study, quiet=True), Counter()
+    for name in ("validation", "test"):
+        traced = getattr(Group, name)
+        monkeypatch.setattr(Group, name, lambda *given, f=traced: traces.update([f.__name__]) or f(*given))
+    found = results.knockout(metric="margin_at_3", quiet=True)
+
+    assert traces == {"validation": 1, "test": 1}
+    assert found.parts.groupby("case").size().to_dict() == {"plain": 12, "other": 9, "diverges": 12}
+    check_intact_scores(results, found)
+    check_against_edited_weights(results, found, cell=1, seed=2)
+    diverged = found.parts.query("case == 'diverges'")
+    assert (set(diverged.status), diverged[["score", "rank"]].isna().all(axis=None)) == ({"diverged"}, True)
+    assert "Left out cell 3: it has no layers." in str(found)
+    assert "3 runs that diverged" in str(found)
+    assert found._repr_html_().count("<img") == 6
+
+
+@pytest.mark.slow
+def test_running_text_is_ranked_by_a_loss(released):
+    results = dataclasses.replace(xorjax.sweep.load(released / "text"), out=None)
+    found = results.knockout([1], metric="bits_per_character", quiet=True)
+    np.testing.assert_allclose(found.sets.intact, results.runs.nll[3:], rtol=1e-5)
+    check_against_edited_weights(results, found, cell=1)
+    assert found.sets.solved.isna().all()
+    assert "solved the task" not in str(found)
+
+
+@pytest.mark.slow
+def test_a_regression_on_numbers_ranks_first_the_head_whose_loss_raises_the_error_most(tmp_path):
+    # One column has the mean 0 and the value 0, which is no padding.
+    table = pd.DataFrame({"a": np.tile([-1, 0, 1], 20), "b": np.arange(60) % 7}).eval("y = 3 * a + b")
+    table.to_csv(tmp_path / "table.csv", index=False)
+    task = {"name": "regression", "train_file": tmp_path / "table.csv", "input": ["a", "b"], "output": "y"}
+    model = SMALL | {"kind": "encoder_decoder"}
+    results = xorjax.sweep.run({"seeds": 2, "task": task, "model": model, "train": {"steps": 150}}, quiet=True)
+    found = results.knockout(quiet=True)
+    check_intact_scores(results, found)
+    check_against_edited_weights(results, found)
+    by_rank = found.parts.query("type == 'head'").pivot(index=["seed", "layer"], columns="rank")["validation_effect"]
+    assert (by_rank[1] >= by_rank[2]).all()
+
+
+@pytest.mark.slow
+def test_bleu_is_that_of_the_decoded_text(tmp_path):
+    words = np.random.default_rng(0).choice(list("abcd"), (80, 5))
+    table = pd.DataFrame({"input": map(" ".join, words), "output": map(" ".join, words[:, ::-1])})
+    table.to_csv(tmp_path / "pairs.csv", index=False)
+    task = {"name": "pairs", "train_file": tmp_path / "pairs.csv", "metric": "bleu"}
+    train = {"steps": 200, "warmup": 10, "learning_rate": 0.02}
+    results = xorjax.sweep.run({"seeds": 2, "task": task, "model": SMALL, "train": train}, quiet=True)
+    found = results.knockout(quiet=True)
+    check_intact_scores(results, found)
+    check_against_edited_weights(results, found)
+
+
+def test_the_head_that_was_built_to_matter_is_found_wherever_it_lies(monkeypatch):
+    """In seed s, head s averages the votes. The others write, far more strongly, where nothing is read."""
+    config = {"kind": "encoder", "layers": 1, "d_model": 4, "heads": 4, "feed_forward": False, "bias": False}
+    config |= {"norm": "none", "positions": "none", "tie_embeddings": False}
+    task = {"name": "majority", "length": 9, "train_size": 20, "test_size": 30, "metric": "accuracy"}
+    results = xorjax.sweep.run({"seeds": 4, "task": task, "model": config, "train": {"steps": 1}}, quiet=True)
+    trained = Results.model
+
+    def built(self, cell, seed):
+        model = trained(self, cell=cell, seed=seed)
+        params = {name: np.zeros_like(tensor) for name, tensor in model.params.items()}
+        params["embedding"][[model._layout.ids["0"], model._layout.ids["1"]], 0] = -1, 1
+        params["encoder.0.self.v.w"][0] = 1
+        params["encoder.0.self.o.w"][:, 2] = 100
+        params["encoder.0.self.o.w"][seed] = 0, 1, 0, 0
+        params["output"][:, 1] = -1, 1
+        return dataclasses.replace(model, params=params)
+
+    monkeypatch.setattr(Results, "model", built)
+    found = results.knockout(quiet=True)
+    heads = found.parts.query("type == 'head'")
+    is_built = (heads["head"] == heads.seed).tolist()
+    assert (heads.effect < -0.3).tolist() == (heads.effect != 0).tolist() == is_built
+    assert (heads["rank"] == 1).tolist() == heads.in_set.tolist() == is_built
+    assert found.sets.kept.tolist() == [f"encoder.0.self.heads[{seed}]" for seed in range(4)]
+    assert found.sets.solved.all()
+    assert "Of 4 seeds that solved the task, 4 still do." in " ".join(str(found).split())
+    # An average by the heads' numbers would give each a quarter.
+    assert found._view.effects.effect.tolist() == pytest.approx([heads.effect.min()] * 2 + [0] * 3)
+    assert "the whole model does not score what runs.csv says" in " ".join(str(found).split())
+
+
+def test_a_set_must_meet_the_threshold_or_else_come_close_to_the_whole_model(released):
+    def enough(metric, threshold, scores):
+        model = xorjax.sweep.load(released / "decoder").model(cell=0, seed=0)
+        judging = Judging(model, None)
+        judging._settings.update(metric=metric, threshold=threshold)
+        trials = {"nll": np.ones(len(scores))} | {metric: np.float32(scores)}
+        return judging.is_enough(trials, trials).tolist()
+
+    assert enough("accuracy", 0.9, [1, 0.9, 0.89]) == [True, True, False]
+    assert enough("accuracy", 0.9, [0.5, 0.496, 0.49]) == [True, True, False]
+    assert enough("nll", 2.0, [1, 2, 2.1]) == [True, True, False]
+    assert enough("nll", None, [1, 1.005, 1.02, np.nan]) == [True, True, False, False]
+
+
+def test_a_call_stays_within_its_memory(released):
+    model = xorjax.sweep.load(released / "decoder").model(cell=0, seed=0)
+    group = Group([Member.of(Judging(model, None))], "gpu")
+    for memory in (2**27, 2**29, 2**33):
+        runs, trials = lanes_within(group, memory, runs=1000)
+        assert memory / 4 < runs * (group.run_bytes + trials * group.trial_bytes) <= memory or memory == 2**33
+    assert lanes_within(group, 1, runs=1000) == (1, 1)
