@@ -61,7 +61,7 @@ if __name__ == "__main__":
     results, programs, build = dataclasses.replace(trained, out=None), [], tables.Program
     with mock.patch.object(tables, "Program", lambda *given: programs.append(build(*given)) or programs[0]):
         found, cold = timed(lambda: results.knockout(quiet=True))
-    with mock.patch.object(tables, "Program", lambda *given: programs[0]):
+    with mock.patch.object(tables, "Program", return_value=programs[0]):
         _, warm = timed(lambda: results.knockout(quiet=True))
 
     parts = found.parts
