@@ -48,7 +48,7 @@ def test_the_section_outlives_a_new_report_but_not_a_new_sweep(released, command
 @pytest.mark.usefixtures("no_training")
 def test_results_do_not_write_into_a_folder_that_another_study_has_taken(released, capsys):
     folder = released / "decoder"
-    earlier = xorjax.sweep.load(folder)
+    earlier = xorjax.sweep.run(released / "decoder.toml", out=folder, quiet=True)
     xorjax.sweep.run(released / "decoder.toml", seeds=1, out=folder, quiet=True)
     before = files_in(folder)
     found = earlier.knockout(metric="nll", quiet=True)

@@ -1,7 +1,7 @@
 """`xorjax knockout`."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Any, cast
 
 from typer import Argument, Option
 
@@ -33,5 +33,6 @@ def knockout(
     from xorjax.runner.knocking import rescued
     from xorjax.sweep import load
 
-    knockouts = load(folder, files=files).knockout(rows, method=method, metric=metric, device=device, quiet=quiet)
+    results = load(folder, files=files)
+    knockouts = results.knockout(rows, method=cast(Any, method), metric=metric, device=device, quiet=quiet)
     print(knockouts if knockouts.out else rescued(knockouts, as_folder(folder), quiet))

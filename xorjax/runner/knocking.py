@@ -15,7 +15,7 @@ from xorjax.core.errors import InputError
 from xorjax.core.formatting import counted, printable, sentences
 from xorjax.core.progress import Progress
 from xorjax.engine.devices import find_hardware
-from xorjax.families import FAMILIES
+from xorjax.families import family_of
 from xorjax.report.data import KnockoutData, ReportData
 from xorjax.report.knockout_view import METHODS, KnockoutView
 from xorjax.runner.writing import KNOCKOUT_FILES, write_knockouts
@@ -108,7 +108,7 @@ def _measured(
     parts: list[Row] = []
     sets: list[Row] = []
     for score, own_rows in by_family.items():
-        models = {row: partial(_model, results, row) for row in own_rows}
+        models = {row: partial(results.model, row) for row in own_rows}
         own_parts, own_sets, refused = score(models, seeds, method, metric, hardware, progress)
         parts, sets, left_out = parts + own_parts, sets + own_sets, left_out | refused
 
@@ -120,21 +120,17 @@ def _measured(
     return KnockoutData(method, _columns(parts, _PART_COLUMNS), _columns(sets, _SET_COLUMNS), cautions)
 
 
-def _model(results: "Results", row: int, seed: int) -> Any:
-    return results.model(cell=row, seed=seed)
-
-
 def _by_family(results: "Results", rows: list[int]) -> tuple[dict[Any, list[int]], dict[int, str]]:
     """Sorts cells by the `knock_out` of their family, and says why the others have none."""
     by_family, left_out = defaultdict(list), {}
     for row in rows:
         try:
-            kind = _model(results, row, results._seeds[0]).config.get("kind")
+            family = family_of(results.model(row, results._seeds[0])._description)
         except InputError as error:
             left_out[row] = str(error)
             continue
-        if score := next((family.knock_out for family in FAMILIES if kind in family.kinds), None):
-            by_family[score].append(row)
+        if family.knock_out:
+            by_family[family.knock_out].append(row)
         else:
             left_out[row] = _NO_PARTS
     return by_family, left_out

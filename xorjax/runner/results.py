@@ -4,16 +4,19 @@ import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from xorjax.core.errors import InputError
 from xorjax.core.formatting import listed
+from xorjax.core.interrupts import plain_interrupts
+from xorjax.core.platforms import computing_on
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from xorjax.families.model import Model
     from xorjax.report.data import ReportData
+    from xorjax.runner.knocking import Knockouts
 
 
 class Contents(Protocol):
@@ -99,6 +102,34 @@ class Results:
             raise InputError(f"seed = {seed!r}: the study's seeds are {known}")
         note = f"It is seed {seed} of cell {cell} in the study {self.manifest['name']}."
         return self._contents.model(int(cell), int(seed), note)
+
+    def knockout(
+        self,
+        cells: int | Sequence[int] | None = None,
+        *,
+        method: Literal["zero", "mean"] = "zero",
+        metric: str | None = None,
+        device: str | None = None,
+        quiet: bool = False,
+    ) -> "Knockouts":
+        """Scores every seed's Transformer without each of its heads and layers, and finds the heads that it needs.
+
+        If the sweep has a folder, the tables are written there and added to its report.
+
+        Args:
+            cells: Rows of `cells`, from 0. By default, all.
+            method: What takes a part's place: zeros, or its mean over the validation data.
+            metric: A test metric of `runs`. By default, the task's own.
+            device: "cpu", "gpu" or "tpu". By default, the best that is present.
+            quiet: Whether to keep progress off standard error.
+
+        Raises:
+            InputError: If none of the cells can be done. Where only some cannot, the result says which and why.
+        """
+        from xorjax.runner.knocking import knock_out
+
+        with plain_interrupts(), computing_on(device):
+            return knock_out(self, cells, method, metric, device, quiet)
 
     @property
     def _seeds(self) -> Sequence[int]:

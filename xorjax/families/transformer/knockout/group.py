@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -13,10 +13,10 @@ from jax import Array
 from xorjax.data.encoding import PAD, Arrays, Buckets, Dataset
 from xorjax.engine.group import Metrics, Params, Tree
 from xorjax.families.model import saved_parts
-from xorjax.families.sequences.config import SequenceTrain
-from xorjax.families.sequences.evaluation import Evaluation
+from xorjax.families.sequences.evaluation import Evaluation, by_column
 from xorjax.families.sequences.mapping import for_each_example, joined
 from xorjax.families.sequences.network import batch_elements
+from xorjax.families.sequences.rescoring import measures_of
 from xorjax.families.sequences.scoring import Measures
 from xorjax.families.sequences.training import Variation, as_numbers, resolved, variation_of
 from xorjax.families.transformer.config import static_part
@@ -48,8 +48,11 @@ class Static:
     beam: int
     validated: tuple[str, ...]
     tested: tuple[str, ...]
-    measures_key: Hashable
-    measures: Measures = dataclasses.field(compare=False)
+    metric_parts: tuple[Bound, ...]
+
+    @property
+    def measures(self) -> Measures:
+        return measures_of(self.metric_parts)
 
 
 class Member(NamedTuple):
@@ -66,11 +69,7 @@ class Member(NamedTuple):
         (module, switches, options), train = _split(model), model._description["train"]
         validated = tuple(sorted({judging.loss, *map(judging.on_validation, metrics)}))
         tested = tuple(sorted(set(map(judging.on_device, metrics))))
-        measures = {name: model._measures[name] for name in validated if name in judging.plug_ins}
-        # A plug-in metric's options are keys of `[train]`.
-        others = {key: value for key, value in train.items() if key not in SequenceTrain.model_fields}
-        measures_key = repr(others) if measures else None
-        static = Static(module, model._dataset, train["beam"], validated, tested, measures_key, measures)
+        static = Static(module, model._dataset, train["beam"], validated, tested, judging.metric_parts(validated))
         return cls(static, switches, options, float(train["length_penalty"]))
 
     @property
@@ -170,8 +169,7 @@ class Group:
         found = self._evaluation(run, is_out).final(
             splits, static.measures, static.beam, run.settings["length_penalty"]
         )
-        metrics = found.pop("test")
-        metrics |= {f"{name}_{split}": value for split, own in found.items() for name, value in own.items()}
+        metrics = by_column(found, on_validation=())
         return {name: metrics[name] for name in static.tested}
 
     def means(self, data: Buckets, run: Run) -> Metrics:

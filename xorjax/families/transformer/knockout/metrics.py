@@ -1,5 +1,6 @@
 """Which figures of a knocked-out model are read, on test data and on validation data, and which are good enough."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,6 +15,7 @@ from xorjax.families.sequences.curves import scores_of
 from xorjax.families.sequences.own_metrics import DIAGNOSTICS, column_of
 from xorjax.families.sequences.text_metrics import text_metrics
 from xorjax.families.transformer.model import TransformerModel
+from xorjax.parts.plug_ins.binding import Bound
 
 TOLERANCE = 0.01
 """Where no threshold applies, the share of its validation score that a set of heads may lose."""
@@ -61,6 +63,14 @@ class Judging:
         """The direction of each metric of the study's own."""
         metrics = dict(self.model._description["train"].get("metrics", ()))
         return {column_of(name): DIRECTIONS[better] for name, better in metrics.items()}
+
+    def metric_parts(self, names: Iterable[str]) -> tuple[Bound, ...]:
+        """Finds the code of those of these metrics that are the study's own."""
+        wanted = sorted(self.plug_ins.keys() & names)
+        found = {column_of(bound.name): bound for bound in self.model._metric_parts} if wanted else {}
+        if missing := [name for name in wanted if name not in found]:
+            raise InputError(f"the code of its metric {missing[0]!r} was not found")
+        return tuple(found[name] for name in wanted)
 
     def sign(self, metric: str) -> int:
         """Gives 1 where higher is better, and -1 where lower is."""
