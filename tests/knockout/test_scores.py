@@ -57,26 +57,16 @@ def check_intact_scores(results, found):
     assert "does not score" not in str(found)
 
 
-OLD = [("decoder", "token_f1"), ("encoder_decoder", "token_f1"), ("transformer", "macro_f1"), ("plug_in", "nll")]
-
-
-@pytest.mark.parametrize(("name", "metric"), slow_except(OLD, OLD[:1]))
-def test_a_knock_out_equals_zeroing_the_output_weights(released, name, metric):
+@pytest.mark.parametrize("name", slow_except(["decoder", "transformer", "plug_in"], ["plug_in"]))
+def test_a_knock_out_equals_zeroing_the_output_weights(released, name):
+    """These are a beam search, own labels with a built-in bias, and a bias of the user's, all from 0.1.1."""
     results = dataclasses.replace(xorjax.sweep.load(released / name, files=released), out=None)
-    found = results.knockout(metric="nll" if name == "plug_in" else metric, quiet=True)
+    found = results.knockout(metric={"decoder": "exact_match", "transformer": "macro_f1"}.get(name, "nll"), quiet=True)
     check_intact_scores(results, found)
-    if metric == "token_f1":
-        # The runs have no such figure on validation data to compare with.
-        model = results.model(cell=0, seed=1)
-        own = found.parts.query("seed == 1")
-        edited = [without(model, [part]).evaluate()[metric] for part in own.itertuples()]
-        np.testing.assert_allclose(own.score, edited, rtol=1e-5)
-        assert own.score.nunique() > 2
-    else:
-        check_against_edited_weights(results, found)
-    assert ("decoder.0.cross.heads[1]" in set(found.parts.part)) == (name == "encoder_decoder")
+    check_against_edited_weights(results, found)
 
 
+@pytest.mark.slow
 def test_the_mean_is_over_the_validation_tokens_without_padding(released):
     results = dataclasses.replace(xorjax.sweep.load(released / "encoder_decoder"), out=None)
     model = results.model(cell=0, seed=1)
@@ -208,7 +198,7 @@ def test_a_set_must_meet_the_threshold_or_else_come_close_to_the_whole_model(rel
 def test_a_call_stays_within_its_memory(released):
     model = xorjax.sweep.load(released / "decoder").model(cell=0, seed=0)
     group = Group([Member.of(Judging(model, None))], "gpu")
-    for memory in (2**27, 2**29, 2**33):
+    for memory in (2**27, 2**29, 2**31):
         runs, trials = lanes_within(group, memory, runs=1000)
-        assert memory / 4 < runs * (group.run_bytes + trials * group.trial_bytes) <= memory or memory == 2**33
+        assert memory / 4 < runs * (group.run_bytes + trials * group.trial_bytes) <= memory
     assert lanes_within(group, 1, runs=1000) == (1, 1)

@@ -17,6 +17,7 @@ MAX_SHOWN_CELLS = 6
 _MAX_SCREEN_LAYERS = 16
 METHODS = {"zero": "zeros", "mean": "its mean over the validation data"}
 """What each puts in the place of a part's output."""
+_NEEDS = "A seed needs the heads that keep it solved, or where it was not, its score within 1%."
 _PART_TYPES = {"head": "Int64", "rank": "Int64", "in_set": "boolean"}
 _PART_TYPES |= dict.fromkeys(("intact", "score", "effect", "validation_effect"), "float32")
 _SET_TYPES = {"size": "Int64", "intact": "float32", "score": "float32", "intact_solved": "boolean", "solved": "boolean"}
@@ -87,7 +88,7 @@ class KnockoutView:
     @property
     def findings(self) -> list[str]:
         on_sets = [f"In {self.cell_name(row)}, {self.set_text(row)}" for row in self.shown_rows]
-        return [self.method, *on_sets, *self.cautions]
+        return [self.method, _NEEDS, *on_sets, *self.cautions]
 
     @property
     def cautions(self) -> list[str]:
@@ -122,7 +123,7 @@ class KnockoutView:
             lines += ["", *wrapped(f"The change in test {self.metric_of(row)}, in {self.cell_name(row)}:")]
             lines += self._effect_lines(row)
             lines += wrapped(f"Here {self.set_text(row)}")
-        lines += ["", "Heads are ranked in each seed on validation data. Intervals are 95%, over the seeds."]
+        lines += ["", "Heads are ranked in each seed on validation data. Intervals are 95%, over the seeds.", _NEEDS]
         return printable("\n".join([*lines, *(line for caution in self.cautions for line in wrapped(caution))]))
 
     def metric_of(self, row: int) -> str:

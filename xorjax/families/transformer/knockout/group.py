@@ -80,7 +80,8 @@ class Member(NamedTuple):
 def _split(model: TransformerModel) -> tuple[Transformer, dict[str, Any], dict[str, Any]]:
     """Gives the module that a model shares with others, and the switches and the options that make it this one."""
     module = model._network.module
-    switches, options, parts = mask_values(module.config), {}, {}
+    switches, parts = mask_values(module.config), {}
+    options: dict[str, Any] = {}
     for key, saved in saved_parts(model._description).items():
         bound: Bound = getattr(module.config, key)
         fixed = tuple((name, value) for name, value in bound.options if name not in saved["numbers"])
