@@ -31,7 +31,8 @@ TUTORIAL = "docs/tutorial.md"
 OWN_DATA = "docs/how-to/own-data.md"
 OWN_PART = "docs/how-to/own-part.md"
 OWN_MODEL = "docs/how-to/own-model.md"
-PAGES_WITH_OWN_TEST = [TUTORIAL, OWN_DATA, OWN_PART]
+CIRCUITS = "docs/how-to/circuits.md"
+PAGES_WITH_OWN_TEST = [CIRCUITS, TUTORIAL, OWN_DATA, OWN_PART]
 
 
 class Block(NamedTuple):
@@ -140,6 +141,13 @@ def test_the_csv_leads_to_the_conclusion_that_the_page_draws():
     comparisons = accuracy_comparisons("results/reviews")
     assert comparisons.conclusion["no positions"] == "lower"
     assert comparisons["mean"].min() < 0.65 < 0.85 < comparisons["baseline_mean"].min()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("scratch")
+def test_the_circuit_is_in_nearly_every_seed(capsys):
+    assert "Knock-outs in recall-depth: 1 cell x 16 seeds" in run_page(CIRCUITS)
+    assert int(capsys.readouterr().out.split()[-1]) >= 14
 
 
 @pytest.mark.parametrize("name", ["my_attention", "deltanet", "my_bias", "my_optimiser", "my_model"])

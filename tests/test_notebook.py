@@ -27,7 +27,7 @@ def test_the_notebook_runs_from_top_to_bottom_and_leaves_jax_alone(tmp_path):
     ]
     printed = "".join(output.get("text", "") for output in outputs)
     pages = (output.get("data", {}).get("text/html", "") for output in outputs)
-    table, model, study, best, own = (page for page in pages if 'class="xorjax"' in page)
+    table, model, study, best, own, knockouts = (page for page in pages if 'class="xorjax"' in page)
     assert f"jax {before}\nDevice: " in printed
     assert "The smallest successful model has 5 parameters" in table
     assert "Every cell of width up to 4 with fewer than 5 parameters is proved impossible" in model
@@ -38,6 +38,8 @@ def test_the_notebook_runs_from_top_to_bottom_and_leaves_jax_alone(tmp_path):
     assert "<img" in best
     assert "mine" in own
     assert "attention = softmax" in own
+    assert "Knock-outs in recall-depth" in knockouts
+    assert "k0->v7 k3->v1 k1->v4 k5->v2" in printed
 
 
 def test_a_bare_name_as_the_source_is_never_looked_up_on_pypi(tmp_path):

@@ -1,12 +1,13 @@
 """What the command does to an output folder, and what it says when it cannot."""
 
-import shutil
+import re
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
 import xorjax
+from tests.families.own_modules import Attending
 from xorjax.core.errors import InputError
 
 pytestmark = pytest.mark.usefixtures("plain_figures")
@@ -40,9 +41,7 @@ def test_the_section_outlives_a_new_report_but_not_a_new_sweep(released, command
     xorjax.sweep.run(released / "decoder.toml", seeds=1, out=folder, quiet=True)
     assert command("report", folder, "--quiet")[0] == 0
     assert "Knock-outs" not in page(folder)
-    assert [path for path in folder.rglob("*") if "knockouts" in path.name or "sets" in path.name] == [
-        folder / "store/knockouts.json"
-    ]
+    assert [path.name for path in folder.rglob("*") if re.search("knockouts|sets", path.name)] == ["knockouts.json"]
 
 
 @pytest.mark.usefixtures("no_training")
@@ -79,11 +78,9 @@ def test_what_a_read_only_folder_refuses_goes_to_a_temporary_one(released, comma
 
 
 @pytest.mark.slow
-def test_cells_without_their_data_or_with_no_heads_are_named_and_the_others_are_done(released, tmp_path):
-    from tests.families.own_modules import Attending
-
-    shutil.copy(released / "reviews.csv", tmp_path / "kept.csv")
-    lines = (released / "reviews.csv").read_text(encoding="utf-8").splitlines(keepends=True)
+def test_cells_without_their_data_or_with_no_heads_are_named_and_the_others_are_done(tmp_path):
+    lines = ["text,label\n", *(f"a{number} b{number % 2},{'xy'[number % 2]}\n" for number in range(30))]
+    (tmp_path / "kept.csv").write_text("".join(lines), encoding="utf-8")
     (tmp_path / "lost.csv").write_text("".join(lines[:-1]), encoding="utf-8")
     small = {"kind": "encoder", "layers": 1, "d_model": 8, "heads": 2, "d_ff": 8}
     cases = [

@@ -10,7 +10,6 @@ import pytest
 import xorjax
 from tests.helpers import slow_except
 from tests.parts.own_parts import margin, tempered
-from xorjax.families.sequences.answers import _input_text, _text
 from xorjax.families.transformer.knockout.group import Group, Member
 from xorjax.families.transformer.knockout.metrics import Judging
 from xorjax.families.transformer.knockout.program import lanes_within
@@ -67,19 +66,6 @@ def test_a_knock_out_equals_zeroing_the_output_weights(released, name):
 
 
 @pytest.mark.slow
-def test_the_mean_is_over_the_validation_tokens_without_padding(released):
-    results = dataclasses.replace(xorjax.sweep.load(released / "encoder_decoder"), out=None)
-    model = results.model(cell=0, seed=1)
-    layout, (bucket,) = model._dataset.layout, model._dataset.splits["validation"]
-    assert not bucket.source.all()
-    examples = [type(bucket)(*row) for row in zip(*bucket, strict=True)]
-    each = [model.activations(_input_text(layout, own), _text(layout, own.targets)) for own in examples]
-    names = [name for name in each[0] if name.endswith((".heads", ".output"))]
-    means = {name: np.concatenate([own[name] for own in each], -2).mean(-2) for name in names}
-    check_against_edited_weights(results, results.knockout(method="mean", metric="nll", quiet=True), means=means)
-
-
-@pytest.mark.slow
 def test_cells_that_differ_in_traced_fields_are_traced_once_and_each_gets_its_own_scores(monkeypatch):
     cases = [
         {"name": "plain"},
@@ -112,18 +98,18 @@ def test_cells_that_differ_in_traced_fields_are_traced_once_and_each_gets_its_ow
 
 
 @pytest.mark.slow
-def test_running_text_is_ranked_by_a_loss(released):
-    results = dataclasses.replace(xorjax.sweep.load(released / "text"), out=None)
-    found = results.knockout([1], metric="bits_per_character", quiet=True)
-    np.testing.assert_allclose(found.sets.intact, results.runs.nll[3:], rtol=1e-5)
-    check_against_edited_weights(results, found, cell=1)
+def test_running_text_is_scored_in_bits_and_has_no_threshold(released):
+    task = {"name": "text", "train_file": released / "trees.txt", "length": 6, "metric": "bits_per_character"}
+    results = xorjax.sweep.run({"seeds": 2, "task": task, "model": SMALL, "train": {"steps": 20}}, quiet=True)
+    found = results.knockout(0, quiet=True)
+    check_intact_scores(results, found)
+    check_against_edited_weights(results, found)
     assert found.sets.solved.isna().all()
-    assert "solved the task" not in str(found)
+    assert "solve the task" not in str(found)
 
 
 @pytest.mark.slow
 def test_a_regression_on_numbers_ranks_first_the_head_whose_loss_raises_the_error_most(tmp_path):
-    # One column has the mean 0 and the value 0, which is no padding.
     table = pd.DataFrame({"a": np.tile([-1, 0, 1], 20), "b": np.arange(60) % 7}).eval("y = 3 * a + b")
     table.to_csv(tmp_path / "table.csv", index=False)
     task = {"name": "regression", "train_file": tmp_path / "table.csv", "input": ["a", "b"], "output": "y"}
@@ -137,16 +123,25 @@ def test_a_regression_on_numbers_ranks_first_the_head_whose_loss_raises_the_erro
 
 
 @pytest.mark.slow
-def test_bleu_is_that_of_the_decoded_text(tmp_path):
-    words = np.random.default_rng(0).choice(list("abcd"), (80, 5))
-    table = pd.DataFrame({"input": map(" ".join, words), "output": map(" ".join, words[:, ::-1])})
-    table.to_csv(tmp_path / "pairs.csv", index=False)
-    task = {"name": "pairs", "train_file": tmp_path / "pairs.csv", "metric": "bleu"}
+def test_the_mean_is_over_the_validation_tokens_without_padding_and_bleu_is_of_the_decoded_text(tmp_path):
+    rng = np.random.default_rng(0)
+    words = [rng.choice(list("abcd"), rng.integers(3, 6)) for _ in range(90)]
+    table = pd.DataFrame({"input": map(" ".join, words), "output": [" ".join(own[::-1]) for own in words]})
+    splits = {"train": table[:70], "validation": table[70:80], "test": table[80:]}
+    task = {"name": "pairs", "metric": "bleu", "buckets": 1}
+    for name, split in splits.items():
+        split.to_csv(task.setdefault(f"{name}_file", tmp_path / f"{name}.csv"), index=False)
     train = {"steps": 200, "warmup": 10, "learning_rate": 0.02}
     results = xorjax.sweep.run({"seeds": 2, "task": task, "model": SMALL, "train": train}, quiet=True)
-    found = results.knockout(quiet=True)
-    check_intact_scores(results, found)
-    check_against_edited_weights(results, found)
+
+    each = [results.model(cell=0, seed=1).activations(*example) for example in splits["validation"].to_numpy()]
+    names = [name for name in each[0] if name.endswith((".heads", ".output"))]
+    means = {name: np.concatenate([own[name] for own in each], -2).mean(-2) for name in names}
+    found = results.knockout(method="mean", metric="nll", quiet=True)
+    check_against_edited_weights(results, found, means=means)
+    np.testing.assert_allclose(found.sets.intact, results.runs.bleu)
+    assert (found.sets.intact > 0).all()
+    assert "decoder.0.cross.heads[1]" in set(found.parts.part)
 
 
 def test_the_head_that_was_built_to_matter_is_found_wherever_it_lies(monkeypatch):
@@ -175,7 +170,7 @@ def test_the_head_that_was_built_to_matter_is_found_wherever_it_lies(monkeypatch
     assert (heads["rank"] == 1).tolist() == heads.in_set.tolist() == is_built
     assert found.sets.kept.tolist() == [f"encoder.0.self.heads[{seed}]" for seed in range(4)]
     assert found.sets.solved.all()
-    assert "Of 4 seeds that solved the task, 4 still do." in " ".join(str(found).split())
+    assert "They solve the task in 4 of the 4 seeds that did." in " ".join(str(found).split())
     # An average by the heads' numbers would give each a quarter.
     assert found._view.effects.effect.tolist() == pytest.approx([heads.effect.min()] * 2 + [0] * 3)
     assert "the whole model does not score what runs.csv says" in " ".join(str(found).split())

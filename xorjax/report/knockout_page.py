@@ -1,5 +1,6 @@
 """The report's figures and tables of knock-outs."""
 
+import itertools
 from collections.abc import Iterator
 from functools import partial
 
@@ -22,7 +23,7 @@ def knockout_pictures(view: KnockoutView) -> list[Picture]:
 
 def _subject(view: KnockoutView, row: int, without: str) -> str:
     task, seeds = view.data.summary.design.tasks[row], counted(view.data.seeds, "seed")
-    where = f"in {view.cell_name(row)} on {task}" if view.data.summary.design.name(row) else f"on {task}"
+    where = f"in cell {view.cell_name(row)} on {task}" if view.data.summary.design.name(row) else f"on {task}"
     return f"The change in test {view.metric_of(row)} without {without}, {where}, from {seeds}. {view.method}"
 
 
@@ -38,7 +39,7 @@ def _heads(view: KnockoutView, row: int) -> Picture:
     metric = view.metric_of(row)
     drawing = wide_and_narrow(heads_figure, heads, metric, view.data.runs.direction(metric))
     numbers = heads[["seed", "layer", "head", "effect", "in_set"]]
-    return Picture(f"knockouts-{row}-heads", view.cell_name(row).capitalize(), caption, numbers=numbers, **drawing)
+    return Picture(f"knockouts-{row}-heads", f"Cell {view.cell_name(row)}", caption, numbers=numbers, **drawing)
 
 
 def _effects(view: KnockoutView, row: int) -> Iterator[Picture]:
@@ -87,7 +88,7 @@ def sets_sheet(view: KnockoutView) -> Sheet:
         Column("with all", list(map(number, sets["intact"])), True),
         Column("with the set", list(map(number, sets["score"])), True),
         Column("solved", ["" if pd.isna(solved) else label_text(bool(solved)) for solved in sets["solved"]], False),
-        Column("the set", list(sets["kept"].fillna("")), False),
+        Column("the set", list(map(_by_layer, sets["kept"].fillna(""))), False),
     ]
     note = sentences(
         "For each seed, heads that are enough when all the others are knocked out at once.",
@@ -97,8 +98,14 @@ def sets_sheet(view: KnockoutView) -> Sheet:
     return _sheet(view, "head-sets", columns, note, view.sets, labels=2)
 
 
+def _by_layer(kept: str) -> str:
+    """Shortens the names of some heads, as in "decoder.0.self [0] [2], decoder.1.self [1]"."""
+    layers = itertools.groupby((name.split(".heads") for name in kept.split()), lambda pair: pair[0])
+    return ", ".join(" ".join([layer, *(head for _, head in pairs)]) for layer, pairs in layers)
+
+
 def _cell_column(view: KnockoutView, table: pd.DataFrame) -> Column:
-    return Column("cell", [view.cell_name(row).removeprefix("cell ") for row in table["cell"]], False)
+    return Column("cell", list(map(view.cell_name, table["cell"])), False)
 
 
 def _sheet(view: KnockoutView, name: str, columns: list[Column], note: str, table: pd.DataFrame, labels: int) -> Sheet:

@@ -17,7 +17,7 @@ MAX_SHOWN_CELLS = 6
 _MAX_SCREEN_LAYERS = 16
 METHODS = {"zero": "zeros", "mean": "its mean over the validation data"}
 """What each puts in the place of a part's output."""
-_NEEDS = "A seed needs the heads that keep it solved, or where it was not, its score within 1%."
+_NEEDS = "The heads that a seed needs keep it solved, or if it was not, keep its score within 1%."
 _PART_TYPES = {"head": "Int64", "rank": "Int64", "in_set": "boolean"}
 _PART_TYPES |= dict.fromkeys(("intact", "score", "effect", "validation_effect"), "float32")
 _SET_TYPES = {"size": "Int64", "intact": "float32", "score": "float32", "intact_solved": "boolean", "solved": "boolean"}
@@ -70,11 +70,11 @@ class KnockoutView:
         return table[table["cell"] == row]
 
     def cell_name(self, row: int) -> str:
-        """Gives a name such as "cell 1 (layers = 2)". It has the task where nothing else would, or several differ."""
+        """Gives a name such as "1 (layers = 2)". It has the task where nothing else would, or several differ."""
         design = self.data.summary.design
         name = design.name(row)
         task = design.tasks[row] if len(design.rows) > 1 or not name else ""
-        return visible(f"cell {row} ({', '.join(filter(None, [task, name]))})")
+        return visible(f"{row} ({', '.join(filter(None, [task, name]))})")
 
     @property
     def title(self) -> str:
@@ -87,7 +87,7 @@ class KnockoutView:
 
     @property
     def findings(self) -> list[str]:
-        on_sets = [f"In {self.cell_name(row)}, {self.set_text(row)}" for row in self.shown_rows]
+        on_sets = [f"In cell {self.cell_name(row)}, {self.set_text(row)}" for row in self.shown_rows]
         return [self.method, _NEEDS, *on_sets, *self.cautions]
 
     @property
@@ -109,7 +109,7 @@ class KnockoutView:
         size = f"{span(sizes.min(), sizes.max())} of {counted(first['out_of'], 'head')}{median}"
         score, intact = (number(sets[name].to_numpy(np.float64).mean()) or "undefined" for name in ("score", "intact"))
         solving = sets[sets["intact_solved"].fillna(False)]
-        solved = f"Of {counted(len(solving), 'seed')} that solved the task, {solving['solved'].sum()} still do."
+        solved = f"They solve the task in {solving['solved'].sum()} of the {counted(len(solving), 'seed')} that did."
         return sentences(
             f"a seed needs {size} on validation data.",
             f"With only those, the mean test {first['metric']} is {score}, against {intact} with all.",
@@ -120,7 +120,7 @@ class KnockoutView:
     def screen(self) -> str:
         lines = [self.title, self.method]
         for row in self.shown_rows:
-            lines += ["", *wrapped(f"The change in test {self.metric_of(row)}, in {self.cell_name(row)}:")]
+            lines += ["", *wrapped(f"The change in test {self.metric_of(row)}, in cell {self.cell_name(row)}:")]
             lines += self._effect_lines(row)
             lines += wrapped(f"Here {self.set_text(row)}")
         lines += ["", "Heads are ranked in each seed on validation data. Intervals are 95%, over the seeds.", _NEEDS]

@@ -65,6 +65,9 @@ def knock_out(
         raise InputError(f"method {method!r}: choose from {', '.join(METHODS)}")
     progress, rows = Progress(quiet), _chosen_rows(cells, len(results.cells))
     found = _measured(results, rows, method, metric, device, progress)
+    for caution in found.cautions:
+        progress.warn(caution)
+
     data = results._report_data
     view = KnockoutView(ReportData(dataclasses.replace(data.summary, knockouts=found), data.runs), found)
     parts, sets = (_labelled(results.cells, table.assign(method=method)) for table in (view.parts, view.sets))
