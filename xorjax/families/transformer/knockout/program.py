@@ -23,8 +23,8 @@ from xorjax.engine.workers import in_background
 from xorjax.families.transformer.knockout.group import Group, Run
 from xorjax.families.transformer.knockout.metrics import Figures
 
-# The most runs, and trials of each, that a device takes side by side. A run's trials share its first layer.
-_CPU_LANES, _ACCELERATOR_LANES = (2, 12), (8, 12)
+# The most runs, and trials of each, that a device takes side by side. A CPU gains nothing from more.
+_CPU_LANES, _ACCELERATOR_LANES = (2, 4), (8, 12)
 # About a third of a second on a core. Less does not repay XLA's optimisations.
 _BRIEF_WORK = 1e10
 
