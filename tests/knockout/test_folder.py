@@ -70,7 +70,7 @@ def test_what_a_read_only_folder_refuses_goes_to_a_temporary_one(released, comma
     status, screen, errors = command("knockout", folder, "--files", released, "--quiet")
     (rescue,) = tmp_path.glob("xorjax-knockouts-*")
     assert (status, files_in(folder)) == (0, before)
-    assert f"were not written to {folder}" in errors
+    assert f"could not all be written to {folder}" in errors
     assert "Read-only file system" in errors
     assert f"Written to {rescue}" in screen
     assert len(pd.read_csv(rescue / "knockouts.csv")) == 8

@@ -7,7 +7,6 @@ from typer import Argument, Option
 
 from xorjax.cli.options import Device, Quiet
 from xorjax.core.errors import InputError
-from xorjax.core.paths import as_folder
 from xorjax.core.platforms import start_only
 
 
@@ -35,4 +34,4 @@ def knockout(
 
     results = load(folder, files=files)
     knockouts = results.knockout(rows, method=cast(Any, method), metric=metric, device=device, quiet=quiet)
-    print(knockouts if knockouts.out else rescued(knockouts, as_folder(folder), quiet))
+    print(knockouts if knockouts.out else rescued(knockouts, quiet))

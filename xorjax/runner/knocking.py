@@ -18,7 +18,8 @@ from xorjax.engine.devices import find_hardware
 from xorjax.families import family_of
 from xorjax.report.data import KnockoutData, ReportData
 from xorjax.report.knockout_view import METHODS, KnockoutView
-from xorjax.runner.writing import KNOCKOUT_FILES, write_knockouts
+from xorjax.runner.writing import KNOCKOUT_FILES, add_knockouts, write_knockouts
+from xorjax.store.folder import claimed
 
 if TYPE_CHECKING:
     from xorjax.runner.results import Results
@@ -72,21 +73,22 @@ def knock_out(
     view = KnockoutView(ReportData(dataclasses.replace(data.summary, knockouts=found), data.runs), found)
     parts, sets = (_labelled(results.cells, table.assign(method=method)) for table in (view.parts, view.sets))
     knockouts = Knockouts(parts, sets, None, view)
-    return knockouts if results.out is None else _written(knockouts, results.out, results.out, progress)
-
-
-def rescued(knockouts: Knockouts, source: Path, quiet: bool) -> Knockouts:
-    """Writes knock-outs that their own folder refused to a new temporary one."""
-    return _written(knockouts, source, Path(tempfile.mkdtemp(prefix="xorjax-knockouts-")), Progress(quiet))
-
-
-def _written(knockouts: Knockouts, source: Path, folder: Path, progress: Progress) -> Knockouts:
-    """Gives the knock-outs with their folder. The work is done by now, so a failure is only a warning."""
-    try:
-        write_knockouts(source, folder, knockouts._view.data, [knockouts.parts, knockouts.sets], progress)
-    except (InputError, OSError) as error:
-        progress.warn(f"{', '.join(KNOCKOUT_FILES)} and the report's section were not written to {folder}: {error}")
+    if results.out is None:
         return knockouts
+    try:
+        add_knockouts(results.out, view.data, [parts, sets], progress)
+    except Exception as error:
+        # The work is done by now, and must not be lost.
+        progress.warn(f"{', '.join(KNOCKOUT_FILES)} and the report could not all be written to {results.out}: {error}")
+        return knockouts
+    return dataclasses.replace(knockouts, out=results.out)
+
+
+def rescued(knockouts: Knockouts, quiet: bool) -> Knockouts:
+    """Writes knock-outs that their own folder refused to a new temporary one."""
+    folder, progress = Path(tempfile.mkdtemp(prefix="xorjax-knockouts-")), Progress(quiet)
+    with claimed(folder, progress.warn):
+        write_knockouts(folder, knockouts._view.data, {}, [knockouts.parts, knockouts.sets], progress)
     return dataclasses.replace(knockouts, out=folder)
 
 
@@ -161,10 +163,10 @@ def _changed_scores(data: ReportData, seeds: Sequence[int], sets: Sequence[Row])
         return not np.isclose(run["intact"], recorded, rtol=1e-3, atol=1e-5, equal_nan=True)
 
     changed = [run["cell"] for run in sets if run["status"] == "ok" and has_changed(run)]
+    if not changed:
+        return []
     where = f"In {counted(len(changed), 'run')} of {_cells_text(sorted(set(changed)))}"
-    return [f"{where}, the whole model does not score what runs.csv says. Effects are from today's score."] * bool(
-        changed
-    )
+    return [f"{where}, the whole model does not score what runs.csv says. Effects are from the new score."]
 
 
 def _columns(rows: Sequence[Row], names: Sequence[str]) -> dict[str, list[Any]]:

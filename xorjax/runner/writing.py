@@ -113,17 +113,27 @@ def stored_report_data(folder: Path) -> tuple[ReportData, dict[str, ModelView]]:
         ) from None
 
 
-def write_knockouts(
-    source: Path, folder: Path, data: ReportData, tables: Sequence[pd.DataFrame], progress: Progress
-) -> None:
-    """Writes the `KNOCKOUT_FILES` of the sweep in `source`, and its report with their section, to `folder`."""
-    check_snapshot(source)
-    with claimed(folder, progress.warn), progress.stage("Writing the knock-outs and the report"):
-        latest, model_views = stored_report_data(source)
+def add_knockouts(folder: Path, data: ReportData, tables: Sequence[pd.DataFrame], progress: Progress) -> None:
+    """Writes knock-outs to the folder of their sweep, if it still holds that sweep."""
+    check_snapshot(folder)
+    with claimed(folder, progress.warn):
+        latest, model_views = stored_report_data(folder)
         if not latest.is_of_same_runs(data):
             raise InputError("another study has been swept into it since")
-        store_report_data(folder, data, model_views)
+        write_knockouts(folder, data, model_views, tables, progress)
+
+
+def write_knockouts(
+    folder: Path,
+    data: ReportData,
+    model_views: Mapping[str, ModelView],
+    tables: Sequence[pd.DataFrame],
+    progress: Progress,
+) -> None:
+    """Writes the `KNOCKOUT_FILES`, and the report with their sections, to a folder that has been claimed."""
+    with progress.stage("Writing the knock-outs and the report"):
         _write_tables(folder, "knockouts", dict(zip(KNOCKOUT_FILES, tables, strict=True)), progress)
+        store_report_data(folder, data, model_views)
         _write_report(folder, data, model_views, None, progress)
 
 

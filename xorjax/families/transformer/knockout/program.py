@@ -34,9 +34,8 @@ class Program:
 
     def __init__(self, group: Group, example: Run, runs: int, by_mean: bool, hardware: Hardware) -> None:
         devices = hardware.devices[:runs]
-        lanes, self._trials = lanes_within(
-            group, hardware.memory // len(hardware.devices), math.ceil(runs / len(devices))
-        )
+        memory_of_a_device = hardware.memory // len(hardware.devices)
+        lanes, self._trials = lanes_within(group, memory_of_a_device, math.ceil(runs / len(devices)))
         self.runs_at_once = lanes * len(devices)
         self._mesh = Mesh(np.array(devices), ("runs",), axis_types=(AxisType.Auto,))
         self._options = compiler_options(group.platform, devices[0], is_brief=runs * group.run_work < _BRIEF_WORK)

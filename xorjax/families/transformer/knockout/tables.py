@@ -102,7 +102,7 @@ def _checked_cell(row: int, model: Callable[[int], TransformerModel], seed: int,
 def _scored_runs(
     group: Group, cells: Sequence[_Cell], seeds: Sequence[int], method: str, hardware: Hardware
 ) -> Iterator[tuple[_Cell, TransformerModel, _Scores]]:
-    """Scores a group's runs, a chunk at a time. Only that chunk's weights are in memory."""
+    """Scores a group's runs, a chunk at a time. A run's weights are read only for its chunk."""
     runs = [(cell, seed) for cell in cells for seed in seeds]
     example = group.run(cells[0].member, cells[0].judging.model.params)
     program = Program(group, example, len(runs), method == "mean", hardware)
@@ -177,7 +177,7 @@ def _part_figures(parts: Sequence[Part], judging: Judging, scores: _Scores) -> l
 
 
 def _ranks(parts: Sequence[Part], merits: NDArray[Any], losses: NDArray[Any]) -> list[int | None]:
-    """Numbers each attention's heads from 1, starting with the one whose loss leaves the worst model."""
+    """Numbers each attention's heads from 1, starting with the one without which the model does worst."""
     ranks: list[int | None] = [None] * len(parts)
     seen: Counter[str] = Counter()
     # A model that gives NaN is the worst.
