@@ -19,7 +19,10 @@ LOGITS = "logits"
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Replacement:
-    """What the user puts in the place of one activation: a function of it, or else a value."""
+    """What the user puts in the place of one activation: a function of it, or else a value.
+
+    No two are equal, so none gets code that was compiled when its function read other values of its variables.
+    """
 
     name: str
     new: Any
