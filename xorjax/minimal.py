@@ -68,6 +68,8 @@ def fit(
         raise InputError("granularity='tensor' is a search, so it takes no config; to freeze tensors, set 'frozen'")
     if is_study(task) and (init is not None or granularity == "tensor"):
         raise InputError("a study says itself which cells to search, so it takes neither init nor granularity")
+    if isinstance(init, str | Path):
+        raise InputError(f"init takes a model, not a path; give it xorjax.minimal.load({str(init)!r})")
     if frozen is not None and not isinstance(init, Model):
         raise InputError("frozen needs a model as init; to keep parts at their random start, set 'frozen' in config")
     if init is not None and config is None and not isinstance(init, Model):

@@ -66,6 +66,16 @@ def test_a_module_of_ones_own_goes_on_from_its_checkpoint(tmp_path):
     assert changed(saved, tuned) == saved.params.keys() - {"embed.embedding", "logits.bias"}
 
 
+@pytest.mark.slow
+def test_a_regression_keeps_its_scale_on_other_data():
+    X = np.random.default_rng(0).normal(size=(60, 2))
+    model = untrained((X, X.sum(1)), {"kind": "encoder", "layers": 1})
+    tuned = fit((X + 1, np.arange(60)), init=model, **BARELY)
+    np.testing.assert_allclose(tuned.predict(X), model.predict(X), atol=1e-4)
+    with pytest.raises(xorjax.InputError, match="its inputs are x1, but those of the model are x1, x2"):
+        fit((X[:, :1], np.arange(60)), init=model)
+
+
 def test_a_block_learns_another_table_with_only_its_head(small_model):
     tuned = fit(
         "xnor", init=small_model, frozen=["w_q", "w_k", "w_v", "b_q", "b_k", "b_v"], steps=600, learning_rate=0.05

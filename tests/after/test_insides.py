@@ -154,6 +154,7 @@ def test_a_long_input_shows_all_its_weights():
     ("replacements", "message"),
     [
         ({"decoder.0.self.head": 0}, "Did you mean 'decoder.0.self.heads'"),
+        ({"decoder.0.self.heads[1]": 0}, r"Replace 'decoder.0.self.heads', as with `x.at\[1\].set\(0\)`"),
         (["logits"], "takes a dict"),
         ({"decoder.0.residual": np.zeros((2, 8))}, r"has the shape \(4, 8\) here, but its replacement has \(2, 8\)"),
         ({"logits": lambda x: np.asarray(x)}, r"'logits'.*test_insides.py, line \d+\). Use jax.numpy"),
@@ -177,6 +178,19 @@ def test_what_cannot_hold_an_intervention_refuses_it(tmp_path):
             use()
     with pytest.raises(xorjax.InputError, match="can be read but not replaced"):
         model_of("linear").intervene({"decoder.0.self.weights": 0})
+
+
+def test_another_models_ids_are_refused():
+    with pytest.raises(xorjax.InputError, match="input 1 is not one that this model's `encode` gives"):
+        model_of("both").logits(model_of("decoder").encode(A))
+
+
+def test_a_run_that_diverged_has_no_figures():
+    model = model_of("decoder")
+    diverged = dataclasses.replace(model, metrics=dict.fromkeys(model.metrics, np.nan))
+    assert np.isnan(list(diverged.evaluate().values())).all()
+    with pytest.warns(UserWarning, match="this run diverged"):
+        diverged.logits(A)
 
 
 class TestGivenExamples:
@@ -219,7 +233,10 @@ class TestGivenExamples:
         (tmp_path / "test.txt").write_text(text := "the mat sat on a zebra")
         files = {f"{name}_file": str(tmp_path / f"{name}.txt") for name in ("train", "test")}
         model = untrained("text", {"kind": "decoder"}, **files, length=5)
-        figures, own = model.evaluate(text), model.evaluate()
+        with pytest.warns(UserWarning, match=r"read as unknown: \['b', 'r', 'z'\]"):
+            figures, own = model.evaluate(text), model.evaluate()
+        with pytest.warns(UserWarning, match="only the last 5 tokens"):
+            np.testing.assert_array_equal(model.encode("the cat"), model.encode("e cat"))
         assert figures == pytest.approx(
             {name: own[name] for name in ("nll", "perplexity", "accuracy", "bits_per_character")}
         )

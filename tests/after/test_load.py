@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 
 import xorjax
+from tests.after.test_insides import Linen
 from tests.helpers import slow_except
 from xorjax.core.runs import columns_of, make_runs
 from xorjax.store import held_runs
@@ -157,6 +158,8 @@ class TestAProject:
         model = xorjax.sweep.load(project / "results/study").model(0, 3)
         with pytest.raises(xorjax.CheckpointError, match=rf"^the data file {held} has changed"):
             model.evaluate()
+        with pytest.raises(xorjax.CheckpointError, match=rf"^the data file {held} has changed"):
+            xorjax.minimal.fit(init=model)
         np.testing.assert_array_equal(model.predict_proba([""]), trained[1].model(0, 3).predict_proba([""]))
 
     def test_changed_code_is_not_run(self, project):
@@ -232,6 +235,10 @@ STUDIES = {
         "model": TINY | {"kind": "decoder", "d_model": 16, "attention": "relu"},
         "train": {"beam": 2, "checkpoint": "best", "diagnostics": True},
     },
+    "a regression, by a module of one's own": {
+        "task": {"name": "regression", "train_file": "numbers.csv", "input": ["a", "b"], "output": "y"},
+        "model": {"kind": Linen},
+    },
     "averaged, on a table": {
         "task": {"name": "parity:3"},
         "model": TINY | {"kind": "encoder"},
@@ -248,10 +255,12 @@ STUDIES = {
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.usefixtures("plain_figures")
 @pytest.mark.parametrize("name", STUDIES)
-def test_evaluating_gives_the_row_of_every_kind_of_run(name, tmp_path):
+def test_evaluating_gives_the_row_of_every_kind_of_run(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pd.DataFrame(np.random.default_rng(0).normal(size=(40, 3)), columns=list("aby")).to_csv("numbers.csv", index=False)
     run = {"seeds": 2, "steps": 12, "settings": {"warmup": 2}, "quiet": True}
     xorjax.sweep.run(STUDIES[name], out=tmp_path, **run)
-    assert_gives_its_row(xorjax.sweep.load(tmp_path), 0, 1)
+    assert_gives_its_row(xorjax.sweep.load(tmp_path, plug_ins=[Linen]), 0, 1)
 
 
 @pytest.mark.parametrize(

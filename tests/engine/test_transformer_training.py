@@ -9,6 +9,8 @@ import pytest
 from tests.helpers import cpu_trainer, loss_and_gradient, one_run, transformer_cells
 from xorjax.core.runs import STEP_LOSS
 from xorjax.core.tensors import unflatten
+from xorjax.engine.compiling import compiler_options
+from xorjax.engine.workers import jitted
 from xorjax.families.sequences.scoring import token_f1, token_losses
 from xorjax.families.transformer.context import Masks
 from xorjax.families.transformer.training import TransformerGroup
@@ -138,6 +140,15 @@ def test_smoothing_and_f1():
     expected = optax.softmax_cross_entropy(logits[0], optax.smooth_labels(jnp.array([0.0, 0, 1]), 0.1))
     np.testing.assert_allclose(token_losses(logits, targets, range(4, 7), 0.1), [expected, 0], rtol=1e-5)
     assert token_f1(jnp.array([4, 4, 5, 3, 0]), jnp.array([5, 4, 6, 6, 3]), range(3, 7)) == pytest.approx(4 / 7)
+
+
+def test_runs_that_share_a_large_batch_each_get_their_own_losses():
+    rng = np.random.default_rng(0)
+    logits, labels = rng.normal(size=(8, 1000, 11, 10)).astype(np.float32), rng.integers(10, size=(1000, 11))
+    losses = jax.vmap(lambda logits, targets: token_losses(logits, targets, range(4, 14)), (0, None))
+    expected = np.log(np.exp(logits).sum(-1)) - np.take_along_axis(logits, labels[None, ..., None], -1)[..., 0]
+    for compiled in (jax.jit(losses, compiler_options=compiler_options("cpu", jax.devices()[0])), jitted(losses, 0)):
+        np.testing.assert_allclose(compiled(logits, labels + 4), expected, atol=1e-5)
 
 
 def test_a_batch_in_pieces_has_the_loss_of_the_whole_dropout_included():

@@ -9,8 +9,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
+import jaxlib
 
 from xorjax.core.cpus import core_count
+from xorjax.core.platforms import chosen_device
 from xorjax.engine.cache import turn_cache_on
 
 HASTY_OPTIONS = {
@@ -19,6 +21,9 @@ HASTY_OPTIONS = {
     "xla_cpu_parallel_codegen_split_count": 1,
 }
 """With these, XLA compiles for a CPU about four times faster, and its code runs four to six times slower."""
+_PRODUCTS_ONLY = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
+CPU_REPAIRS = {"xla_cpu_experimental_ynn_fusion_type": _PRODUCTS_ONLY} if jaxlib.__version__ == "0.10.2" else {}
+"""That release gets some large sums wrong where it hands them to YNNPACK (JAX's issue 39103), so it keeps them."""
 # Each compile in flight holds memory of its own.
 _MAX_THREADS = 4
 
@@ -44,6 +49,21 @@ def drop_waiting_work() -> None:
     """Cancels the work that has not started. Python would otherwise do it all before it exits."""
     _pool().shutdown(wait=False, cancel_futures=True)
     _pool.cache_clear()
+
+
+def jitted(function: Callable[..., Any], static: int, is_brief: bool = False) -> Any:
+    """Gives `jax.jit` of a function with so many static arguments first, for the device that is in use.
+
+    On a CPU, brief work is done sooner if XLA does not optimise its code.
+    """
+    return _jitted(function, static, is_brief, chosen_device() or jax.default_backend())
+
+
+@functools.cache
+def _jitted(function: Callable[..., Any], static: int, is_brief: bool, platform: str) -> Any:
+    wanted = CPU_REPAIRS | (HASTY_OPTIONS if is_brief else {})
+    options = accepted(wanted, jax.local_devices(backend="cpu")[0]) if platform == "cpu" else {}
+    return jax.jit(function, static_argnums=range(static), compiler_options=options)
 
 
 def accepted(options: Mapping[str, Any], device: Any) -> dict[str, Any]:

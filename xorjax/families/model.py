@@ -179,6 +179,10 @@ class Model(abc.ABC):
     def _task(self) -> dict[str, Any]:
         return dict(self._description["task"])
 
+    @property
+    def _has_diverged(self) -> bool:
+        return bool(np.isnan(self.metrics.get("loss", 0)))
+
     def _as_flax(self) -> tuple[Any, Any]:
         raise NotImplementedError
 
@@ -195,7 +199,11 @@ class Model(abc.ABC):
 
     def _check_replaceable(self, name: Any) -> None:
         if name not in (names := self._activation_names()):
-            raise InputError(f"this model has no activation {name!r}. {suggestion(str(name), names)}")
+            whole, _, index = str(name).partition("[")
+            hint = (
+                f"Replace {whole!r}, as with `x.at[{index}.set(0)`" if whole in names else suggestion(str(name), names)
+            )
+            raise InputError(f"this model has no activation {name!r}. {hint}")
 
     def _refuse_interventions(self, action: str) -> None:
         if self._replacements:

@@ -25,6 +25,7 @@ def saved_model(
 
 
 def stored_model(entry: Entry, run: Runs, note: str, **fields: Any) -> Model:
+    note += " It diverged." * bool(run["diverged"][0])
     return model_of_run(family_of(entry.description), entry, run[0], note=note, proved_minimal=False, **fields)
 
 

@@ -123,7 +123,9 @@ class KnockoutView:
             lines += ["", *wrapped(f"The change in test {self.metric_of(row)}, in cell {self.cell_name(row)}:")]
             lines += self._effect_lines(row)
             lines += wrapped(f"Here {self.set_text(row)}")
-        lines += ["", "Heads are ranked in each seed on validation data. Intervals are 95%, over the seeds.", _NEEDS]
+        has_intervals = self.effects["low"].notna().any()
+        intervals = "Intervals are 95%, over the seeds." if has_intervals else "There are too few seeds for intervals."
+        lines += ["", f"Heads are ranked in each seed on validation data. {intervals}", _NEEDS]
         return printable("\n".join([*lines, *(line for caution in self.cautions for line in wrapped(caution))]))
 
     def metric_of(self, row: int) -> str:

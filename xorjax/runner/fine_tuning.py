@@ -14,6 +14,8 @@ from xorjax.families.model import Model, saved_parts
 from xorjax.runner.request import task_setting, task_study
 from xorjax.study.study import Study
 
+_TASKS_ON_EXAMPLES = ("classification", "regression", "pairs")
+
 
 def going_on(
     model: Model, task: Any, config: Mapping[str, Any], frozen: Any, options: Mapping[str, Any]
@@ -31,7 +33,9 @@ def going_on(
         config["frozen"] = [name for name in names if name in model._freezable]
 
     task = config.pop("task", None) if task is None else task
-    setting = None if task is None else task_setting(task, model.config | config)
+    # Examples from Python are for the same kind of task, if the model's was of such a kind.
+    own_name = {"task": model._task["name"]} if model._task["name"] in _TASKS_ON_EXAMPLES else {}
+    setting = None if task is None else task_setting(task, model.config | own_name | config)
     inherited = model._as_study(setting, any(key.endswith("train_file") for key in config))
     study = task_study(setting or inherited.content["task"]["name"], config, options, inherited)
     cell = study.cells[0]

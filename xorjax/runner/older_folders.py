@@ -150,7 +150,7 @@ class OlderFolder:
 
     def _run_of(self, entry: Entry, row: int, seed: int) -> Runs | None:
         """Gives the stored run that has this row's figures, unless that is in doubt."""
-        column, size = sorted(seeds_of(self.manifest)).index(seed), sum(map(math.prod, entry.shapes.values()))
+        column, size = seeds_of(self.manifest).index(seed), sum(map(math.prod, entry.shapes.values()))
         figures = {name: values[row, column] for name, values in self.data.runs.values.items()}
         stored = runs_of_seed(self.path / STORE, [entry.id] if entry.id else None, seed)
         alike = [run for _, run in stored if run["params"].size == size and _has_figures(run["metrics"][0], figures)]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from xorjax.core.errors import InputError
 from xorjax.store.array_file import ArrayFile
-from xorjax.store.folder import STORE
+from xorjax.store.folder import MANIFEST, STORE
 
 # NumPy's format, under a name that no reader of shards takes for one.
 _NAME = "latest.snapshot"
@@ -32,6 +32,8 @@ def check_snapshot(folder: Path, action: str = "report") -> Path:
         return path
     if (folder / STORE).is_dir():
         raise InputError(f"{folder} holds no finished sweep. Run the sweep again: it reuses the runs that are there")
+    if (folder / MANIFEST).is_file():
+        raise InputError(f"{folder} has no {STORE}/, in which a sweep keeps its runs")
     inside = sorted(found.parents[1] for found in folder.glob(f"*/{STORE}/{_NAME}"))
     problem = "it is not the output folder of a sweep" if folder.exists() else "there is no such folder"
     raise InputError(f"nothing to {action} at {folder}: {problem}" + (f". Did you mean {inside[0]}?" if inside else ""))

@@ -26,8 +26,8 @@ class Settings:
     overrides: Mapping[str, Any]
     folder: Path
     """Where its relative paths start."""
-    vocabulary: Any = None
-    """That of a trained model which the study goes on from."""
+    encoding: Any = None
+    """How a trained model that the study goes on from has encoded its data."""
     made: dict[Hashable, Any] = field(default_factory=dict)
     """What its builders have made of them so far."""
 

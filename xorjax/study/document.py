@@ -23,8 +23,8 @@ class Document:
     source: str
     content: dict[str, Any]
     folder: Path = Path()
-    vocabulary: Any = None
-    """That of a trained model which it goes on from."""
+    encoding: Any = None
+    """How a trained model that it goes on from has encoded its data."""
 
 
 def bundled_studies() -> dict[str, Path]:

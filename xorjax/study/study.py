@@ -81,7 +81,7 @@ def _build(document: Document, families: Sequence[Family], overrides: dict[str, 
     _check_layout(content)
     overrides = {key: from_working_folder(key, value) for key, value in overrides.items()}
     written, settings = _read(content, overrides, document.folder)
-    settings = dataclasses.replace(settings, vocabulary=document.vocabulary)
+    settings = dataclasses.replace(settings, encoding=document.encoding)
 
     builder = builder_for(settings, families)
     family = builder.family

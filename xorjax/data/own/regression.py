@@ -59,6 +59,19 @@ def binned(corpus: Corpus) -> Corpus:
     return _corpus_of(numbers, dataclasses.replace(corpus.origin, notes=[*corpus.origin.notes, note]))
 
 
+def scaled_as(corpus: Corpus, trained: Scaling | None) -> Corpus:
+    """Gives a regression the means, spreads and bins of a trained model, in the place of its own training data's."""
+    if corpus.numbers is None or trained is None:
+        return corpus
+    own = corpus.numbers.scaling
+    if own.names != trained.names:
+        ours, theirs = (", ".join(scaling.names) or "text" for scaling in (own, trained))
+        raise InputError(f"its inputs are {ours}, but those of the model are {theirs}")
+    scaling = dataclasses.replace(trained, output=trained.output._replace(name=own.output.name))
+    numbers = dataclasses.replace(corpus.numbers, scaling=scaling)
+    return _corpus_of(numbers, corpus.origin) if scaling.inputs else dataclasses.replace(corpus, numbers=numbers)
+
+
 def _given_records(given: InMemory, reading: NumberReading) -> list[Record]:
     """Keeps the columns of X that `task.input` names, and names them as a file's header would."""
     if not given.columns:

@@ -13,8 +13,10 @@ from scipy.special import expit
 
 from xorjax.core.errors import InputError
 from xorjax.core.formatting import visible
+from xorjax.core.platforms import computing_on
 from xorjax.data.truth_table import TruthTable, as_bits, is_table_name, named_table, row_text
 from xorjax.engine.devices import host_device
+from xorjax.engine.workers import jitted
 from xorjax.families.block import float64
 from xorjax.families.block.config import BlockConfig
 from xorjax.families.block.explain import describe, equation_lines, prediction_lines, weight_lines
@@ -28,12 +30,10 @@ from xorjax.study.document import Document
 _enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def _logits(block: AttentionBlock, params: dict[str, Any], tokens: NDArray[np.float64]) -> Any:
     return jax.vmap(lambda row: jnp.asarray(block.apply({"params": params}, row[None]))[0])(tokens)
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def _activations(block: AttentionBlock, params: dict[str, Any], row: NDArray[np.float64]) -> Any:
     return block._taps.recorded(lambda taps: block.clone(_taps=taps).apply({"params": params}, row))
 
@@ -100,9 +100,9 @@ class BlockModel(Model):
         """Calls the module in float64, like the check that gave the verdict. The host does it, since a TPU cannot."""
         reads_all, cpu = self._config.training_only(self._config.tensors), host_device()
         block = AttentionBlock(reads_all, _taps=Taps(self._replacements), parent=None)
-        with _enable_x64(cpu is not None), jax.default_device(cpu):
+        with _enable_x64(cpu is not None), computing_on("cpu" if cpu else None):
             params = {name: tensor.astype(np.float64) for name, tensor in self.params.items()}
-            return jax.device_get(function(block, params, tokens))
+            return jax.device_get(jitted(function, 1)(block, params, tokens))
 
     def _as_flax(self) -> tuple[AttentionBlock, Any]:
         params = {name: jnp.array(self.params[name]) for name in self._config.trained}

@@ -13,7 +13,7 @@ from xorjax.core.family import TASK, Family
 from xorjax.core.parts import Part
 from xorjax.core.whereabouts import Record, record_of
 from xorjax.data.encoding import Dataset, encode
-from xorjax.data.own.regression import binned
+from xorjax.data.own.regression import binned, scaled_as
 from xorjax.data.own.settings import RegressionTask
 from xorjax.data.settings import SCORING, SequenceTask
 from xorjax.data.task_source import TaskSource, files_read, find_task
@@ -115,7 +115,8 @@ class SequenceBuilder(CellBuilder):
             if corpus.numbers and not self.reads_values:
                 corpus = once((examples, "binned"), partial(binned, corpus))
             key = examples, corpus.numbers, layout, mark_first, buckets
-            return once(key, lambda: encode(corpus, layout, mark_first, buckets, self.settings.vocabulary))
+            ids, scaling = self.settings.encoding or (None, None)
+            return once(key, lambda: encode(scaled_as(corpus, scaling), layout, mark_first, buckets, ids))
         except InputError as error:
             raise InputError(f"task {source.name!r}: {error}") from None
 

@@ -12,6 +12,7 @@ from xorjax.data.examples import Example, Input, Output, checked_example
 from xorjax.data.own.examples import SPLITS
 from xorjax.data.scaling import VALUE, Numbers, Scaling, Table
 from xorjax.data.tokeniser import RARE, Tokeniser
+from xorjax.families.sequences.prompts import warn_of_unknown
 
 _BUCKETS = 4
 
@@ -34,6 +35,7 @@ def output_tokens(tokens: Input, output: Any, layout: Layout, tokeniser: Tokenis
     unknown = [token for token in answer if token is not None and str(token) not in known]
     if unknown and RARE not in known:
         raise InputError(f"the model cannot give {unknown[0]!r}, which training never had as an output")
+    warn_of_unknown(unknown, known, stacklevel=5)
     return output
 
 
@@ -67,6 +69,7 @@ def of_running_text(texts: Sequence[Any], layout: Layout, tokeniser: Tokeniser, 
         tokens = tokeniser.split(text) if isinstance(text, str) else ()
         if len(tokens) < 2:
             raise InputError(f"text {number} must be text of at least two tokens")
+        warn_of_unknown(tokens, layout.ids, stacklevel=5)
         inputs, targets = tuple(token if token in layout.ids else RARE for token in tokens[:-1]), tokens[1:]
         examples += [(inputs[i : i + window], targets[i : i + window]) for i in range(0, len(inputs), window)]
         characters += len(tokeniser.normalised(text)) - len(tokens[0])

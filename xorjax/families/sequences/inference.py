@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from xorjax.data.encoding import Prompt, padded
 from xorjax.engine.precision import FULL
+from xorjax.engine.workers import jitted
 from xorjax.families.sequences.decoding import decode
 from xorjax.families.sequences.network import Network
 from xorjax.families.taps import Taps
@@ -46,30 +47,30 @@ def continuations(
 
 def attentions(network: Network, source: Any, tokens: list[int], queries: int | None) -> dict[str, dict[str, Any]]:
     """Gives each attention's arrays on one example. Those of a long one may stop after so many `queries`."""
+    static = dataclasses.replace(network, params=None), queries
+    return dict(jax.device_get(jitted(_attentions, 2)(*static, network.params, *as_arrays((source, tokens)))))
 
-    def run(params: Mapping[str, Any], source: Any, tokens: Any) -> Any:
-        with jax.default_matmul_precision(FULL):
-            return dataclasses.replace(network, params=params).attentions(source, tokens, queries)[1]
 
-    return dict(jax.device_get(jax.jit(run)(network.params, *as_arrays((source, tokens)))))
+def _attentions(network: Network, queries: int | None, params: Any, source: Any, tokens: Any) -> Any:
+    with jax.default_matmul_precision(FULL):
+        return dataclasses.replace(network, params=params).attentions(source, tokens, queries)[1]
 
 
 def activations(network: Network, prompt: Prompt) -> dict[str, NDArray[np.float32]]:
     """Gives every activation on one example."""
-    found = _activations(dataclasses.replace(network, params=None), network.params, *as_arrays(prompt))
+    found = jitted(_activations, 1)(dataclasses.replace(network, params=None), network.params, *as_arrays(prompt))
     return {name: np.array(array) for name, array in found.items()}
 
 
 def activation_names(network: Network, prompt: Prompt) -> list[str]:
     plain = dataclasses.replace(network, params=None, taps=Taps())
-    return list(_activations.eval_shape(plain, network.params, *as_arrays(prompt)))
+    return list(jitted(_activations, 1).eval_shape(plain, network.params, *as_arrays(prompt)))
 
 
 def as_arrays(prompt: Prompt) -> tuple[NDArray[Any], NDArray[Any]]:
     return padded([prompt[0]])[0], padded([prompt[1]])[0]
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def _activations(network: Network, params: Any, source: Any, tokens: Any) -> dict[str, Any]:
     def run(taps: Taps) -> Any:
         return dataclasses.replace(network, params=params, taps=taps).logits(source, tokens)
@@ -87,7 +88,7 @@ def _each(
         lengths = tuple(map(len, prompt))
         groups[(max(sum(lengths), 64) - 1).bit_length() if may_pad else lengths].append(index)
     results: dict[int, Any] = {}
-    run = functools.partial(_run, dataclasses.replace(network, params=None), beam, as_shares, network.params)
+    run = functools.partial(jitted(_run, 3), dataclasses.replace(network, params=None), beam, as_shares, network.params)
     for indices in groups.values():
         sources, tokens = (padded([prompts[i][side] for i in indices], width=side) for side in (0, 1))
         tokens = np.pad(tokens, ((0, 0), (0, max(room - 1, 0))))
@@ -101,7 +102,6 @@ def _each(
     return [results[index] for index in range(len(prompts))]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _run(network: Network, beam: Any, as_shares: bool, params: Any, sources: Any, tokens: Any) -> Any:
     network = dataclasses.replace(network, params=params)
     with jax.default_matmul_precision(FULL):

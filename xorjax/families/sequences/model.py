@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -38,7 +39,7 @@ class SequenceModel(Predictor):
         if isinstance(X, str | Mapping) or (isinstance(X, Ids) and X.ndim == 1):
             return np.asarray(self.logits([X])[0])
         with computing_on(self._device):
-            each = inference.logits(self._network, self._prompts(X))
+            each = inference.logits(self._network, self._whole_prompts(X))
         outputs = len(self._layout.output_ids)
         if self._layout.form == "label":
             return np.array([own[0 if self._layout.mark_first else -1] for own in each]).reshape(-1, outputs)
@@ -56,6 +57,9 @@ class SequenceModel(Predictor):
         dataset = self._given_dataset(X, y) if is_given else self._dataset
         with computing_on(self._device):
             found = rescored(self._network, dataset, self._metric_parts, self._description, self.metrics, is_given)
+        if self._has_diverged:
+            # Its answers are still some token, which may be the right one.
+            return dict.fromkeys(found if is_given else self.metrics, math.nan)
         if is_given:
             return found
         if dataset.digest != self._task["digest"]:
@@ -92,7 +96,7 @@ class SequenceModel(Predictor):
         if x is None:
             return self._first_example()
         if y is None or self._layout.form != "sequence":
-            prompts = self._prompts(x if hasattr(x, "columns") else [x])
+            prompts = self._whole_prompts(x if hasattr(x, "columns") else [x])
             if len(prompts) != 1 or not prompts[0][1]:
                 raise InputError("expected one input, which is not empty")
             return prompts[0]
@@ -100,6 +104,15 @@ class SequenceModel(Predictor):
             raise InputError("this input is encoded already; give its answer to `encode`")
         source, tokens, _ = self._layout.row(*self._token_examples([x], [y])[0])
         return source, tokens
+
+    def _whole_prompts(self, X: Any) -> list[Prompt]:
+        """Encodes inputs whose every position is wanted, and warns where running text loses its start."""
+        window, tokeniser = self._task["window"], self._tokeniser
+        if window and tokeniser:
+            X = self._rows(X)
+            if any(len(tokeniser.split(row) if isinstance(row, str) else row) > window for row in X):
+                warnings.warn(f"the model reads only the last {window} tokens of a text", stacklevel=3)
+        return self._prompts(X)
 
     def _first_example(self) -> Prompt:
         if self._scaling and self._scaling.inputs:
@@ -139,8 +152,9 @@ class SequenceModel(Predictor):
 
     def _as_study(self, task: Any, has_new_files: bool) -> Document:
         model = self.config | {key: setting_for(bound) for key, bound in self._parts.items()}
-        content = {"task": inherited_task(self._task, task, has_new_files, self._where), "model": model}
-        return Document("fit", "fit", content | {"train": self._further_training()}, vocabulary=self._layout)
+        content = {"task": inherited_task(self._description, task, has_new_files, self._where), "model": model}
+        content["train"] = self._further_training()
+        return Document("fit", "fit", content, encoding=(self._layout, self._scaling))
 
     def _further_training(self) -> dict[str, Any]:
         """Gives its `[train]` without the curriculum, which is over, and without the plug-ins that are not at hand."""

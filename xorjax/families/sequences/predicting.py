@@ -23,7 +23,7 @@ from xorjax.data.tokeniser import Tokeniser
 from xorjax.families.model import Model, saved_parts
 from xorjax.families.sequences import inference
 from xorjax.families.sequences.network import Network
-from xorjax.families.sequences.prompts import encoded_prompts, tokens_for
+from xorjax.families.sequences.prompts import check_encoded, encoded_prompts, tokens_for
 from xorjax.families.sequences.regression import scores_text
 from xorjax.families.taps import Taps
 from xorjax.parts.plug_ins.binding import Bound, Contract
@@ -172,7 +172,10 @@ class Predictor(Model):
         return list(X) if encoded_prompts(X) else as_rows(X)
 
     def _prompts(self, X: Any, context: int | None = None) -> list[Prompt]:
+        if self._has_diverged:
+            warnings.warn("this run diverged, so its model's answers mean nothing", stacklevel=4)
         if encoded := encoded_prompts(X):
+            check_encoded(encoded, self._layout, self._scaling)
             return encoded
         if self._scaling and self._scaling.inputs:
             return self._number_prompts(self._scaling, X)

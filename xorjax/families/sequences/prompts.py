@@ -1,7 +1,7 @@
 """Turns what a user asks a trained model into the ids that it reads."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from xorjax.core.errors import InputError
 from xorjax.data.encoding import Layout, Prompt
 from xorjax.data.examples import Input, as_tokens
+from xorjax.data.scaling import Scaling
 from xorjax.data.tokeniser import Tokeniser
 from xorjax.data.truth_table import as_bits
 
@@ -29,6 +30,21 @@ def encoded_prompts(rows: Any) -> list[Prompt]:
         raise InputError("some of the inputs come from `encode` and others do not; give one or the other")
     sources = (arrays.get("values", arrays.get("source", np.zeros(0, np.int32))) for arrays in encoded)
     return [(np.asarray(source), arrays["tokens"].tolist()) for source, arrays in zip(sources, encoded, strict=True)]
+
+
+def check_encoded(prompts: Sequence[Prompt], layout: Layout, scaling: Scaling | None) -> None:
+    has_source = layout.kind == "encoder_decoder" or bool(layout.value_positions(scaling))
+    for number, (source, tokens) in enumerate(prompts, 1):
+        if bool(len(source)) != has_source or not all(0 <= token < layout.vocabulary_size for token in tokens):
+            raise InputError(f"input {number} is not one that this model's `encode` gives")
+
+
+def warn_of_unknown(tokens: Iterable[Any], known: Collection[str], stacklevel: int) -> None:
+    if unknown := sorted(set(map(str, tokens)).difference(known)):
+        more = f" and {len(unknown) - 10:,} more" if len(unknown) > 10 else ""
+        warnings.warn(
+            f"tokens that training never had are read as unknown: {unknown[:10]}{more}", stacklevel=stacklevel
+        )
 
 
 def tokens_for(
@@ -56,9 +72,7 @@ def tokens_for(
         if room is not None and len(tokens) > room:
             raise InputError(f"input {number} is too long: the model has {positions} learned positions")
 
-    if unknown := sorted({str(token) for tokens in inputs for token in tokens} - layout.ids.keys()):
-        more = f" and {len(unknown) - 10:,} more" if len(unknown) > 10 else ""
-        warnings.warn(f"tokens that training never had are read as unknown: {unknown[:10]}{more}", stacklevel=5)
+    warn_of_unknown((token for tokens in inputs for token in tokens), layout.ids, stacklevel=6)
     return inputs
 
 

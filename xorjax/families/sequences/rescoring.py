@@ -13,7 +13,7 @@ from xorjax.core.metrics import BITS
 from xorjax.data.encoding import Arrays, Buckets, Dataset, spread_sample
 from xorjax.engine.group import Metrics
 from xorjax.engine.precision import FULL
-from xorjax.engine.workers import HASTY_OPTIONS, accepted
+from xorjax.engine.workers import jitted
 from xorjax.families.sequences.config import CURVE_EXAMPLES
 from xorjax.families.sequences.curves import sample_sizes, scores_of
 from xorjax.families.sequences.diagnostics import diagnose
@@ -58,7 +58,9 @@ def rescored(
         sample = spread_sample(dataset, "train", size)
     tokens = sum(bucket.tokens.size for split in splits.values() for bucket in split)
     is_brief = tokens * scorer.beam * sum(tensor.size for tensor in network.params.values()) < _BRIEF_PRODUCTS
-    found = jax.device_get(_compiled(is_brief)(scorer, network.params, splits, sample, train["length_penalty"]))
+    found = jax.device_get(
+        jitted(_figures, 1, is_brief)(scorer, network.params, splits, sample, train["length_penalty"])
+    )
     if dataset.origin.shown:
         of_text = text_metrics(dataset, description["task"]["settings"], wanted, found["answers"][None])
         found |= {name: values[0] for name, values in of_text.items()}
@@ -69,13 +71,6 @@ def rescored(
 
 def measures_of(metric_parts: tuple[Bound, ...]) -> dict[str, Any]:
     return {column_of(bound.name): functools.partial(measure, bound, {}) for bound in metric_parts}
-
-
-@functools.cache
-def _compiled(is_brief: bool) -> Any:
-    """Brief work is done sooner if XLA does not optimise its code."""
-    options = accepted(HASTY_OPTIONS, jax.local_devices()[0]) if is_brief and jax.default_backend() == "cpu" else {}
-    return jax.jit(_figures, static_argnums=0, compiler_options=options)
 
 
 def _figures(scorer: Scorer, params: Any, splits: Buckets, sample: Arrays | None, length_penalty: Any) -> Metrics:

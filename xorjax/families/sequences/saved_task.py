@@ -10,8 +10,9 @@ from xorjax.core.whereabouts import Whereabouts, content_digest
 from xorjax.data.encoding import Dataset, Layout, encode
 from xorjax.data.generated import TASKS
 from xorjax.data.own.in_memory import InMemory
-from xorjax.data.own.regression import binned
+from xorjax.data.own.regression import scaled_as
 from xorjax.data.own.settings import FILE_KEYS, OWN_TASKS
+from xorjax.data.scaling import Scaling
 from xorjax.data.settings import SCORING
 from xorjax.data.task_source import find_task
 from xorjax.data.truth_table import is_table_name
@@ -42,8 +43,9 @@ def located_task(settings: Mapping[str, Any], records: Mapping[str, Any], where:
     return settings if name in TASKS.built_in or is_table_name(name) else settings | {"name": found(name)}
 
 
-def inherited_task(task: Mapping[str, Any], new: Any, has_new_files: bool, where: Whereabouts) -> dict[str, Any]:
+def inherited_task(description: Mapping[str, Any], new: Any, has_new_files: bool, where: Whereabouts) -> dict[str, Any]:
     """Gives the settings of a model's task that hold for training it further: on the `new` task, or on its own."""
+    task = description["task"]
     settings, name = task["settings"], task["settings"]["name"]
     new_name = str(getattr(new, "__name__", new))
     if new is not None and new_name.rpartition(".py:")[2] != name.rpartition(".py:")[2]:
@@ -53,6 +55,9 @@ def inherited_task(task: Mapping[str, Any], new: Any, has_new_files: bool, where
     if new is None and _is_from_python(name, task.get("files", {})) and where.given(name) is None:
         raise InputError(f"the task {name!r} was given from Python, so give it again: fit({name}, init=model)")
     if new is None or name in OWN_TASKS:
+        if name in OWN_TASKS or task.get("files"):
+            # This refuses files that have changed.
+            _made(task, description["train"], where)
         return located_task(settings, task.get("files", {}), where)
     return _of_a_function(settings)
 
@@ -73,8 +78,7 @@ def _made(task: Mapping[str, Any], train: Mapping[str, Any], where: Whereabouts)
         source = find_task(settings["name"], Path())
         kept = {key: value for key, value in settings.items() if key not in SCORING}
         config: Any = validated(source.config_class, kept | {"name": source.name}, "task")
-        corpus = source.make(config)
-        corpus = binned(corpus) if task.get("scaling", {}).get("edges") else corpus
+        corpus = scaled_as(source.make(config), Scaling.from_saved(task["scaling"]) if "scaling" in task else None)
         buckets = 1 if train["batch_size"] == "full" else config.buckets
         dataset = encode(corpus, layout.kind, layout.mark_first, buckets, layout)
     except InputError as error:
