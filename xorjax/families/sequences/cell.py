@@ -22,6 +22,7 @@ from xorjax.data.settings import SCORING, Scored
 from xorjax.families.sequences import answers, curves, describing, own_metrics, regression
 from xorjax.families.sequences.config import SequenceTrain, Stages
 from xorjax.families.sequences.curriculum import curriculum_notes, lengths_reached
+from xorjax.families.sequences.labels import inputs_key
 from xorjax.families.sequences.units import unit_of
 
 if TYPE_CHECKING:
@@ -97,7 +98,8 @@ class SequenceCell(Cell):
         train = [(name, value) for name, value in self.train.static_values() if name in SequenceTrain.model_fields]
         # A plug-in may treat the tensors as a whole, so it must not see those that only other cells have.
         tensors = tuple(self.tensors) if self._own_optimiser else ()
-        return self.data, self.module, tuple(train), tuple(checked.bound for checked in self.train_parts), tensors
+        parts = tuple(checked.bound for checked in self.train_parts)
+        return inputs_key(self.data), self.module, tuple(train), parts, tensors
 
     def _later_key(self, key: str) -> Any:
         """Gives one of the `LATER_KEYS`. It has its default where a plug-in's option has taken its name."""

@@ -26,6 +26,7 @@ from xorjax.families.sequences.curriculum import open_rows, stage_at
 from xorjax.families.sequences.curves import WATCHED_SPLITS, Scores, sample_sizes, samples, scores_of
 from xorjax.families.sequences.diagnostics import diagnose
 from xorjax.families.sequences.evaluation import Evaluation, by_column
+from xorjax.families.sequences.labels import targets_of, with_targets
 from xorjax.families.sequences.network import Network
 from xorjax.families.sequences.number_scoring import squared_errors
 from xorjax.families.sequences.own_metrics import DIAGNOSTICS, column_of
@@ -86,6 +87,9 @@ def resolved(variation: Variation, settings: Tree) -> dict[str, Any]:
 class SequenceGroup(Group):
     module: Any
     dataset: Dataset
+    """The first cell's."""
+    labels_vary: bool
+    """Whether the cells have different truth tables. Then each run brings its own targets."""
     variation: Variation
     batch_size: int
     curriculum: Stages
@@ -126,6 +130,7 @@ class SequenceGroup(Group):
             buckets=len(first.data.splits["train"]),
             module=first.module,
             dataset=first.data,
+            labels_vary=any(cell.data != first.data for cell in cells),
             variation=variation,
             batch_size=first.batch_size,
             curriculum=first.curriculum,
@@ -221,17 +226,24 @@ class SequenceGroup(Group):
         return self._passes(self._evaluated_examples) + decoding
 
     def data(self) -> Tree:
-        dataset, stages = self.dataset, self.curriculum
+        return self._arrays_of(self.dataset)
+
+    def _arrays_of(self, dataset: Dataset) -> Tree:
+        stages = self.curriculum
         return {
             "splits": dataset.splits,
             "curves": samples(dataset, sample_sizes(dataset, self.curve_examples, self.keeps_best)),
             "open_rows": [open_rows(lengths, stages) for lengths in dataset.train_lengths] if stages else [],
         }
 
+    def _own_data(self, run: Run, data: Tree) -> Tree:
+        return with_targets(data, run.settings["targets"]) if self.labels_vary else data
+
     def settings(self, cell: SequenceCell) -> Tree:
         values = _switches(cell) | {name: float(getattr(cell.train, name)) for name in _NUMBERS}
         options = {"model": numbers_of(cell.model_parts), "train": numbers_of(cell.train_parts)}
-        return as_numbers(self.variation, values) | options
+        targets = {"targets": targets_of(self._arrays_of(cell.data))} if self.labels_vary else {}
+        return as_numbers(self.variation, values) | options | targets
 
     def optimiser(self, run: Run) -> optax.GradientTransformation:
         settings = resolved(self.variation, run.settings)
@@ -241,7 +253,7 @@ class SequenceGroup(Group):
         return bucket_at(self.dataset, self.batch_size, step, self.curriculum)
 
     def batch(self, step: Array, run: Run, data: Tree, bucket: int = 0) -> Batch:
-        train, stream = data["splits"]["train"][bucket], noise.substream(run.seed, step)
+        train, stream = self._own_data(run, data)["splits"]["train"][bucket], noise.substream(run.seed, step)
         allowed = None
         if self.curriculum:
             stage = stage_at(self.curriculum, step)
@@ -293,6 +305,7 @@ class SequenceGroup(Group):
     ) -> list[Metrics]:
         """Gives the metrics of each of these splits, on the examples that the curves take from it."""
         evaluation = Evaluation(self.network(params, run), self.dataset, self.team, self.in_lanes)
+        data = self._own_data(run, data)
         taken = data["curves"]
         if "both" not in taken:
             each_split = ([taken[name]] if name in taken else data["splits"][name] for name in splits)
@@ -308,7 +321,7 @@ class SequenceGroup(Group):
         network, measures = self.network(params, run), self._measures(run)
         # The best checkpoint's figures are in the curves already.
         names = [*(() if self.keeps_best else self.scores.validation), *measures]
-        splits = {name: split for name, split in data["splits"].items() if name != "train"}
+        splits = {name: split for name, split in self._own_data(run, data)["splits"].items() if name != "train"}
         if not names:
             del splits["validation"]
         evaluation = Evaluation(network, self.dataset, self.team, self.in_lanes)
