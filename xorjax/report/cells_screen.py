@@ -1,6 +1,6 @@
 """The body of the closing screen: a table of the cells, and the models that stand out."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -15,6 +15,9 @@ from xorjax.report.outcome import Outcome
 from xorjax.stats.verdicts import JudgedCell
 from xorjax.study.study import Study
 
+_SECOND_TRY = "A * marks a cell that only the second try solved."
+_MAX_PROOFS = 4
+
 
 def cell_lines(outcome: Outcome, data: ReportData) -> list[str]:
     goals = " or ".join(dict.fromkeys(cell.goal_text for cell in outcome.study.cells if cell.goal_text))
@@ -24,14 +27,21 @@ def cell_lines(outcome: Outcome, data: ReportData) -> list[str]:
         f"{'On test data' if outcome.study.family.validates else 'After training'}: mean (sd) over the seeds.",
         *([STAND_INS] if any(diverged) else []),
         *([f"Solved means {goals}."] if goals else []),
+        *([_SECOND_TRY] if any(judged.witness_source == "search" for judged in outcome.rows[:MAX_ROWS]) else []),
     ]
-    return [
+    table = [
         *_table(outcome, data, bool(goals), diverged),
         *([f"... and {counted(hidden, 'more cell')}"] if hidden > 0 else []),
         *wrapped(" ".join(legend)),
+    ]
+    if data.summary.overview:
+        return table
+    sentences = [*_proof_sentences(outcome), *_model_sentences(outcome)]
+    return [
+        *table,
         "",
         *(["No cell solved the task."] if goals and not any(goal.smallest for goal in outcome.goals) else []),
-        *(line for sentence in _model_sentences(outcome) for line in wrapped(sentence)),
+        *(line for sentence in sentences for line in wrapped(sentence)),
     ]
 
 
@@ -46,19 +56,41 @@ def _table(outcome: Outcome, data: ReportData, has_goals: bool, diverged: Sequen
         rates = judged.trained.rate_texts if judged.is_judged else ["-", "-"] if has_goals else []
         spreads = [_spread(values[row], metric) for metric, values in metrics.items()]
         table.append([*labels, f"{judged.cell.num_params:,}", *rates, *spreads])
+    if any(judged.proof or judged.solver for judged in outcome.rows):
+        verdicts = ["verdict", *map(_verdict_text, outcome.rows[:MAX_ROWS])]
+        table = [[*row, verdict] for row, verdict in zip(table, verdicts, strict=True)]
     if any(diverged):
         table = [[*row, str(count)] for row, count in zip(table, ["diverged", *diverged], strict=True)]
     return aligned(table, "<" * len(columns) + ">" * (len(table[0]) - len(columns)))
 
 
+def _verdict_text(judged: JudgedCell) -> str:
+    return judged.verdict.replace("_", " ") + "*" * (judged.witness_source == "search") if judged.is_judged else "-"
+
+
+def _proof_sentences(outcome: Outcome) -> Iterator[str]:
+    """Gives the first few different proofs, each for the first cell that has it."""
+    cells_of: dict[str, list[JudgedCell]] = defaultdict(list)
+    for judged in (judged for judged in outcome.judged.values() if judged.proof):
+        cells_of[judged.reason].append(judged)
+    for reason, (first, *others) in list(cells_of.items())[:_MAX_PROOFS]:
+        name = _name(outcome, first) + (f", and {counted(len(others), 'more cell')}" if others else "")
+        yield f"Impossible{name and f' ({name})'}: {reason}."
+    if len(cells_of) > _MAX_PROOFS:
+        yield "The other proofs are in cells.csv."
+
+
+def _name(outcome: Outcome, judged: JudgedCell) -> str:
+    variant = outcome.study.variants[outcome.row_of(judged)]
+    taken = (column for column in _naming_columns(outcome.study) if column not in variant.lacks)
+    return ", ".join(f"{column} = {label_text(variant.labels[column])}" for column in taken)
+
+
 def _model_sentences(outcome: Outcome) -> Iterator[str]:
-    columns = _naming_columns(outcome.study)
     settings = Counter(goal.cells[0].cell.task_name for goal in outcome.goals)
 
     def sentence(title: str, judged: JudgedCell) -> str:
-        cell, variant = judged.cell, outcome.study.variants[outcome.row_of(judged)]
-        taken = (column for column in columns if column not in variant.lacks)
-        name = ", ".join(f"{column} = {label_text(variant.labels[column])}" for column in taken)
+        cell, name = judged.cell, _name(outcome, judged)
         scope = f"one setting of {cell.task_name}" if settings[cell.task_name] > 1 else cell.task_name
         return f"{title} for {scope}: {counted(cell.num_params, 'parameter')}{name and f' ({name})'}."
 

@@ -114,6 +114,8 @@ class Summary:
     """What each case changes, by its name."""
     knockouts: KnockoutData | None = None
     """The latest, if `xorjax knockout` has run since the sweep."""
+    overview: list[str] = dataclasses.field(default_factory=list)
+    """In a study of many tasks, sentences on all of them."""
 
 
 @dataclass(frozen=True, eq=False)

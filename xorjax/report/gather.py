@@ -25,6 +25,7 @@ from xorjax.report.data import (
 )
 from xorjax.report.mistakes import find_mistakes, mistake_sentences
 from xorjax.report.outcome import Outcome
+from xorjax.report.overview import overview_sentences
 from xorjax.stats.design import ABSENT, Design, Measurements, numbered
 from xorjax.stats.minimality import Minimality
 from xorjax.stats.tuning import Tuned
@@ -64,6 +65,7 @@ def gather(
         },
         settings=question.settings(study, provenance),
         cases=question.cases(study),
+        overview=overview_sentences(outcome.goals, {own.cell.id: design.name(row) for row, own in enumerate(rows)}),
         tables={
             name: {str(column): values.tolist() for column, values in table.reset_index(names="row").items()}
             for name, table in tables.items()
@@ -169,7 +171,8 @@ def _task_notes(
 
 
 def _mistakes(goal: Minimality, row_of: Mapping[str, int], predictions: pd.DataFrame | None) -> Mistakes | None:
-    if goal.best is None or goal.best.cell.id not in row_of:
+    # What a second try found has no mistakes, and is no seed's.
+    if goal.best is None or goal.best.cell.id not in row_of or goal.best.witness_source == "search":
         return None
     cell, run = goal.best.cell, goal.saved_run(goal.best)
     row = row_of[cell.id]
@@ -198,9 +201,10 @@ def _model_sentences(goal: Minimality, names: Mapping[str, str], losses: Mapping
         sentences.append(f"Each of these sets of components suffices, and {sureness}: {listed(sets, 6)}.")
     if goal.best:
         loss, seed = losses[goal.best.cell.id], goal.saved_run(goal.best)["seed"][0]
+        saved = "The weights of its second try are" if goal.best.witness_source == "search" else f"Its seed {seed} is"
         sentences.append(
             f"The best model on validation data has {named(goal.best)}, with a {_mean_loss_name(goal.best.cell)} of "
-            f"{number(loss)}. Its seed {seed} is saved."
+            f"{number(loss)}. {saved} saved."
         )
     if other := goal.best_with_part:
         loss, seed = losses[other.cell.id], goal.saved_run(other)["seed"][0]

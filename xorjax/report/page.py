@@ -108,7 +108,7 @@ def _opening(data: ReportData, tasks: Sequence[TaskView]) -> dict[str, Any]:
         "summary": summary,
         "size": size,
         "cautions": notes,
-        "findings": {heading: task_findings(task) for heading, task in headed.items()},
+        "findings": {"": summary.overview} | {heading: task_findings(task) for heading, task in headed.items()},
         "asked": {heading: task.notes.asked for heading, task in headed.items() if task.notes.asked},
         "coverage": _COVERAGE if any(map(_has_intervals_on_test_data, tasks)) else "",
     }

@@ -44,8 +44,8 @@ def file_lines(study: Study) -> list[str]:
 
 
 def _conclusion_lines(data: ReportData) -> list[str]:
-    """Gives the findings of a small study. Those of a large one would not fit a screen, and are in its report."""
-    tasks, sentences = task_views(data), []
+    """Gives the findings of a small study. Those of a large one would not fit a screen, and it gets an overview."""
+    tasks, sentences = task_views(data), list(data.summary.overview)
     for task in tasks if len(data.summary.design.tasks) <= MAX_ROWS else ():
         sentences += [f"{task.name}: " * (len(tasks) > 1) + sentence for sentence in conclusions(task)]
     lines = [line for sentence in sentences + cautions(data) for line in wrapped(sentence, "", "  ")]

@@ -43,6 +43,10 @@ def examine(cells: Sequence[Cell], study: Study, trainer: Trainer) -> dict[str, 
 
 
 def _judged(trained: Mapping[str, TrainedCell], study: Study, trainer: Trainer) -> dict[str, JudgedCell]:
-    if study.family.judge:
-        return dict(study.family.judge(trained, study, trainer))
-    return {cell_id: JudgedCell(own) for cell_id, own in trained.items()}
+    """Has each family judge its own cells."""
+    judged_cells = {cell_id: JudgedCell(own) for cell_id, own in trained.items()}
+    for family in dict.fromkeys(own.cell.family for own in trained.values()):
+        if family.judge:
+            of_family = {cell_id: own for cell_id, own in trained.items() if own.cell.family is family}
+            judged_cells |= family.judge(of_family, study, trainer)
+    return judged_cells

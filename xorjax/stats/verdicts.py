@@ -116,6 +116,8 @@ class JudgedCell:
     trained: TrainedCell
     proof: Proof | None = None
     second_try: tuple[TrainedCell, ...] = ()
+    solver: str = ""
+    """Names what the second try did, if that was not to train again. It then holds only the weights that it found."""
 
     def __post_init__(self) -> None:
         if self.proof and self.witness:
@@ -160,9 +162,12 @@ class JudgedCell:
         seeds, retries = len(self.trained.runs), sum(len(t.runs) for t in self.second_try)
         if self.trained.solved_seeds:
             return f"{self.trained.solved_seeds} of {seeds} seeds solved it"
+        if self.witness and self.solver:
+            return f"0 of {seeds} seeds solved it, but {self.solver} did"
         if self.witness:
             solved = sum(t.solved_seeds for t in self.second_try)
             return f"0 of {seeds} seeds solved it, but {solved} of {retries} runs with other starts and rates did"
-        retried = f", nor did {retries} runs with other starts and rates" if retries else ""
+        attempts = f"{retries} runs with other starts and rates" if retries else self.solver
+        retried = f", nor did {attempts}" if attempts else ""
         bound = f"; its success rate is below {self.trained.interval[1]:.1%} (95% interval)"
         return f"0 of {seeds} seeds solved it{retried}{bound if seeds >= MIN_SEEDS else ''}"

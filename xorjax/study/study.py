@@ -46,7 +46,7 @@ class Study:
 
     @property
     def family(self) -> Family:
-        """Its first cell's family. Any other in the study has the same tasks, and is judged and shown alike."""
+        """Its first cell's family. Any other in the study has the same tasks, and is shown alike."""
         return self.variants[0].cell.family
 
     @property

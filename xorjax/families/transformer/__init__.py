@@ -15,6 +15,7 @@ TRANSFORMER = Family(
     is_implied_by=is_implied_by,
     key_owners=key_owners,
     comparison=comparison,
+    judge=lazy(f"{__name__}.heads.judging:judge"),
     search=lazy(f"{__name__}.search:search"),
     tables=lazy("xorjax.families.sequences.tables:further_tables"),
     knock_out=lazy(f"{__name__}.knockout.tables:knock_out"),
