@@ -4,15 +4,12 @@ import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from xorjax.core.formatting import counted, wrapped
 from xorjax.core.runs import Runs
 from xorjax.stats.verdicts import JudgedCell, Proof
-
-# Past this, saving a second model for each goal takes much of a sweep's time.
-_MANY_GOALS = 16
 
 
 @dataclass(frozen=True)
@@ -103,15 +100,7 @@ def by_goal(cells: Iterable[JudgedCell]) -> list[Minimality]:
     goals: dict[Hashable, list[JudgedCell]] = defaultdict(list)
     for judged in cells:
         goals[judged.cell.goal].append(judged)
-    answers = [minimality(rivals) for rivals in goals.values()]
-    return answers if len(answers) <= _MANY_GOALS else list(map(_with_one_model, answers))
-
-
-def _with_one_model(goal: Minimality) -> Minimality:
-    """Drops the best model of a solved truth table. Nothing is held out there, so it is no better than the smallest."""
-    if goal.smallest is None or goal.smallest.trained.holds_out:
-        return goal
-    return replace(goal, best=None, best_with_part=None)
+    return [minimality(rivals) for rivals in goals.values()]
 
 
 def minimality(cells: Sequence[JudgedCell]) -> Minimality:
