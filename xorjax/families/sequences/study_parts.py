@@ -78,7 +78,9 @@ class StudyParts:
         cls = self.config_class(base, parts)
         for part in parts:
             part.require_options(values, section)
-        options = {part: dict(with_own_keys(self.config_class(Config, [part]), values, section)) for part in parts}
+        configs = {part: with_own_keys(self.config_class(Config, [part]), values, section) for part in parts}
+        # Without `iter`, a config with an option named `keys` would be taken for a mapping.
+        options = {part: dict(iter(config)) for part, config in configs.items()}
         taken = {name: value for own in options.values() for name, value in own.items()}
         own = with_own_keys(base, {key: value for key, value in values.items() if key not in taken}, section)
         if not parts:
