@@ -133,6 +133,7 @@ def test_interventions_add_up_in_their_order():
     model = model_of("decoder")
     changed = model.intervene({"logits": 2}).intervene({"logits": lambda x: x + 1})
     assert (changed.logits(A) == 3).all()
+    assert "with replaced activations" in repr(changed)
 
 
 def test_in_decoding_a_function_sees_every_position():

@@ -4,7 +4,7 @@ import abc
 import copy
 import dataclasses
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sized
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -37,7 +37,7 @@ def given_examples(X: Any, y: Any) -> tuple[Any, list[Any]]:
         X, y = X
     elif y is None and isinstance(X, list) and all(isinstance(pair, tuple) and len(pair) == 2 for pair in X):
         X, y = [x for x, _ in X], [output for _, output in X]
-    if not all(isinstance(side, Collection) and not isinstance(side, str) for side in (X, y)):
+    if not all(isinstance(side, Sized) and not isinstance(side, str) for side in (X, y)):
         raise InputError("evaluate takes a list of inputs and a list of their outputs, or nothing for the task's own")
     if len(X) != len(y) or not len(y):
         raise InputError(f"X has {len(X):,} entries and y has {len(y):,}; they need the same, above 0")
@@ -200,9 +200,8 @@ class Model(abc.ABC):
     def _check_replaceable(self, name: Any) -> None:
         if name not in (names := self._activation_names()):
             whole, _, index = str(name).partition("[")
-            hint = (
-                f"Replace {whole!r}, as with `x.at[{index}.set(0)`" if whole in names else suggestion(str(name), names)
-            )
+            of_one_head = f"Replace {whole!r}, as with `x.at[{index}.set(0)`"
+            hint = of_one_head if whole in names else suggestion(str(name), names)
             raise InputError(f"this model has no activation {name!r}. {hint}")
 
     def _refuse_interventions(self, action: str) -> None:
@@ -234,6 +233,8 @@ class Model(abc.ABC):
         is_judged = task.get("settings", {}).get("threshold", 0) is not None
         unsolved = "that does not solve" if is_judged else "trained on"
         outcome = "that solves" if self.solved else unsolved
+        if self._replacements:
+            outcome = "with replaced activations, trained on"
         size = counted(self.num_params, "parameter")
         return f"A {noun} of {size} {outcome} {task['name']}: {parts} (seed {self.seed})"
 

@@ -22,16 +22,7 @@ def going_on(
 ) -> tuple[Study, Cell]:
     """Gives a study of the model's own settings, overridden by `config`, and its one cell. With no task, its own."""
     model._refuse_interventions("init")
-    config = dict(config)
-    # A module of the user's may have a field of that name.
-    if "frozen" in config and not any("frozen" in part["options"] for part in saved_parts(model._description).values()):
-        if frozen is not None:
-            raise InputError("give frozen once: as an argument, or in config")
-        frozen = config.pop("frozen")
-    names = _names(frozen)
-    if frozen is not None and model._freezable:
-        config["frozen"] = [name for name in names if name in model._freezable]
-
+    config, held_names = _split_frozen(model, config, frozen)
     task = config.pop("task", None) if task is None else task
     # Examples from Python are for the same kind of task, if the model's was of such a kind.
     own_name = {"task": model._task["name"]} if model._task["name"] in _TASKS_ON_EXAMPLES else {}
@@ -39,16 +30,35 @@ def going_on(
     inherited = model._as_study(setting, any(key.endswith("train_file") for key in config))
     study = task_study(setting or inherited.content["task"]["name"], config, options, inherited)
     cell = study.cells[0]
-    before, now = (own.get("optimiser") for own in (model._description["train"], cell.description["train"]))
-    if before != now and not any(key.endswith(("optimiser", "optimizer")) for key in config):
-        warnings.warn(
-            f"the model trained with {before!r}, but goes on with {now!r} unless config names that", stacklevel=4
-        )
-    held = _tensors_named([name for name in names if name not in model._freezable], cell.tensors, model._freezable)
+    if not any(key.endswith(("optimiser", "optimizer")) for key in config):
+        _warn_of_another_optimiser(model, cell)
+    held = _tensors_named(held_names, cell.tensors, model._freezable)
     cell = cell.starting_from(Start(_fitted(model, cell), held))
     if not cell.num_params:
         raise InputError("frozen leaves nothing to train")
     return study, cell
+
+
+def _split_frozen(model: Model, config: Mapping[str, Any], frozen: Any) -> tuple[dict[str, Any], list[str]]:
+    """Gives the config with those frozen names that it can hold itself, and the other names."""
+    config = dict(config)
+    # A module of the user's may have a field of that name.
+    is_an_option = any("frozen" in part["options"] for part in saved_parts(model._description).values())
+    if "frozen" in config and not is_an_option:
+        if frozen is not None:
+            raise InputError("give frozen once: as an argument, or in config")
+        frozen = config.pop("frozen")
+    names = _names(frozen)
+    if frozen is not None and model._freezable:
+        config["frozen"] = [name for name in names if name in model._freezable]
+    return config, [name for name in names if name not in model._freezable]
+
+
+def _warn_of_another_optimiser(model: Model, cell: Cell) -> None:
+    before, now = model._description["train"].get("optimiser"), getattr(cell.train, "optimiser", None)
+    if before != now:
+        message = f"the model trained with {before!r}, but goes on with {now!r} unless config names that"
+        warnings.warn(message, stacklevel=5)
 
 
 def _names(frozen: Any) -> list[str]:

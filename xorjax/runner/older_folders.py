@@ -3,7 +3,6 @@
 The cell is built again from its settings. A stored run is taken for a row only if it has that row's figures.
 """
 
-import copy
 import importlib.metadata
 import json
 import math
@@ -26,7 +25,7 @@ from xorjax.families import FAMILIES
 from xorjax.families.model import saved_parts
 from xorjax.families.saved import shapes_of
 from xorjax.report.data import ReportData
-from xorjax.runner.older_settings import Values, recorded_values, saved_values, varied_values
+from xorjax.runner.older_settings import Values, keeps_data_and_parts, recorded_values, saved_values, varied_values
 from xorjax.runner.results import seeds_of
 from xorjax.store.catalogue import Entry
 from xorjax.store.checkpoint import INDEX
@@ -36,8 +35,6 @@ from xorjax.store.tables import read_texts
 from xorjax.study.assignments import section_of
 from xorjax.study.builder import Settings
 from xorjax.study.choice import builder_for
-
-_LAYOUT_KEYS = ("kind", "readout", "layout")
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,9 +92,8 @@ class OlderFolder:
     def _data_digest(self, cell: Cell) -> str | None:
         """Gives the digest under which the manifest has this cell's data, if it does."""
         recorded = {own["digest"] for own in self.manifest["data"]}
-        return next(
-            (own for own in (cell.data_digest, getattr(cell.examples, "former_digest", "")) if own in recorded), None
-        )
+        digests = cell.data_digest, getattr(cell.examples, "former_digest", "")
+        return next((own for own in digests if own in recorded), None)
 
     def _cell(self, values: Values) -> Cell:
         located = {key: self._located(key, value) for key, value in values.items()}
@@ -128,25 +124,18 @@ class OlderFolder:
 
     def _like(self, saved: Mapping[str, Any], varied: Values, row: int) -> Iterator[Entry]:
         """Yields a saved model's description with a row's settings, if those leave its data and its parts alone."""
-        description, parts = copy.deepcopy(dict(saved)), saved_parts(saved)
-        task, config, train = description["task"], description["config"], description["train"]
-        fixed = {
-            *_LAYOUT_KEYS,
-            *parts,
-            *(name for part in parts.values() for name in part["options"] | part["numbers"]),
+        if saved["task"]["name"] != self.data.summary.design.tasks[row] or not keeps_data_and_parts(saved, varied):
+            return
+        train = saved["train"] | section_of(varied, "train")
+        description = {
+            "config": saved["config"] | section_of(varied, "model"),
+            "task": saved["task"] | {"num_params": int(self.data.cells["num_params"][row])},
+            "train": train,
         }
-        model = section_of(varied, "model")
-        is_its_task = task["name"] == self.data.summary.design.tasks[row] and all(
-            task.get("settings", task).get(key) == value for key, value in section_of(varied, "task").items()
+        steps = curve_steps(
+            train["steps"], train.get("curve_points", CURVE_POINTS), train.get("curve_spacing", "linear")
         )
-        if is_its_task and all(config.get(key) == model[key] for key in fixed & model.keys()):
-            config |= model
-            train |= section_of(varied, "train")
-            task["num_params"] = int(self.data.cells["num_params"][row])
-            points = train.get("curve_points", CURVE_POINTS), train.get("curve_spacing", "linear")
-            yield Entry(
-                "", description, shapes_of(description, self.where), curve_steps(train["steps"], *points).tolist()
-            )
+        yield Entry("", description, shapes_of(description, self.where), steps.tolist())
 
     def _run_of(self, entry: Entry, row: int, seed: int) -> Runs | None:
         """Gives the stored run that has this row's figures, unless that is in doubt."""

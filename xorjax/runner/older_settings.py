@@ -17,6 +17,8 @@ from xorjax.study.keys import flatten
 Values = dict[str, Any]
 """Settings by their dotted keys."""
 
+_LAYOUT_KEYS = ("kind", "readout", "layout")
+
 
 def varied_values(study: Mapping[str, Any], labels: Mapping[str, str]) -> Values:
     """Reads a row's labels, which are text. One that is empty stands for a default, or a key that the cell lacks."""
@@ -45,6 +47,15 @@ def saved_values(descriptions: Sequence[Mapping[str, Any]], task_name: str) -> V
         if "rope_base" in description["config"]:
             values["model.rope_base"] = description["config"]["rope_base"]
     return values
+
+
+def keeps_data_and_parts(saved: Mapping[str, Any], varied: Values) -> bool:
+    """Whether a saved model with these values in the place of its own would have the same data and the same parts."""
+    parts, task = saved_parts(saved), saved["task"].get("settings", saved["task"])
+    options = (name for part in parts.values() for name in part["options"] | part["numbers"])
+    fixed = {f"model.{key}": saved["config"].get(key) for key in (*_LAYOUT_KEYS, *parts, *options)}
+    fixed |= {key: task.get(key.removeprefix("task.")) for key in varied if key.startswith("task.")}
+    return all(varied[key] == fixed[key] for key in varied.keys() & fixed)
 
 
 def _value_of(text: str, tried: Sequence[Any]) -> Any:

@@ -32,12 +32,12 @@ class ArrayFile:
     def matching_rows(
         self, names: Collection[str] | None, matches: Callable[[NDArray[Any]], Any]
     ) -> dict[str, NDArray[Any]] | None:
-        """Like `load` for its arrays of records, but holds only a piece at a time, and keeps the rows that match."""
+        """Gives the matching rows of its arrays of records, as `load` would, but holds only a piece at a time."""
         try:
             with zipfile.ZipFile(self.path) as archive:
                 members = {member.removesuffix(".npy"): member for member in archive.namelist()}
                 wanted = [name for name in members if names is None or name in names]
-                found = {name: [rows[matches(rows)] for rows in _pieces(archive, members[name])] for name in wanted}
+                found = {name: list(_matching(archive, members[name], matches)) for name in wanted}
         except _DAMAGE:
             return None
         return {name: np.concatenate(pieces) for name, pieces in found.items() if pieces}
@@ -51,10 +51,12 @@ class ArrayFile:
         self.path.unlink(missing_ok=True)
 
 
-def _pieces(archive: zipfile.ZipFile, member: str) -> Iterator[NDArray[Any]]:
-    """Yields an array's records, a few at a time. It reads to the end, where the checksum is compared."""
+def _matching(archive: zipfile.ZipFile, member: str, matches: Callable[[NDArray[Any]], Any]) -> Iterator[NDArray[Any]]:
+    """Yields an array's matching records. It reads a few at a time, and to the end, where the checksum is compared."""
     with archive.open(member) as file:
         is_first_format = npy.read_magic(file) == (1, 0)
         _, _, dtype = (npy.read_array_header_1_0 if is_first_format else npy.read_array_header_2_0)(file)
         while dtype.names and (piece := file.read(max(1, _PIECE_BYTES // dtype.itemsize) * dtype.itemsize)):
-            yield np.frombuffer(piece, dtype)
+            rows = np.frombuffer(piece, dtype)
+            if len(kept := rows[matches(rows)]):
+                yield kept

@@ -97,7 +97,7 @@ def runs_of_seed(store: Path, cell_ids: Collection[str] | None, seed: int) -> It
     replaced = _replaced_cells(store)
     for path in _shard_paths(store):
         found = ArrayFile(path).matching_rows(cell_ids, lambda runs: runs["seed"] == seed) or {}
-        yield from ((key, runs) for key, runs in found.items() if len(runs) and key not in replaced[path.name])
+        yield from ((key, runs) for key, runs in found.items() if key not in replaced[path.name])
 
 
 def stored_run(store: Path, cell_id: str, seed: int) -> Runs:

@@ -43,7 +43,7 @@ def read_csv(path: Path, types: Mapping[str, str], has_all_types: bool = True) -
     as_read: Any = {_as_text(name): str if kind in (_TEXT, _MIXED) else kind for name, kind in types.items()}
     try:
         table = pd.read_csv(path, dtype=as_read, keep_default_na=False, na_values=[""])
-        table = table.rename(columns=lambda name: _GUARD.sub("", name))
+        table = table.rename(columns=unguarded)
         if has_all_types and list(table) != list(types):
             raise ValueError(f"its columns should be {', '.join(types)}")
     except (OSError, ValueError) as error:
@@ -51,7 +51,7 @@ def read_csv(path: Path, types: Mapping[str, str], has_all_types: bool = True) -
         raise InputError(f"cannot read {path}: {cause}. Run the sweep again: it reuses the runs") from None
     for name, column in table.items():
         if pd.api.types.infer_dtype(column) == "string":
-            values = {text: _GUARD.sub("", text) for text in column.dropna().unique()}
+            values = {text: unguarded(text) for text in column.dropna().unique()}
             is_mixed = types.get(str(name)) == _MIXED
             table[name] = column.map({text: _value(own) for text, own in values.items()} if is_mixed else values)
     return table.astype({name: kind for name, kind in types.items() if kind == _MIXED})
@@ -60,9 +60,13 @@ def read_csv(path: Path, types: Mapping[str, str], has_all_types: bool = True) -
 def read_texts(path: Path) -> list[dict[str, str]]:
     """Reads each row of such a table as text, without its empty fields."""
     table = read_csv(path, text_columns(*read_csv(path, {}, has_all_types=False)))
-    return [
-        {str(name): text for name, text in row.items() if isinstance(text, str)} for row in table.to_dict("records")
-    ]
+    rows = table.to_dict("records")
+    return [{str(name): text for name, text in row.items() if isinstance(text, str)} for row in rows]
+
+
+def unguarded(text: str) -> str:
+    """Takes off the apostrophe that keeps a spreadsheet from running a text as a formula."""
+    return _GUARD.sub("", text)
 
 
 def _value(text: str) -> Any:

@@ -70,6 +70,10 @@ class BlockModel(Model):
         probabilities: NDArray[np.float64] = expit(self.logits(_checked_rows(X, self.num_inputs)))
         return probabilities
 
+    def predict(self, X: ArrayLike) -> NDArray[np.int64]:
+        """The likelier label, 0 or 1, for each row."""
+        return (self.predict_proba(X) > 0.5).astype(np.int64)
+
     def logits(self, X: Any) -> NDArray[np.float64]:
         if isinstance(X, str):
             return np.asarray(self.logits(self.encode(X))[0])
@@ -96,6 +100,22 @@ class BlockModel(Model):
         found = self._computed(_activations, self.encode(self._table.rows[0] if x is None else x))
         return {name: np.array(array) for name, array in found.items()}
 
+    def attention(self, x: ArrayLike | None = None) -> dict[str, Attention]:
+        """Its one attention, named "block", on a row of bits, or with none on the table's first row.
+
+        Only the first token asks. Under `featurewise` scoring each feature has weights of its own, and so is a head.
+        """
+        config, tokens = self._config, self.encode(self._table.rows[0] if x is None else x)
+        with np.errstate(all="ignore"):
+            arrays = [array[0] for array in float64.attention(config, self.params, tokens)]
+            if self._replacements:
+                found = self.activations(tokens)
+                arrays = [np.atleast_2d(found[f"block.{name}"]) for name in ("q", "k", "v", "weights")]
+            q, k, v, a = (array.astype(np.float32) for array in arrays)
+        q, k, v = (array[None] if config.scoring == "dot" else array.T[:, :, None] for array in (q, k, v))
+        names = [str(int(token > 0)) for token in tokens[0]]
+        return {"block": Attention(names[:1], names, q, k, v, a.T[:, None])}
+
     def _computed(self, function: Any, tokens: NDArray[Any]) -> Any:
         """Calls the module in float64, like the check that gave the verdict. The host does it, since a TPU cannot."""
         reads_all, cpu = self._config.training_only(self._config.tensors), host_device()
@@ -115,26 +135,6 @@ class BlockModel(Model):
         name = self._task["name"] if is_table_name(self._task["name"]) else f"table:{self._task['table']}"
         content = {"task": {"name": name, "confidence": self._task["confidence"]}, "model": self.config}
         return Document("fit", "fit", content | {"train": self._description["train"]})
-
-    def predict(self, X: ArrayLike) -> NDArray[np.int64]:
-        """The likelier label, 0 or 1, for each row."""
-        return (self.predict_proba(X) > 0.5).astype(np.int64)
-
-    def attention(self, x: ArrayLike | None = None) -> dict[str, Attention]:
-        """Its one attention, named "block", on a row of bits, or with none on the table's first row.
-
-        Only the first token asks. Under `featurewise` scoring each feature has weights of its own, and so is a head.
-        """
-        config, tokens = self._config, self.encode(self._table.rows[0] if x is None else x)
-        with np.errstate(all="ignore"):
-            arrays = [array[0] for array in float64.attention(config, self.params, tokens)]
-            if self._replacements:
-                found = self.activations(tokens)
-                arrays = [np.atleast_2d(found[f"block.{name}"]) for name in ("q", "k", "v", "weights")]
-            q, k, v, a = (array.astype(np.float32) for array in arrays)
-        q, k, v = (array[None] if config.scoring == "dot" else array.T[:, :, None] for array in (q, k, v))
-        names = [str(int(token > 0)) for token in tokens[0]]
-        return {"block": Attention(names[:1], names, q, k, v, a.T[:, None])}
 
     def _view(self) -> ModelView:
         config, table = self._config, self._table

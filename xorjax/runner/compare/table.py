@@ -15,6 +15,7 @@ from xorjax.data.numbers import Mark, are_mostly_numbers, is_missing, is_number,
 from xorjax.data.table import Row, cell_at, check_widths, folded, named_column, read_rows
 from xorjax.data.text import FileFormat, Source, read_text
 from xorjax.stats.paired import Floats
+from xorjax.store.tables import unguarded
 
 SEED = "seed"
 MAX_RUNS = 1_000_000
@@ -24,8 +25,6 @@ _NOT_FINITE = re.compile(r"[+-]?(nan|inf|infinity|\N{INFINITY})", re.IGNORECASE)
 _ASIDE = re.compile(r"(:?---+:?|```\w*)?")
 """A cell of the rule under a Markdown header, or of a code fence."""
 _SWITCHES = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
-_GUARDED = re.compile(r"^'(?= *[=+\-@])")
-"""The mark that keeps a spreadsheet from running text as a formula."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,9 +114,7 @@ def read_run_table(path: Path, keys: FileFormat, decimal: Mark | None) -> RunTab
     body = [(line, cells) for line, cells in rows[start + 1 :] if cells != header and not _is_comment(cells)]
     _check_rows(body, header, source)
     names = _names(header, source.at(header_line))
-    columns = {
-        name: [_GUARDED.sub("", cell_at(cells, index)).strip() for _, cells in body] for index, name in names.items()
-    }
+    columns = {name: [unguarded(cell_at(cells, index)).strip() for _, cells in body] for index, name in names.items()}
     # Those who write semicolons mostly write decimal commas too, so there 1.200 is in doubt.
     usual: Mark | None = None if ";" in text.split("\n", header_line)[header_line - source.first_line] else "."
     return RunTable(source, [line for line, _ in body], columns, decimal, usual)
