@@ -47,6 +47,5 @@ def _runs(cell, seeds, outcome):
     fields = {"seed": seeds, "diverged": np.isnan(nll), "solved": cell.task.is_met_by(score), "score": -nll}
     if cell.data.origin.shown:
         fields["answers"] = np.zeros((len(seeds), len(cell.data.origin.shown), 1), np.int32)
-    return make_runs(
-        fields | {"metrics": metrics, "curves": {"loss": curve, "validation_nll": curve}, "params": params}
-    )
+    curves = {name: np.full_like(curve, np.nan) for name in cell.curve_names} | {"loss": curve, "validation_nll": curve}
+    return make_runs(fields | {"metrics": metrics, "curves": curves, "params": params})

@@ -5,17 +5,15 @@ from pathlib import Path
 from typing import Any, Literal
 
 from xorjax.core.errors import InputError
-from xorjax.core.family import Cell
 from xorjax.core.interrupts import plain_interrupts
 from xorjax.core.paths import PathLike, as_folder
 from xorjax.core.platforms import computing_on
-from xorjax.core.progress import Progress
 from xorjax.core.whereabouts import Whereabouts
 from xorjax.families.model import Model, saved_parts
 from xorjax.runner.fine_tuning import going_on
-from xorjax.runner.request import config_settings, given_study, is_study, task_study
-from xorjax.store.checkpoint import load_checkpoint
-from xorjax.study.study import Study
+from xorjax.runner.options import check_settings, parse_budget
+from xorjax.runner.request import Request, config_settings, given_study, is_study, search_request, task_study
+from xorjax.store.checkpoint import check_destination, load_checkpoint
 
 __all__ = ["Model", "fit", "load", "save"]
 
@@ -26,6 +24,7 @@ def fit(
     task: PathLike | tuple[Any, Any] | Mapping[str, Any] | Callable[..., Any] | None = None,
     *,
     config: Mapping[str, Any] | PathLike | None = None,
+    settings: Mapping[str, Any] | None = None,
     init: Mapping[str, Any] | Model | None = None,
     frozen: Sequence[str] | None = None,
     granularity: Literal["component", "tensor"] = "component",
@@ -34,27 +33,34 @@ def fit(
     learning_rate: float | None = None,
     confidence: float | None = None,
     label: str | None = None,
+    budget: str | float | None = None,
+    out: PathLike | None = None,
     device: str | None = None,
     quiet: bool = True,
 ) -> Model:
     """Searches for the smallest model that solves a task, or trains the one that `config` describes.
 
     Args:
-        task: A name such as "xor", "parity:3" or "table:0110", the path of a CSV file, or arrays `(X, y)`.
-            If X holds text or sequences, or y fractions, validation data chooses among a few Transformers.
+        task: A truth table, for the block: a name such as "xor" or "table:0110", a CSV file, or arrays `(X, y)`.
+            Or a generated task such as "reverse", or a task function, for a search over a Transformer's sizes.
+            If X holds text or sequences, or y fractions, validation data chooses among three Transformers,
+            or with `settings` or a `budget` in that search.
             Or a study (a bundled name, a TOML file or a dict), whose smallest successful model is returned.
-            With a Transformer's `config`, also a generated task's name or a task function.
             By default "xor", or with a model as `init`, that model's own task.
         config: One model's settings, as a dict, JSON text or a JSON file. Switches left out are on.
             The best seed is returned, for a Transformer on validation data, and `model.solved` says if it solved.
             With a study, these settings override the study's.
+        settings: Keys that change a search, as `--set` does. One value fixes its key, and a list gives those to try.
         init: A trained model to go on from, with its own settings wherever `config` gives none.
             Or for the block, initial values by tensor name, for a run of `config`. Other tensors start as usual.
         frozen: What keeps the values that it has in the model `init`: tensors, or groups such as "decoder.0".
         granularity: Whether the search turns off whole components, or freezes single tensors too.
-        seeds: A count, or the seeds themselves. By default 64 for the block, 4 for a Transformer, and 1 with `init`.
+        seeds: A count, or the seeds themselves. By default 64 for the block, 8 in a search over sizes, 4 for other
+            Transformers, and 1 with `init`.
         confidence: The probability that every row must give its true label. By default 0.9.
         label: The CSV column that holds the label. By default one headed "label", or else the last.
+        budget: The time after which a search over sizes starts nothing new: seconds, or "10m". By default "30m".
+        out: A folder in which to save the model. A search over sizes also keeps its runs there, and goes on from them.
         device: "cpu", "gpu" or "tpu". By default, the best that is present.
         quiet: Whether to keep progress off standard error.
 
@@ -62,55 +68,59 @@ def fit(
         InputError: Before any training, for a bad task, setting or device.
         NoModelFound: If a search finds nothing. The message says what was ruled out.
     """
+    _check_together(task, config, settings, init, frozen, granularity)
+    seconds, folder = parse_budget(budget), None if out is None else as_folder(out)
+    settings = {} if settings is None and budget is not None else settings
+    seeds = 1 if seeds is None and init is not None else seeds
+    options = {"seeds": seeds, "steps": steps, "learning_rate": learning_rate, "confidence": confidence, "label": label}
+    options = {key: value for key, value in options.items() if value is not None}
+    with plain_interrupts(), computing_on(device):
+        request = _planned(task, None if config is None else config_settings(config), settings, options, init, frozen)
+        if seconds and not request.sizes:
+            raise InputError("budget is for the search over a Transformer's sizes, and this is no such search")
+        if request.sizes and granularity == "tensor":
+            raise InputError("granularity='tensor' is for the block; to freeze a Transformer's parts, set 'frozen'")
+        if folder:
+            check_destination(folder)
+
+        from xorjax.runner.fitting import fit_request
+
+        model = fit_request(request, None if is_study(task) else granularity, seconds, folder, device, quiet)
+    if folder:
+        model.save(folder)
+    return model
+
+
+def _check_together(task: Any, config: Any, settings: Any, init: Any, frozen: Any, granularity: str) -> None:
+    """Refuses arguments of `fit` that do not go together."""
+    check_settings(settings)
+    is_one_model = config is not None or isinstance(init, Model)
     if granularity not in ("component", "tensor"):
         raise InputError(f"granularity {granularity!r}: choose 'component' or 'tensor'")
-    if (config is not None or isinstance(init, Model)) and granularity == "tensor":
+    if is_one_model and granularity == "tensor":
         raise InputError("granularity='tensor' is a search, so it takes no config; to freeze tensors, set 'frozen'")
+    if is_one_model and settings is not None:
+        raise InputError("settings are for a search, and config or init for one model; put all the keys in one of them")
     if is_study(task) and (init is not None or granularity == "tensor"):
         raise InputError("a study says itself which cells to search, so it takes neither init nor granularity")
     if isinstance(init, str | Path):
         raise InputError(f"init takes a model, not a path; give it xorjax.minimal.load({str(init)!r})")
     if frozen is not None and not isinstance(init, Model):
         raise InputError("frozen needs a model as init; to keep parts at their random start, set 'frozen' in config")
-    if init is not None and config is None and not isinstance(init, Model):
+    if init is not None and not is_one_model:
         raise InputError("init needs a config, which says what model the weights belong to")
-    settings = None if config is None else config_settings(config)
-    seeds = 1 if seeds is None and init is not None else seeds
-    options = {"seeds": seeds, "steps": steps, "learning_rate": learning_rate, "confidence": confidence, "label": label}
-    options = {key: value for key, value in options.items() if value is not None}
-    with plain_interrupts(), computing_on(device):
-        study, cell = _planned(task, settings, options, init, frozen)
-        return _fitted(study, cell, None if is_study(task) else granularity, device, quiet)
 
 
-def _planned(task: Any, settings: Any, options: Mapping[str, Any], init: Any, frozen: Any) -> tuple[Study, Cell | None]:
-    """Gives the study, and the one cell to train unless there is to be a search."""
+def _planned(task: Any, config: Any, settings: Any, options: Mapping[str, Any], init: Any, frozen: Any) -> Request:
     if isinstance(init, Model):
-        return going_on(init, task, settings or {}, frozen, options)
+        return Request(*going_on(init, task, config or {}, frozen, options))
     if is_study(task):
-        return given_study(task, settings, options), None
-    study = task_study("xor" if task is None else task, settings, options)
-    if settings is None:
-        return study, None
-    return study, study.cells[0] if init is None else study.cells[0].with_initial_weights(init)
-
-
-def _fitted(study: Study, cell: Cell | None, granularity: str | None, device: str | None, quiet: bool) -> Model:
-    """Trains the cell, or else searches: by the family's own way if there is a `granularity`."""
-    from xorjax.engine.devices import find_hardware
-    from xorjax.families.trainer import Trainer
-    from xorjax.report.screen import file_lines
-    from xorjax.runner.fitting import fit_cell, fit_study
-
-    trainer = Trainer(find_hardware(device), Progress(quiet), every_step=True)
-    for line in file_lines(study):
-        trainer.progress.note(line)
-    if cell is not None:
-        return fit_cell(cell, study, trainer)
-    if granularity is None or study.family.search is None:
-        return fit_study(study, trainer)
-    model: Model = study.family.search(study, trainer, granularity)
-    return model
+        return Request(given_study(task, config or settings, options))
+    task = "xor" if task is None else task
+    if config is None:
+        return search_request(task, settings, options)
+    study = task_study(task, config, options)
+    return Request(study, study.cells[0] if init is None else study.cells[0].with_initial_weights(init))
 
 
 def save(model: Model, path: PathLike) -> Path:

@@ -5,14 +5,14 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from xorjax.cli.options import TASK_HELP, Device, Label, Quiet, Seeds, Steps
+from xorjax.cli.options import TASK_HELP, Assignments, Device, Label, Quiet, Seeds, Steps
 from xorjax.cli.stopping import farewell
 from xorjax.core.errors import InputError
 from xorjax.core.formatting import printable
 from xorjax.core.paths import as_folder
 from xorjax.core.platforms import start_only
 from xorjax.minimal import fit
-from xorjax.store.checkpoint import check_destination
+from xorjax.study.document import parse_assignment
 
 
 class Granularity(StrEnum):
@@ -29,7 +29,13 @@ def minimal(
     label: Label = None,
     seeds: Seeds = None,
     steps: Steps = None,
-    out: Annotated[str | None, Option(metavar="DIR", help="Save the model to this folder.")] = None,
+    assignments: Assignments = None,
+    budget: Annotated[
+        str | None, Option(metavar="TIME", help="For a search over a Transformer's sizes, such as 90s. Default: 30m.")
+    ] = None,
+    out: Annotated[
+        str | None, Option(metavar="DIR", help="Save the model here. A search over sizes keeps its runs here too.")
+    ] = None,
     device: Device = None,
     quiet: Quiet = False,
 ) -> None:
@@ -37,13 +43,20 @@ def minimal(
     given = [value for value in (name, task) if value is not None] or ["xor"]
     if len(given) > 1:
         raise InputError("give the task once: as an argument, or with --task")
-    if out is not None:
-        check_destination(as_folder(out))
     start_only(device)
-    farewell.advice = "A search keeps no runs, so the same command starts again. `xorjax sweep` keeps its runs."
+    farewell.advice = "A search over sizes goes on from the runs that it keeps under --out. Any other starts again."
     model = fit(
-        given[0], granularity=granularity.value, seeds=seeds, steps=steps, label=label, device=device, quiet=quiet
+        given[0],
+        settings=dict(map(parse_assignment, assignments)) if assignments else None,
+        granularity=granularity.value,
+        seeds=seeds,
+        steps=steps,
+        label=label,
+        budget=budget,
+        out=out,
+        device=device,
+        quiet=quiet,
     )
     print(model.explain())
     if out is not None:
-        print(printable(f"\nSaved to {model.save(out)}"))
+        print(printable(f"\nSaved to {as_folder(out)}"))

@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from xorjax.cli.cluster import check_cluster, in_cluster
-from xorjax.cli.options import TASK_HELP, Device, Label, Quiet, Seeds, Steps
+from xorjax.cli.options import TASK_HELP, Assignments, Device, Label, Quiet, Seeds, Steps
 from xorjax.cli.stopping import farewell
 from xorjax.core.errors import InputError
 from xorjax.core.formatting import aligned
@@ -26,9 +26,7 @@ def sweep(
     label: Label = None,
     seeds: Seeds = None,
     steps: Steps = None,
-    assignments: Annotated[
-        list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a setting. A list makes it an axis.")
-    ] = None,
+    assignments: Assignments = None,
     out: Annotated[str | None, Option(metavar="DIR", help="The output folder. Default: results/STUDY.")] = None,
     device: Device = None,
     memory: Annotated[str | None, Option(metavar="SIZE", help="The memory budget, such as 2G.")] = None,

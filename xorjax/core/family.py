@@ -27,6 +27,18 @@ def lazy(name: str) -> Callable[..., Any]:
     return lambda *args, **kwargs: pkgutil.resolve_name(name)(*args, **kwargs)
 
 
+@dataclass(frozen=True)
+class SizeSearch:
+    """How `fit` searches a family's sizes."""
+
+    space: Callable[..., Any]
+    """Gives the `Document` of the cells to choose among, from the user's `Settings`."""
+    check: Callable[..., None]
+    """Refuses a cell whose goal cannot be searched for."""
+    search: Callable[..., Any]
+    """Gives the `Model`, from the study, a trainer and a budget in seconds."""
+
+
 @dataclass(frozen=True, eq=False)
 class Family:
     """All that is particular to one kind of model. Only the first five fields are needed."""
@@ -62,6 +74,7 @@ class Family:
     minimal_sets: Callable[..., Any] = lambda judged, solved: ()
     search: Callable[..., Any] | None = None
     """What `fit` does when it has no config. Without this, it tries the study's cells from the smallest up."""
+    sizes: SizeSearch | None = None
     screen: Callable[..., list[str]] | None = None
     """The body of the closing screen, in place of the usual table of cells."""
     knock_out: Callable[..., Any] | None = None

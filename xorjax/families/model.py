@@ -63,6 +63,8 @@ class Model(abc.ABC):
     """How the model was found: why it is the smallest, or why it failed."""
     _description: dict[str, Any]
     """The checkpoint's `config`, `task` and `train`."""
+    searched: Any = None
+    """From a search over sizes, a frame of the cells that it trained or that are smaller. No checkpoint holds it."""
     _plug_ins: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """The user's code that it needs, by key. What is missing here is still to be found."""
     _where: Whereabouts = dataclasses.field(default_factory=Whereabouts)

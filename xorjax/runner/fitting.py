@@ -1,29 +1,70 @@
-"""The ways in which `fit` trains any family: one given cell, or a whole study."""
+"""The ways in which `fit` trains any family: one given cell, a whole study, or a search over sizes."""
 
 import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Hashable
+from contextlib import nullcontext
+from pathlib import Path
 
-from xorjax.core.family import Cell
+from xorjax.core.family import Cell, SizeSearch
 from xorjax.core.formatting import wrapped
+from xorjax.core.progress import Progress
+from xorjax.engine.devices import find_hardware
 from xorjax.families.model import Model
 from xorjax.families.selection import chosen_model, model_of, nothing_found
 from xorjax.families.trainer import Trainer
+from xorjax.report.screen import file_lines
 from xorjax.runner.examine import examine, examine_study
+from xorjax.runner.request import Request
 from xorjax.stats.minimality import minimality
 from xorjax.stats.verdicts import JudgedCell
+from xorjax.store.folder import STORE, claimed
+from xorjax.store.tables import write_csv
 from xorjax.study.study import Study
 
 
-def fit_cell(cell: Cell, study: Study, trainer: Trainer) -> Model:
+DEFAULT_BUDGET_SECONDS = 1800
+_SEARCH_FOLDER, _SEARCH_TABLE = "search", "searched.csv"
+
+
+def fit_request(
+    request: Request, granularity: str | None, budget: float | None, out: Path | None, device: str | None, quiet: bool
+) -> Model:
+    """Trains what is asked for. A study's cells are searched in their family's own way if there is a `granularity`."""
+    (study, cell, sizes), progress = request, Progress(quiet)
+    folder = out / _SEARCH_FOLDER if out and sizes else None
+    store = folder and folder / STORE
+    trainer = Trainer(find_hardware(device), progress, store, every_step=True, holds_runs=sizes is not None)
+    for line in file_lines(study):
+        progress.note(line)
+    if cell is not None:
+        return _fit_cell(cell, study, trainer)
+    if sizes is not None:
+        return _fit_sizes(sizes, study, trainer, budget or DEFAULT_BUDGET_SECONDS, folder)
+    if granularity is None or study.family.search is None:
+        return _fit_study(study, trainer)
+    model: Model = study.family.search(study, trainer, granularity)
+    return model
+
+
+def _fit_sizes(sizes: SizeSearch, study: Study, trainer: Trainer, budget: float, folder: Path | None) -> Model:
+    """Searches over sizes. The `folder` that holds the trainer's store also gets the table of the cells."""
+    with claimed(folder, trainer.progress.warn) if folder else nullcontext():
+        model: Model = sizes.search(study, trainer, budget)
+        if folder:
+            write_csv(folder / _SEARCH_TABLE, model.searched)
+    return model
+
+
+def _fit_cell(cell: Cell, study: Study, trainer: Trainer) -> Model:
     judged = examine([cell], dataclasses.replace(study, second_try=False), trainer)[cell.id]
     if cell.start:
         return model_of(judged, ["It went on from a trained model's weights."])
     return model_of(judged, [] if judged.witness else wrapped(cell.advice))
 
 
-def fit_study(study: Study, trainer: Trainer) -> Model:
+def _fit_study(study: Study, trainer: Trainer) -> Model:
     """Gives the smallest successful model, or where the task has no threshold, the best."""
     # Tuning compares the cells of each variant, so none of those can be skipped.
     cells = list(examine_study(study, trainer).judged.values()) if study.tuned else _smallest_first(study, trainer)

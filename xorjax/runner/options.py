@@ -20,10 +20,25 @@ def load_study(study: PathLike | Mapping[str, Any], settings: Mapping[str, Any] 
         document = read_document(study)
     else:
         raise InputError(f"a study is a name, a path or a dict, not {type(study).__name__}")
-    if not isinstance(settings, Mapping | None):
-        raise InputError(f"settings must be a dict, not {type(settings).__name__}")
+    check_settings(settings)
     given = {key: value for key, value in options.items() if value is not None}
     return build_study(document, FAMILIES, {**(settings or {}), **given})
+
+
+def check_settings(settings: Any) -> None:
+    if not isinstance(settings, Mapping | None):
+        raise InputError(f"settings must be a dict, not {type(settings).__name__}")
+
+
+def parse_budget(budget: str | float | None) -> float | None:
+    """Seconds, from a number of them or from text such as `90s`, `10m` or `2h`."""
+    if budget is None:
+        return None
+    match = re.fullmatch(r"(\d{0,9}\.?\d+) *(s|sec|m|min|h|)", str(budget).strip().lower())
+    seconds = float(match[1]) * {"m": 60, "h": 3600}.get(match[2][:1], 1) if match else 0
+    if seconds <= 0:
+        raise InputError(f"budget {budget!r}: expected a time such as 90s, 10m or 2h")
+    return seconds
 
 
 def parse_memory(memory: str | int | None) -> int | None:

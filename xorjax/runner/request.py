@@ -1,33 +1,45 @@
 """Checks the arguments of `fit` and turns them into a study, before JAX loads."""
 
 import dataclasses
+import difflib
 import json
 import os
 from collections.abc import Iterable, Mapping, Sized
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from xorjax.core.config import Config
 from xorjax.core.errors import InputError
+from xorjax.core.family import TASK, Cell, SizeSearch
+from xorjax.core.paths import is_file
 from xorjax.data.examples import as_rows
+from xorjax.data.generated import TASKS
 from xorjax.data.own.in_memory import InMemory, are_amounts, in_memory
 from xorjax.data.text import read_text
-from xorjax.data.truth_table import table_from_arrays
+from xorjax.data.truth_table import is_table_name, table_from_arrays
 from xorjax.families import FAMILIES
 from xorjax.runner.options import load_study
+from xorjax.study.builder import Settings
 from xorjax.study.document import Document, bundled_studies, read_document
+from xorjax.study.keys import flatten
 from xorjax.study.study import Study, build_study, plain
 
-_LADDER: dict[str, Any] = {
-    "model": {"norm": "pre"},
-    "case": [{"layers": 1, "d_model": 8, "heads": 2}, {"layers": 1, "d_model": 32}, {"layers": 2, "d_model": 32}],
-}
+_RUNGS = [{"layers": 1, "d_model": 8, "heads": 2}, {"layers": 1, "d_model": 32}, {"layers": 2, "d_model": 32}]
+_LADDER = Document("fit", "fit", {"model": {"norm": "pre"}, "case": _RUNGS})
 _NO_SETTINGS = Document("fit", "fit", {})
 _OTHER_ARRAYS = (
     "For sequences of numbers, add config={'kind': 'encoder'}, and to predict an amount config={'task': 'regression'}"
 )
+
+
+class Request(NamedTuple):
+    """What `fit` is to do: train one cell, search over sizes, or else search the study's cells."""
+
+    study: Study
+    cell: Cell | None = None
+    sizes: SizeSearch | None = None
 
 
 def config_settings(config: Any) -> dict[str, Any]:
@@ -92,22 +104,72 @@ def _holds_amounts(y: Any) -> bool:
 
 
 def task_study(
-    task: Any, config: Mapping[str, Any] | None, options: Mapping[str, Any], base: Document = _NO_SETTINGS
+    task: Any, config: Mapping[str, Any], options: Mapping[str, Any], base: Document = _NO_SETTINGS
 ) -> Study:
-    """The one cell of `config`. With no config, the block's whole table, or for sequences a ladder of sizes.
+    """The one cell of `config`. `base` has the settings that `config` overrides."""
+    study = _built(base, _overrides(task, config, options))
+    if len(study.variants) > 1:
+        raise InputError("config describes one model, so it takes no lists; give them as settings to search among them")
+    return study
 
-    `base` has the settings that `config` overrides.
-    """
-    setting = task_setting(task, config or {})
-    is_own = isinstance(setting, InMemory)
-    content = base.content if config is not None else _LADDER if is_own else read_document("xor-all").content
-    is_share = (config or {}).get("metric") in (None, "accuracy", "exact_match")
-    is_judged = is_own and is_share and setting.__name__ != "regression"
-    content = content | ({"task": content.get("task", {}) | {"threshold": 0.99}} if is_judged else {})
-    given = {key: value for key, value in (config or {}).items() if not (is_own and key == "task")}
-    study = build_study(dataclasses.replace(base, content=content), FAMILIES, {"task": setting, **given, **options})
-    if config is not None and len(study.variants) > 1:
-        raise InputError("config describes one model, so it takes no lists; use xorjax.sweep.run for a grid")
-    if "seeds" in options or "seeds" in (config or {}):
+
+def search_request(task: Any, settings: Mapping[str, Any] | None, options: Mapping[str, Any]) -> Request:
+    """Chooses the cells among which to search for a task's smallest model."""
+    overrides = _overrides(task, settings or {}, options)
+    if settings is None and isinstance(overrides["task"], InMemory):
+        return Request(_built(_LADDER, overrides))
+    asked = Settings([], dict(flatten(plain(overrides))), Path())
+    sizes = _size_search(asked)
+    study = _built(sizes.space(asked) if sizes else _other_space(asked), overrides)
+    if len({cell.goal for cell in study.cells}) > 1:
+        raise InputError("a search returns one model, so the task's own keys take no lists; use a sweep for those")
+    if study.tuned:
+        raise InputError("a search tries every value of a list, so it takes no 'tuned'")
+    if sizes:
+        sizes.check(study.cells[0])
+    return Request(study, sizes=sizes)
+
+
+def _size_search(asked: Settings) -> SizeSearch | None:
+    """Finds the search over sizes that has the kinds of model asked for, or where none is, that the task needs."""
+    kinds = asked.values("model.kind")
+    if not (kinds or asked.has_own_data or any(map(_is_generated, asked.values(TASK)))):
+        return None
+    fitting = (family for family in FAMILIES if all(kind in family.kinds for kind in kinds))
+    return next((family.sizes for family in fitting if family.sizes), None)
+
+
+def _is_generated(task: Any) -> bool:
+    """Whether a task is a function's. A name that a truth table has too, such as "parity", means the table."""
+    if not isinstance(task, str):
+        return callable(task)
+    if is_table_name(task) or is_file(Path(task).expanduser()):
+        return task.endswith(".py")
+    # A mistyped name goes to the tasks that can suggest the right one.
+    return ".py:" in task or bool(difflib.get_close_matches(task, TASKS.built_in, cutoff=0.8))
+
+
+def _other_space(asked: Settings) -> Document:
+    """The block's whole table. A module of the user's has only the cells that the settings list."""
+    if any(kind != "block" for kind in asked.values("model.kind")):
+        return _NO_SETTINGS
+    return dataclasses.replace(_NO_SETTINGS, content=read_document("xor-all").content)
+
+
+def _overrides(task: Any, settings: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    setting = task_setting(task, settings)
+    # With arrays, the key `task` has said what to learn from them.
+    own_data = {"task": setting} if isinstance(setting, InMemory) else {}
+    return {"task": setting, **settings, **options, **own_data}
+
+
+def _built(base: Document, overrides: Mapping[str, Any]) -> Study:
+    """Builds a study with the defaults of `fit`: its seeds, and a threshold for a share of right answers on arrays."""
+    content, task = base.content, overrides["task"]
+    is_share = overrides.get("metric") in (None, "accuracy", "exact_match")
+    if isinstance(task, InMemory) and is_share and task.__name__ != "regression":
+        content = content | {"task": content.get("task", {}) | {"threshold": 0.99}}
+    study = build_study(dataclasses.replace(base, content=content), FAMILIES, overrides)
+    if "seeds" in overrides or "seeds" in content:
         return study
     return dataclasses.replace(study, seeds=tuple(range(study.family.fit_seeds)))

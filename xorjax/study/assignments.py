@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from xorjax.core.config import shown
 from xorjax.core.errors import InputError
 from xorjax.core.family import CASE, SECTIONS, TASK, Variant
 from xorjax.study.builder import CellBuilder
+from xorjax.study.document import Misfit
 from xorjax.study.keys import Keys
 from xorjax.study.seeds import MAX_RUNS
 
@@ -68,8 +69,8 @@ class Assignments:
         if cells * seeds > MAX_RUNS:
             raise InputError(f"{cells:,} cells x {seeds:,} seeds are past the limit of {MAX_RUNS:,} runs")
 
-    def variants(self, builder: CellBuilder, keys: Keys) -> tuple[Variant, ...]:
-        """Builds the cell of every case at every point of the grid."""
+    def variants(self, builder: CellBuilder, keys: Keys, complete: Callable[[Values], Values]) -> tuple[Variant, ...]:
+        """Builds the cell of every case at every point of the grid, unless `complete` finds it a misfit."""
         varied = itertools.chain(self.grid, *self.cases.values())
         columns = {keys.column(key): key.split(".") for key in varied}
         variants: dict[tuple[Any, ...], Variant] = {}
@@ -78,9 +79,12 @@ class Assignments:
         for point, (name, case) in itertools.product(points, cases):
             own = dict(zip(self.grid, point, strict=True)) | case
             task = str((self.shared | own).get(TASK))
-            values = self.shared | self.when.get(task, {}) | own
             try:
+                values = complete(self.shared | self.when.get(task, {}) | own)
                 cell = builder.cell(*(section_of(values, section) for section in SECTIONS))
+            except Misfit as error:
+                misfit = error
+                continue
             except InputError as error:
                 raise InputError(str(error) if name is None else f"case {name!r}: {error}") from None
             labels: Values = {} if name is None else {CASE: name}
@@ -89,6 +93,8 @@ class Assignments:
                 labels[column] = None if column in lacks else getattr(getattr(cell, section), field)
             # Keyed by validated values, so that `[0.001, 1e-3]` is one cell.
             variants.setdefault((cell.id, *labels.values()), Variant(labels, cell, lacks))
+        if not variants:
+            raise misfit
         return tuple(variants.values())
 
     def _check_axes(self, keys: Keys) -> None:

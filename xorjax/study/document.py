@@ -3,6 +3,7 @@
 import os
 import re
 import tomllib
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,10 @@ _PIECES = re.compile(r"""\B"[^"]*"|\B'[^']*'|.""", re.DOTALL)
 """A quoted text, or any one character."""
 
 
+class Misfit(InputError):
+    """A point of a grid whose values do not go together, and which the study leaves out."""
+
+
 @dataclass(frozen=True)
 class Document:
     """A study as written. Its relative paths start from `folder`."""
@@ -25,6 +30,8 @@ class Document:
     folder: Path = Path()
     encoding: Any = None
     """How a trained model that it goes on from has encoded its data."""
+    complete: Callable[[dict[str, Any]], dict[str, Any]] = dict
+    """Works out the values of one cell from those that are written for it, by dotted key. It may raise `Misfit`."""
 
 
 def bundled_studies() -> dict[str, Path]:

@@ -5,8 +5,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from xorjax.core.errors import InputError
 from xorjax.families.block.cell import BlockCell
-from xorjax.families.block.config import BlockConfig
+from xorjax.families.block.config import SWITCHES, BlockConfig
 from xorjax.families.block.judging import judge
 from xorjax.families.block.prover import prove_by_structure
 from xorjax.families.block.screen import set_lines
@@ -24,13 +25,21 @@ _WAVE_CELLS = 128
 
 
 def search(study: Study, trainer: Trainer, granularity: str) -> Model:
-    scope = f"of width up to {max(cell.model.d_k for cell in study.cells)}"
+    scope = _scope(study)
     if granularity == "tensor":
         return _search_tensors(study, trainer, scope)
     goal = minimality(list(judge(trainer.train(study.cells, study.seeds, MAIN_RUNS), study, trainer).values()))
     if goal.smallest is None:
         raise nothing_found(study, goal.smaller, scope)
     return smallest_model(goal.smallest, goal.smaller, scope, ["", *set_lines(goal)])
+
+
+def _scope(study: Study) -> str:
+    """Names the cells that a claim covers. A user's settings may have left some of the table out."""
+    widest = max(cell.model.d_k for cell in study.cells)
+    whole_table = widest * len(("dot", "featurewise")) * 2 ** len(SWITCHES)
+    is_whole = len({cell.model for cell in study.cells if not cell.model.frozen}) == whole_table
+    return f"of width up to {widest}" if is_whole else "of these settings"
 
 
 def _search_tensors(study: Study, trainer: Trainer, scope: str) -> Model:
@@ -55,6 +64,8 @@ def _search_tensors(study: Study, trainer: Trainer, scope: str) -> Model:
 def _waves(cells: Sequence[Any]) -> Iterator[tuple[list[tuple[int, Proof]], list[BlockCell]]]:
     """Yields whole sizes, smallest first: the cells that structure refutes, and the rest."""
     whole = [cell for cell in cells if cell.model.weights and cell.model.bias]
+    if not whole:
+        raise InputError("granularity='tensor' chooses among all the tensors, so it needs weights and bias on")
     proofs: list[tuple[int, Proof]] = []
     wave: list[BlockCell] = []
     for size in range(max(cell.num_params for cell in whole) + 1):

@@ -75,24 +75,30 @@ def with_every_curve(curves: Runs, names: list[str]) -> dict[str, Any]:
 
 def solved_steps(cell: "SequenceCell", runs: Runs) -> NDArray[np.float64] | None:
     """Gives each run's first point at which the task's metric met the threshold on validation data, or infinity."""
-    if cell.task.threshold is None or SOLVED_STEP in cell.directions:
+    if cell.task.threshold is None or SOLVED_STEP in cell.directions or cell.task.metric not in validated_metrics(cell):
         return None
-    curve = _validation_curve(cell, runs["curves"])
+    curve = on_validation(cell, runs["curves"])
     # Even a run that diverges has a first point, unless its curve was never recorded.
-    if curve is None or np.isnan(curve).all(1).any():
+    if np.isnan(curve).all(1).any():
         return None
     # The answers of a model whose weights are NaN are still some token, which may be the right one.
     is_met = cell.task.is_met_by(curve) & np.isfinite(runs["curves"]["loss"])
     return np.where(is_met.any(1), cell.curve_steps[is_met.argmax(1)], np.inf)
 
 
-def _validation_curve(cell: "SequenceCell", curves: Runs) -> NDArray[np.float32] | None:
-    """The curve of the task's metric. No validation data has the test lengths, so a metric at one has no curve."""
-    metric, nll = cell.task.metric, curves[cell.chosen_by]
+def validated_metrics(cell: "SequenceCell") -> list[str]:
+    """Lists the metrics that validation data gives. Nothing is decoded there, and it does not have the test lengths."""
+    known = [name for name in (*cell.task.metrics, *cell.directions) if f"validation_{name}" in cell.curve_names]
+    return [*known, *(name for name in ("perplexity", BITS) if name in cell.task.metrics)]
+
+
+def on_validation(cell: Any, figures: Runs) -> NDArray[np.float32]:
+    """Gives the task's metric on validation data, from runs' metrics or curves. It must be a validated one."""
+    metric, nll = cell.task.metric, figures[cell.chosen_by]
     if metric == "perplexity":
         with np.errstate(over="ignore"):
             return np.exp(nll)
     if metric == BITS:
         data = cell.data
         return nll * np.float32(data.validation_tokens / data.origin.truths["validation"].characters / np.log(2))
-    return curves[f"validation_{metric}"] if f"validation_{metric}" in (curves.dtype.names or ()) else None
+    return figures[f"validation_{metric}"]

@@ -1,0 +1,1 @@
+"""Searches for the smallest Transformer that solves a task."""
