@@ -22,6 +22,8 @@ def planted_training(outcome):
     def train(trainer, cells, seeds, purpose, earlier_jobs=()):
         trainer.timings[purpose].runs += len(cells) * len(seeds)
         runs = {cell.id: _runs(cell, np.array(seeds, np.uint32), outcome) for cell in cells}
+        if trainer._held:
+            trainer._held.add(runs)
         return {cell.id: TrainedCell(cell, runs[cell.id], runs_to_keep(runs[cell.id])) for cell in cells}
 
     return mock.patch.object(Trainer, "train", train)

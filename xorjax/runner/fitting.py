@@ -23,7 +23,6 @@ from xorjax.store.folder import STORE, claimed
 from xorjax.store.tables import write_csv
 from xorjax.study.study import Study
 
-
 DEFAULT_BUDGET_SECONDS = 1800
 _SEARCH_FOLDER, _SEARCH_TABLE = "search", "searched.csv"
 

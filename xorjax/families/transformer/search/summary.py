@@ -101,7 +101,7 @@ def _choice(model: Model, search: Search) -> str:
     solved = f"{judged.trained.solved_seeds} of {counted(len(judged.trained.runs), 'seed')}"
     tested = f"{cell.task.metric} is {number(model.metrics[cell.task.metric])}"
     return (
-        f"{smallest} On validation data, {solved} reached {cell.goal_text}, and seed {model.seed} is the best of those. "
+        f"{smallest} On validation data, {solved} reached {cell.goal_text}, of which seed {model.seed} is the best. "
         f"On the test data, which chose nothing, its {tested}{'' if model.solved else ', which misses the threshold'}."
     )
 
