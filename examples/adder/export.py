@@ -1,7 +1,8 @@
-"""Prints the weights of a sweep's best run on validation data: `python export.py FOLDER > weights.json`."""
+"""Replaces weights.json with the weights of a sweep's best run on validation data."""
 
+import argparse
 import json
-import sys
+from pathlib import Path
 
 import xorjax
 
@@ -16,4 +17,10 @@ def best_weights(folder):
 
 
 if __name__ == "__main__":
-    print(json.dumps(best_weights(sys.argv[1]), indent=2))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", help="the output folder of adder.toml")
+    try:
+        best = best_weights(parser.parse_args().folder)
+    except xorjax.InputError as error:
+        parser.error(str(error))
+    Path(__file__).with_name("weights.json").write_text(json.dumps(best, indent=2) + "\n", encoding="utf-8")

@@ -144,6 +144,9 @@ def test_a_sweep_shows_all_three_verdicts_and_saves_the_witness(tmp_path, plain_
     again = xorjax.sweep.run(document | {"second_try": False}, out=tmp_path, quiet=True)
     assert again.cells.verdict.tolist() == ["impossible", "not_found", "not_found"]
 
+    hopeless = xorjax.sweep.run(document | {"case": cases[:1]}, out=tmp_path, quiet=True)
+    assert "by training alone, and the cell is proved impossible" in " ".join(str(hopeless).split())
+
 
 @pytest.mark.slow
 def test_transformers_are_judged_beside_a_module_of_ones_own():

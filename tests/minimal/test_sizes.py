@@ -1,5 +1,6 @@
 """The search over a Transformer's sizes. Most results are planted, so that the right answer is known."""
 
+import io
 import itertools
 import pickle
 
@@ -165,6 +166,22 @@ def test_a_budget_that_ends_early_gives_what_there_is_and_says_so():
         search(needing(d_model=16), budget=0.001)
 
 
+def test_a_search_that_finds_nothing_replaces_the_table_of_an_earlier_one(tmp_path):
+    (tmp_path / "search").mkdir()
+    (tmp_path / "search/searched.csv").write_text("d_model,outcome\n4,solved\n")
+    with pytest.raises(NoModelFound):
+        search(needing(d_model=16), SPACE | {"d_model": 8}, out=tmp_path)
+    table = pd.read_csv(tmp_path / "search/searched.csv")
+    assert (set(table.d_model), set(table.outcome)) == ({8}, {"not_found"})
+    assert table.least_loss.to_numpy() == pytest.approx(FAILED)
+
+
+def test_a_model_with_no_smaller_cell_is_not_proved_minimal():
+    model, _ = search(needing(), ONE_SIZE)
+    assert "There is no cell of the search with fewer" in model.note
+    assert not model.proved_minimal
+
+
 def test_runs_that_diverge_solve_nothing():
     with pytest.raises(NoModelFound, match="accuracy NaN"):
         search(lambda cell, seeds: (np.nan, 1))
@@ -222,10 +239,11 @@ def test_a_budget_is_a_time(text, seconds):
         ("reverse", {"settings": SPACE | {"length": [3, 4]}}, "one model"),
         ("reverse", {"settings": SPACE | {"learning_rate": [0.1, 0.01], "tuned": ["learning_rate"]}}, "no 'tuned'"),
         ("reverse", {"settings": SPACE, "granularity": "tensor"}, "is for the block"),
+        ("table:011", {"settings": {"kind": "encoder"}}, "^fit: task 'table:011': after"),
         ("reverse", {"settings": "d_model=4"}, "must be a dict"),
         ("reverse", {"settings": {}, "config": {}}, "in one of them"),
-        ("reverse", {"budget": "soon"}, "a time such as"),
-        ("reverse", {"budget": 0}, "a time such as"),
+        ("reverse", {"budget": "soon"}, "such as 90s"),
+        ("reverse", {"budget": 0}, "above zero"),
         ("reverse", {"budget": 60, "config": {"kind": "decoder"}}, "budget is for"),
         ("xor", {"budget": 60}, "budget is for"),
         ("xor-heads", {"budget": 60}, "budget is for"),
@@ -235,6 +253,12 @@ def test_a_budget_is_a_time(text, seconds):
 def test_a_bad_search_is_refused_before_training(task, options, message):
     with pytest.raises(InputError, match=message):
         fit(task, **options)
+
+
+def test_a_file_of_texts_as_the_task_points_to_train_file(tmp_path):
+    (tmp_path / "reviews.csv").write_text("text,label\nfine film,pos\ndull plot,neg\n")
+    with pytest.raises(InputError, match=r"encoding\? A file as the task is a truth table.*train_file"):
+        fit(tmp_path / "reviews.csv")
 
 
 def test_settings_narrow_the_blocks_table_and_its_claim():
@@ -248,6 +272,24 @@ def test_cells_that_are_proved_impossible_are_not_trained():
     assert (model.config["heads"], model.proved_minimal, model.solved) == (2, True, True)
     assert model.predict([[0, 0], [0, 1], [1, 0], [1, 1]]).tolist() == [0, 1, 1, 0]
     assert model.searched[["outcome", "seeds"]].to_numpy().tolist() == [["impossible", 0], ["solved", 2]]
+
+
+def test_a_transformer_of_a_truth_table_predicts_rows_in_every_form(command, tmp_path):
+    config = {"kind": "encoder", "layers": 1, "d_model": 8, "heads": 2, "positions": "learned"}
+    assert fit("table:0010", config=config, seeds=1, steps=200, learning_rate=0.01, out="model").solved
+    files = {
+        "columns.csv": "a,b\n1,0\n0,1\n",
+        "texts.csv": "input,label\n1 0,1\n0 1,0\n",
+        "texts.jsonl": '{"input": "1 0"}\n{"input": "0 1"}\n',
+        "lines.txt": "10\n01\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    for inputs in [("10", "01"), ("1,-1", "0,1"), ("1 0", "0 1"), *zip(files)]:
+        assert command("predict", "model", *inputs) == (0, "1\n0\n", "")
+    every_row = pd.read_csv(io.StringIO(command("predict", "model")[1]))
+    assert every_row.prediction.tolist() == [0, 0, 1, 0]
+    assert "the model takes 2 inputs" in command("predict", "model", "011")[2]
 
 
 @pytest.mark.slow

@@ -39,12 +39,12 @@ def minimal(
     device: Device = None,
     quiet: Quiet = False,
 ) -> None:
-    """Find the smallest model that solves a task, and say why nothing smaller does."""
+    """Find the smallest model that solves a task, and say what is known of the smaller ones."""
     given = [value for value in (name, task) if value is not None] or ["xor"]
     if len(given) > 1:
         raise InputError("give the task once: as an argument, or with --task")
     start_only(device)
-    farewell.advice = "A search over sizes goes on from the runs that it keeps under --out. Any other starts again."
+    farewell.advice = "Only a search over a Transformer's sizes with --out keeps its runs, and can go on from them."
     model = fit(
         given[0],
         settings=dict(map(parse_assignment, assignments)) if assignments else None,

@@ -3,6 +3,7 @@
 import re
 import sys
 import warnings
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -66,12 +67,17 @@ def predict(
         activation=activation,
         kind=kind,
     )
-    reading = Source("", validated(FileFormat, given_keys, "predict"), is_data=not hasattr(loaded, "num_inputs"))
+    is_block = hasattr(loaded, "num_inputs")
+    table_inputs = getattr(loaded, "num_inputs", loaded._task.get("table_inputs"))
+    reading = Source("", validated(FileFormat, given_keys, "predict"), is_data=not is_block)
     mark = validated(_NumberFormat, {"decimal": decimal}, "predict").decimal
     if loaded._task.get("number_columns"):
         lines = _number_outputs(loaded, inputs, reading, mark)
+    elif table_inputs:
+        rows = _table_rows(inputs, table_inputs, reading)
+        lines = _table_lines(loaded, rows) if is_block or not inputs else list(map(str, loaded.predict(rows)))
     else:
-        lines = (_text_outputs if reading.is_data else _table_outputs)(loaded, inputs, reading)
+        lines = _text_outputs(loaded, inputs, reading)
     for note in dict.fromkeys(reading.notes):
         print(printable(f"warning: {note}"), file=sys.stderr)
     for line in lines:
@@ -127,13 +133,15 @@ def _check_is_no_file_name(given: str) -> None:
         raise InputError(f"cannot read {given}: there is no such file")
 
 
-def _table_outputs(loaded: Any, inputs: list[str] | None, reading: Source) -> list[str]:
-    width = loaded.num_inputs
+def _table_rows(inputs: list[str] | None, width: int, reading: Source) -> list[Bits]:
     # `predict MODEL 0 1` is one row, written with spaces.
     if inputs and len(inputs) == width and all(bit in ("0", "1", "-1", "+1") for bit in inputs):
         inputs = [",".join(inputs)]
-    rows = [row for given in inputs for row in _rows(given, width, reading)] if inputs else list(all_rows(width))
-    header = [*(f"x{j + 1}" for j in range(width)), "probability", "prediction"]
+    return [row for given in inputs for row in _rows(given, width, reading)] if inputs else list(all_rows(width))
+
+
+def _table_lines(loaded: Any, rows: list[Bits]) -> list[str]:
+    header = [*(f"x{j + 1}" for j in range(len(rows[0]))), "probability", "prediction"]
     results = zip(rows, loaded.predict_proba(rows), loaded.predict(rows), strict=True)
     body = [(*row, f"{probability:.6f}", label) for row, probability, label in results]
     return [",".join(map(str, row)) for row in (header, *body)]
@@ -152,6 +160,8 @@ def _text(given: str, reading: Source) -> tuple[str, Source]:
 
 def _rows(given: str, width: int, reading: Source) -> list[Bits]:
     text, source = _text(given, reading)
+    if source.is_data:
+        text, source = _spaced_rows(text, source, width) or text, replace(source, is_data=False)
     if set(text) <= set("01\n"):
         text = "\n".join((source.keys.delimiter or ",").join(line) for line in text.split("\n"))
     columns = read_columns(text, source)
@@ -159,3 +169,12 @@ def _rows(given: str, width: int, reading: Source) -> list[Bits]:
     if len(columns) != width:
         raise InputError(f"{source.name} has {len(columns)} columns, but the model takes {width} inputs and no label")
     return rows
+
+
+def _spaced_rows(text: str, source: Source, width: int) -> str | None:
+    """Gives the rows of a file that holds each as one text, such as "0 1", as a Transformer's other inputs are."""
+    with suppress(InputError):
+        lines = read_inputs(text, source, None)
+        if all(len(line.split()) == width for line in lines):
+            return "\n".join(lines)
+    return None

@@ -36,7 +36,7 @@ class SizeSearch:
     check: Callable[..., None]
     """Refuses a cell whose goal cannot be searched for."""
     search: Callable[..., Any]
-    """Gives the `Model`, from the study, a trainer and a budget in seconds."""
+    """Gives the `Model`, from the study, a trainer, a budget in seconds, and a function to show its table so far."""
 
 
 @dataclass(frozen=True, eq=False)

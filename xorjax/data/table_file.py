@@ -16,6 +16,10 @@ _WORDS = {"true": 1, "false": 0, "yes": 1, "no": 0, "t": 1, "f": 0, "y": 1, "n":
 _NUMBER = re.compile(r"([+-]?[01])(?:[.,]0*)?(?:e[+-]?0+)?")
 # A spreadsheet's `#N/A` or `###` is a faulty value, and a lone `#` a column's name.
 _COMMENT = re.compile(r"```|#(?!(|##+|[A-Z/0]+[!?]|N/A)$)")
+_OWN_DATA_HINT = (
+    "A file as the task is a truth table; for other data, set the task to classification, regression, pairs or text, "
+    "and train_file"
+)
 
 
 class Column(NamedTuple):
@@ -39,6 +43,16 @@ def load_table(name: str, label: str | None, folder: Path, keys: FileFormat) -> 
         return named_table(name)
     path = folder / Path(name).expanduser()
     source = Source(str(path), keys)
+    try:
+        return _file_table(path, label, source)
+    except InputError as error:
+        if not is_file(path):
+            raise
+        sentence = str(error) if str(error).endswith((".", "?")) else f"{error}."
+        raise InputError(f"{sentence} {_OWN_DATA_HINT}") from None
+
+
+def _file_table(path: Path, label: str | None, source: Source) -> TruthTable:
     columns = read_columns(read_text(path, source), source)
     names = [column.name for column in columns]
     if label is not None and not names[-1]:

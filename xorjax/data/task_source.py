@@ -8,7 +8,6 @@ from typing import Any
 
 from xorjax.core.errors import InputError
 from xorjax.core.parts import Part
-from xorjax.core.paths import is_file
 from xorjax.core.python_file import failure, named_file
 from xorjax.data.corpus import Corpus, Origin
 from xorjax.data.examples import Example, listed_splits, sampled_splits
@@ -23,10 +22,6 @@ from xorjax.data.text import FileFormat
 from xorjax.data.truth_table import is_table_name
 
 _SAMPLED_TRAIN_SIZE = 20_000
-_OWN_DATA_HINT = (
-    "A file as the task is a truth table; for other data, set the task to classification, regression, pairs or text, "
-    "and train_file"
-)
 
 
 class _TableAsSequences(FileFormat, SequenceTask):
@@ -83,10 +78,7 @@ def _table_corpus(folder: Path, task: _TableAsSequences) -> Corpus:
     """Without a `train_fraction`, trains and tests on every row: a truth table asks what a model can represent."""
     if task.length or task.min_length or task.test_lengths or task.train_size:
         raise InputError("a truth table takes no lengths and no train_size")
-    try:
-        table = load_table(task.name, task.label, folder, task)
-    except InputError as error:
-        raise InputError(f"{error}. {_OWN_DATA_HINT}" if is_file(folder / task.name) else str(error)) from None
+    table = load_table(task.name, task.label, folder, task)
     rows: list[Example] = list(zip(table.rows, table.labels, strict=True))
     origin = Origin(notes=table.notes, read_as=table.read_as)
     if (fraction := _train_fraction(task)) is None:

@@ -98,7 +98,8 @@ def _model_sentences(outcome: Outcome) -> Iterator[str]:
         if goal.smallest:
             yield " ".join([sentence("Smallest successful model", goal.smallest), *goal.test_cautions])
         if goal.best:
-            yield sentence("Best model on validation data", goal.best)
+            caution = " That is by training alone, and the cell is proved impossible." if goal.best.proof else ""
+            yield sentence("Best model on validation data", goal.best) + caution
         if goal.best_with_part:
             yield sentence(f"Best model with {goal.best_with_part.cell.added_part}", goal.best_with_part)
 

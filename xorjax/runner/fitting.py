@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 from xorjax.core.family import Cell, SizeSearch
@@ -49,10 +50,9 @@ def fit_request(
 
 def _fit_sizes(sizes: SizeSearch, study: Study, trainer: Trainer, budget: float, folder: Path | None) -> Model:
     """Searches over sizes. The `folder` that holds the trainer's store also gets the table of the cells."""
+    write = partial(write_csv, folder / _SEARCH_TABLE) if folder else None
     with claimed(folder, trainer.progress.warn) if folder else nullcontext():
-        model: Model = sizes.search(study, trainer, budget)
-        if folder:
-            write_csv(folder / _SEARCH_TABLE, model.searched)
+        model: Model = sizes.search(study, trainer, budget, write)
     return model
 
 

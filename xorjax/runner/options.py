@@ -37,7 +37,7 @@ def parse_budget(budget: str | float | None) -> float | None:
     match = re.fullmatch(r"(\d{0,9}\.?\d+) *(s|sec|m|min|h|)", str(budget).strip().lower())
     seconds = float(match[1]) * {"m": 60, "h": 3600}.get(match[2][:1], 1) if match else 0
     if seconds <= 0:
-        raise InputError(f"budget {budget!r}: expected a time such as 90s, 10m or 2h")
+        raise InputError(f"budget {budget!r}: expected a time above zero, such as 90s, 10m or 2h")
     return seconds
 
 

@@ -118,7 +118,8 @@ class SequenceBuilder(CellBuilder):
             ids, scaling = self.settings.encoding or (None, None)
             return once(key, lambda: encode(scaled_as(corpus, scaling), layout, mark_first, buckets, ids))
         except InputError as error:
-            raise InputError(f"task {source.name!r}: {error}") from None
+            task_name = f"task {source.name!r}"
+            raise InputError(str(error) if task_name in str(error) else f"{task_name}: {error}") from None
 
     def _files(self, source: TaskSource, task: Any) -> dict[str, Record]:
         paths = files_read(source, task, self.settings.folder)

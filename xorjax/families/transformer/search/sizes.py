@@ -2,7 +2,10 @@
 
 import dataclasses
 import time
+from collections.abc import Callable
 from functools import partial
+
+import pandas as pd
 
 from xorjax.core.errors import NoModelFound
 from xorjax.core.formatting import counted, duration
@@ -18,10 +21,11 @@ from xorjax.store.catalogue import Entry
 from xorjax.study.study import Study
 
 
-def search_sizes(study: Study, trainer: Trainer, budget: float) -> Model:
+def search_sizes(study: Study, trainer: Trainer, budget: float, write: Callable[[pd.DataFrame], None] | None) -> Model:
     """Takes one step after another, until none is left or `budget` seconds have gone into new runs.
 
     Steps follow from results alone. So a search with stored runs repeats its earlier steps for free, and then goes on.
+    `write` gets the table after every step, so that a search that fails or is stopped leaves one too.
     """
     search, spent = Search(in_order(study)), 0.0
     cells, note = counted(len(study.cells), "cell"), trainer.progress.note
@@ -33,6 +37,8 @@ def search_sizes(study: Study, trainer: Trainer, budget: float) -> Model:
         spent += time.monotonic() - start if _new_runs(trainer) > runs_before else 0
         search = search.after(trials)
         note(summary.progress_line(trials, search, spent))
+        if write:
+            write(summary.table(search))
     if search.smallest is None:
         raise NoModelFound(summary.failure(search, study))
     return _model_of(search.smallest, search, trainer)
@@ -44,7 +50,7 @@ def _new_runs(trainer: Trainer) -> int:
 
 def _model_of(smallest: Trial, search: Search, trainer: Trainer) -> Model:
     cell, run = smallest.judged.cell, _chosen_run(smallest, trainer)[0]
-    is_proved = all(candidate.proof for candidate in search.smaller)
+    is_proved = bool(search.smaller) and all(candidate.proof for candidate in search.smaller)
     model = model_of_run(cell.family, Entry.of(cell), run, proved_minimal=is_proved, note="", **at_hand(cell))
     return dataclasses.replace(model, note=summary.note(model, search), searched=summary.table(search))
 

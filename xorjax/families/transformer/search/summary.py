@@ -47,12 +47,12 @@ def step_line(step: Step) -> str:
 def progress_line(trials: Sequence[Trial], search: Search, spent: float) -> str:
     solved = f"{sum(trial.solves for trial in trials)} of {counted(len(trials), 'cell')} solved"
     smallest = counted(search.smallest.candidate.cell.num_params, "parameter") if search.smallest else "none"
-    return f"{solved}. Smallest so far: {smallest}. Budget used: {duration(spent) if spent else 'none'}"
+    return f"{solved}. Smallest so far: {smallest}. Budget used: {duration(spent) if spent else '0 s'}"
 
 
 def note(model: Model, search: Search) -> str:
     """Says how the model was chosen, which cells lie on the front, and what became of the smaller ones."""
-    below = _fate_lines(search, f"with fewer than {counted(model.num_params, 'parameter')}")
+    below = _fate_lines(search, f"of the search with fewer than {counted(model.num_params, 'parameter')}")
     paragraphs = [wrapped(_choice(model, search)), _front_lines(search), below, wrapped(_unfinished(search))]
     return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
 
@@ -68,9 +68,13 @@ def failure(search: Search, study: Study) -> str:
 
 
 def table(search: Search) -> pd.DataFrame:
-    """Gives a row for each cell that was trained, or is smaller than the model found."""
+    """Gives a row for each cell that was trained, or is smaller than the model found.
+
+    With no model yet, the untrained cells are left out: counting the parameters of them all would take long.
+    """
     front = [trial.candidate for trial in _front(search)]
-    shown = [own for size in search.sizes for own in size if own in search.standing or own in search.smaller]
+    untrained = search.smaller if search.smallest else set()
+    shown = [own for size in search.sizes for own in size if own in search.standing or own in untrained]
     rows = [_row(candidate, search) | {"on_front": candidate in front} for candidate in shown]
     return pd.DataFrame(rows).sort_values("num_params", kind="stable", ignore_index=True)
 
@@ -115,7 +119,7 @@ def _front_lines(search: Search) -> list[str]:
     if not (front := _front(search)):
         return []
     lines = ["The front: each trained cell that succeeds more often than all the smaller ones"]
-    rows = [["params", "solved", "95%", "steps", *front[0].candidate.labels]]
+    rows = [["params", "solved", "95%", "steps_trained", *front[0].candidate.labels]]
     for trial in front:
         trained, labels = trial.judged.trained, map(label_text, _labels(trial.candidate).values())
         rows.append([f"{trained.cell.num_params:,}", *trained.rate_texts, f"{trained.cell.train.steps:,}", *labels])
@@ -145,4 +149,4 @@ def _nearest(trial: Trial) -> str:
 def _unfinished(search: Search) -> str:
     if search.next_step(is_costly=lambda _: False) is None:
         return ""
-    return "The budget ended before the search did. Raise it, or with an output folder run the search again to go on."
+    return "The budget ended before the search did. Raise it, or go on by running again with the same output folder."
