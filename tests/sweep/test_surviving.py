@@ -165,6 +165,22 @@ def test_a_signal_while_a_library_loads_ends_cleanly(library, tmp_path):
     assert (result.returncode, result.stderr.count("\n"), result.stderr[:10]) == (143, 1, "Stopped by")
 
 
+WHILE_CONNECTING = """
+import os, signal
+from xorjax.cli import stopping
+from xorjax.engine.cluster import output_to_stderr
+
+stopping.farewell.tell_others = lambda number: os.write(1, b"a late greeting")
+with output_to_stderr():
+    stopping.stop(signal.SIGTERM)
+"""
+
+
+def test_nothing_follows_the_last_line_while_a_cluster_connects(tmp_path):
+    result = python("-c", WHILE_CONNECTING, cwd=tmp_path, timeout=60)
+    assert (result.returncode, result.stderr) == (143, "Stopped by SIGTERM. Run the same command again to go on.\n")
+
+
 def in_cluster(folder, out, first=(), second=()):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

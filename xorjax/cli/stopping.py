@@ -100,6 +100,9 @@ def _interrupt_once(*_: Any) -> None:
 def _say_last(line: str) -> None:
     """Writes to standard error, and then shuts it: libraries that are cut short complain, from Python and from C++."""
     errors = os.dup(2)
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, 2)
+    # While a cluster connects, standard output leads to standard error too.
+    os.dup2(nowhere, 1)
     text = _TERMINAL_RESET * os.isatty(errors) + printable(line) + "\n"
     os.write(errors, text.encode())
