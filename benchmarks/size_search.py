@@ -1,8 +1,8 @@
 """Times the size search against training every one of its cells.
 
-Usage: python -m benchmarks.size_search [TASK ...]. It takes about 20 minutes a task. Run nothing else meanwhile.
+Usage: python -m benchmarks.size_search [TASK ...]. It takes 20 to 25 minutes a task. Run nothing else meanwhile.
 
-Both have the search's default cells up to width 12, and call a cell solved if a seed meets the threshold on validation
+Both have the search's default cells up to width 8, and call a cell solved if a seed meets the threshold on validation
 data. Each is a fresh process without a compile cache. The grid only trains, and makes no tables or report.
 """
 
@@ -11,7 +11,7 @@ import sys
 
 from benchmarks.processes import module, timed
 
-SETTINGS = {"d_model": [2, 4, 6, 8, 12]}
+SETTINGS = {"d_model": [2, 4, 6, 8]}
 
 
 def by_search(task):
