@@ -13,8 +13,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
+from xorjax.core import interrupts
 from xorjax.core.formatting import printable
-from xorjax.core.interrupts import is_waiting
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _GRACE_SECONDS = 2.5
@@ -90,7 +90,7 @@ def stop(number: int) -> None:
 def _interrupt_once(*_: Any) -> None:
     for number in _SIGNALS:
         signal.signal(number, lambda *_: None)
-    if is_waiting.is_set():
+    if interrupts.state.is_waiting:
         raise KeyboardInterrupt
     # Elsewhere there is nothing to save, and an exception can crash a library that is still loading.
     _has_unwound.set()

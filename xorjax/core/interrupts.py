@@ -6,24 +6,25 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 _POLL_SECONDS = 0.1
 
 T = TypeVar("T")
 
-is_waiting = threading.Event()
-"""Set while `result_of` waits, which is where an exception can do no harm."""
+state = SimpleNamespace(is_waiting=False)
+"""Whether `result_of` waits, which is where an exception can do no harm. Ctrl-C could leave an Event's lock held."""
 
 
 def result_of(future: Future[T]) -> T:
     """Waits for a result. It wakes now and then, since not every interrupt ends a wait for a lock."""
-    is_waiting.set()
     try:
+        state.is_waiting = True
         while not wait([future], _POLL_SECONDS).done:
             pass
     finally:
-        is_waiting.clear()
+        state.is_waiting = False
     return future.result()
 
 
