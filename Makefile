@@ -2,20 +2,29 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Each worker has one core, on which idle threads of NumPy would spin.
+PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: run test test-slow notebook lint docs bench
+# Without its bytecode, every process that a test starts would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: run test test-slow test-release notebook lint docs bench
 
 run: $(VENV)/.has-package
 	$(BIN)/python -m xorjax.sweep --all $(ARGS)
 
 test: $(VENV)/.has-extra-test
-	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow and not release" $(ARGS)
 
 test-slow: $(VENV)/.has-extra-test
-	$(BIN)/python -m pytest -n 2 --dist loadfile -m slow $(ARGS)
+	$(PYTEST) -m "slow and not release" $(ARGS)
+
+test-release: $(VENV)/.has-extra-test
+	$(PYTEST) -m release --ignore tests/manual/test_notebook.py $(ARGS)
+	.ci/together ".ci/versions colab --whole" ".ci/versions newest --whole"
 
 notebook: $(VENV)/.has-extra-test
-	NOTEBOOK_SOURCE= $(BIN)/python -m pytest tests/test_notebook.py $(ARGS)
+	$(BIN)/python -m pytest tests/manual/test_notebook.py -k top_to_bottom $(ARGS)
 
 lint: $(VENV)/.has-extra-lint
 	$(BIN)/ruff check .

@@ -1,10 +1,10 @@
 import itertools
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
-import pytest
 
 from xorjax.core.progress import Progress
 from xorjax.data.truth_table import named_table
@@ -16,14 +16,10 @@ from xorjax.families.trainer import Trainer
 from xorjax.models import BlockConfig
 from xorjax.runner.options import load_study
 
+RELEASED = Path(__file__).parent / "data" / "format-1"
 XOR_TOKENS = np.array([[-1, -1], [-1, 1], [1, -1], [1, 1]], np.float64)
 XOR_LABELS = np.array([0, 1, 1, 0])
 FIVE_PARAMETERS = {"d_k": 1, "weights": False, "positional_encoding": False, "softmax": False, "layer_norm": False}
-
-
-def slow_except(cases, quick):
-    """The cases of a parametrised test, of which `make test` runs only the `quick` ones."""
-    return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
 
 def all_configs():

@@ -1,3 +1,4 @@
+import importlib
 import os
 import shutil
 
@@ -10,3 +11,8 @@ def program(*names):
     if found is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{names[0]} is not installed")
     return found
+
+
+def peer_library(name):
+    """Imports a library that is only compared with. Without it the test is skipped, except in CI."""
+    return importlib.import_module(name) if os.environ.get("CI") else pytest.importorskip(name)

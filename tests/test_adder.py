@@ -71,7 +71,7 @@ def test_the_study_of_sizes_has_those_of_the_manual():
     assert counts == [24, 14, 9, 8, 7, 6, 6, 6]
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_it_passes_the_boards_test():
     assert mistakes(MODEL, BOARD_EDGE_CASES + random_pairs(2025, 10_000)) == []
 
@@ -134,7 +134,7 @@ def test_the_task_asks_for_each_digit_of_the_sum_before_it_shows_it():
     assert asked[:-1] == [None] * 22 + tokens[23:]
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_short_form_of_the_study_trains_an_adder_from_scratch(tmp_path):
     short = study("adder.toml") | {"seeds": 32}
     short["task"] |= {"name": str(FOLDER / short["task"]["name"]), "test_size": 200}

@@ -76,6 +76,7 @@ def test_a_regression_keeps_its_scale_on_other_data():
         fit((X[:, :1], np.arange(60)), init=model)
 
 
+@pytest.mark.slow
 def test_a_block_learns_another_table_with_only_its_head(small_model):
     tuned = fit(
         "xnor", init=small_model, frozen=["w_q", "w_k", "w_v", "b_q", "b_k", "b_v"], steps=600, learning_rate=0.05

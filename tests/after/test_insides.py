@@ -12,7 +12,7 @@ from scipy.special import log_softmax, softmax
 
 import xorjax
 from tests.after.untrained import SIZES, untrained
-from tests.helpers import slow_except
+from tests.tiers import tiered
 
 A, B = "3 1 2", "0 2 4"
 MODELS = {
@@ -29,7 +29,7 @@ def model_of(name):
     return untrained(model=MODELS[name])
 
 
-@pytest.fixture(params=slow_except(MODELS, ["decoder", "both"]))
+@pytest.fixture(params=tiered(MODELS, quick=["decoder"], slow=["both", "linear"]))
 def model(request):
     return model_of(request.param)
 
@@ -84,6 +84,7 @@ def test_each_activation_follows_from_those_before_it():
     close(found["decoder.1.residual"], found["decoder.0.ff.residual"])
 
 
+@pytest.mark.slow
 def test_an_identity_intervention_changes_nothing(model):
     names = [name for name in model.activations(A) if "attention" not in model.config or "weights" not in name]
     same = model.intervene(dict.fromkeys(names, lambda x: x))
@@ -92,6 +93,7 @@ def test_an_identity_intervention_changes_nothing(model):
     assert same.evaluate() == pytest.approx(model.evaluate(), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_every_activation_that_is_replaced_reaches_the_logits():
     model = model_of("both")
     found = model.activations(A, B)
@@ -117,6 +119,7 @@ def test_patching_the_whole_residual_stream_gives_the_other_inputs_logits(place)
     np.testing.assert_array_equal(model.logits(A), before)
 
 
+@pytest.mark.slow
 def test_zeroing_a_head_equals_zeroing_its_output_weights(model):
     place = f"{'encoder' if model.config['kind'] == 'encoder' else 'decoder'}.0.self"
     weights = model.params[f"{place}.o.w"].copy()
@@ -220,7 +223,8 @@ class TestGivenExamples:
         assert figures["accuracy"] == pytest.approx(np.mean(shares.argmax(1) == columns))
         assert model.evaluate(X, model.predict(X))["macro_f1"] == 1
 
-    @pytest.mark.parametrize("kind", slow_except(["encoder", "encoder_decoder"], ["encoder"]))
+    @pytest.mark.slow
+    @pytest.mark.parametrize("kind", ["encoder", "encoder_decoder"])
     def test_numbers_are_scored_as_by_hand(self, kind):
         X = np.random.default_rng(0).normal(size=(40, 2))
         model = untrained((X, X.sum(1)), {"kind": kind})
@@ -229,6 +233,7 @@ class TestGivenExamples:
         close(applied(model, model.encode(X[0]))[0], model.logits(X[:1])[0])
         close(model.logits([model.encode(X[0])]), model.logits(X[:1]))
 
+    @pytest.mark.slow
     def test_running_text_is_scored_as_its_test_data_is(self, tmp_path):
         (tmp_path / "train.txt").write_text("the cat sat on the mat. " * 9)
         (tmp_path / "test.txt").write_text(text := "the mat sat on a zebra")

@@ -12,12 +12,12 @@ import pytest
 
 import xorjax
 from tests.after.test_insides import Linen
-from tests.helpers import slow_except
+from tests.helpers import RELEASED
+from tests.tiers import tiered
 from xorjax.core.runs import columns_of, make_runs
 from xorjax.store import held_runs
 from xorjax.store.shards import append_shard, read_shards
 
-RELEASED = Path(__file__).parents[1] / "data" / "format-1"
 TINY = {"layers": 1, "d_model": 8, "heads": 2, "d_ff": 8}
 STUDY = """
 seeds = [3, 11]
@@ -70,14 +70,9 @@ def project(trained):
     shutil.copytree(copy, place, dirs_exist_ok=True)
 
 
-@pytest.fixture
-def released(tmp_path):
-    return shutil.copytree(RELEASED, tmp_path / "released")
-
-
 @pytest.mark.usefixtures("no_training")
 @pytest.mark.parametrize(
-    "name", slow_except(["block", "transformer", "decoder", "encoder_decoder", "plug_in"], ["block", "decoder"])
+    "name", tiered(["block", "transformer", "decoder", "encoder_decoder", "plug_in"], quick=["block", "decoder"])
 )
 def test_every_run_of_a_released_folder_gives_its_row(released, name):
     before = contents(released)

@@ -52,6 +52,7 @@ def files_in(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_the_command_writes_paired_tests_and_a_report_without_loading_jax(tmp_path, command):
     hostile = "=<b>$x_1$"
     RUNS.replace("muon", hostile).to_csv(tmp_path / "runs.csv")

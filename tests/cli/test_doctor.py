@@ -6,6 +6,7 @@ import pytest
 
 from tests.accelerators import pretended
 from tests.helpers import python
+from tests.manual.pages import blocks, first_line_not_printed
 from xorjax.engine import loop
 from xorjax.engine.devices import find_hardware
 from xorjax.engine.precision import in_precision
@@ -40,6 +41,9 @@ def test_it_lists_what_a_bug_report_needs_and_checks_every_family(command):
     assert f"jax {jax.__version__}" in out
     assert "JAX_ENABLE_COMPILATION_CACHE=false" in out
     assert "2 x cpu" in out
+    (shown,) = blocks("docs/how-to/gpu.md", "text")
+    figures = [r"simd|xla", r"\(\de[-+]\d+\)", r"\d[\d,]*"]
+    assert first_line_not_printed(shown.text.partition("\n\n")[2], out, varies=figures) is None
     for name in ("block", "Transformer", "own module"):
         (row,) = (line for line in out.splitlines() if line.startswith("cpu") and name in line)
         assert " agrees " in row
@@ -47,7 +51,7 @@ def test_it_lists_what_a_bug_report_needs_and_checks_every_family(command):
         assert int(row.split()[-1].replace(",", "")) > 0
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_an_accelerator_is_also_checked_on_long_inputs_in_bfloat16(command, with_a_gpu, monkeypatch):
     monkeypatch.setattr(doctor, "TRIALS", [LONG])
     monkeypatch.setattr("xorjax.families.transformer.training.fused_kernel_fault", lambda width: "too old")
@@ -59,6 +63,7 @@ def test_an_accelerator_is_also_checked_on_long_inputs_in_bfloat16(command, with
     assert "do without cuDNN's attention: too old" in out
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(jax.default_backend() == "gpu", reason="needs a machine with no GPU")
 def test_it_still_lists_the_versions_where_jax_does_not_start():
     result = python("-m", "xorjax", "doctor", env=os.environ | {"JAX_PLATFORMS": "cuda"})
@@ -67,6 +72,7 @@ def test_it_still_lists_the_versions_where_jax_does_not_start():
     assert "FAILED: JAX does not start" in result.stdout
 
 
+@pytest.mark.slow
 def test_a_device_that_computes_wrongly_fails(command, with_a_gpu, monkeypatch):
     def one_lane_off(runs):
         runs["curves"]["loss"][3::8] *= 1.01
@@ -78,6 +84,7 @@ def test_a_device_that_computes_wrongly_fails(command, with_a_gpu, monkeypatch):
     assert out.splitlines()[-1].startswith("FAILED: block on the GPU differs from the CPU by 1.0e-02")
 
 
+@pytest.mark.slow
 def test_a_device_that_does_not_repeat_itself_fails(command, with_a_gpu, monkeypatch):
     changes = iter([0, 1e-6])
 
@@ -89,6 +96,7 @@ def test_a_device_that_does_not_repeat_itself_fails(command, with_a_gpu, monkeyp
     assert (status, out.splitlines()[-1]) == (1, "FAILED: block on the GPU does not repeat bit for bit")
 
 
+@pytest.mark.slow
 def test_an_error_on_one_device_is_reported_beside_the_others_results(command, with_a_gpu, monkeypatch):
     spoil_gpu_calls(monkeypatch, lambda runs: 1 / 0)
     status, out, _ = command("doctor")
@@ -96,6 +104,7 @@ def test_an_error_on_one_device_is_reported_beside_the_others_results(command, w
     assert "FAILED: block on the GPU: ZeroDivisionError" in out
 
 
+@pytest.mark.slow
 def test_without_a_cpu_backend_only_the_repeat_is_checked(command, with_a_gpu, monkeypatch):
     monkeypatch.setattr(doctor, "all_hardware", lambda: [pretended()])
     status, out, _ = command("doctor")

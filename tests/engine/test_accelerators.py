@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from tests.accelerators import lowered, planned, pretended
-from tests.helpers import all_configs, block_cell, cpu_trainer, module_cells, slow_except, transformer_cells
+from tests.helpers import all_configs, block_cell, cpu_trainer, module_cells, transformer_cells
 from tests.models.networks import EVERY_OPTION
+from tests.tiers import tiered
 from xorjax.core.progress import Progress
 from xorjax.core.runs import STEP_LOSS
 from xorjax.engine import accelerator, compiling, long_call, plan
@@ -19,7 +20,7 @@ from xorjax.models import BlockConfig
 from xorjax.runner.doctor import RunningMean
 from xorjax.runner.options import load_study
 
-TARGETS = pytest.mark.parametrize("target", ["cuda", "tpu"])
+TARGETS = pytest.mark.parametrize("target", tiered(["cuda", "tpu"], quick=["cuda"]))
 LONG_RUN = {"steps": 740}
 MODELS = {
     "plain": {"positions": "learned", "dropout": 0.1},
@@ -73,7 +74,7 @@ def test_the_table_is_one_call_in_float32_with_steps_in_bursts(target):
 
 
 @TARGETS
-@pytest.mark.parametrize("name", slow_except(MODELS, ["plain"]))
+@pytest.mark.parametrize("name", tiered(MODELS, quick=["plain"], slow=["every option"]))
 def test_a_transformers_steps_come_in_bursts_and_need_no_host_and_no_atomic_sums(name, target):
     program, code = lowered(transformer_cells(MODELS[name], LONG_RUN), target)
     assert accelerator.burst_steps(program.shapes[0].group) in loop_limits(code.as_text())
@@ -95,8 +96,8 @@ def test_xla_finds_the_trip_count_of_the_loop_that_holds_the_step():
 
 
 @TARGETS
-@pytest.mark.parametrize("precision", ["highest", "high", "bfloat16"])
-@pytest.mark.parametrize("family", slow_except(["transformer", "own"], ["own"]))
+@pytest.mark.parametrize("precision", tiered(["highest", "high", "bfloat16"], quick=["bfloat16"]))
+@pytest.mark.parametrize("family", tiered(["transformer", "own"], quick=["transformer"]))
 def test_a_step_has_the_precision_asked_for_and_the_evaluation_the_highest(family, precision, target):
     train = {"precision": precision}
     cells = module_cells(RunningMean, train=train) if family == "own" else transformer_cells({}, train)
@@ -113,7 +114,7 @@ def test_a_step_has_the_precision_asked_for_and_the_evaluation_the_highest(famil
     assert in_training.count(precision) > len(in_training) / 2
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @TARGETS
 def test_more_cells_do_not_make_a_larger_program(target):
     def size(rates):
@@ -168,7 +169,7 @@ def longest_wait(program):
     return max(evaluation, training * accelerator.burst_steps(shape.group) / shape.group.steps)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_no_call_of_ascenders_whole_factorial_is_planned_to_take_long():
     # These three keys take a minute to plan, and change no estimate.
     study = load_study("ascender-full", {"neighbourhood": "hybrid", "heading": "key", "distance": "latent"})

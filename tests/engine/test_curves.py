@@ -12,6 +12,7 @@ from tests.helpers import cpu_trainer, transformer_cells
 from xorjax.core.errors import InputError
 from xorjax.core.runs import columns_of, curve_steps, make_runs
 from xorjax.engine.effort import widest_lanes
+from xorjax.engine.loop import average_shares
 from xorjax.engine.plan import Job, make_plan
 
 CLOSELY = {"curve_points": 37, "curve_spacing": "log", "curve_examples": "all"}
@@ -58,6 +59,14 @@ def test_watching_more_closely_changes_no_bit_of_the_training(train, seeds):
     assert backends == watched_backends
     assert next(iter(backends)).startswith("simd") == (seeds > 2 and widest_lanes().width > 0)
     assert runs["curves"]["validation_among_two"].shape == (seeds, 37)
+
+
+@pytest.mark.parametrize("curve_points", [2, 21, 101])
+def test_the_average_is_of_the_last_twentieths_of_the_training_whatever_the_curves(curve_points):
+    (cell,) = transformer_cells(train={"steps": 100, "average_last": 3, "curve_points": curve_points})
+    group = cell.family.group([cell])
+    shares = {step: share for step, share in zip(group.points, average_shares(group), strict=True) if share}
+    assert shares == pytest.approx(dict.fromkeys([90, 95, 100], 1 / 3))
 
 
 def test_watching_more_closely_changes_no_plan():
@@ -127,6 +136,7 @@ def test_solved_step_follows_the_tasks_metric(task, expected):
     np.testing.assert_array_equal(cell.solved_steps(runs), expected)
 
 
+@pytest.mark.slow
 def test_runs_from_before_these_curves_join_new_ones():
     (cell,) = transformer_cells(train={"diagnostics": True})
     new = cpu_trainer().train([cell], [0], "table")[cell.id].kept

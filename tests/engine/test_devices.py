@@ -62,6 +62,7 @@ sweep_main()
 """
 
 
+@pytest.mark.slow
 def test_the_flags_keep_jax_off_the_gpu_or_from_taking_most_of_its_memory(tmp_path):
     def settings(*flags, **variables):
         environment = {name: value for name, value in os.environ.items() if "XLA_" not in name} | variables

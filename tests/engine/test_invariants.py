@@ -68,6 +68,7 @@ def test_under_one_plan_a_run_is_identical_whatever_its_neighbours(table):
         assert reordered[cell.id].runs[0].tobytes() == table[cell.id].runs[7].tobytes()
 
 
+@pytest.mark.slow
 def test_across_plans_early_losses_are_close_and_outcomes_agree(table):
     cells = [cell for cell in CELLS if cell.model.d_k == 2]
     trainer = cpu_trainer(devices=1, memory=300_000)
@@ -115,6 +116,7 @@ def test_a_nan_stays_in_its_run(table):
         assert not table[cell.id].runs["diverged"].any()
 
 
+@pytest.mark.slow
 def test_the_whole_table_is_one_compile_and_one_call(monkeypatch):
     # Generated code is checked once, by small programs of its own.
     cpu_trainer().train(CELLS, [0], "table")

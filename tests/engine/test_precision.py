@@ -8,6 +8,7 @@ import pytest
 
 import xorjax
 from tests.helpers import block_cell, cpu_trainer, module_cells, transformer_cells
+from tests.tiers import tiered
 from xorjax.engine.precision import in_precision
 from xorjax.families.block import float64
 from xorjax.models import BlockConfig
@@ -56,8 +57,7 @@ def test_the_default_keeps_a_cells_id_and_the_others_change_it():
         transformer_cells({}, {"precision": "float16"})
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["decoder", RunningMean])
+@pytest.mark.parametrize("kind", tiered(["decoder", RunningMean], slow=["decoder"]))
 def test_bfloat16_learns_as_float32_does_and_keeps_float32_weights(kind):
     make = transformer_cells if kind == "decoder" else lambda _, *rest, **grid: module_cells(kind, (), *rest, **grid)
     cells = make({"kind": kind}, {"steps": 40, "learning_rate": 0.01}, precision=["highest", "bfloat16"])
@@ -67,6 +67,7 @@ def test_bfloat16_learns_as_float32_does_and_keeps_float32_weights(kind):
     assert np.mean(bfloat16(half["params"]) == half["params"]) < 0.1
 
 
+@pytest.mark.slow
 def test_a_table_in_bfloat16_is_judged_in_float64_and_the_manifest_says_so(tmp_path, plain_figures):
     model = {"d_k": 2, "softmax": False, "layer_norm": False}
     study = {"seeds": 4, "model": model, "train": {"steps": 300}, "grid": {"precision": ["highest", "bfloat16"]}}

@@ -8,14 +8,15 @@ import numpy as np
 import pytest
 
 import xorjax
-from tests.helpers import XOR_TOKENS, slow_except
+from tests.helpers import XOR_TOKENS
+from tests.tiers import tiered
 
 DATA = Path(__file__).parents[1] / "data"
 RUNS = [run for name in ("xor_runs.json", "xor_runs_dot.json") for run in json.loads((DATA / name).read_text())]
 
 
 @pytest.mark.parametrize(
-    "run", slow_except(RUNS, RUNS[:1]), ids=lambda run: f"{run['config']['scoring']}-{run['case']}"
+    "run", tiered(RUNS, quick=RUNS[:1], slow=RUNS[1::3]), ids=lambda run: f"{run['config']['scoring']}-{run['case']}"
 )
 def test_a_reference_run_is_reproduced(run):
     model = xorjax.minimal.fit("xor", config=run["config"], init=run["initial"])

@@ -142,6 +142,7 @@ def test_smoothing_and_f1():
     assert token_f1(jnp.array([4, 4, 5, 3, 0]), jnp.array([5, 4, 6, 6, 3]), range(3, 7)) == pytest.approx(4 / 7)
 
 
+@pytest.mark.usefixtures("optimised")
 def test_runs_that_share_a_large_batch_each_get_their_own_losses():
     rng = np.random.default_rng(0)
     logits, labels = rng.normal(size=(8, 1000, 11, 10)).astype(np.float32), rng.integers(10, size=(1000, 11))

@@ -82,6 +82,7 @@ def test_a_module_that_cannot_work_is_refused_before_training(module, settings, 
         module_cells(module, settings)
 
 
+@pytest.mark.slow
 def test_fields_are_factors_and_floats_share_a_program():
     cells = module_cells(Attending, widths=[[4], [4, 6]], scale=[0.0, 1.0])
     assert [cell.model.widths for cell in cells] == [(4,), (4,), (4, 6), (4, 6)]
@@ -102,6 +103,7 @@ def test_fields_are_factors_and_floats_share_a_program():
     ]
 
 
+@pytest.mark.slow
 def test_an_initialiser_alone_tells_two_modules_apart():
     def starting(at):
         return around(lambda x, _: nn.Dense(14, bias_init=nn.initializers.constant(at))(x))
@@ -109,6 +111,7 @@ def test_an_initialiser_alone_tells_two_modules_apart():
     assert len({module_cells(starting(at))[0].id for at in (0.0, 1.0, 0.0)}) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", [Attending, pytest.param(Summing, marks=needs_nnx)])
 def test_dropout_acts_in_training_alone_and_decoding_equals_the_full_pass(module):
     (cell,) = module_cells(module)

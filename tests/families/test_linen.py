@@ -31,6 +31,7 @@ def modules_called_by(action):
     return called
 
 
+@pytest.mark.slow
 def test_a_sweep_of_the_block_trains_through_the_public_module():
     def silenced(method, args, kwargs, context):
         return 0 * method(*args, **kwargs)
@@ -43,6 +44,7 @@ def test_a_sweep_of_the_block_trains_through_the_public_module():
     assert modules_called_by(lambda: xorjax.sweep.run(study, quiet=True)) == {"AttentionBlock"}
 
 
+@pytest.mark.slow
 def test_a_sweep_and_its_model_call_the_transformer_and_its_submodules():
     task = {"name": "reverse", "length": 3, "train_size": 40, "test_size": 4}
     study = {"seeds": 1, "task": task, "model": TINY | {"kind": "decoder"}, "train": {"steps": 3, "warmup": 1}}
@@ -57,6 +59,7 @@ def test_a_sweep_and_its_model_call_the_transformer_and_its_submodules():
     assert model.classes[int(logits[-1, 4:].argmax())] == model.predict([[1, 2, 3]])[0][0]
 
 
+@pytest.mark.slow
 def test_a_batch_gives_the_logits_of_its_examples_and_forward_mode_agrees_with_reverse():
     network = random_network(layers=1, logit_bias="ascender", neighbours=2)
     direction = random_network(1, layers=1, logit_bias="ascender", neighbours=2).params

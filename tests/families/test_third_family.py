@@ -55,6 +55,7 @@ def test_its_runs_are_reused(results):
     pd.testing.assert_frame_equal(xorjax.sweep.run(STUDY, out=results.out, quiet=True).runs, results.runs)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("results")
 def test_it_can_be_tuned_and_fitted():
     tuned = STUDY | {"tuned": ["learning_rate"], "grid": STUDY["grid"] | {"learning_rate": [1e-6, 0.05]}}

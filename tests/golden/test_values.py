@@ -6,7 +6,7 @@ import jax
 import pytest
 
 from tests.golden import cases
-from tests.helpers import slow_except
+from tests.tiers import tiered
 
 GOLDEN = json.loads((cases.HERE / "values.json").read_text())
 
@@ -23,7 +23,7 @@ def test_a_cell_has_its_released_id(name):
     assert cases.cell_id(name) == GOLDEN["ids"][name]
 
 
-@pytest.mark.parametrize("name", slow_except(cases.CELLS, ["block", "encoder"]))
+@pytest.mark.parametrize("name", tiered(cases.CELLS, quick=["block", "encoder"]))
 def test_a_cell_starts_and_trains_as_released(name):
     found, expected = cases.training(name), GOLDEN["training"][name]
     assert (found["names"], found["num_params"]) == (expected["names"], expected["num_params"])
@@ -32,6 +32,6 @@ def test_a_cell_starts_and_trains_as_released(name):
     assert_close(found["metrics"], expected["metrics"], 2e-3)
 
 
-@pytest.mark.parametrize("name", slow_except(cases.modules(), ["block", "encoder-decoder"]))
+@pytest.mark.parametrize("name", tiered(cases.modules(), quick=["block", "decoder"]))
 def test_a_module_initialises_and_computes_as_released(name):
     assert_close(cases.module_call(name), GOLDEN["modules"][name], 1e-4)

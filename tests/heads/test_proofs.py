@@ -10,8 +10,10 @@ import pytest
 
 from benchmarks.heads import bound, first_of_class
 from tests.heads.cells import COVERED, flax_leads, random_weights, study, table_cell
-from tests.helpers import cpu_trainer, slow_except
+from tests.helpers import cpu_trainer
+from tests.manual.pages import blocks
 from tests.parts import own_parts
+from tests.tiers import tiered
 from xorjax.core.tensors import unflatten
 from xorjax.data.truth_table import all_rows, named_table
 from xorjax.families.transformer.heads import certificates, proofs, scope
@@ -27,7 +29,7 @@ def test_the_bounds_of_all_three_bit_functions():
     assert Counter(bound(f"table:{number:08b}") for number in range(256)) == {0: 2, 1: 102, 2: 150, 3: 2}
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_bounds_of_all_four_bit_functions_are_the_published_ones():
     found = Counter()
     for task, members in Counter(first_of_class(4)).items():
@@ -47,8 +49,9 @@ def test_parity_is_impossible_with_fewer_heads_than_bits(bits):
     assert prove(table_cell(f"parity:{bits}", heads=bits)) is None
 
 
-def test_the_reason_for_xor():
-    assert prove(table_cell("xor", heads=1)).conflict.startswith("every such p has p(00) + p(11) = p(01) + p(10), but")
+def test_the_reason_for_xor_is_the_one_in_the_manual():
+    (shown,) = blocks("docs/reference/proofs.md", "text")
+    assert prove(table_cell("xor", heads=1)).conflict == shown.text.strip()
 
 
 @pytest.mark.parametrize("heads", [1, 2])
@@ -128,6 +131,7 @@ def test_a_threshold_that_allows_mistakes_takes_a_certificate_for_each(task, thr
     assert bool(prove(table_cell({"name": task, "threshold": threshold}, heads=1))) == is_impossible
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [
@@ -195,14 +199,14 @@ def false_proofs(tables, model, **task):
     return [cell.task_name for cell in cells if prove(cell)]
 
 
-@pytest.mark.parametrize("model", slow_except(COVERED, COVERED[:1]), ids=str)
+@pytest.mark.parametrize("model", tiered(COVERED, quick=COVERED[:1]), ids=str)
 def test_no_table_of_random_weights_is_called_impossible(model):
     tables = reached(**model)
     assert bool(tables) == (model != {"layers": 0})
     assert not false_proofs(tables, model)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_no_table_of_trained_weights_is_called_impossible():
     rng = np.random.default_rng(0)
     tasks = ["table:01" + "".join(rng.choice(list("01"), 14)) for _ in range(8)]
@@ -237,7 +241,7 @@ UNSOUND = {
 }
 
 
-@pytest.mark.parametrize("name", slow_except(UNSOUND, ["a degree too low"]))
+@pytest.mark.parametrize("name", tiered(UNSOUND, quick=["a degree too low"], slow=[]))
 def test_an_unsound_argument_is_caught(name, monkeypatch):
     model, break_prover = UNSOUND[name]
     assert not false_proofs(reached(**model), model)

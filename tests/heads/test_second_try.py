@@ -8,7 +8,8 @@ import xorjax
 from benchmarks.heads import SIX_BITS, bound, least_lead
 from tests.families.own_modules import Attending
 from tests.heads.cells import COVERED, PLAIN, flax_leads, random_weights, study, table_cell
-from tests.helpers import cpu_trainer, slow_except
+from tests.helpers import cpu_trainer
+from tests.tiers import tiered
 from xorjax.core.errors import SoundnessError
 from xorjax.core.runs import columns_of, make_runs
 from xorjax.core.tensors import Start, unflatten
@@ -47,13 +48,13 @@ def test_float64_agrees_with_the_flax_module(model):
     np.testing.assert_allclose(ours, flax_leads(cell, weights), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("model", slow_except(COVERED[:-1], COVERED[4:5]), ids=str)
+@pytest.mark.parametrize("model", tiered(COVERED[:-1], quick=COVERED[4:5]), ids=str)
 def test_it_finds_weights_under_every_covered_setting(model):
     cell = table_cell("and" if "softmax" in model or "heads" in model else "xor", **model)
     assert margins(cell, find_witness(cell, untrained(cell))).min() > 2
 
 
-@pytest.mark.parametrize("bits", range(1, 6))
+@pytest.mark.parametrize("bits", tiered(range(1, 6), quick=[3]))
 def test_parity_takes_as_many_heads_as_bits(bits):
     cell = table_cell(f"parity:{bits}", heads=bits, d_model=8, d_k=1)
     assert margins(cell, find_witness(cell, untrained(cell))).min() > 2
@@ -106,6 +107,7 @@ def test_a_real_solution_of_an_impossible_cell_stops_the_sweep(monkeypatch):
         judged(cell, run)
 
 
+@pytest.mark.slow
 def test_tables_of_one_size_share_a_program_and_train_as_they_do_alone():
     tasks = ["parity:3", "majority:3", "table:01000111", "table:0100011-"]
     train = {"steps": 30, "warmup": 0, "batch_size": 7, "learning_rate": 0.01}
@@ -165,7 +167,7 @@ def test_fit_proves_and_tries_again():
     assert judged(going_on, untrained(cell)).verdict == "not_found"
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_head_count_meets_the_bound_and_lists_what_is_left(tmp_path, plain_figures, monkeypatch):
     tasks = read_document("head-count").content["grid"]["task"][1::60]
     settings = {"task": tasks, "steps": 2, "warmup": 0, "seeds": 1}
@@ -184,7 +186,7 @@ def test_head_count_meets_the_bound_and_lists_what_is_left(tmp_path, plain_figur
     assert f"only not found: {tasks[5]}." in screen
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_five_heads_fit_six_bit_parity_with_three_rows_flipped():
     model = fit(study(SIX_BITS, {"heads": 5, "d_model": 12, "d_k": 1}))
     assert least_lead(model, SIX_BITS) > 2

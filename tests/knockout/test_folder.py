@@ -21,6 +21,7 @@ def files_in(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_training")
 def test_the_section_outlives_a_new_report_but_not_a_new_sweep(released, command):
     folder = released / "decoder"
@@ -44,6 +45,7 @@ def test_the_section_outlives_a_new_report_but_not_a_new_sweep(released, command
     assert [path.name for path in folder.rglob("*") if re.search("knockouts|sets", path.name)] == ["knockouts.json"]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_training")
 def test_results_do_not_write_into_a_folder_that_another_study_has_taken(released, capsys):
     folder = released / "decoder"
@@ -55,6 +57,7 @@ def test_results_do_not_write_into_a_folder_that_another_study_has_taken(release
     assert "another study has been swept into it since" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_what_a_read_only_folder_refuses_goes_to_a_temporary_one(released, command, monkeypatch, tmp_path):
     folder, write = released / "plug_in", Path.write_bytes
 

@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 
 import xorjax
-from tests.helpers import slow_except
 from tests.parts.own_parts import margin, tempered
+from tests.tiers import tiered
 from xorjax.families.transformer.knockout.group import Group, Member
 from xorjax.families.transformer.knockout.metrics import Judging
 from xorjax.families.transformer.knockout.program import lanes_within
@@ -56,7 +56,7 @@ def check_intact_scores(results, found):
     assert "does not score" not in str(found)
 
 
-@pytest.mark.parametrize("name", slow_except(["decoder", "transformer", "plug_in"], ["plug_in"]))
+@pytest.mark.parametrize("name", tiered(["decoder", "transformer", "plug_in"], quick=["plug_in"]))
 def test_a_knock_out_equals_zeroing_the_output_weights(released, name):
     """These are a beam search, own labels with a built-in bias, and a bias of the user's, all from 0.1.1."""
     results = dataclasses.replace(xorjax.sweep.load(released / name, files=released), out=None)
@@ -144,6 +144,7 @@ def test_the_mean_is_over_the_validation_tokens_without_padding_and_bleu_is_of_t
     assert "decoder.0.cross.heads[1]" in set(found.parts.part)
 
 
+@pytest.mark.slow
 def test_the_head_that_was_built_to_matter_is_found_wherever_it_lies(monkeypatch):
     """In seed s, head s averages the votes. The others write, far more strongly, where nothing is read."""
     config = {"kind": "encoder", "layers": 1, "d_model": 4, "heads": 4, "feed_forward": False, "bias": False}

@@ -29,7 +29,7 @@ def test_the_search_finds_five_parameters_and_proves_that_fewer_cannot():
     assert "weights + positional_encoding + softmax" in model.explain()
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_tensor_search_finds_two_parameters_and_proves_that_one_cannot():
     model = fit(granularity="tensor", seeds=8)
     assert (model.num_params, model.proved_minimal) == (2, True)

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 from tests.planted import planted_training
+from tests.tiers import tiered
 from xorjax import InputError, NoModelFound
 from xorjax.families.transformer.search import sizes
 from xorjax.families.transformer.search.candidates import in_order, smaller_than
@@ -54,7 +55,7 @@ def all_is_costly(monkeypatch):
     monkeypatch.setattr(sizes, "is_costly", lambda candidates, seeds: True)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", tiered(range(12), quick=range(2)))
 def test_where_larger_never_does_worse_it_finds_the_grids_smallest(seed, monkeypatch):
     rng = np.random.default_rng(seed)
     cells = cells_of(SPACE)
@@ -266,6 +267,7 @@ def test_settings_narrow_the_blocks_table_and_its_claim():
     assert "of these settings" in model.note
 
 
+@pytest.mark.slow
 def test_cells_that_are_proved_impossible_are_not_trained():
     attention_only = {"kind": "encoder", "layers": 1, "d_model": 4, "d_k": 2, "d_v": 2, "feed_forward": False}
     model = fit("xor", settings=attention_only | {"norm": "none", "positions": "learned"}, seeds=2, steps=300)
@@ -274,6 +276,7 @@ def test_cells_that_are_proved_impossible_are_not_trained():
     assert model.searched[["outcome", "seeds"]].to_numpy().tolist() == [["impossible", 0], ["solved", 2]]
 
 
+@pytest.mark.slow
 def test_a_transformer_of_a_truth_table_predicts_rows_in_every_form(command, tmp_path):
     config = {"kind": "encoder", "layers": 1, "d_model": 8, "heads": 2, "positions": "learned"}
     assert fit("table:0010", config=config, seeds=1, steps=200, learning_rate=0.01, out="model").solved

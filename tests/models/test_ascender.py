@@ -8,6 +8,7 @@ import pytest
 
 from tests.helpers import cpu_trainer, loss_and_gradient, one_run, transformer_cells
 from tests.models import ascender_reference as reference
+from tests.tiers import tiered
 from xorjax import InputError
 from xorjax.core.runs import STEP_LOSS
 from xorjax.families.transformer.training import TransformerGroup
@@ -93,14 +94,10 @@ COVER = [
     {"distance": d, "neighbourhood": n, "heading": ("key", "value", "embedding")[(i + j) % 3], "standardize": i == j}
     for (i, d), (j, n) in itertools.product(enumerate(DISTANCES), enumerate(NEIGHBOURHOODS))
 ]
+EDGES = [{"form": "positional", "standardize": True}, {"neighbourhood": "radius", "radius": 0.0}]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "options",
-    [*COVER, {"form": "positional", "standardize": True}, {"neighbourhood": "radius", "radius": 0.0}],
-    ids=str,
-)
+@pytest.mark.parametrize("options", tiered([*COVER, *EDGES], slow=[*COVER[::4], *EDGES]), ids=str)
 def test_no_option_leaks_or_has_a_gradient_that_is_not_finite(options):
     assert not list(layer_probes.faults(bound(neighbours=4, **options), {}, SIZES))
 
@@ -149,8 +146,9 @@ def test_only_what_trains_is_counted(options, added):
     assert biased.num_params - plain.num_params == added
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("options", [{"learn_betas": False}, {"standardize": True}, {"form": "positional"}, {}])
+@pytest.mark.parametrize(
+    "options", tiered([{}, {"learn_betas": False}, {"standardize": True}, {"form": "positional"}], slow=[{}])
+)
 def test_the_terms_are_masks_and_a_masked_term_is_an_absent_one(options):
     grid = {name: [True, False] for name in TERMS}
     cells = transformer_cells({"neighbours": 2, "logit_bias": "ascender"} | options, **grid)

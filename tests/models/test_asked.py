@@ -4,7 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from tests.helpers import one_run, slow_except, transformer_cells
+from tests.helpers import one_run, transformer_cells
+from tests.tiers import tiered
 from xorjax.engine.step_cost import gradient_flops
 from xorjax.families.sequences import asked
 
@@ -22,7 +23,9 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", slow_except(CASES, quick=["a label, read last"]))
+@pytest.mark.parametrize(
+    "case", tiered(CASES, quick=["no layers"], slow=["a label, read first", "a label, read last", "answers at many"])
+)
 def test_the_asked_positions_give_the_loss_and_gradient_of_all(case, monkeypatch):
     model, task = CASES[case]
     (cell,) = transformer_cells(model | {"dropout": 0.2}, task=task)

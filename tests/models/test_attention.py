@@ -6,6 +6,7 @@ from examples.deltanet import deltanet
 from tests.helpers import transformer_cells
 from tests.models import attention_reference as reference
 from tests.models.networks import VOCABULARY, random_network
+from tests.tiers import tiered
 from xorjax import InputError
 from xorjax.models import Transformer, TransformerConfig
 from xorjax.parts.attention import ATTENTIONS
@@ -31,7 +32,7 @@ def compare(tokens, **settings):
     np.testing.assert_allclose(jax.jit(network.module.apply)({"params": network.params}, tokens), expected, atol=3e-4)
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case.values())))
+@pytest.mark.parametrize("case", tiered(CASES, quick=CASES[-3:]), ids=lambda case: "-".join(map(str, case.values())))
 def test_a_built_in_matches_the_loops(case):
     compare(7, **case)
 

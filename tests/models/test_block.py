@@ -33,7 +33,7 @@ def in_float64():
     jax.config.update("jax_enable_x64", False)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.usefixtures("in_float64")
 @pytest.mark.parametrize("scoring", ["dot", "featurewise"])
 def test_masked_and_static_blocks_match_the_reference_in_every_cell(scoring):
@@ -68,6 +68,7 @@ def test_the_float64_block_matches_the_reference_on_three_inputs():
         np.testing.assert_allclose(float64.logits(config, whole, tokens), expected, rtol=1e-9, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_num_params_is_the_size_of_the_module_built_without_the_parts():
     for config in [*all_configs(), BlockConfig(d_k=3, frozen=("head_b", "w_k", "gain"))]:
         shapes = jax.eval_shape(AttentionBlock(config).init, jax.random.key(0), XOR_TOKENS)["params"]

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 from tests.accelerators import lowered, planned, pretended
-from tests.helpers import one_run, slow_except, transformer_cells
+from tests.helpers import one_run, transformer_cells
 from tests.models.networks import EVERY_OPTION, random_network
 from tests.parts import own_parts
+from tests.tiers import tiered
 from xorjax.families.transformer import attention, training
 from xorjax.parts.attention import TAKE_ONE_QUERY, blockwise, fused
 
@@ -49,7 +50,7 @@ def loss_and_gradient(cell, group):
     return *traced.lower().compile()(moved, runs), str(traced.jaxpr)
 
 
-@pytest.mark.parametrize("name", slow_except(CASES, ["decoder"]))
+@pytest.mark.parametrize("name", tiered(CASES, slow=["decoder", "every option"]))
 def test_blocks_give_the_plain_values_and_gradients(name, monkeypatch):
     plain_loss, plain_grads, plain_text = loss_and_gradient(*cell_and_group(CASES[name]))
     use_blocks(monkeypatch)
@@ -59,6 +60,7 @@ def test_blocks_give_the_plain_values_and_gradients(name, monkeypatch):
     np.testing.assert_allclose(grads, plain_grads, atol=1e-5 * np.abs(plain_grads).max())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [{"positions": "alibi"}, {"attention": "differential"}], ids=str)
 def test_the_report_gets_the_first_rows_of_the_plain_attention(model, monkeypatch):
     network, example = random_network(kind="encoder", **model), (np.zeros(0, int), np.arange(10) % 5 + 4)
@@ -75,12 +77,13 @@ def has_square_array(cells, stage):
     return bool(re.search(rf"\D{length}x{length}x", lowered(cells, "tpu", stage)[1].as_text()))
 
 
-@pytest.mark.parametrize("name", slow_except(["decoder", "encoder", "sigmoid"], ["decoder"]))
+@pytest.mark.parametrize("name", tiered(["decoder", "encoder", "sigmoid"], slow=["decoder"]))
 def test_no_array_of_a_long_input_has_an_entry_for_each_pair_of_tokens(name):
     cells = transformer_cells({"layers": 2} | CASES[name], task=LONG)
     assert not has_square_array(cells, "whole")
 
 
+@pytest.mark.slow
 def test_what_needs_all_the_scores_gets_them_and_the_plan_counts_their_memory():
     def cells(model, train=()):
         return transformer_cells({"layers": 2} | model, train, LONG | {"min_length": 2000, "length": 2000})
@@ -94,7 +97,7 @@ def test_what_needs_all_the_scores_gets_them_and_the_plan_counts_their_memory():
     assert bytes_of_a_run({}, {"diagnostics": True, "batch_size": 1}) > scores > bytes_of_a_run({}, {"batch_size": 1})
 
 
-@pytest.mark.parametrize("kind", slow_except(["encoder", "decoder", "encoder_decoder"], ["encoder"]))
+@pytest.mark.parametrize("kind", tiered(["encoder", "decoder", "encoder_decoder"], slow=["encoder_decoder"]))
 def test_the_fused_kernel_is_given_what_the_plain_attention_computes(kind, monkeypatch):
     plain_loss, plain_grads, _ = loss_and_gradient(*cell_and_group({"kind": kind}))
     use_blocks(monkeypatch)
@@ -116,6 +119,7 @@ def test_the_fused_kernel_is_not_given_what_it_cannot_compute(part, monkeypatch)
     assert "bf16" not in str(jax.make_jaxpr(group.loss)(group.split(run.initial), batch, run))
 
 
+@pytest.mark.slow
 def test_the_kernel_is_tried_before_it_is_trusted(monkeypatch):
     assert "cuDNN" in fused.why_not_fused(16, True, {})
     monkeypatch.setattr(fused, "_IMPLEMENTATION", "xla")
@@ -136,6 +140,7 @@ def test_only_long_inputs_in_bfloat16_on_a_gpu_that_passes_get_cudnn(monkeypatch
     assert (group().may_fuse, group().remark[-7:]) == (False, "too old")
 
 
+@pytest.mark.slow
 def test_a_step_with_the_fused_kernel_lowers_for_cuda(monkeypatch):
     monkeypatch.setattr(training, "fused_kernel_fault", lambda width: "")
     monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91000)

@@ -81,7 +81,7 @@ def with_extra(argument):
     return prover, "structural_arguments", lambda model: [*sound(model), *argument(model)]
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize(
     "unsound",
     [

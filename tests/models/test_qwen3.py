@@ -1,10 +1,9 @@
-import os
-
 import jax
 import numpy as np
 import pytest
 
 from tests.models.networks import VOCABULARY, random_network
+from tests.programs import peer_library
 
 pytestmark = pytest.mark.slow
 
@@ -23,8 +22,7 @@ IN_A_LAYER = {
 
 
 def test_a_modern_decoder_gives_the_logits_of_qwen3():
-    # CI must run the comparison, so there a missing library is a failure and not a skip.
-    torch, transformers = map(__import__ if os.environ.get("CI") else pytest.importorskip, ("torch", "transformers"))
+    torch, transformers = peer_library("torch"), peer_library("transformers")
     network = random_network(**SETTINGS)
     ours = network.params
     weights = {

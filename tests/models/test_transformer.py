@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.helpers import slow_except
 from tests.models.networks import random_network, stepwise_logits
+from tests.tiers import tiered
 from xorjax.core.tensors import count_params
 from xorjax.data.encoding import END, MARK
 from xorjax.families.sequences.decoding import decode
@@ -41,7 +41,7 @@ def on_device(network):
     return dataclasses.replace(network, params=jax.tree.map(jnp.asarray, network.params))
 
 
-@pytest.mark.parametrize("settings", slow_except(VARIANTS, VARIANTS[2:3]))
+@pytest.mark.parametrize("settings", tiered(VARIANTS, quick=VARIANTS[2:3]))
 def test_neither_the_future_nor_padding_leaks_and_the_cache_gives_the_same_logits(settings):
     network, tokens = on_device(random_network(**settings)), [2, 4, 5, 6, 7]
     whole, changed = logits(network, tokens), logits(network, [2, 4, 5, 8, 8])
@@ -71,6 +71,7 @@ def test_hidden_weights_are_exactly_zero_and_an_empty_row_is_harmless(softmax):
     assert np.isfinite(jax.grad(lambda q: weights(q).sum())(q)).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm_type", ["layer", "rms"])
 def test_zero_vectors_identical_tokens_and_an_empty_source_give_finite_gradients(norm_type):
     network = random_network(layers=1, norm_type=norm_type, positions="none", score_scale="log_n")
@@ -115,6 +116,7 @@ def test_dropout_is_unbiased_and_independent_between_steps_sites_and_neighbours(
     assert np.abs(np.corrcoef([*masks, np.roll(masks[0], 1), np.roll(masks[0], 32)]) - np.eye(10)).max() < 0.02
 
 
+@pytest.mark.slow
 def test_the_linen_module():
     config = TransformerConfig(kind="decoder", layers=1, d_model=8, dropout=0.5, frozen=("q",))
     module, tokens = Transformer(config, vocabulary=9), jnp.array([2, 4, 5])

@@ -1,17 +1,15 @@
 import math
-import os
 
 import jax
 import numpy as np
 import pytest
 
 from tests.models.networks import VOCABULARY, random_network
+from tests.programs import peer_library
 from xorjax.core.tensors import count_params
 from xorjax.models import TransformerConfig
 
-# CI must run the comparison, so there a missing PyTorch is a failure and not a skip.
-torch = __import__("torch") if os.environ.get("CI") else pytest.importorskip("torch")
-pytestmark = pytest.mark.filterwarnings("ignore:enable_nested_tensor")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:enable_nested_tensor")]
 
 SOURCES = np.array([[4, 5, 6, 7, 8], [8, 4, 3, 0, 0], [5, 0, 0, 0, 0]])
 TOKENS = np.array([[2, 7, 0, 0], [2, 5, 5, 6], [2, 4, 8, 0]])
@@ -20,7 +18,7 @@ PROBE = np.random.default_rng(1).normal(size=(*TOKENS.shape, VOCABULARY)).astype
 
 def torch_weights(p):
     """`torch.nn.Transformer`'s parameters as functions of ours, so that its gradients flow back to ours."""
-    weights = {}
+    torch, weights = peer_library("torch"), {}
     for stack, sublayers in (("encoder", ["self", "ff"]), ("decoder", ["self", "cross", "ff"])):
         if f"{stack}.norm.gain" in p:
             weights |= {
@@ -51,10 +49,9 @@ def without_final_norms(model):
     return model
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("norm", "activation"), [("post", "relu"), ("pre", "gelu")])
 def test_logits_and_gradients_match_pytorch(norm, activation):
-    network = random_network(norm=norm, activation=activation)
+    torch, network = peer_library("torch"), random_network(norm=norm, activation=activation)
 
     def probed(params):
         logits = network.module.apply({"params": params}, TOKENS, SOURCES)
@@ -90,7 +87,7 @@ def test_logits_and_gradients_match_pytorch(norm, activation):
     ("preset", "width", "heads", "count"), [("base", 512, 8, 63_082_496), ("big", 1024, 16, 214_245_376)]
 )
 def test_the_presets_count_as_pytorchs_do(preset, width, heads, count):
-    config = TransformerConfig(preset=preset)
+    torch, config = peer_library("torch"), TransformerConfig(preset=preset)
     peer = without_final_norms(torch.nn.Transformer(width, heads, 6, 6, 4 * width, device="meta"))
     expected = sum(tensor.numel() for tensor in peer.parameters()) + 37_000 * width
     assert count_params(config.tensors(config.architecture(37_000, 1))) == expected == count

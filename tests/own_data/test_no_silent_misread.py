@@ -142,6 +142,7 @@ def test_a_first_column_that_may_be_either_is_refused(tmp_path):
     assert read(tmp_path, content, label=1)[0] == ("one", "a")
 
 
+@pytest.mark.slow
 def test_the_screen_says_which_columns_became_the_input_and_the_label(tmp_path, command):
     (tmp_path / "a.tsv").write_text("".join(f"{y}\t{x}\n" for x, y in NOTES))
     (tmp_path / "study.toml").write_text('task = { name = "classification", train_file = "a.tsv" }')

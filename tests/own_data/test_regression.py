@@ -9,7 +9,8 @@ import pandas as pd
 import pytest
 
 import xorjax
-from tests.helpers import loss_and_gradient, slow_except, transformer_cells
+from tests.helpers import loss_and_gradient, transformer_cells
+from tests.tiers import tiered
 from xorjax import InputError
 from xorjax.minimal import fit, load
 from xorjax.runner.options import load_study
@@ -111,7 +112,7 @@ def test_the_command_predicts_from_arguments_and_files(trained, command):
         load(saved).predict_proba([[80, 1990]])
 
 
-@pytest.mark.parametrize("model", slow_except([{}, {"kind": "decoder"}, {"kind": "encoder_decoder"}], [{}]))
+@pytest.mark.parametrize("model", tiered([{}, {"kind": "decoder"}, {"kind": "encoder_decoder"}], quick=[{}]))
 def test_every_kind_reads_the_numbers_and_starts_at_the_squared_error_of_its_predictions(model, tmp_path):
     houses(30).to_csv(tmp_path / "a.csv", index=False)
     study = {"task": {"name": "regression", "train_file": tmp_path / "a.csv"}, "train": {"batch_size": "full"}}

@@ -4,15 +4,15 @@ import dataclasses
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from examples.deltanet import deltanet
 from examples.my_attention import squared
-from tests.helpers import one_run, slow_except, transformer_cells
+from tests.helpers import one_run, transformer_cells
 from tests.models.networks import EVERY_OPTION, stepwise_logits
 from tests.parts import own_parts
+from tests.tiers import tiered
 from xorjax.data.encoding import FIRST_TOKEN, PAD
 from xorjax.families.transformer.training import TransformerGroup
 from xorjax.minimal import load
@@ -36,8 +36,15 @@ CASES = {
     "linear, encoder-decoder": {"attention": "linear", "kind": "encoder_decoder", "kv_heads": 1, "short_conv": 2},
     "sigmoid with a bias": {"attention": "sigmoid", "logit_bias": "ascender", "neighbours": 2, "positions": "alibi"},
 }
-every_case = pytest.mark.parametrize("name", slow_except(CASES, ["gated_linear", "every option", "every plug-in"]))
+# A case that "every option" has too is left to `make test-release`.
+SLOW = [name for name, model in CASES.items() if not model.items() <= EVERY_OPTION.items()]
 TOKENS = np.array([5, 9, 4, 7, 7, 12])
+
+
+@pytest.fixture(scope="module", params=tiered(CASES, quick=["gated_linear"], slow=SLOW))
+def name(request):
+    """The tests of one case run together, so that they share its compiled code."""
+    return request.param
 
 
 @functools.cache
@@ -50,15 +57,23 @@ def random_params(cell):
     return {name: np.array(rng.normal(t.centre, 0.4, t.shape), np.float32) for name, t in cell.tensors.items()}
 
 
-def network_of(cell, *others):
-    """The cell's network as the engine makes it, in a group with the others. Their own tensors are random too."""
-    group = TransformerGroup.covering([cell, *others])
-    rng, run = np.random.default_rng(1), jax.tree.map(jnp.asarray, one_run(group, cell))
+@functools.partial(jax.jit, static_argnums=0)
+def _logits(group, params, run, source, tokens):
+    return group.network(params, run).logits(source, tokens)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _stepwise_logits(group, params, run, source, tokens):
+    return stepwise_logits(group.network(params, run), source, tokens)
+
+
+def logits_of(cell, source=TOKENS, tokens=TOKENS, group=None, compute=_logits):
+    """Runs the cell as the engine does, alone or in a group. The tensors that only other cells have are random too."""
+    group, rng = group or TransformerGroup.covering([cell]), np.random.default_rng(1)
     params = {name: np.float32(rng.normal(size=shape)) for name, shape in group.shapes} | random_params(cell)
-    return group.network(jax.tree.map(jnp.asarray, params), run)
+    return np.asarray(compute(group, params, one_run(group, cell), source, tokens))
 
 
-@every_case
 def test_masked_equals_absent(name):
     cell = cell_of(name)
     flipped = {key: not getattr(cell.config, key) for key in ("qk_norm", "output_gate", "bias")}
@@ -70,34 +85,28 @@ def test_masked_equals_absent(name):
     if cell.config.positions == "rope":
         other |= {"positions": "learned", "rope_base": 10_000.0}
     neighbour = dataclasses.replace(cell, config=cell.config.model_copy(update=flipped | other))
-    for one, two in [(cell, neighbour), (neighbour, cell)]:
-        alone, masked = (jax.jit(own.logits)(TOKENS, TOKENS) for own in (network_of(one), network_of(one, two)))
-        np.testing.assert_allclose(masked, alone, atol=2e-4)
+    for own, other in [(cell, neighbour), (neighbour, cell)]:
+        masked = logits_of(own, group=TransformerGroup.covering([own, other]))
+        np.testing.assert_allclose(masked, logits_of(own), atol=2e-4)
 
 
-@every_case
 def test_nothing_leaks_from_padding_or_the_future(name):
     cell = cell_of(name)
-    logits = jax.jit(network_of(cell).logits)
     padded, altered = np.where(np.arange(6) < 4, TOKENS, PAD), np.where(np.arange(6) < 4, TOKENS, FIRST_TOKEN + 2)
-    np.testing.assert_allclose(logits(padded, padded)[:4], logits(TOKENS[:4], TOKENS[:4]), atol=2e-4)
-    is_causal = np.allclose(logits(TOKENS, altered)[:4], logits(TOKENS, TOKENS)[:4], atol=1e-5)
+    np.testing.assert_allclose(logits_of(cell, padded, padded)[:4], logits_of(cell, TOKENS[:4], TOKENS[:4]), atol=2e-4)
+    is_causal = np.allclose(logits_of(cell, tokens=altered)[:4], logits_of(cell)[:4], atol=1e-5)
     assert is_causal == (cell.model.kind != "encoder")
 
 
-@every_case
 def test_cached_decoding_equals_the_full_pass(name):
-    network = network_of(cell_of(name, **({"kind": "decoder"} if CASES[name].get("kind") == "encoder" else {})))
-    source = jnp.array([6, 8, 3, PAD])
-    stepped = jax.jit(functools.partial(stepwise_logits, network))(source, TOKENS)
-    np.testing.assert_allclose(stepped, jax.jit(network.logits)(source, TOKENS), atol=2e-4)
+    cell = cell_of(name, **({"kind": "decoder"} if CASES[name].get("kind") == "encoder" else {}))
+    source = np.array([6, 8, 3, PAD, PAD, PAD])
+    np.testing.assert_allclose(logits_of(cell, source, compute=_stepwise_logits), logits_of(cell, source), atol=2e-4)
 
 
-@every_case
 def test_saving_round_trips(name, tmp_path):
     cell, losses = cell_of(name), np.zeros(1, np.float32)
     model = cell.family.model(random_params(cell), 0, False, {}, losses, np.zeros(1, int), False, "", cell.description)
     loaded = load(model.save(tmp_path), **{key: value for key, value in CASES[name].items() if callable(value)})
     assert loaded.config == model.config
-    expected = jax.jit(network_of(cell).logits)(TOKENS, TOKENS)
-    np.testing.assert_allclose(jax.jit(loaded._network.logits)(TOKENS, TOKENS), expected, atol=2e-4)
+    np.testing.assert_allclose(jax.jit(loaded._network.logits)(TOKENS, TOKENS), logits_of(cell), atol=2e-4)

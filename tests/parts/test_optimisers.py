@@ -5,6 +5,7 @@ import pytest
 
 from examples.my_optimiser import cautious
 from tests.helpers import cpu_trainer, one_run, transformer_cells
+from tests.tiers import tiered
 from xorjax import InputError
 from xorjax.families.transformer.training import TransformerGroup
 from xorjax.parts.schedules import make_schedule
@@ -41,7 +42,7 @@ def test_muon_is_that_of_optax_on_the_hidden_matrices_and_not_adam():
     assert all(np.abs(ours[name] - adam[name]).max() > RATE / 4 for name in hidden)
 
 
-@pytest.mark.parametrize("optimiser", ["adam", "muon", cautious])
+@pytest.mark.parametrize("optimiser", tiered(["adam", "muon", cautious], quick=["adam"]))
 def test_no_decay_spares_those_kinds_alone(optimiser):
     spared = {"weight_decay": 0.5, "no_decay": ["norm", "bias", "embedding"]}
     chain, params = optimiser_and_params({"qk_norm": True, "sink": True}, optimiser=optimiser, **spared)
@@ -49,6 +50,7 @@ def test_no_decay_spares_those_kinds_alone(optimiser):
         np.testing.assert_allclose(step, -RATE * 0.5 * params[name] * name.endswith((".w", ".sink")), atol=1e-7)
 
 
+@pytest.mark.slow
 def test_an_optimiser_of_optax_works_as_it_is():
     chain, params = optimiser_and_params(optimiser=optax.lamb, b2=0.9, weight_decay=0.1)
     expected = updates(optax.lamb(RATE, b2=0.9, weight_decay=0.1), params)
@@ -94,6 +96,7 @@ def test_a_setting_that_a_plug_in_ignores_gets_a_warning():
     assert "does not take beta2" in cell.notes[0]
 
 
+@pytest.mark.slow
 def test_defaults_of_optax_that_differ_from_the_study_get_a_warning():
     (own,), (matched,) = (
         transformer_cells(train={"optimiser": optax.adamw} | options) for options in ({}, {"b2": 0.98, "eps": 1e-9})

@@ -141,6 +141,7 @@ def test_a_task_keeps_the_short_name_of_its_option():
     assert (cell.task.window, cell.task.attention, cell.model.window) == (2, "hard", 0)
 
 
+@pytest.mark.slow
 def test_the_module_takes_functions_and_never_runs_a_file_that_a_config_names(tmp_path):
     tokens, key = np.array([4, 5]), jax.random.key(0)
     config = TransformerConfig(**MODEL, attention=own_parts.tempered, heat=3.0)

@@ -57,11 +57,6 @@ def cases(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def xor_all(tmp_path_factory):
-    return xorjax.sweep.run("xor-all", out=tmp_path_factory.mktemp("xor-all"), quiet=True)
-
-
-@pytest.fixture(scope="session")
 def betas(tmp_path_factory):
     """Two seeds of a study with a baseline, betas, long names, wide sizes, and cells that solve and that do not."""
 

@@ -10,6 +10,7 @@ import pytest
 from matplotlib.image import imread
 
 from tests.report.studies import column, pdf_text
+from tests.tiers import tiered
 
 pytestmark = pytest.mark.slow
 PHONE = {"viewport": {"width": 390, "height": 760}, "has_touch": True, "is_mobile": True}
@@ -197,7 +198,7 @@ def test_back_brings_back_the_view_with_its_controls(visit, betas, follows_a_lin
     assert view() == left
 
 
-@pytest.mark.parametrize("study", ["xor_all", "betas"])
+@pytest.mark.parametrize("study", tiered(["xor_all", "betas"], slow=["betas"]))
 @pytest.mark.parametrize(
     "style",
     [
@@ -230,7 +231,7 @@ def test_a_wish_for_more_contrast_leaves_no_grey_text(visit, betas):
     assert len(colours()) == 1
 
 
-@pytest.mark.parametrize("device", [{"color_scheme": "dark"}, PHONE])
+@pytest.mark.parametrize("device", tiered([{"color_scheme": "dark"}, PHONE], slow=[PHONE]))
 def test_printing_on_a4_loses_nothing(visit, xor_all, tmp_path, device):
     shown = visit(xor_all).eval_on_selector_all("td, th, li, pre, figcaption", "all => all.map(e => e.textContent)")
     page = visit(xor_all, **device)

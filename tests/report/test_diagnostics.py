@@ -37,6 +37,7 @@ def test_a_study_with_diagnostics_writes_its_tables_and_draws_them_again(tmp_pat
     assert (tmp_path / "report.html").read_bytes() == page
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("plain_nll", "saved"), [(0.5, [True, False, True]), (5.0, [False, False, True])])
 def test_the_best_cell_with_a_bias_is_saved_and_drawn_whether_or_not_it_wins(tmp_path, capsys, plain_nll, saved):
     def outcome(cell, seeds):
@@ -52,6 +53,7 @@ def test_the_best_cell_with_a_bias_is_saved_and_drawn_whether_or_not_it_wins(tmp
     assert "neighbourhood" in (tmp_path / "figures" / "attention.svg").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("plain_figures")
 def test_the_reader_switches_the_sensitivity_by_task_term_and_metric(tmp_path, visit):
     jitter = np.array([0.01, -0.02, 0.03, 0.0])

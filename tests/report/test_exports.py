@@ -15,6 +15,7 @@ import pytest
 
 from tests.programs import program
 from tests.report.studies import NAMES, pdf_text
+from tests.tiers import tiered
 from xorjax.report.figures.canvas import COLUMN, TEXT_WIDTH, fitted, rendered, text_width
 from xorjax.report.figures.diagnostics import bias_parameters_figure, reliability_figure
 from xorjax.report.figures.model import attention_figure, attention_parts
@@ -23,7 +24,7 @@ from xorjax.report.model_view import AttentionMaps
 from xorjax.report.sheets import Column, Sheet
 from xorjax.store.tables import csv_bytes
 
-STUDIES = ["blocks", "cases", "betas"]
+STUDIES = tiered(["blocks", "cases", "betas"], quick=["blocks", "cases"])
 
 
 def measured(svg):

@@ -118,7 +118,7 @@ def test_of_many_classes_the_most_confused_stand_alone_and_nothing_is_lost(errin
     assert sum(int(text) for texts in columns.values() for text in texts) == 100
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_xor_heads_has_whole_curves_and_no_test_size(visit, tmp_path):
     results = xorjax.sweep.run("xor-heads", settings={"seeds": 4, "positions": "learned"}, out=tmp_path, quiet=True)
     assert (results.curves.loss == 0).any()
@@ -133,7 +133,7 @@ def test_xor_heads_has_whole_curves_and_no_test_size(visit, tmp_path):
         assert all(low < value < high for line in axes.lines for value in line.get_ydata())
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_attention_of_ascender_beta_is_that_of_a_model_whose_bias_is_on(visit, tmp_path):
     small = {"seeds": 1, "test_size": 20, "train_size": 50, "layers": 1, "d_model": 8, "diagnostics": False}
     with planted_training(lambda cell, seeds: (2 + cell.model.beta - cell.model.separation, 0.5)):
@@ -164,6 +164,6 @@ def test_the_findings_of_xor_all_name_the_cells_that_tie(visit, xor_all):
     ],
 )
 def test_keys_that_make_no_difference(changes, idle, used):
-    (cell,) = load_study({"task": {"name": "copy"}, "model": {"kind": "decoder"}}, changes).cells
+    (cell,) = load_study({"task": {"name": "copy", "length": 2}, "model": {"kind": "decoder"}}, changes).cells
     assert cell.idle_keys >= set(idle)
     assert cell.idle_keys.isdisjoint(used)

@@ -20,6 +20,7 @@ def views(folder):
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
+@pytest.mark.slow
 def test_the_table_sorts_and_filters(visit, blocks):
     page = visit(blocks)
     button = page.locator("#cells").get_by_role("button", name="parameters")
@@ -41,6 +42,7 @@ def test_the_grid_tells_each_verdict_without_colour(visit, blocks):
     assert tiles == np.where(blocks.cells.verdict == "impossible", "\N{MULTIPLICATION SIGN}", rates).tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("study", "images"), [("blocks", 6), ("cases", 4)])
 def test_every_figure_loads_and_the_page_fits_a_phone(visit, request, study, images):
     page = visit(request.getfixturevalue(study))

@@ -37,8 +37,8 @@ def page_text(data):
 @pytest.mark.parametrize(
     ("study", "expected"),
     [
-        (TINY | {"seeds": 1}, "1 seed is too few for any conclusion"),
-        (HEADS | {"seeds": 2}, "2 seeds are too few for any conclusion"),
+        pytest.param(TINY | {"seeds": 1}, "1 seed is too few for any conclusion", marks=pytest.mark.slow),
+        pytest.param(HEADS | {"seeds": 2}, "2 seeds are too few for any conclusion", marks=pytest.mark.slow),
         (HEADS | CASES, "(case = a, all else equal), corrected for 2 comparisons: 2 tied"),
         (
             HEADS | {"grid": {"task": ["copy", "sort"], "heads": [1, 2]}},
@@ -119,6 +119,7 @@ def test_a_folder_with_someone_elses_report_is_refused(tmp_path, name):
         xorjax.sweep.run(HEADS, out=tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("plain_figures")
 @pytest.mark.parametrize("broken", ["report.page.rendered", "report.page.report_files", "families.model.Model._view"])
 def test_a_failure_in_drawing_loses_no_table(tmp_path, capsys, monkeypatch, broken):
@@ -171,6 +172,7 @@ def test_the_page_says_what_was_asked_and_what_its_intervals_cover(blocks):
     assert (coverage in page, coverage in page_text(blocks._report_data)) == (True, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [[None] * 4, [1200, None, 3400, None]])
 def test_cells_without_sizes_verdicts_curves_or_models_get_a_page(sizes):
     data = planted_sweep(HEADS | CASES, outcome)._report_data

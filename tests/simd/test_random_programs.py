@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 from jax import lax
 
-from tests.helpers import slow_except
 from tests.simd.lanes import assert_same_as_xla, generated, kernel_of, needs_generated_code
+from tests.tiers import tiered
 
-pytestmark = needs_generated_code
+# XLA's hasty code rounds differently, which tips an index or the place of a maximum in some of these programs.
+pytestmark = [needs_generated_code, pytest.mark.usefixtures("optimised")]
 SIZES = (1, 2, 3, 4, 7, 17)
 
 
@@ -86,7 +87,7 @@ def random_case(seed):
     return (lambda *arrays: run_program(np.random.default_rng([seed, 1]), arrays)[-4:]), shared, x, y
 
 
-@pytest.mark.parametrize("seed", slow_except(range(40), quick=range(6)))
+@pytest.mark.parametrize("seed", tiered(range(40), quick=range(3), slow=range(3, 12)))
 def test_a_random_program_and_its_gradient_agree_with_xla(seed):
     program, shared, x, y = random_case(seed)
 
@@ -96,7 +97,7 @@ def test_a_random_program_and_its_gradient_agree_with_xla(seed):
     assert_same_as_xla(with_gradient, x, y, shared=(shared,), rtol=2e-3, atol=2e-3)
 
 
-@pytest.mark.parametrize("seed", slow_except(range(40, 70), quick=range(40, 46)))
+@pytest.mark.parametrize("seed", tiered(range(40, 70), quick=range(40, 43), slow=range(43, 52)))
 def test_nan_and_infinity_spread_as_in_xla_and_never_to_another_lane(seed):
     program, shared, x, y = random_case(seed)
     clean = generated(program, x, y, shared=(shared,))

@@ -211,6 +211,7 @@ def test_a_loop_may_have_a_length_that_is_only_known_when_it_runs(stop):
     assert_same_as_xla(write_rows, X, shared=(np.int32(stop),))
 
 
+@pytest.mark.slow
 def test_the_cases_above_use_every_rule(monkeypatch):
     seen, apply = set(), translate._Translator._apply
     monkeypatch.setattr(

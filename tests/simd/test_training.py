@@ -14,6 +14,7 @@ import pytest
 import xorjax
 from tests.helpers import block_cell, cpu_trainer, module_cells, python, transformer_cells
 from tests.simd.lanes import kernel_of, needs_generated_code
+from tests.tiers import tiered
 from xorjax.engine import backend, cache, effort, running
 from xorjax.engine.devices import Hardware
 from xorjax.engine.effort import Lanes
@@ -88,9 +89,8 @@ STUDIES = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("always_generated")
-@pytest.mark.parametrize("name", STUDIES)
+@pytest.mark.parametrize("name", tiered(STUDIES, slow=["masks, RoPE and dropout", "an own module"]))
 def test_real_studies_get_generated_code_and_learn_as_on_xla(name, monkeypatch):
     model, train, task, grid = STUDIES[name]
     make = (
@@ -105,11 +105,10 @@ def test_real_studies_get_generated_code_and_learn_as_on_xla(name, monkeypatch):
     np.testing.assert_allclose(ours["validation_nll"], theirs["validation_nll"], rtol=5e-3)
 
 
-@pytest.mark.slow
-def test_the_xor_table_has_the_same_verdicts_and_like_rates_with_and_without_it(monkeypatch):
-    ours = xorjax.sweep.run("xor-all", quiet=True)
+@pytest.mark.release
+def test_the_xor_table_has_the_same_verdicts_and_like_rates_with_and_without_it(xor_all, monkeypatch):
     monkeypatch.setenv("XORJAX_SIMD", "0")
-    theirs = xorjax.sweep.run("xor-all", quiet=True)
+    ours, theirs = xor_all, xorjax.sweep.run("xor-all", quiet=True)
     assert (ours.manifest["backend"], theirs.manifest["backend"]) == ("simd", "xla")
     assert ours.cells.verdict.tolist() == theirs.cells.verdict.tolist()
     assert (
@@ -120,8 +119,11 @@ def test_the_xor_table_has_the_same_verdicts_and_like_rates_with_and_without_it(
 @pytest.mark.usefixtures("forgetful")
 @pytest.mark.parametrize(
     ("primitive", "wrong"),
-    [("rsqrt", lambda x, **_: 1 / x), ("logistic", lambda x, **_: x * np.nan), ("log1p", lambda x, **_: x)],
-    ids=["in the model", "in the gradient alone", "in the curves alone"],
+    [
+        pytest.param("rsqrt", lambda x, **_: 1 / x, id="in the model"),
+        pytest.param("logistic", lambda x, **_: x * np.nan, id="in the gradient alone", marks=pytest.mark.slow),
+        pytest.param("log1p", lambda x, **_: x, id="in the curves alone", marks=pytest.mark.slow),
+    ],
 )
 def test_a_wrong_rule_is_caught_and_the_study_finishes_on_xla(primitive, wrong, monkeypatch, capsys):
     monkeypatch.setitem(translate.RULES, primitive, wrong)
@@ -159,6 +161,7 @@ def test_labels_are_evaluated_by_generated_code_too_and_that_is_checked(monkeypa
     assert list(trainer.backends) == [f"xla: {backend.MISMATCH}"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("train", "task", "seeds", "expected"),
     [
@@ -279,7 +282,7 @@ def test_machine_code_is_cached_for_its_cpu_and_a_damaged_file_is_made_again(tmp
     assert native.name_of("text") != name
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_second_process_finds_the_code_in_the_cache_and_neither_needs_a_c_compiler(tmp_path):
     variables = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "true", "XDG_CACHE_HOME": str(tmp_path), "PATH": ""}
     for out in ("first", "second"):

@@ -4,6 +4,7 @@ from scipy import stats
 
 from benchmarks import censoring
 from tests.stats.test_statistics import DECIDED, factorial
+from tests.tiers import tiered
 from xorjax.stats.censored import STEP_SEEDS, median_interval, median_step, share_solved
 from xorjax.stats.design import Design, Measurements
 from xorjax.stats.effects import comparisons_frame, effects_frame
@@ -122,9 +123,8 @@ def test_a_plug_in_of_that_name_is_an_ordinary_metric():
     assert "censored_runs" not in table
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("shape", censoring.SHAPES)
-@pytest.mark.parametrize("seeds", [3, 8, 16])
+@pytest.mark.parametrize("seeds", tiered([3, 8, 16], slow=[8]))
 def test_false_findings_are_at_most_5_percent(shape, seeds):
     assert censoring.found(censoring.tested(censoring.TWO_CELLS, censoring.drawn(shape, 2000, 2, seeds)))[0] <= 0.05
 

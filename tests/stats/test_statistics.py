@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from tests.tiers import tiered
 from xorjax.core.metrics import direction
 from xorjax.stats.design import Design, Measurements
 from xorjax.stats.effects import comparisons_frame, effects_frame
@@ -42,8 +43,7 @@ def sampling_error(trials):
     return 3 * np.sqrt(0.05 * 0.95 / trials)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("frame", [effects_frame, comparisons_frame])
+@pytest.mark.parametrize("frame", tiered([effects_frame, comparisons_frame], slow=[comparisons_frame]))
 @pytest.mark.parametrize(("metric", "seeds"), [("nll", 5), ("skewed", 10), ("solved", 32)])
 def test_with_no_effect_false_findings_are_rare_and_intervals_cover(frame, metric, seeds):
     design = factorial(tasks=TRIALS, a="false", b="false", c="1")

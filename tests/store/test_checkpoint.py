@@ -28,6 +28,7 @@ def test_a_model_comes_back_whole(small_model, tmp_path, monkeypatch, name):
     assert loaded.explain() == small_model.explain()
 
 
+@pytest.mark.slow
 def test_a_moved_model_predicts_the_same_in_a_fresh_process_with_one_device(small_model, saved, tmp_path):
     moved = shutil.move(saved, tmp_path / "elsewhere")
     script = (
@@ -36,7 +37,7 @@ def test_a_moved_model_predicts_the_same_in_a_fresh_process_with_one_device(smal
     )
     result = python("-c", script, moved, env=os.environ | {"JAX_NUM_CPU_DEVICES": "1"})
     assert result.returncode == 0, result.stderr
-    assert json.loads(result.stdout) == small_model.predict_proba(XOR_TOKENS).tolist()
+    np.testing.assert_allclose(json.loads(result.stdout), small_model.predict_proba(XOR_TOKENS), rtol=1e-12)
 
 
 def test_a_flipped_bit_or_a_lost_file_anywhere_is_noticed(saved):

@@ -88,6 +88,7 @@ def test_a_column_of_remarks_is_left_out_with_a_warning(tmp_path, content, label
     assert "no bits in its column 'note', which is unused" in table.notes[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("study", ["xor-all", "xor-heads"])
 def test_the_screen_names_the_inputs_and_warns_of_those_that_others_fix(tmp_path, command, study):
     (tmp_path / "gates.csv").write_text("A,B,AND,OR,XOR\n0,0,0,0,0\n0,1,0,1,1\n1,0,0,1,1\n1,1,1,1,0\n")

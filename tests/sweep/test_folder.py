@@ -33,6 +33,12 @@ def test_a_rerun_trains_only_what_is_missing_and_appends(tmp_path):
     assert all(path.read_bytes() == content for path, content in shards.items())
 
 
+def test_the_saved_model_is_the_best_of_all_runs_whichever_were_stored_first(tmp_path):
+    ((name, best),) = run(None).models.items()
+    run(tmp_path, seeds=[best.seed])
+    assert run(tmp_path).models[name].seed == best.seed
+
+
 @pytest.mark.parametrize(
     "damage", [lambda b: b[:-40], lambda b: b"", lambda b: b[:700] + bytes([b[700] ^ 1]) + b[701:]]
 )
@@ -71,11 +77,12 @@ def test_a_second_writer_and_a_newer_folder_are_refused(tmp_path):
 
 
 def test_users_text_stays_text(tmp_path):
-    names = ["=1+1", "[bold]x", 'a,"b"', "\x1b[31m", "결과"]
+    names = ["=1+1", "[bold]x", 'a,"b"', "\x1b[31m", "결과", "NA", "null", "007"]
     results = run(tmp_path, STUDY | {"case": [{"name": name} for name in names]})
     with (tmp_path / "cells.csv").open(encoding="utf-8", newline="") as file:
-        assert [row["case"] for row in csv.DictReader(file)][:5] == ["'=1+1", *names[1:]]
-    assert results.cells.case.tolist()[:5] == names
+        assert [row["case"] for row in csv.DictReader(file)][: len(names)] == ["'=1+1", *names[1:]]
+    for table in (results.cells, xorjax.sweep.load(tmp_path).cells):
+        assert table.case.tolist() == 2 * names
     assert "[bold]x" in str(results)
     assert "\x1b" not in str(results)
 
@@ -94,6 +101,7 @@ def test_diverged_runs_are_counted_and_shown():
     assert "6 runs diverged" in str(results)
 
 
+@pytest.mark.slow
 def test_each_task_gets_its_own_smallest_model():
     grid = {"task": ["and", "xor", "table:0011"], "bias": [True, False], "softmax": [True, False], "d_k": [1]}
     results = run(None, {"seeds": 8, "model": FIVE_PARAMETERS | {"softmax": True}, "grid": grid})

@@ -74,6 +74,7 @@ def test_options_are_factors_floats_share_a_program_and_edits_change_ids(tmp_pat
     assert {cell.id for cell in grid(DECAY.replace("= 1", "= 2"))} & {plain.id, slow.id, fast.id} == {plain.id}
 
 
+@pytest.mark.slow
 def test_functions_that_differ_only_in_what_they_close_over_are_different_cells():
     def scaled(by):
         return lambda x: by * jnp.eye(len(x))

@@ -1,5 +1,6 @@
 import contextlib
 import errno
+import functools
 import itertools
 import json
 import os
@@ -16,6 +17,8 @@ import pytest
 
 import xorjax
 from tests.helpers import python
+from tests.manual.pages import blocks
+from tests.tiers import tiered
 
 pytestmark = pytest.mark.usefixtures("plain_figures")
 
@@ -43,6 +46,19 @@ def cache(tmp_path_factory):
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1",
         "XDG_CACHE_HOME": str(tmp_path_factory.mktemp("cache")),
     }
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, cache):
+    """Gives the tables of a family's sweep that nothing has stopped."""
+
+    @functools.cache
+    def tables_of(family):
+        folder = tmp_path_factory.mktemp(family)
+        finished(start(folder, family, "out", **cache))
+        return tables(folder / "out")
+
+    return tables_of
 
 
 def start(folder, family, out, *flags, **variables):
@@ -85,24 +101,21 @@ def tables(folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", STUDIES)
-def test_kills_in_the_middle_of_saves_end_in_the_tables_of_an_unbroken_run(tmp_path, family, cache):
-    finished(start(tmp_path, family, "unbroken", **cache))
+def test_kills_in_the_middle_of_saves_end_in_the_tables_of_an_unbroken_run(tmp_path, family, cache, unbroken):
     rng = random.Random(0)
     for moment in (rng.randint(7, 10), rng.randint(4, 12)):
         finished(start(tmp_path, family, "broken", KILL_AT=str(moment), **cache), status=-9)
     finished(start(tmp_path, family, "broken", **cache))
-    assert tables(tmp_path / "broken") == tables(tmp_path / "unbroken")
+    assert tables(tmp_path / "broken") == unbroken(family)
     timings = json.loads((tmp_path / "broken/manifest.json").read_text())["timings"]["table"]
     assert timings["reused_runs" if family == "block" else "resumed_steps"] > 0
     assert not list((tmp_path / "broken").rglob("*.partial"))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("family", STUDIES)
+@pytest.mark.parametrize("family", tiered(STUDIES, slow=["block"]))
 def test_a_signal_in_any_stage_ends_with_advice_and_then_in_the_tables_of_an_unbroken_run(
-    tmp_path, family, cache, heeding_ctrl_c
+    tmp_path, family, cache, unbroken, heeding_ctrl_c
 ):
-    finished(start(tmp_path, family, "unbroken", **cache))
     stages = ["Compiling", "Training", *["Proving"] * (family == "block"), "Writing the tables", "Writing the report"]
     for stage, number in zip(stages, itertools.cycle([signal.SIGINT, signal.SIGTERM])):
         process = start(tmp_path, family, "broken", **cache)
@@ -110,7 +123,7 @@ def test_a_signal_in_any_stage_ends_with_advice_and_then_in_the_tables_of_an_unb
         process.send_signal(number)
         assert "Finished runs are kept in broken." in assert_stopped_by(number, process)
     finished(start(tmp_path, family, "broken", **cache))
-    assert tables(tmp_path / "broken") == tables(tmp_path / "unbroken")
+    assert tables(tmp_path / "broken") == unbroken(family)
 
 
 STUCK = """
@@ -126,6 +139,7 @@ with stopping_on_signals():
 """
 
 
+@pytest.mark.slow
 def test_a_command_that_is_stuck_in_native_code_still_stops():
     result = python("-c", STUCK, timeout=60)
     assert (result.returncode, result.stderr) == (143, "Stopped by SIGTERM. Run the same command again to go on.\n")
@@ -134,8 +148,8 @@ def test_a_command_that_is_stuck_in_native_code_still_stops():
 @pytest.mark.slow
 def test_ctrl_c_on_a_terminal_ends_the_spinner_with_the_cursor_shown(tmp_path, heeding_ctrl_c):
     ours, theirs = os.openpty()
-    command = [sys.executable, "-m", "xorjax.sweep", "--all", "--out", tmp_path / "out"]
-    with subprocess.Popen(command, stderr=theirs, env=os.environ | {"TERM": "xterm"}) as process:
+    command = [sys.executable, "-m", "xorjax.sweep", "--all"]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=theirs, env=os.environ | {"TERM": "xterm"}) as process:
         os.close(theirs)
         screen = b""
         while b"Compiling" not in screen:
@@ -147,7 +161,8 @@ def test_ctrl_c_on_a_terminal_ends_the_spinner_with_the_cursor_shown(tmp_path, h
                 screen += more
     os.close(ours)
     assert process.returncode == 130
-    assert screen.splitlines()[-1].startswith(b"\x1b[?25hStopped by Ctrl-C. Finished runs are kept in")
+    (shown,) = blocks("docs/how-to/resume.md", "text")[0].text.splitlines()
+    assert screen.splitlines()[-1].decode() == f"\x1b[?25h{shown}"
 
 
 WHILE_LOADING = """
@@ -159,6 +174,7 @@ sweep_main()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", ["pydantic", "jaxlib"])
 def test_a_signal_while_a_library_loads_ends_cleanly(library, tmp_path):
     result = python("-c", WHILE_LOADING.format(library), "--all", cwd=tmp_path, timeout=60)
@@ -176,6 +192,7 @@ with output_to_stderr():
 """
 
 
+@pytest.mark.slow
 def test_nothing_follows_the_last_line_while_a_cluster_connects(tmp_path):
     result = python("-c", WHILE_CONNECTING, cwd=tmp_path, timeout=60)
     assert (result.returncode, result.stderr) == (143, "Stopped by SIGTERM. Run the same command again to go on.\n")
@@ -208,7 +225,7 @@ def test_two_processes_agree_with_one_and_survive_the_death_of_the_first(tmp_pat
     assert np.mean(np.isclose(one.loss, two.loss, atol=1e-3)) > 0.9
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize(("stage", "target", "number"), [("Training", 1, "SIGTERM"), ("Writing the r", 0, "SIGINT")])
 def test_a_signal_to_one_process_stops_the_whole_cluster(tmp_path, stage, target, number, heeding_ctrl_c):
     processes = in_cluster(tmp_path, "two")
@@ -222,6 +239,7 @@ def test_a_signal_to_one_process_stops_the_whole_cluster(tmp_path, stage, target
             process.kill()
 
 
+@pytest.mark.slow
 def test_a_full_disk_loses_no_finished_call(tmp_path, monkeypatch):
     (tmp_path / "study.toml").write_text(BLOCK)
     monkeypatch.setattr("xorjax.engine.plan._CALL_SECONDS", 0.001)

@@ -75,7 +75,9 @@ def test_a_full_batch_is_every_example_once_even_where_lengths_have_buckets():
         assert len(batch) == len(set(batch)) == 3000
 
 
-@pytest.mark.parametrize(("task", "batch_size"), [({}, 8), ({}, "full"), (WIDE, 8), (WIDE, 700)])
+@pytest.mark.parametrize(
+    ("task", "batch_size"), [({}, 8), ({}, "full"), (WIDE, 8), pytest.param(WIDE, 700, marks=pytest.mark.slow)]
+)
 def test_each_stage_draws_all_its_lengths_and_no_longer_ones(task, batch_size):
     train = {"steps": 90, "batch_size": batch_size, "curriculum": [[0, 2], [30, 3], [60, 99]]}
     (cell,) = transformer_cells(train=train, task=task)
@@ -103,7 +105,8 @@ def test_a_stage_counts_lengths_as_the_task_does():
 
 def test_a_curriculum_is_one_value_and_a_list_of_them_is_an_axis():
     stages = [[0, 2], [500, 4]]
-    study = {"task": {"name": "copy", "min_length": 2, "length": 4}, "model": {"kind": "encoder"}}
+    task = {"name": "copy", "min_length": 2, "length": 4, "train_size": 50, "test_size": 10}
+    study = {"task": task, "model": {"kind": "encoder"}}
     assert [cell.curriculum for cell in load_study(study, {"curriculum": stages}).cells] == [((0, 2), (500, 4))]
     varied = load_study(study | {"baseline": {"curriculum": []}}, {"curriculum": [[], stages]})
     assert [len(cell.curriculum) for cell in varied.cells] == [0, 2]

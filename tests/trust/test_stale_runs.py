@@ -9,6 +9,7 @@ import pytest
 
 import xorjax
 from tests.helpers import transformer_cells
+from tests.tiers import tiered
 from xorjax import InputError
 from xorjax.families.block.training import BlockGroup
 from xorjax.families.trainer import Trainer
@@ -106,6 +107,7 @@ def test_an_edit_that_changes_only_the_gradient_changes_the_cell(tmp_path, edite
     assert first == again != changed
 
 
+@pytest.mark.slow
 def test_so_does_one_in_a_file_that_numpy_reads(tmp_path):
     reads = f"import numpy\nLEARN, prepare = bool(numpy.loadtxt({str(tmp_path / 'flag.txt')!r})), jnp.asarray"
     source = LEARNT.replace("from helper import LEARN, prepare", reads)
@@ -173,6 +175,7 @@ def test_an_interrupted_fresh_sweep_keeps_the_old_runs_and_can_go_on(tmp_path, s
     assert resumed.runs.loss.tolist() == pytest.approx((spoilt.loss / 2).tolist(), rel=0.01)
 
 
+@pytest.mark.slow
 def test_the_flag_reaches_the_plan(command):
     arguments = ("sweep", "xor-reference", "--seeds", 1, "--steps", 5, "--set", "second_try=false", "--quiet")
     assert command(*arguments)[0] == 0
@@ -180,7 +183,7 @@ def test_the_flag_reaches_the_plan(command):
     assert " 0 already in" in command(*arguments, "--dry-run", "--fresh")[1]
 
 
-@pytest.mark.parametrize("content", [b"", b'{"kind": "xorjax mod', b"[1]", b"\xff\x00"])
+@pytest.mark.parametrize("content", tiered([b"", b'{"kind": "xorjax mod', b"[1]", b"\xff\x00"], quick=[b""]))
 def test_a_damaged_model_is_written_again_with_a_warning(tmp_path, capsys, content):
     name = run(tmp_path).manifest["models"][0]
     before = load(tmp_path / "models" / name).predict_proba([[0, 1]])
