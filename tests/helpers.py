@@ -49,6 +49,11 @@ def python(*arguments, **options):
     )
 
 
+def contents(folder):
+    """Everything in a folder, with its time of change, to show that nothing has written there."""
+    return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in folder.rglob("*")}
+
+
 def module_cells(kind, model=(), train=(), task=(), **grid):
     """A tiny study's cells, with a Flax module of the test's own."""
     return _cells({"kind": kind} | dict(model), train, task, grid)

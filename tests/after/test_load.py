@@ -12,7 +12,7 @@ import pytest
 
 import xorjax
 from tests.after.test_insides import Linen
-from tests.helpers import RELEASED
+from tests.helpers import RELEASED, contents
 from tests.tiers import tiered
 from xorjax.core.runs import columns_of, make_runs
 from xorjax.store import held_runs
@@ -44,10 +44,6 @@ def assert_gives_its_row(results, cell, seed):
     figures = model.evaluate()
     assert list(figures) == list(model.metrics)
     assert figures == pytest.approx(rows.iloc[cell][list(figures)].to_dict(), rel=1e-4, abs=1e-6)
-
-
-def contents(folder):
-    return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in folder.rglob("*")}
 
 
 @pytest.fixture(scope="module")

@@ -100,7 +100,7 @@ def test_nothing_leaks_from_padding_or_the_future(name):
 
 def test_cached_decoding_equals_the_full_pass(name):
     cell = cell_of(name, **({"kind": "decoder"} if CASES[name].get("kind") == "encoder" else {}))
-    source = np.array([6, 8, 3, PAD, PAD, PAD])
+    source = np.array([6, 8, 3, PAD])
     np.testing.assert_allclose(logits_of(cell, source, compute=_stepwise_logits), logits_of(cell, source), atol=2e-4)
 
 

@@ -13,6 +13,7 @@ import pandas as pd
 import pytest
 
 import xorjax
+from tests.helpers import contents
 from tests.released.freeze import DATA, stored_in
 from tests.tiers import tiered
 from xorjax.store.files import FORMAT_VERSION
@@ -65,10 +66,6 @@ def study(case):
 def project(frozen, tmp_path):
     """A copy that may be written to. It is the working folder of `command`."""
     return shutil.copytree(frozen, tmp_path, dirs_exist_ok=True)
-
-
-def contents(folder):
-    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
 def expected(frozen, kind):
