@@ -20,7 +20,7 @@ from xorjax.engine.loop import State, stage_of_run, whole_stretch
 from xorjax.engine.plan import Shape
 from xorjax.engine.simd.graph import UnsupportedError
 from xorjax.engine.simd.kernel import Kernel
-from xorjax.engine.workers import CPU_REPAIRS, HASTY_OPTIONS, accepted, in_background
+from xorjax.engine.workers import HASTY_OPTIONS, accepted, in_background
 
 MISMATCH = "the generated code disagreed with XLA"
 # Rounding can tip a ReLU or a tie the other way, so agreement to the last digits cannot be asked for.
@@ -125,7 +125,7 @@ def _start_check(stage: str, kernel: Kernel, shape: Shape, data: Tree, runs: Tre
     cpu = jax.local_devices(backend="cpu")[0]
     with jax.default_device(cpu):
         lowered = jax.jit(both_ways).lower(*arguments)
-    options = accepted(CPU_REPAIRS | HASTY_OPTIONS, cpu)
+    options = accepted(HASTY_OPTIONS, cpu)
 
     def check() -> str:
         if error := loading.exception():

@@ -17,7 +17,7 @@ from xorjax.engine.loop import Stage, stage_of_run, whole_stretch, with_watching
 from xorjax.engine.plan import Shape
 from xorjax.engine.precision import FULL
 from xorjax.engine.simd.kernel import Kernel
-from xorjax.engine.workers import CPU_REPAIRS, HASTY_OPTIONS, accepted, in_background
+from xorjax.engine.workers import HASTY_OPTIONS, accepted, in_background
 
 _CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_prefer_vector_width": 512,
@@ -144,7 +144,7 @@ def compile_stages(
 
 def compiler_options(platform: str, device: Any, is_brief: bool = False) -> dict[str, Any]:
     """Gives XLA's options for a platform's code. Code that runs only briefly is not worth optimising for a CPU."""
-    cpu_options = _CPU_OPTIONS | CPU_REPAIRS | (HASTY_OPTIONS if is_brief else {})
+    cpu_options = _CPU_OPTIONS | (HASTY_OPTIONS if is_brief else {})
     wanted: dict[str, dict[str, Any]] = {"cpu": cpu_options, "gpu": GPU_OPTIONS}
     return accepted(wanted.get(platform, {}), jax.local_devices(backend=device.platform)[0])
 

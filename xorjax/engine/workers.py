@@ -9,7 +9,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
-import jaxlib
 
 from xorjax.core.cpus import core_count
 from xorjax.core.platforms import chosen_device
@@ -21,9 +20,6 @@ HASTY_OPTIONS = {
     "xla_cpu_parallel_codegen_split_count": 1,
 }
 """With these, XLA compiles for a CPU about four times faster, and its code runs four to six times slower."""
-_PRODUCTS_ONLY = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
-CPU_REPAIRS = {"xla_cpu_experimental_ynn_fusion_type": _PRODUCTS_ONLY} if jaxlib.__version__ == "0.10.2" else {}
-"""That release gets some large sums wrong where it hands them to YNNPACK (JAX's issue 39103), so it keeps them."""
 # Each compile in flight holds memory of its own.
 _MAX_THREADS = 4
 
@@ -61,8 +57,7 @@ def jitted(function: Callable[..., Any], static: int, is_brief: bool = False) ->
 
 @functools.cache
 def _jitted(function: Callable[..., Any], static: int, is_brief: bool, platform: str) -> Any:
-    wanted = CPU_REPAIRS | (HASTY_OPTIONS if is_brief else {})
-    options = accepted(wanted, jax.local_devices(backend="cpu")[0]) if platform == "cpu" else {}
+    options = accepted(HASTY_OPTIONS, jax.local_devices(backend="cpu")[0]) if is_brief and platform == "cpu" else {}
     return jax.jit(function, static_argnums=range(static), compiler_options=options)
 
 
