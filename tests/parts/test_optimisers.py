@@ -29,17 +29,15 @@ def optimiser_and_params(model=(), **train):
     return group.optimiser(one_run(group, cell)), params
 
 
-def test_muon_is_that_of_optax_on_the_hidden_matrices_and_not_adam():
+def test_muon_is_that_of_optax_on_the_hidden_matrices_and_adam_on_the_rest():
     muon, params = optimiser_and_params({"positions": "learned", "tie_embeddings": False}, optimiser="muon")
-    hidden = {name: tensor for name, tensor in params.items() if name.endswith(".w")}
-    # Optax gives Adam whatever is no matrix, so the tables are handed over as vectors.
-    plain = {name: tensor if name in hidden else tensor.ravel() for name, tensor in params.items()}
-    ours, theirs = updates(muon, params), updates(optax.contrib.muon(RATE, adam_b2=0.98, eps=1e-9), plain)
-    adam = updates(optax.adam(RATE, b2=0.98), params)
+    hidden = [name for name in params if name.endswith(".w")]
+    ours = updates(muon, params)
+    of_muon = updates(optax.contrib.muon(RATE, eps=1e-9), params)
+    of_adam = updates(optax.adam(RATE, b2=0.98, eps=1e-9), params)
     assert len(hidden) == 6
     for name in params:
-        np.testing.assert_allclose(ours[name].ravel(), theirs[name].ravel(), atol=2e-6)
-    assert all(np.abs(ours[name] - adam[name]).max() > RATE / 4 for name in hidden)
+        np.testing.assert_allclose(ours[name], (of_muon if name in hidden else of_adam)[name], atol=2e-6)
 
 
 @pytest.mark.parametrize("optimiser", tiered(["adam", "muon", cautious], quick=["adam"]))

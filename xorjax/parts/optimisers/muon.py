@@ -23,15 +23,13 @@ def muon(
     def axes(params: Mapping[str, Any]) -> dict[str, Any]:
         return {name: _axes(name, params[name]) if kinds[name] == "matrix" else None for name in params}
 
-    return optax.contrib.muon(
-        muon_rate * learning_rate,
-        beta=muon_momentum,
-        eps=epsilon,
-        adam_b1=beta1,
-        adam_b2=beta2,
-        adam_learning_rate=learning_rate,
-        muon_weight_dimension_numbers=axes,
+    # Optax's own Muon would give the other tensors Nesterov momentum too, which makes its Adam a NAdam.
+    on_matrices = optax.contrib.muon(
+        muon_rate * learning_rate, beta=muon_momentum, eps=epsilon, muon_weight_dimension_numbers=axes
     )
+    on_others = optax.adam(learning_rate, beta1, beta2, epsilon)
+    labels = {name: "muon" if kind == "matrix" else "adam" for name, kind in kinds.items()}
+    return optax.partition({"muon": on_matrices, "adam": on_others}, labels)
 
 
 def _axes(name: str, tensor: Array) -> MuonDimensionNumbers:
