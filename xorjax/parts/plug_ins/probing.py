@@ -1,7 +1,6 @@
 """Tools for learning about a plug-in by calling it."""
 
-import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,17 +8,10 @@ import jax
 import numpy as np
 
 from xorjax.core.tensors import Tensor
+from xorjax.parts.plug_ins.identity import program_digest as program_digest
 
 TOLERANCE = 1e-4
 """A relative change above this is no rounding."""
-
-
-def program_digest(function: Callable[..., Any], *arguments: Any) -> str:
-    return hashlib.sha256(program_text(function, *arguments).encode()).hexdigest()[:24]
-
-
-def program_text(function: Callable[..., Any], *arguments: Any) -> str:
-    return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cpu",)).as_text()
 
 
 def moved_params(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
