@@ -17,12 +17,26 @@ class Progress:
     def __init__(self, quiet: bool) -> None:
         self._quiet = quiet
         self._console = Console(stderr=True, highlight=False, soft_wrap=True)
+        self.warnings: list[str] = []
+        """All that was warned of so far, for the manifest."""
+        self.report_warnings: list[str] = []
+        """Those that also belong in the report."""
 
     def note(self, message: str) -> None:
         if not self._quiet:
             self._console.print(Text(printable(message)))
 
-    def warn(self, message: str) -> None:
+    def warn(self, message: str, in_report: bool = True) -> None:
+        """Shows a warning once, and keeps it.
+
+        A resumed or repeated sweep must give the same report. So a warning that only tells how this one went, such as
+        that a damaged file was ignored, is not `in_report`.
+        """
+        if message in self.warnings:
+            return
+        self.warnings.append(message)
+        if in_report:
+            self.report_warnings.append(message)
         self._console.print(Text(f"warning: {printable(message)}", style="yellow"))
 
     @contextmanager

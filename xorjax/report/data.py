@@ -116,6 +116,8 @@ class Summary:
     """The latest, if `xorjax knockout` has run since the sweep."""
     overview: list[str] = dataclasses.field(default_factory=list)
     """In a study of many tasks, sentences on all of them."""
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    """What was warned of while the study was read and trained."""
 
 
 @dataclass(frozen=True, eq=False)

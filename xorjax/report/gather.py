@@ -38,7 +38,11 @@ _GOALS = 3
 
 
 def gather(
-    outcome: Outcome, cells: pd.DataFrame, provenance: Mapping[str, Any], tables: Mapping[str, pd.DataFrame]
+    outcome: Outcome,
+    cells: pd.DataFrame,
+    provenance: Mapping[str, Any],
+    tables: Mapping[str, pd.DataFrame],
+    warnings: Sequence[str],
 ) -> ReportData:
     """Collects all that the report needs. `cells` is the frame of `cells.csv`, and `tables` are the family's own."""
     study, rows, choices = outcome.study, outcome.rows, outcome.choices
@@ -74,6 +78,7 @@ def gather(
         has_units=True,
         directions=runs.directions,
         last_steps=list(runs.last_steps),
+        warnings=list(map(visible, warnings)),
     )
     return ReportData(summary, runs)
 

@@ -27,7 +27,9 @@ def execute(study: Study, trainer: Trainer) -> tuple[dict[str, Any], Made]:
     further, provenance = family.tables(outcome, trainer), _provenance(outcome.study)
 
     tables = {"cells.csv": cells_frame(outcome), "runs.csv": runs_frame(outcome)}
-    data = gather(outcome, tables["cells.csv"], trainer.provenance | provenance, further)
+    data = gather(
+        outcome, tables["cells.csv"], trainer.provenance | provenance, further, trainer.progress.report_warnings
+    )
     tables |= {"curves.csv": curves_frame(outcome)} if family.writes_curves else {}
     tables |= data.statistics
     tables |= {"tuning.csv": tuning_frame(outcome.choices)} if outcome.choices else {}
@@ -67,5 +69,6 @@ def _manifest(study: Study, trainer: Trainer, seconds: float) -> dict[str, Any]:
         "backend": backend_name(trainer.backends),
         "backend_groups": dict(trainer.backends),
         "reused_from": trainer.reused_from,
+        "warnings": list(trainer.progress.warnings),
         "timings": {**timings, "total_seconds": seconds},
     }

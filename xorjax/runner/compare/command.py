@@ -25,7 +25,7 @@ def compare_runs(
         raise InputError(f"{path} is a folder. Name a file of runs, or for a sweep's folder use xorjax report")
     table = read_run_table(path, keys, decimal)
     data = report_data(path, table, question)
-    for note in dict.fromkeys(table.source.notes):
+    for note in data.summary.warnings:
         progress.warn(note)
     _check_folder(folder, path)
     with claimed(folder, progress.warn):

@@ -86,6 +86,7 @@ def report_data(path: Path, table: RunTable, question: Question) -> ReportData:
         has_units=True,
         directions=runs.directions,
         last_steps=list(runs.last_steps),
+        warnings=list(map(visible, table.source.notes)),
     )
     return ReportData(summary, runs)
 
