@@ -5,6 +5,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from xorjax.data.corpus import Origin
+from xorjax.data.doubts import doubt
+from xorjax.data.own.settings import OwnTask
+from xorjax.data.settings import Scored
 from xorjax.data.tokeniser import RARE, text_library
 
 _LONGEST_N_GRAM = 4
@@ -28,6 +32,14 @@ def bleu_signature(tokeniser: str, lowercase: bool) -> str:
     scorer = _scorer(tokeniser, lowercase)
     scorer.corpus_score([""], [[""]])
     return str(scorer.get_signature())
+
+
+def check_bleu(task: Scored, origin: Origin) -> None:
+    """Refuses a task that is judged by BLEU, if BLEU cannot score its test outputs."""
+    if isinstance(task, OwnTask) and task.metric == "bleu":
+        references = tuple(example.output for example in origin.shown)
+        if reason := bleu_warning(references, task.bleu_tokeniser):
+            doubt(reason)
 
 
 @functools.lru_cache(maxsize=16)

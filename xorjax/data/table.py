@@ -5,6 +5,9 @@ import io
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
 
 from xorjax.core.errors import InputError, suggestion
 from xorjax.data.text import MAX_BYTES, MAX_DATA_BYTES, Source
@@ -13,6 +16,17 @@ SAMPLE_ROWS = 200
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 Row = tuple[int, list[str]]
 """The line on which a row starts, and its cells."""
+
+
+def _one_or_several(columns: Any) -> Any:
+    if columns in ([], ()):
+        raise ValueError("should name at least one column")
+    return tuple(columns) if isinstance(columns, list) else columns
+
+
+ColumnKey = str | Annotated[int, Field(ge=1)]
+"""A column as a study names it: by its header, or by its number from 1."""
+ColumnKeys = Annotated[ColumnKey | tuple[ColumnKey, ...] | None, BeforeValidator(_one_or_several)]
 
 
 def read_rows(text: str, source: Source, delimiters: str, fitness: Callable[[list[Row]], float]) -> list[Row]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from xorjax.core.errors import InputError
 from xorjax.core.paths import is_file
-from xorjax.data.table import Row, cell_at, check_widths, named_column, read_rows
+from xorjax.data.table import ColumnKeys, Row, cell_at, check_widths, named_column, read_rows
 from xorjax.data.text import FileFormat, Source, read_text
 from xorjax.data.truth_table import TruthTable, check_num_inputs, is_table_name, named_table, table_from_rows
 
@@ -20,6 +20,13 @@ _OWN_DATA_HINT = (
     "A file as the task is a truth table; for other data, set the task to classification, regression, pairs or text, "
     "and train_file"
 )
+
+
+class TableFormat(FileFormat):
+    """How a truth table's file is read."""
+
+    input: ColumnKeys = None
+    """The columns of the file that hold the inputs, by name or by number from 1. Unset: all but the label."""
 
 
 class Column(NamedTuple):

@@ -17,14 +17,13 @@ from xorjax.data.own.in_memory import InMemory
 from xorjax.data.own.regression import regression_corpus
 from xorjax.data.own.settings import FILE_KEYS, OWN_TASKS, OwnTask, RegressionTask
 from xorjax.data.settings import MAX_LENGTH, Scored, SequenceTask
-from xorjax.data.table_file import load_table, names_a_file
-from xorjax.data.text import FileFormat
+from xorjax.data.table_file import TableFormat, load_table, names_a_file
 from xorjax.data.truth_table import is_table_name
 
 _SAMPLED_TRAIN_SIZE = 20_000
 
 
-class _TableAsSequences(FileFormat, SequenceTask):
+class _TableAsSequences(TableFormat, SequenceTask):
     """A truth table may be a file, and so takes the keys that say how one is read."""
 
 

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from xorjax.core.metrics import BITS
 from xorjax.data.numbers import Mark
 from xorjax.data.settings import BucketCount, Count, Length, Scored
+from xorjax.data.table import ColumnKey, ColumnKeys
 from xorjax.data.text import FileFormat
 from xorjax.data.tokeniser import Unit, text_library
 
@@ -38,7 +39,6 @@ def _one_or_two(files: Any) -> tuple[Any, ...]:
 
 
 Files = Annotated[tuple[str, ...], BeforeValidator(_one_or_two)]
-Column = str | Annotated[int, Field(ge=1)]
 
 
 class OwnTask(FileFormat, Scored):
@@ -59,11 +59,11 @@ class OwnTask(FileFormat, Scored):
     """Unset: cut from the training data."""
     test_file: Files = ()
     """Unset: cut from the training data."""
-    input: Column | None = None
+    input: ColumnKey | None = None
     """The input's column, by name or by its number from 1. Unset: found from the file."""
-    output: Column | None = None
+    output: ColumnKey | None = None
     """The same for the output."""
-    label: Column | None = None
+    label: ColumnKey | None = None
     """Another name for `output`."""
     header: bool | None = None
     """Whether the first row names the columns. Unset: found from the file."""
@@ -117,12 +117,6 @@ class OwnTask(FileFormat, Scored):
         return [*(["bleu"] if (self.name, self.metric) == ("pairs", "bleu") else []), *_METRICS[self.name]]
 
 
-def _one_or_several(columns: Any) -> Any:
-    if columns in ([], ()):
-        raise ValueError("should name at least one column")
-    return tuple(columns) if isinstance(columns, list) else columns
-
-
 def _as_mark(name: Any) -> Any:
     return {"point": ".", "comma": ","}.get(name, name) if isinstance(name, str) else name
 
@@ -133,7 +127,7 @@ DecimalMark = Annotated[Mark | None, BeforeValidator(_as_mark)]
 class RegressionTask(OwnTask):
     """A task whose output is a number."""
 
-    input: Annotated[Column | tuple[Column, ...] | None, BeforeValidator(_one_or_several)] = None  # type: ignore[assignment]
+    input: ColumnKeys = None  # type: ignore[assignment]
     """A column of text or of numbers, or a list of columns of numbers. Unset: found from the file."""
     decimal: DecimalMark = None
     """The decimal mark, which may also be written `point` or `comma`. Unset: found from each column's values."""
