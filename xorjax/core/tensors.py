@@ -1,9 +1,12 @@
 """Describes a model's parameters without building them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
+
+TENSOR_KINDS = ("embedding", "norm", "bias", "matrix", "other")
 
 
 class Tensor(NamedTuple):
@@ -31,6 +34,13 @@ class Start:
 def count_params(tensors: Mapping[str, Tensor]) -> int:
     """Counts the scalars that train."""
     return sum(tensor.size for tensor in tensors.values() if tensor.trains)
+
+
+def is_chosen(name: str, kind: str, choices: Iterable[str]) -> bool:
+    """Whether one of the choices is a tensor's kind, or a part of its name between dots, in which `*` is any text."""
+    return any(
+        choice == kind if choice in TENSOR_KINDS else fnmatchcase(f".{name}.", f"*.{choice}.*") for choice in choices
+    )
 
 
 def unflatten(tensors: Mapping[str, Tensor], flat: Any) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Makes the cell that goes on training from a model's weights."""
 
-import warnings
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,9 +9,14 @@ from numpy.typing import NDArray
 
 from xorjax.core.errors import InputError, suggestion
 from xorjax.core.family import Cell
+from xorjax.core.parts import name_for
 from xorjax.core.tensors import Start, Tensor
 from xorjax.families.model import Model, saved_parts
+from xorjax.families.sequences.config import SequenceTrain, fitted_warmup
+from xorjax.families.sequences.stated import OPTAX_NAMES, UNUSED
 from xorjax.runner.request import task_setting, task_study
+from xorjax.study.document import Document
+from xorjax.study.keys import flatten
 from xorjax.study.study import Study
 
 _TASKS_ON_EXAMPLES = ("classification", "regression", "pairs")
@@ -28,10 +33,13 @@ def going_on(
     own_name = {"task": model._task["name"]} if model._task["name"] in _TASKS_ON_EXAMPLES else {}
     setting = None if task is None else task_setting(task, model.config | own_name | config)
     inherited = model._as_study(setting, any(key.endswith("train_file") for key in config))
+    stated = {key.rpartition(".")[2]: value for key, value in flatten(config)}
+    inherited = _for_optimiser(inherited, model, stated.get("optimiser", stated.get("optimizer")))
     study = task_study(setting or inherited.content["task"]["name"], config, options, inherited)
     cell = study.cells[0]
-    if not any(key.endswith(("optimiser", "optimizer")) for key in config):
-        _warn_of_another_optimiser(model, cell)
+    if isinstance(cell.train, SequenceTrain) and "warmup" not in stated:
+        warmup = fitted_warmup(cell.train.warmup, cell.train.steps)
+        cell = dataclasses.replace(cell, train=cell.train.model_copy(update={"warmup": warmup}))
     held = _tensors_named(held_names, cell.tensors, model._freezable)
     cell = cell.starting_from(Start(_fitted(model, cell), held))
     if not cell.num_params:
@@ -54,11 +62,20 @@ def _split_frozen(model: Model, config: Mapping[str, Any], frozen: Any) -> tuple
     return config, [name for name in names if name not in model._freezable]
 
 
-def _warn_of_another_optimiser(model: Model, cell: Cell) -> None:
-    before, now = model._description["train"].get("optimiser"), getattr(cell.train, "optimiser", None)
-    if before != now:
-        message = f"the model trained with {before!r}, but goes on with {now!r} unless config names that"
-        warnings.warn(message, stacklevel=5)
+def _for_optimiser(inherited: Document, model: Model, named: Any) -> Document:
+    """Keeps of `beta1`, `beta2` and `epsilon` only what was set for the optimiser with which training goes on."""
+    before, train = model._description["train"].get("optimiser"), inherited.content["train"]
+    if named is None and before != train.get("optimiser"):
+        raise InputError(
+            f"init: the model trained with the optimiser {before!r}, which it does not hold. "
+            "Name that, or another, as config={'optimiser': ...}"
+        )
+    is_same = named is None or name_for(named) == before
+    kept = dict(train)
+    for key in OPTAX_NAMES.keys() & train.keys():
+        if not is_same or (before, key) in UNUSED or train[key] == SequenceTrain.model_fields[key].default:
+            del kept[key]
+    return dataclasses.replace(inherited, content=inherited.content | {"train": kept})
 
 
 def _names(frozen: Any) -> list[str]:

@@ -69,6 +69,9 @@ class CellBuilder(abc.ABC):
     def cell(self, task: Mapping[str, Any], model: Mapping[str, Any], train: Mapping[str, Any]) -> Cell:
         """Builds one cell from the values of its three sections."""
 
+    def check(self, cells: Sequence[Any]) -> None:  # noqa: B027
+        """Refuses what is wrong with a study's cells taken together, such as a key that none of them uses."""
+
     def replaced_keys(self) -> Iterable[str]:
         """The dotted keys of any part that an override has replaced. The study's values for them are dropped."""
         return ()

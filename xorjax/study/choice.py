@@ -51,6 +51,10 @@ class _Mixed(CellBuilder):
         cell: Cell = self._builders[family].cell(task, model, train)
         return cell
 
+    def check(self, cells: Sequence[Any]) -> None:
+        # The families of one study train alike, so any of them can judge all the cells.
+        self._builders[self.family].check(cells)
+
     def replaced_keys(self) -> Iterable[str]:
         return [key for builder in self._builders.values() for key in builder.replaced_keys()]
 

@@ -95,6 +95,7 @@ def _build(document: Document, families: Sequence[Family], overrides: dict[str, 
     seeds = read_seeds(content.get("seeds", DEFAULT_SEEDS))
     assignments.check_size(len(seeds))
     variants = assignments.variants(builder, keys, document.complete)
+    builder.check([variant.cell for variant in variants])
 
     marked = tuned_keys(content.get("tuned", []), assignments.grid, keys)
     tuning_seeds = read_tuning_seeds(content.get("tuning_seeds"), seeds, bool(marked), family.validates)

@@ -23,13 +23,12 @@ from xorjax.families.sequences import answers, curves, describing, own_metrics, 
 from xorjax.families.sequences.config import SequenceTrain, Stages
 from xorjax.families.sequences.curriculum import curriculum_notes, lengths_reached
 from xorjax.families.sequences.labels import inputs_key
+from xorjax.families.sequences.stated import OPTAX_NAMES
 from xorjax.families.sequences.units import unit_of
 
 if TYPE_CHECKING:
     from xorjax.parts.optimisers.contract import Trained
     from xorjax.parts.plug_ins.checking import Checked
-
-_OPTAX_NAMES = {"beta1": "b1", "beta2": "b2", "epsilon": "eps"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,10 +81,10 @@ class SequenceCell(Cell):
     @cached_property
     def id(self) -> str:
         built_in = (checked.part.name for checked in self.parts if checked.part.is_built_in)
-        return self._id(self.data.digest, {}, revised(self.revision_key, *built_in))
+        return self._id(self.data.digest, revised(self.revision_key, *built_in))
 
-    def _id(self, data_digest: str, former_parts: dict[str, str], revisions: dict[str, int]) -> str:
-        model = _identity(self.model, self.model_parts) | former_parts
+    def _id(self, data_digest: str, revisions: dict[str, int]) -> str:
+        model = _identity(self.model, self.model_parts)
         train = _identity(self.train, self.train_parts)
         return digest({"data": data_digest, "solved": self.goal[1:], "model": model, "train": train} | revisions)
 
@@ -186,19 +185,17 @@ class SequenceCell(Cell):
                 f"warmup = {train.warmup:,} is longer than steps = {train.steps:,}, so the learning rate only reaches "
                 f"{train.steps / train.warmup:.0%} of learning_rate and never follows its schedule. Lower warmup"
             )
-        return [*notes, *curriculum_notes(self.curriculum, self.data, train.steps), *self._unheeded_settings()]
+        return [*notes, *curriculum_notes(self.curriculum, self.data, train.steps), *self._optimiser_notes()]
 
-    def _unheeded_settings(self) -> Iterator[str]:
-        """Finds where an optimiser plug-in differs from the study's settings, which would confound a comparison."""
+    def _optimiser_notes(self) -> Iterator[str]:
+        """Finds where an optimiser plug-in's defaults differ from the study's, which could confound a comparison."""
         optimiser = self._own_optimiser
-        for key, option in _OPTAX_NAMES.items():
+        for key, option in OPTAX_NAMES.items():
             if optimiser is None or optimiser.part.takes(key):
                 continue
             part, ours, theirs = optimiser.part, getattr(self.train, key), optimiser.options.get(option)
             if theirs not in (None, ours) and theirs == part.options[option][1]:
-                yield f"{part} keeps its own {option} = {theirs}, where {key} is {ours}. To match, set {option}"
-            elif theirs is None and key in self.train.model_fields_set:
-                yield f"{part} does not take {key}, so that has no effect on it"
+                yield f"{part} keeps its own {option} = {theirs}, where {key} is {ours}. To match, set {key}"
 
     @property
     def checks(self) -> list[str]:
@@ -305,14 +302,9 @@ class SequenceCell(Cell):
 
     @cached_property
     def outdated(self) -> tuple[str, str] | None:
-        bias = self.part("logit_bias")
-        former_bias = {"logit_bias": bias.former_digest} if bias and not bias.part.is_built_in else {}
-        former_id = self._id(self.data.former_digest, former_bias, {})
+        former_id = self._id(self.data.former_digest, {})
         if self.data.former_digest != self.data.digest:
             return former_id, "xorjax 0.1.1 or earlier scored them, and counted an unknown target as a right answer"
-        if bias and bias.former_digest != bias.bound.digest:
-            name = bias.part.name
-            return former_id, f"xorjax 0.1.1 or earlier did not record the gradient of {name!r}, which may have changed"
         return None if former_id == self.id else (former_id, "a built-in part has changed")
 
     def derived_metrics(self, metrics: Any) -> dict[str, NDArray[np.float32]]:

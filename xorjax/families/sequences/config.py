@@ -6,16 +6,17 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainSerializer, model_validator
 
-from xorjax.core.config import TRACED, YIELDS, Precision, Rate, Steps, WithNewKeys, names_from
+from xorjax.core.config import TRACED, YIELDS, Precision, Rate, Steps, WithNewKeys
 from xorjax.core.parts import name_for, name_of, with_tuples
 from xorjax.core.runs import CURVE_INTERVALS, CURVE_POINTS
+from xorjax.core.tensors import TENSOR_KINDS
 from xorjax.data.settings import MAX_LENGTH, MAX_LISTED
 
 OPTIMISERS = "xorjax.parts.optimisers:OPTIMISERS"
 METRICS = "xorjax.parts.metrics:METRICS"
-TENSOR_KINDS = ("embedding", "norm", "bias", "matrix", "other")
 DIRECTIONS = {"higher": 1, "lower": -1}
 CURVE_EXAMPLES = 128
+_WARMUP = 100
 LATER_KEYS = ("precision", "curriculum", "curve_points", "curve_spacing", "curve_examples")
 """The keys that are newer than plug-ins of every kind, and so give way to any option of the same name."""
 
@@ -58,6 +59,19 @@ def _as_stages(stages: Any) -> Any:
     return stages
 
 
+def _as_tensor_names(names: Any) -> tuple[str, ...]:
+    """Puts kinds and names of tensors in one order, so that equal sets are equal cells."""
+    names = names.split() if isinstance(names, str) else names
+    if not (isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)):
+        raise ValueError("should be a list of kinds or names of tensors")
+    return *(kind for kind in TENSOR_KINDS if kind in names), *sorted(set(names).difference(TENSOR_KINDS))
+
+
+def fitted_warmup(warmup: int, steps: Any) -> int:
+    """Shortens a warm-up that the user did not state to half of the training, if it is longer."""
+    return min(warmup, max(steps, 0) // 2) if isinstance(steps, int) else warmup
+
+
 Stages = tuple[tuple[int, int], ...]
 """The first step and the longest length of each stage of a curriculum."""
 
@@ -79,8 +93,8 @@ class SequenceTrain(WithNewKeys):
     schedule: Annotated[str, TRACED, name_of("xorjax.parts.schedules:SCHEDULES")] = "cosine"
     """The rate after the warm-up. `linear` and `cosine` end at zero. `wsd` stays at the peak, and falls
     linearly to zero over the last fifth."""
-    warmup: Annotated[int, TRACED, Field(ge=0, le=10_000_000)] = 100
-    """The steps of linear rise to the peak. More than `steps` gets a warning."""
+    warmup: Annotated[int, TRACED, Field(ge=0, le=10_000_000)] = _WARMUP
+    """The steps of linear rise to the peak. Unset, it is at most half of `steps`."""
     beta1: Annotated[Rate, TRACED] = 0.9
     """The decay of the first moment."""
     beta2: Annotated[Rate, TRACED] = 0.98
@@ -89,8 +103,9 @@ class SequenceTrain(WithNewKeys):
     """Adam's epsilon."""
     weight_decay: Annotated[float, TRACED, Field(ge=0)] = 0.0
     """Decoupled, as in AdamW, on every tensor that trains."""
-    no_decay: Annotated[tuple[str, ...], YIELDS, names_from(TENSOR_KINDS, "kind of tensor")] = ()
-    """The kinds of tensor that weight decay spares: any of `embedding`, `norm`, `bias`, `matrix` and `other`."""
+    no_decay: Annotated[tuple[str, ...], YIELDS, BeforeValidator(_as_tensor_names)] = ()
+    """The tensors that weight decay spares, by name or by kind: `embedding`, `norm`, `bias`, `matrix` or
+    `other`."""
     clip_norm: Annotated[float, TRACED, Field(ge=0)] = 0.0
     """The limit on the norm of the whole gradient. 0 is none."""
     label_smoothing: Annotated[Rate, TRACED] = 0.0
@@ -116,6 +131,11 @@ class SequenceTrain(WithNewKeys):
     """Adds calibration, figures on attention, and the cost of a step."""
     metrics: Annotated[tuple[tuple[Any, str], ...], YIELDS, BeforeValidator(_as_pairs), PlainSerializer(_as_table)] = ()
     """Metrics of your own, each with its better direction: `{ "mine.py:margin" = "higher" }`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_a_warmup_that_fits(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return {"warmup": fitted_warmup(_WARMUP, values.get("steps"))} | values
 
     @model_validator(mode="after")
     def _one_way_to_choose_weights(self) -> Self:

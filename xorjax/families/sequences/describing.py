@@ -7,12 +7,12 @@ from xorjax.core.formatting import counted, span
 from xorjax.data.encoding import Dataset
 from xorjax.data.own.settings import OwnTask
 from xorjax.families.sequences.answers import examples_as_text
+from xorjax.families.sequences.stated import OPTAX_NAMES, uses
 
 if TYPE_CHECKING:
     from xorjax.families.sequences.cell import SequenceCell
 
 _EXAMPLE_CHARACTERS = 100
-_UNUSED_BY = {"sgd": ("beta2", "epsilon"), "lion": ("epsilon",)}
 
 
 def asked(cell: "SequenceCell") -> list[str]:
@@ -87,7 +87,7 @@ def _idle_in_own_task(task: OwnTask) -> Iterator[str]:
 
 
 def _idle_in_training(cell: "SequenceCell") -> Iterator[str]:
-    train, optimiser = cell.train, cell.part("optimiser")
+    train = cell.train
     if cell.data.layout.form != "sequence":
         yield from ("beam", "length_penalty")
     elif train.beam == 1:
@@ -96,7 +96,4 @@ def _idle_in_training(cell: "SequenceCell") -> Iterator[str]:
         yield "label_smoothing"
     if not train.weight_decay:
         yield "no_decay"
-    if optimiser:
-        yield from (key for key in ("beta1", "beta2", "epsilon") if not optimiser.part.takes(key))
-    else:
-        yield from _UNUSED_BY.get(str(train.optimiser), ())
+    yield from (key for key in OPTAX_NAMES if not uses(cell, key))

@@ -10,8 +10,11 @@ import optax
 from jax import Array
 
 from xorjax.core.parts import Part
+from xorjax.core.tensors import is_chosen
+from xorjax.parts.optimisers.stacks import Stacks, layer_by_layer
 from xorjax.parts.plug_ins.binding import Bound, Contract, Fault, Numbers
-from xorjax.parts.plug_ins.probing import are_finite, program_digest, trying
+from xorjax.parts.plug_ins.identity import program_digest
+from xorjax.parts.plug_ins.probing import are_finite, trying
 from xorjax.parts.schedules import make_schedule
 from xorjax.parts.switching import may_be_on
 
@@ -31,6 +34,9 @@ class Trained(NamedTuple):
     no_decay: tuple[str, ...] = ()
     shapes: tuple[tuple[int, ...], ...] = ()
     """The tensors' shapes, for probes."""
+    stacks: Stacks = ()
+    constants: tuple[str, ...] = ()
+    """Further tensors of the model, which the optimiser is not shown."""
 
 
 def make_optimiser(
@@ -49,11 +55,12 @@ def make_optimiser(
             return optax.chain(optimiser, optax.add_decayed_weights(-rate * decay, _mask(trained)))
         return optax.chain(optimiser, optax.flatten(optax.add_decayed_weights(-rate * decay)))
 
-    return optax.chain(clip if may_be_on(limit) else optax.identity(), optax.inject_hyperparams(at)(rate=schedule))
+    scheduled = layer_by_layer(optax.inject_hyperparams(at)(rate=schedule), trained.stacks, trained.constants)
+    return optax.chain(clip if may_be_on(limit) else optax.identity(), scheduled)
 
 
 def _mask(trained: Trained) -> dict[str, bool]:
-    return {name: kind not in trained.no_decay for name, kind in trained.kinds}
+    return {name: not is_chosen(name, kind, trained.no_decay) for name, kind in trained.kinds}
 
 
 def _transformation(bound: Bound, settings: Mapping[str, Any], numbers: Numbers, trained: Trained) -> Any:
@@ -103,7 +110,7 @@ def _shapes(trained: Trained) -> dict[str, tuple[int, ...]]:
 
 def _steps(bound: Bound, trained: Trained, params: Any, grads: Any, settings: Any, numbers: Numbers) -> Any:
     """Takes a few steps on a constant gradient, in a loop like that of training."""
-    optimiser = _transformation(bound, settings, numbers, trained)
+    optimiser = layer_by_layer(_transformation(bound, settings, numbers, trained), trained.stacks)
 
     def step(_: Array, carried: Any) -> Any:
         params, state = carried

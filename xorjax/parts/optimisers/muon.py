@@ -1,12 +1,16 @@
 """Muon (Jordan et al. 2024) on the hidden matrices, with Adam on the other tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Annotated, Any
 
+import jax
 import optax
 from jax import Array
 from optax.contrib import MuonDimensionNumbers
 from pydantic import Field
+
+from xorjax.core.tensors import is_chosen
 
 
 def muon(
@@ -17,19 +21,28 @@ def muon(
     kinds: Mapping[str, str],
     muon_momentum: Annotated[float, Field(ge=0, lt=1)] = 0.95,
     muon_rate: Annotated[float, Field(gt=0)] = 1.0,
+    muon_tensors: tuple[str, ...] = ("matrix",),
+    no_muon: tuple[str, ...] = (),
 ) -> optax.GradientTransformation:
     """Makes each hidden matrix's momentum orthogonal. Those learn at `muon_rate` times the learning rate."""
 
-    def axes(params: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: _axes(name, params[name]) if kinds[name] == "matrix" else None for name in params}
+    def label(name: str, tensor: Array) -> str:
+        is_wanted = is_chosen(name, kinds[name], muon_tensors) and not is_chosen(name, kinds[name], no_muon)
+        return "muon" if is_wanted and tensor.ndim > 1 else "adam"
 
-    # Optax's own Muon would give the other tensors Nesterov momentum too, which makes its Adam a NAdam.
     on_matrices = optax.contrib.muon(
-        muon_rate * learning_rate, beta=muon_momentum, eps=epsilon, muon_weight_dimension_numbers=axes
+        muon_rate * learning_rate,
+        beta=muon_momentum,
+        eps=epsilon,
+        muon_weight_dimension_numbers=partial(_for_each_layer, _axes),
     )
+    # Optax's own Muon would give the other tensors Nesterov momentum too, which makes its Adam a NAdam.
     on_others = optax.adam(learning_rate, beta1, beta2, epsilon)
-    labels = {name: "muon" if kind == "matrix" else "adam" for name, kind in kinds.items()}
-    return optax.partition({"muon": on_matrices, "adam": on_others}, labels)
+    return optax.partition({"muon": on_matrices, "adam": on_others}, partial(_for_each_layer, label))
+
+
+def _for_each_layer(function: Callable[[str, Array], Any], params: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: jax.tree.map(partial(function, name), layers) for name, layers in params.items()}
 
 
 def _axes(name: str, tensor: Array) -> MuonDimensionNumbers:
