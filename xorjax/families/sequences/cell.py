@@ -15,7 +15,7 @@ from xorjax.core.family import Cell
 from xorjax.core.metrics import BITS
 from xorjax.core.revisions import revised
 from xorjax.core.runs import Runs, columns_of, curve_steps, make_runs
-from xorjax.data.bleu import bleu_signature, bleu_warning
+from xorjax.data.bleu import bleu_signature
 from xorjax.data.encoding import PAD, Dataset
 from xorjax.data.own.settings import OwnTask
 from xorjax.data.settings import SCORING, Scored
@@ -176,10 +176,7 @@ class SequenceCell(Cell):
 
     @property
     def notes(self) -> list[str]:
-        notes, task, train = list(self.data.origin.notes), self.task, self.train
-        if isinstance(task, OwnTask) and task.metric == "bleu":
-            references = tuple(example.output for example in self.data.origin.shown)
-            notes += filter(None, [bleu_warning(references, task.bleu_tokeniser)])
+        notes, train = list(self.data.origin.notes), self.train
         if train.warmup > train.steps:
             notes.append(
                 f"warmup = {train.warmup:,} is longer than steps = {train.steps:,}, so the learning rate only reaches "
