@@ -11,7 +11,7 @@ from tests.heads.cells import COVERED, PLAIN, flax_leads, random_weights, study,
 from tests.helpers import cpu_trainer
 from tests.tiers import tiered
 from xorjax.core.errors import SoundnessError
-from xorjax.core.runs import columns_of, make_runs
+from xorjax.core.runs import make_runs
 from xorjax.core.tensors import Start, unflatten
 from xorjax.data.truth_table import named_table
 from xorjax.families.transformer.heads import judging, witness
@@ -23,11 +23,11 @@ from xorjax.stats.verdicts import Proof, TrainedCell
 from xorjax.study.document import read_document
 
 
-def untrained(cell, seeds=1, solved=False):
+def untrained(cell, seeds=1):
     """Runs with random weights, which spares a test the training."""
     weights = random_weights(cell, seeds, 0.5)
     outcome = {"seed": np.arange(seeds, dtype=np.uint32), "diverged": np.zeros(seeds, bool), "score": np.zeros(seeds)}
-    figures = {"solved": np.full(seeds, solved), "metrics": {"nll": np.ones(seeds)}, "curves": {"loss": np.ones(seeds)}}
+    figures = {"solved": np.zeros(seeds, bool), "metrics": {"nll": np.ones(seeds)}, "curves": {"loss": np.ones(seeds)}}
     return make_runs(outcome | figures | {"params": np.hstack([own.reshape(seeds, -1) for own in weights.values()])})
 
 
@@ -35,8 +35,8 @@ def margins(cell, run):
     return named_table(cell.task_name).signs * flax_leads(cell, unflatten(cell.tensors, run["params"]))[0]
 
 
-def judged(cell, runs, kept=None):
-    trained = TrainedCell(cell, runs, runs if kept is None else kept)
+def judged(cell, runs):
+    trained = TrainedCell(cell, runs, runs)
     return judging.judge({"": trained}, load_study(study("xor"), None), cpu_trainer())[""]
 
 
@@ -85,18 +85,8 @@ def test_weights_that_do_not_pass_the_recheck_are_no_witness(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(witness, "solve_values", lambda model, signs: model.params)
         assert find_witness(cell, untrained(cell), rounds=1) is None
-    monkeypatch.setattr(witness, "_module_leads", lambda cell, weights: np.zeros(4))
+    monkeypatch.setattr(witness, "_logits", lambda module, weights, tokens: np.zeros((*tokens.shape, 2)))
     assert find_witness(cell, untrained(cell), rounds=1) is None
-
-
-@pytest.mark.parametrize("keeps_weights", [True, False])
-def test_a_tie_that_rounding_got_right_has_not_solved(keeps_weights):
-    cell = table_cell("xor", heads=1)
-    runs = untrained(cell, 3, solved=True)
-    runs["params"] = 0
-    light = make_runs({name: own for name, own in columns_of(runs).items() if name != "params"})
-    outcome = judged(cell, runs if keeps_weights else light, runs[:1])
-    assert (outcome.verdict, outcome.trained.solved_seeds) == ("impossible", 0)
 
 
 def test_a_real_solution_of_an_impossible_cell_stops_the_sweep(monkeypatch):

@@ -288,6 +288,10 @@ class Cell(abc.ABC):
         """The id under which an earlier release stored runs that cannot be trusted, and why they cannot."""
         return None
 
+    def may_rest_on_ties(self, runs: Runs) -> NDArray[np.bool_]:
+        """Marks those runs of 0.1.6 or earlier that must be trained again, since a tie may have counted as right."""
+        return np.zeros(len(runs), bool)
+
     def up_to_date(self, runs: Runs) -> Runs:
         """Adds to stored runs the metrics that an earlier release did not record."""
         return runs

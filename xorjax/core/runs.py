@@ -39,9 +39,9 @@ def merge_runs(parts: Sequence[Runs]) -> Runs:
 
 
 def best_run(runs: Runs) -> Runs:
-    """The run with the highest score, as a copy of length 1."""
-    scores = np.where(runs["diverged"], -np.inf, runs["score"])
-    return runs[np.argsort(-scores, kind="stable")[:1]]
+    """The run with the highest finite score, as a copy of length 1. One that diverged comes last."""
+    scores = np.where(np.isfinite(runs["score"]), runs["score"], -np.inf)
+    return runs[np.lexsort((-scores, runs["diverged"]))[:1]]
 
 
 def best_solved_run(runs: Runs) -> Runs:

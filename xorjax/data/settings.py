@@ -9,6 +9,7 @@ from pydantic import Field, field_validator, model_validator
 
 from xorjax.core.config import YIELDS, WithNewKeys
 from xorjax.core.metrics import direction, is_share
+from xorjax.core.solving import meets
 
 MAX_LISTED = 1_000_000
 MAX_LENGTH = 4096
@@ -58,10 +59,10 @@ class Scored(WithNewKeys):
         return self._plug_in_metrics.get(self.metric, direction(self.metric)) < 0
 
     def is_met_by(self, values: NDArray[np.float32]) -> NDArray[np.bool_]:
+        """Marks the values of the metric that meet the threshold. Without one, none does."""
         if self.threshold is None:
-            return np.zeros(len(values), bool)
-        # The metrics are float32 shares such as 495/500, which must not miss 0.99 by a rounding.
-        return (values - self.threshold) * (-1 if self.lower_is_better else 1) >= -2e-7
+            return np.zeros(np.shape(values), bool)
+        return meets(values, self.threshold, -1 if self.lower_is_better else 1)
 
 
 class SequenceTask(Scored):

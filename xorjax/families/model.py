@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xorjax.core.errors import InputError, suggestion
-from xorjax.core.formatting import aligned, counted, label_text, printable, visible
+from xorjax.core.formatting import aligned, counted, label_text, printable, visible, wrapped
 from xorjax.core.paths import PathLike, as_folder
+from xorjax.core.solving import counted_ties
 from xorjax.core.whereabouts import Whereabouts
 from xorjax.data.examples import as_rows
 from xorjax.report.model_view import MAX_ATTENTIONS, Attention, AttentionMaps, ModelView
@@ -52,6 +53,7 @@ class Model(abc.ABC):
     """Every tensor of the model, the frozen ones included."""
     seed: int
     solved: bool
+    """Whether it meets its task's threshold on the test data. No lucky tie between logits helps it to."""
     metrics: dict[str, float]
     """This run's figures, as in `runs.csv`."""
     losses: NDArray[np.float32]
@@ -184,6 +186,19 @@ class Model(abc.ABC):
     @property
     def _has_diverged(self) -> bool:
         return bool(np.isnan(self.metrics.get("loss", 0)))
+
+    def _judged_again(self, release: str) -> Self:
+        """Takes `solved` from a model to which that release gave it for a tie."""
+        if not (self.solved and counted_ties(release)) or (metrics := self._figures_that_miss()) is None:
+            return self
+        note = f"xorjax {release} called this model solved, but some of its answers only tie. Run its study again."
+        return dataclasses.replace(
+            self, solved=False, proved_minimal=False, metrics=metrics, note="\n".join(wrapped(note))
+        )
+
+    def _figures_that_miss(self) -> dict[str, float] | None:
+        """Gives its metrics as they are measured today, if those are known to miss its task's threshold."""
+        return None
 
     def _as_flax(self) -> tuple[Any, Any]:
         raise NotImplementedError

@@ -123,7 +123,9 @@ def minimality(cells: Sequence[JudgedCell]) -> Minimality:
 
 def _simplicity(judged: JudgedCell) -> tuple[Any, ...]:
     cell, trained = judged.cell, judged.trained
-    return cell.num_params, *cell.simplicity(trained.success_rate, trained.best["score"][0]), cell.id
+    # The second try may solve a cell of which every run diverged.
+    score = trained.best["score"][0]
+    return cell.num_params, *cell.simplicity(trained.success_rate, -math.inf if math.isnan(score) else score), cell.id
 
 
 def _front(solved: Sequence[JudgedCell]) -> tuple[JudgedCell, ...]:

@@ -7,12 +7,14 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from xorjax.core.config import digest
 from xorjax.core.errors import InputError, suggestion
 from xorjax.core.family import Cell
 from xorjax.core.formatting import counted
 from xorjax.core.revisions import revised
+from xorjax.core.runs import Runs
 from xorjax.core.tensors import Start, Tensor
 from xorjax.data.generated import TASKS
 from xorjax.data.own.in_memory import InMemory
@@ -98,6 +100,9 @@ class BlockCell(Cell):
     @property
     def goal_text(self) -> str:
         return f"every row gives its label a probability of at least {self.task.confidence:g}"
+
+    def may_rest_on_ties(self, runs: Runs) -> NDArray[np.bool_]:
+        return np.logical_and(runs["solved"], ~self.task.is_met_by(runs["metrics"]["min_probability"]))
 
     def simplicity(self, success_rate: float, best_score: float) -> tuple[Any, ...]:
         extras = self.model.positional_encoding + self.model.softmax + self.model.layer_norm

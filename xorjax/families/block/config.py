@@ -1,10 +1,14 @@
 """The `[task]`, `[model]` and `[train]` of a study of the block. docs/reference/block.md has its equations."""
 
+import math
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 from pydantic import Field
 
 from xorjax.core.config import TRACED, Config, Precision, Steps, WithNewKeys, names_from
+from xorjax.core.solving import TIE_MARGIN, meets
 from xorjax.core.tensors import Tensor, unflatten
 from xorjax.data.text import FileFormat
 
@@ -101,6 +105,11 @@ class TableTask(FileFormat):
     """The column of the file that holds the label. Unset: one headed `label`, or else the last."""
     confidence: Annotated[float, TRACED, Field(gt=0.5, lt=1)] = 0.9
     """A run has solved the table when every row gives its true label at least this probability."""
+
+    def is_met_by(self, min_probability: ArrayLike) -> NDArray[np.bool_]:
+        """Marks the runs that solve the table. However low the confidence is, no row may tie."""
+        probability_of_a_tie = 1 / (1 + math.exp(-TIE_MARGIN))
+        return meets(min_probability, max(self.confidence, probability_of_a_tie), 1)
 
 
 class BlockTrain(WithNewKeys):

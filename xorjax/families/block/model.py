@@ -18,7 +18,7 @@ from xorjax.data.truth_table import TruthTable, as_bits, is_table_name, named_ta
 from xorjax.engine.devices import host_device
 from xorjax.engine.workers import jitted
 from xorjax.families.block import float64
-from xorjax.families.block.config import BlockConfig
+from xorjax.families.block.config import BlockConfig, TableTask
 from xorjax.families.block.explain import describe, equation_lines, prediction_lines, weight_lines
 from xorjax.families.block.module import AttentionBlock
 from xorjax.families.model import Model, given_examples
@@ -127,6 +127,10 @@ class BlockModel(Model):
     def _as_flax(self) -> tuple[AttentionBlock, Any]:
         params = {name: jnp.array(self.params[name]) for name in self._config.trained}
         return AttentionBlock(self._config, parent=None), {"params": params}
+
+    def _figures_that_miss(self) -> dict[str, float] | None:
+        task = TableTask(confidence=self._task["confidence"])
+        return None if task.is_met_by(self.metrics["min_probability"]) else self.metrics
 
     def _shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: self._config.shape(name) for name in self._config.tensors}

@@ -110,7 +110,7 @@ class BlockGroup(Group):
             slices = (model.unflatten(params[i : i + at_once]) for i in range(0, len(params), at_once))
             logits = np.concatenate([float64.logits(model, part, table.tokens) for part in slices])
             metrics = float64.metrics(np.where(diverged[:, None], np.nan, logits * table.signs))
-        solved = metrics["min_probability"] >= cell.task.confidence
+        solved = cell.task.is_met_by(metrics["min_probability"])
         outcome = {"seed": seeds, "diverged": diverged, "solved": solved, "score": -metrics["loss"]}
         return make_runs(outcome | {"metrics": metrics, "curves": outputs.curves, "params": params})
 

@@ -9,6 +9,7 @@ from jaxtyping import Array, Int
 
 from xorjax.data.encoding import END, PAD
 from xorjax.families.sequences.network import Network
+from xorjax.families.sequences.ties import handicapped
 
 
 class _Beams(NamedTuple):
@@ -22,12 +23,18 @@ class _Beams(NamedTuple):
 
 
 def decode(
-    network: Network, source: Array, prompt: Int[Array, " tokens"], width: int, length_penalty: Any
+    network: Network,
+    source: Array,
+    prompt: Int[Array, " tokens"],
+    width: int,
+    length_penalty: Any,
+    targets: Int[Array, " tokens"] | None = None,
 ) -> Int[Array, " tokens"]:
     """Continues a prompt, which is padded to the longest total length allowed.
 
     Entry t of the result is the token chosen after position t: PAD inside the prompt and after END.
     The best beam has the highest log probability over ((5 + length) / 6) ** length_penalty.
+    Where the right result is given as `targets`, it loses every tie.
     """
     length, ids = len(prompt), network.output_ids
     prompt_length = (prompt != PAD).sum()
@@ -36,6 +43,8 @@ def decode(
 
     def advance(beams: _Beams) -> _Beams:
         logits, cache = step(beams.cache, beams.last, beams.index)
+        if targets is not None:
+            logits = handicapped(logits, targets[beams.index] - ids.start)
         in_prompt = beams.index + 1 < prompt_length
         # A beam with no choice to make has one continuation, which costs nothing.
         is_waiting = beams.is_ended | in_prompt

@@ -16,6 +16,7 @@ from xorjax.families.sequences.mapping import for_each_example, of_like_buckets
 from xorjax.families.sequences.network import Network
 from xorjax.families.sequences.number_scoring import number_summary, score_number
 from xorjax.families.sequences.scoring import Measures, decode_example, score_example, summary
+from xorjax.families.sequences.ties import worse_way
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,8 @@ class Evaluation:
 
     def of_split(self, split: Sequence[Arrays], measures: Measures) -> Metrics:
         """Gives the metrics of training or validation data, where nothing is decoded."""
-        return self._summary([self._each(self._scorer(measures), bucket) for bucket in split], measures)
+        buckets = [self._each(self._scorer(measures), bucket) for bucket in split]
+        return self._summary(self._settled(buckets), measures)
 
     def final(self, splits: Buckets, measures: Measures, beam: int, length_penalty: Any) -> dict[str, Metrics]:
         """Gives each split's metrics, and the test's `answers` unless it is running text.
@@ -37,6 +39,7 @@ class Evaluation:
         """
         dataset, form = self.dataset, self.dataset.layout.form
         scores = of_like_buckets(partial(self._each, self._scorer(measures, everywhere=form != "label")), splits)
+        scores = {name: self._settled(buckets) for name, buckets in scores.items()}
         if form == "sequence":
             for name in sorted(splits.keys() - {"validation"}):
                 decoded = self._decoded(name, splits[name], beam, length_penalty)
@@ -51,6 +54,9 @@ class Evaluation:
         if numbers := self.dataset.numbers:
             return partial(score_number, self.network, self.dataset, measures, numbers.scaling.output)
         return partial(score_example, self.network, dataset=self.dataset, measures=measures, everywhere=everywhere)
+
+    def _settled(self, buckets: list[Metrics]) -> list[Metrics]:
+        return buckets if self.dataset.numbers else worse_way(buckets)
 
     def _summary(self, buckets: Sequence[Metrics], measures: Measures) -> Metrics:
         numbers = self.dataset.numbers

@@ -37,6 +37,11 @@ class Network(abc.ABC):
     def ignores_padding(self) -> bool:
         return True
 
+    @property
+    def uses_half_precision(self) -> bool:
+        """Whether it rounds to fewer bits than float32 has, even in evaluation."""
+        return False
+
     @abc.abstractmethod
     def logits(self, source: Array, tokens: Array) -> Array:
         """Takes one example or a batch, and gives (*batch, tokens, outputs)."""

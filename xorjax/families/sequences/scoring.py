@@ -15,6 +15,7 @@ from xorjax.families.sequences.asked import asked_in
 from xorjax.families.sequences.decoding import decode
 from xorjax.families.sequences.mapping import joined
 from xorjax.families.sequences.network import Network
+from xorjax.families.sequences.ties import both_ways, tie_margin
 from xorjax.parts.metrics import Answer
 
 _NATS_A_BYTE = math.log(256)
@@ -56,6 +57,7 @@ def score_example(
 ) -> Metrics:
     """Scores the likeliest token at each asked position, given the true tokens before it.
 
+    Each figure comes twice, for the two ways of settling ties.
     With `everywhere` no position is left out, which test examples need if they may ask for more than the others.
     """
     ids, (source, tokens, targets) = network.output_ids, map(jnp.asarray, example)
@@ -64,15 +66,16 @@ def score_example(
     else:
         (logits,), (targets,) = logits_where_asked(network, jax.tree.map(lambda x: x[None], example), dataset)
     is_asked = targets != PAD
-    said = jnp.where(is_asked, logits.argmax(-1) + ids.start, PAD)
-    counts = {
-        "asked": is_asked.sum(),
-        "accuracy": (is_asked & (said == targets)).sum(),
-        "nll": token_losses(logits, targets, ids, rare_id=dataset.rare_id).sum(),
-    }
     columns = jnp.where(targets < 0, -1, is_asked * (targets - ids.start))
-    counts |= {name: measure(Answer(logits, columns, is_asked, tokens)) for name, measure in measures.items()}
-    return counts | _judged(said, targets, ids)
+    nll = token_losses(logits, targets, ids, rare_id=dataset.rare_id).sum()
+
+    def scores(winners: Array, settled_logits: Array) -> Metrics:
+        said = jnp.where(is_asked, winners + ids.start, PAD)
+        counts = {"asked": is_asked.sum(), "accuracy": (is_asked & (said == targets)).sum(), "nll": nll}
+        answer = Answer(settled_logits, columns, is_asked, tokens)
+        return counts | {name: measure(answer) for name, measure in measures.items()} | _judged(said, targets, ids)
+
+    return jax.vmap(scores)(*both_ways(logits, tie_margin(network, dataset)))
 
 
 def decode_example(network: Network, example: Arrays, length: int, beam: int, length_penalty: Any) -> Metrics:
@@ -80,7 +83,7 @@ def decode_example(network: Network, example: Arrays, length: int, beam: int, le
     source, tokens, targets = map(jnp.asarray, example)
     prompt = jnp.where(jnp.arange(len(tokens)) <= (targets != PAD).argmax(), tokens, PAD)
     prompt, targets = (jnp.pad(x, (0, max(length - len(x), 0))) for x in (prompt, targets))
-    return _judged(decode(network, source, prompt, beam, length_penalty), targets, network.output_ids)
+    return _judged(decode(network, source, prompt, beam, length_penalty, targets), targets, network.output_ids)
 
 
 def _judged(said: Array, targets: Array, ids: range) -> Metrics:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xorjax.core.runs import Runs, columns_of, make_runs
+from xorjax.core.solving import least_lead
 from xorjax.core.tensors import unflatten
 from xorjax.families.transformer.cell import TransformerCell
 from xorjax.families.transformer.heads.float64 import Float64Model, Floats
@@ -41,18 +42,19 @@ def find_witness(cell: TransformerCell, run: Runs, rounds: int = ROUNDS) -> Runs
             with np.errstate(over="ignore", invalid="ignore"):
                 weights = {name: tensor.astype(np.float32) for name, tensor in solved.items()}
                 leads = Float64Model(cell, weights).leads()
-            is_right = (signs * leads).min() > MARGIN / 2
-            if is_right and np.abs(_module_leads(cell, weights) - leads).max() < _MOST_ROUNDING:
+            if (signs * leads).min() > MARGIN / 2 and _module_agrees(cell, weights, leads):
                 return _record(cell, run, weights, signs * leads)
     return None
 
 
-def _module_leads(cell: TransformerCell, weights: Weights) -> Floats:
-    """Gives each row's lead as the Flax module computes it, which is how a saved model will."""
+def _module_agrees(cell: TransformerCell, weights: Weights, leads: Floats) -> bool:
+    """Whether the Flax module, and so a saved model, gives these leads, and at logits so small that none is a tie."""
     layout, tokens = cell.data.layout, cell.data.splits["test"][0].tokens
     module = Transformer(cell.config, layout.vocabulary_size, cell.data.longest, None, layout.output_ids, parent=None)
     logits = np.asarray(_logits(module, weights, tokens), np.float64)[:, 0 if layout.mark_first else -1]
-    return logits[:, 1] - logits[:, 0]
+    own_leads = logits[:, 1] - logits[:, 0]
+    is_clear = np.abs(own_leads) > least_lead(logits).max(1)
+    return bool(is_clear.all() and np.abs(own_leads - leads).max() < _MOST_ROUNDING)
 
 
 @partial(jax.jit, static_argnums=0)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from xorjax.core.errors import InputError, suggestion
 from xorjax.core.metrics import BITS, direction
+from xorjax.core.solving import meets
 from xorjax.families.sequences.config import DIRECTIONS
 from xorjax.families.sequences.curves import scores_of
 from xorjax.families.sequences.own_metrics import DIAGNOSTICS, column_of
@@ -96,10 +97,10 @@ class Judging:
             return text_metrics(dataset, self._settings, [metric], figures[source])[metric]
         return figures[source] * np.float32(dataset.tokens_per_character / np.log(2) if metric == BITS else 1)
 
-    def solves(self, score: Any) -> Any:
+    def solves(self, score: float) -> bool | None:
         """Whether a value of the task's metric meets its threshold. It is None if the task has none."""
         threshold = self._settings["threshold"]
-        return None if threshold is None else self._meets(score, threshold)
+        return None if threshold is None else bool(meets(score, threshold, self.sign(self.goal)))
 
     def is_enough(self, trials: Figures, whole: Figures) -> NDArray[np.bool_]:
         """Marks the trials that are good enough on validation data. The first trial of `whole` is the whole model.
@@ -111,9 +112,4 @@ class Judging:
         bar = intact - self.sign(self.goal) * TOLERANCE * abs(intact)
         if self.goal not in _STAND_INS and self.solves(intact):
             bar = self._settings["threshold"]
-        return np.isfinite(trials[self.loss]) & self._meets(trials[name].astype(np.float64), bar)
-
-    def _meets(self, scores: Any, bar: float) -> Any:
-        # A float32 share such as 495/500 must not miss 0.99 by a rounding.
-        with np.errstate(invalid="ignore"):
-            return self.sign(self.goal) * (scores - bar) >= -2e-7 * abs(bar)
+        return np.isfinite(trials[self.loss]) & meets(trials[name], bar, self.sign(self.goal))
