@@ -95,6 +95,9 @@ class HelperModules:
 
 def _is_library(name: str) -> bool:
     """Whether a module is installed or built in. Those are never replaced by a file beside a plug-in."""
-    folders = Path(getattr(sys.modules[name], "__file__", None) or "").parts
-    is_installed = "site-packages" in folders or "dist-packages" in folders
-    return is_installed or name in sys.stdlib_module_names or name in ("xorjax", "__main__")
+    file = getattr(sys.modules[name], "__file__", None) or ""
+    return is_installed(file) or name in sys.stdlib_module_names or name in ("xorjax", "__main__")
+
+
+def is_installed(file: str) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)

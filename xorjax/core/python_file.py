@@ -1,9 +1,9 @@
 """Loads the function that `file.py:function` names."""
 
-import ast
 import inspect
+import os
 import runpy
-import textwrap
+import sysconfig
 import traceback
 from collections.abc import Callable
 from functools import partial
@@ -13,12 +13,10 @@ from typing import Any
 
 from xorjax.core.config import digest
 from xorjax.core.errors import InputError, suggestion
-from xorjax.core.helper_modules import HelperModules
+from xorjax.core.helper_modules import HelperModules, is_installed
 from xorjax.core.paths import is_file
 
-_LIBRARIES = {"jax", "flax", "numpy", "jaxtyping", "math", "functools", "itertools", "typing", "__future__"}
-_RUNS_OTHER_CODE = {"exec", "eval", "__import__", "globals"}
-_READS_FILES = {"open", "load", "loadtxt", "genfromtxt", "fromfile", "memmap"}
+_NOT_THE_USERS = (sysconfig.get_path("stdlib") + os.sep, str(Path(__file__).parents[1]) + os.sep, "<frozen ")
 
 
 def named_file(name: str, folder: Path) -> tuple[Path, str] | None:
@@ -45,37 +43,17 @@ def function_in(path: Path, name: str) -> Callable[..., Any]:
     return functions[name] if inspect.isclass(functions[name]) else helpers.lent_to(functions[name])
 
 
-def uses_only_libraries(function: Callable[..., Any], file: Path | None) -> bool:
-    """Whether the source of a function, or of its whole file, says all that it does beyond calling JAX and NumPy."""
-    try:
-        source = file.read_bytes() if file else textwrap.dedent(inspect.getsource(function))
-        nodes = list(ast.walk(ast.parse(source)))
-    except (OSError, TypeError, SyntaxError):
-        return False
-    modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    modules += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
-    names = {node.id for node in nodes if isinstance(node, ast.Name)}
-    if not file:
-        if not inspect.isfunction(function) or function.__closure__ or hasattr(function, "__wrapped__"):
-            return False
-        used = (function.__globals__[name] for name in names & function.__globals__.keys())
-        modules += [value.__name__ if inspect.ismodule(value) else "" for value in used]
-    names |= {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-    packages = {module.partition(".")[0] for module in modules}
-    return packages <= _LIBRARIES and names.isdisjoint(_RUNS_OTHER_CODE | _READS_FILES)
-
-
 def failure(error: Exception, function: Callable[..., Any] | None = None) -> str:
-    """Describes an error and where it arose: with a `function`, the last line that ran in or beside its file."""
+    """Describes an error, and names the last line of the user's own that ran, or else where `function` is written."""
     frames, code = traceback.extract_tb(error.__traceback__), _code_of(function)
-    own = [frame for frame in frames if code is None or _is_beside(frame.filename, code.co_filename)]
+    own = [frame for frame in frames if _is_the_users(frame.filename) or (code and frame.filename == code.co_filename)]
     place = _place(own[-1].filename, own[-1].lineno) if own else definition(function)
     message = str(error).partition("\n")[0]
-    return f"{type(error).__name__}: {message}{'' if type(error) is SyntaxError else place}"
+    return f"{type(error).__name__}: {message}{'' if isinstance(error, SyntaxError) else place}"
 
 
-def _is_beside(file: str, other: str) -> bool:
-    return file == other or (file.endswith(".py") and Path(file).absolute().parent == Path(other).absolute().parent)
+def _is_the_users(file: str) -> bool:
+    return not (is_installed(file) or file.startswith(_NOT_THE_USERS))
 
 
 def definition(function: Callable[..., Any] | None) -> str:

@@ -42,6 +42,8 @@ class Whereabouts:
     """The functions and classes that the user gave, and those named as `file.py:name`."""
     keys: Collection[str] = ()
     """The kinds of plug-in for which the function that loaded the model has an argument of their own."""
+    allows_changes: bool = False
+    """Whether the user means to run code that has changed since the training."""
     _made: dict[Hashable, Any] = field(default_factory=dict)
 
     @classmethod
@@ -94,7 +96,7 @@ class Whereabouts:
             problem = f"{file} lies in {self.loaded_from}, and code that comes with a model is not run unasked"
         elif not is_file(file):
             problem = f"{file} is gone"
-        elif record.get("digest") not in (None, file_digest(file)):
+        elif record.get("digest") not in (None, file_digest(file)) and not self.allows_changes:
             problem = f"{file} has changed"
         else:
             return f"{file}:{name.rpartition(':')[2]}"

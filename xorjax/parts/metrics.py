@@ -1,5 +1,6 @@
 """What a metric of the user's own is given, what it must return, and how it is checked."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,9 +10,10 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from xorjax.core.parts import Part
 from xorjax.parts.plug_ins.binding import Bound, Contract, Fault, Numbers
-from xorjax.parts.plug_ins.probing import TOLERANCE, are_finite, change, program_digest, trying
+from xorjax.parts.plug_ins.identity import program_digest
+from xorjax.parts.plug_ins.probing import TOLERANCE, are_finite, change, trying_tokens
 
-_TOKENS, _REAL = 9, 6
+_MORE_PADDING = 3
 
 
 class Answer(NamedTuple):
@@ -39,38 +41,69 @@ def measure(bound: Bound, numbers: Numbers, answer: Answer) -> Float[Array, "2"]
     return jnp.stack([jnp.where(answer.asked, value, 0).sum(), answer.asked.sum()])
 
 
-class MetricContract(Contract):
-    """Its `sizes` are the number of outputs, or None for a regression."""
+class Sizes(NamedTuple):
+    """What a probe needs to know of the examples that a metric meets."""
 
+    outputs: int | None = None
+    """A regression has None."""
+    spans: tuple[tuple[int, int, int, int], ...] = ()
+    """An example of each length: that length, its tokens without padding, and the start and end of the asked ones."""
+
+
+class MetricContract(Contract):
     def check_signature(self, part: Part) -> None:
         if not part.takes("logits"):
             raise Fault(f"it must take `logits`, and may take {', '.join(Answer._fields[1:])}, by those names")
 
-    def programs(self, bound: Bound, numbers: Numbers, sizes: int | None) -> list[Any]:
-        return [program_digest(lambda *traced: measure(bound, *traced), dict(numbers), _probe(sizes))]
+    def programs(self, bound: Bound, numbers: Numbers, sizes: Sizes) -> list[Any]:
+        digests = []
+        for span in sizes.spans:
+            with trying_tokens(span[0]):
+                digests.append(program_digest(partial(measure, bound), dict(numbers), _probe(sizes.outputs, *span)))
+        return digests
 
-    def check(self, bound: Bound, numbers: Numbers, sizes: int | None) -> str:
-        padded = _probe(sizes)
-        with trying("random logits"):
-            figures = jax.jit(lambda answer: measure(bound, numbers, answer))
-            with_padding, without = figures(padded), figures(Answer._make(array[:_REAL] for array in padded))
-        if not are_finite([with_padding, without]):
-            raise Fault("its value is not finite for random logits")
-        if (by := change(without, with_padding)) > TOLERANCE:
-            advice = "return a figure for each token, or take every sum and mean over `asked`"
-            raise Fault(f"it leaks padding: more padding moves it by {by:.2g}; {advice}")
+    def check(self, bound: Bound, numbers: Numbers, sizes: Sizes) -> str:
+        for tokens, real, *asked in sizes.spans:
+            found = _measured(bound, numbers, _probe(sizes.outputs, tokens, real, *asked))
+            if not are_finite(found):
+                raise Fault(f"its value is not finite for random logits on {tokens} tokens")
+            other = _probe(sizes.outputs, real if real < tokens else tokens + _MORE_PADDING, real, *asked)
+            try:
+                by = change(found, _measured(bound, numbers, other))
+            except Exception:
+                # It need not accept a length that the study lacks.
+                continue
+            if by > TOLERANCE:
+                advice = "return a figure for each token, or take every sum and mean over `asked`"
+                raise Fault(f"it leaks padding: on {tokens} tokens, more padding moves it by {by:.2g}; {advice}")
         return "right shape, finite, no leak of padding"
 
+    def sample(self, bound: Bound, numbers: Numbers, sizes: Sizes) -> Any:
+        total, weight = _measured(bound, numbers, _probe(sizes.outputs, *sizes.spans[-1]))
+        return total / weight
 
-def _probe(outputs: int | None) -> Any:
-    """Makes an example that ends in padding. Most of its answers are right, so a hit rate has something to lose."""
-    rng, at = np.random.default_rng(0), np.arange(_TOKENS)
-    logits, asked = rng.standard_normal((_TOKENS, outputs or 1), np.float32), (at > 0) & (at < _REAL)
-    targets: Any = (np.where(at == 1, logits.argmin(1), logits.argmax(1)) * asked).astype(np.int32)
+
+def _measured(bound: Bound, numbers: Numbers, answer: Answer) -> Any:
+    with trying_tokens(len(answer.asked)):
+        return jax.device_get(jax.jit(measure, static_argnums=0)(bound, dict(numbers), answer))
+
+
+def _probe(outputs: int | None, tokens: int, real: int, start: int, end: int) -> Any:
+    """Makes an example whose first tokens do not depend on its padding.
+
+    Most of its answers are right, so that a hit rate has something to lose.
+    """
+    # Checkpoints hold figures that follow from these draws, and only RandomState promises never to change them.
+    draws = np.random.RandomState(0).normal(size=(tokens, outputs or 2)).astype(np.float32)
+    at = np.arange(tokens)
+    asked = (start <= at) & (at < end)
     if outputs is None:
         # Positive numbers, so that a metric may divide by them or take their logarithm.
-        logits, targets = np.exp(logits), np.exp(logits[::-1, 0]) * asked
-    arrays: Any = logits, targets, asked, np.where(at < _REAL, 4, 0).astype(np.int32)
+        logits, targets = np.exp(draws[:, :1]), np.exp(draws[:, 1]) * asked
+    else:
+        is_wrong = (at - start) % 4 == 1
+        logits, targets = draws, (np.where(is_wrong, draws.argmin(1), draws.argmax(1)) * asked).astype(np.int32)
+    arrays: Any = logits, targets, asked, np.where(at < real, 4, 0).astype(np.int32)
     return Answer(*arrays)
 
 

@@ -20,7 +20,7 @@ def changes_since_last(store: Path, description: Mapping[str, Any]) -> list[str]
     changes = []
     for key in dict.fromkeys([*now, *before]):
         if key.startswith("content of"):
-            changes += [f"the {key} differs"] if key in now.keys() & before and now[key] != before[key] else []
+            changes += [f"the {key} differs"] if _differs(before.get(key, []), now.get(key, [])) else []
         elif before.get(key) != now.get(key):
             changes.append(f"{key} was {_shown(before.get(key))} and is {_shown(now.get(key))}")
     return changes
@@ -28,6 +28,12 @@ def changes_since_last(store: Path, description: Mapping[str, Any]) -> list[str]
 
 def remember(store: Path, description: Mapping[str, Any]) -> None:
     write_json(store / _LAST, dict(description))
+
+
+def _differs(before: list[str], now: list[str]) -> bool:
+    """Whether a digest has changed under the same settings. Each entry is a digest of those, a space, and its own."""
+    settings = [{entry.rpartition(" ")[0] for entry in entries} for entries in (before, now)]
+    return any(entry.rpartition(" ")[0] in settings[0] & settings[1] for entry in set(before) ^ set(now))
 
 
 def _flat(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:

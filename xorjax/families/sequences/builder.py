@@ -20,6 +20,7 @@ from xorjax.data.task_source import TaskSource, files_read, find_task
 from xorjax.families.sequences.cell import SequenceCell
 from xorjax.families.sequences.config import METRICS, OPTIMISERS, SequenceTrain
 from xorjax.families.sequences.curriculum import check_curriculum
+from xorjax.families.sequences.lengths import scored_spans
 from xorjax.families.sequences.own_metrics import check_names, directions_of
 from xorjax.families.sequences.regression import FOR_TOKENS, check_training
 from xorjax.families.sequences.study_parts import Configured, StudyParts, is_tracked, with_own_keys
@@ -149,7 +150,10 @@ class SequenceBuilder(CellBuilder):
 
     def _checked(self, part: Part, training: Configured, cell: SequenceCell) -> Any:
         if part.kind.key == "metric":
-            return self.parts.checked(part, training, None if cell.data.numbers else len(cell.data.layout.output_ids))
+            from xorjax.parts.metrics import Sizes
+
+            outputs = None if cell.data.numbers else len(cell.data.layout.output_ids)
+            return self.parts.checked(part, training, Sizes(outputs, scored_spans(cell.data)))
         if training.own.no_decay and part.takes("weight_decay") and not part.takes("mask"):
             raise InputError(f"{part} applies weight_decay itself, so with no_decay it must also take `mask`")
         return self.parts.checked(part, training, cell.trained({name: t.shape for name, t in cell.tensors.items()}))

@@ -21,7 +21,7 @@ from xorjax.families.sequences.predicting import Predictor
 from xorjax.families.sequences.prompts import Ids, encoded_prompts
 from xorjax.families.sequences.rescoring import rescored
 from xorjax.families.sequences.saved_task import inherited_task, restored_dataset
-from xorjax.parts.metrics import METRICS
+from xorjax.parts.metrics import METRICS, Sizes
 from xorjax.parts.optimisers import OPTIMISERS
 from xorjax.parts.plug_ins.binding import Bound
 from xorjax.parts.plug_ins.saved import restored_part, setting_for
@@ -86,7 +86,7 @@ class SequenceModel(Predictor):
         for saved in recorded:
             at_hand = self._plug_ins.get(f"metric {saved['name']}")
             try:
-                parts.append(restored_part(METRICS, saved, at_hand, self._where, None))
+                parts.append(restored_part(METRICS, saved, at_hand, self._where, Sizes()))
             except CheckpointError as error:
                 warnings.warn(f"a metric is left out: {error}", stacklevel=4)
         return tuple(parts)
@@ -106,12 +106,15 @@ class SequenceModel(Predictor):
         return source, tokens
 
     def _whole_prompts(self, X: Any) -> list[Prompt]:
-        """Encodes inputs whose every position is wanted, and warns where running text loses its start."""
+        """Encodes inputs whose every position is wanted, and refuses running text that would lose its start."""
         window, tokeniser = self._task["window"], self._tokeniser
         if window and tokeniser:
             X = self._rows(X)
             if any(len(tokeniser.split(row) if isinstance(row, str) else row) > window for row in X):
-                warnings.warn(f"the model reads only the last {window} tokens of a text", stacklevel=3)
+                raise InputError(
+                    f"the model reads {window} tokens at once, so it has no result for each position of a longer text. "
+                    "Give it the part that you mean; predict, predict_proba and evaluate take a text of any length"
+                )
         return self._prompts(X)
 
     def _first_example(self) -> Prompt:

@@ -61,13 +61,13 @@ class TransformerBuilder(SequenceBuilder):
         return self._with_parts(cell, section) if parts else cell
 
     def _with_parts(self, cell: TransformerCell, section: Configured) -> TransformerCell:
-        from xorjax.families.transformer.parts import check_attention, probe_sizes
+        from xorjax.families.transformer.parts import check_attention, study_sizes
 
         for part in section.options:
             key, config = part.kind.key, cell.config
             if key == "attention":
                 check_attention(part, config, has_bias=config.logit_bias != "none")
-            checked = self.parts.checked(part, section, probe_sizes(key, config, cell.data.longest))
+            checked = self.parts.checked(part, section, study_sizes(key, config, cell.data))
             config = config.model_copy(update={key: checked.bound})
             cell = dataclasses.replace(cell, config=config, model_parts=(*cell.model_parts, checked))
         if attention := cell.part("attention"):

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from xorjax.core.config import yielding_keys
 from xorjax.core.errors import InputError, suggestion
 from xorjax.core.parts import Part
+from xorjax.data.encoding import Dataset
+from xorjax.families.sequences.lengths import fewest_tokens, longest_trained, source_lengths, token_lengths
 from xorjax.families.transformer.config import PART_KINDS, TransformerConfig
 from xorjax.parts.attention.contract import SCORES
 from xorjax.parts.plug_ins.binding import Bound, with_options
@@ -104,4 +106,12 @@ def probe_sizes(key: str, config: TransformerConfig, max_length: int) -> Sizes:
         causal=tuple(stack == "decoder" for stack in sizes.stacks),
         layers=max(sizes.stacks.values()),
         has_window=bool(config.window) and key == "attention",
+    )
+
+
+def study_sizes(key: str, config: TransformerConfig, data: Dataset) -> Sizes:
+    """Gives the `probe_sizes` with the lengths of a study's data."""
+    sources = [source_lengths(data)] if config.kind == "encoder_decoder" else []
+    return probe_sizes(key, config, data.longest)._replace(
+        lengths=(*sources, token_lengths(data)), longest_trained=longest_trained(data), fewest_tokens=fewest_tokens(data)
     )

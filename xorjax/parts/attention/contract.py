@@ -20,8 +20,8 @@ class AttentionContract(LayerPart):
         halves = [q[..., half] @ k[..., half].mT for half in (slice(middle), slice(middle, None))]
         scores = {"scores": sum(halves) * q.shape[-1] ** -0.5, "half_scores": jnp.stack(halves) * (middle or 1) ** -0.5}
         # A model without a sink gives -inf, so the probes try both.
-        others = {"real": inputs.visible.any(0), "sink": jnp.where(jnp.arange(len(q)) % 2, 0, -jnp.inf), "kept": None}
-        return inputs._asdict() | scores | others | place._asdict()
+        others = {"real": inputs.visible.any(0), "sink": jnp.where(jnp.arange(len(q)) % 2, 0, -jnp.inf)}
+        return inputs._asdict() | scores | others | {"kept": jnp.ones(())} | place._asdict()
 
     def call(
         self, bound: Bound, arguments: Arguments, numbers: Numbers, lookup: Lookup, maps: Maps | None = None

@@ -8,9 +8,8 @@ import numpy as np
 from jax import Array
 
 from xorjax.core.parts import Part
-from xorjax.core.python_file import uses_only_libraries
 from xorjax.parts.attention.scores import Term, dense
-from xorjax.parts.plug_ins.binding import Bound, Fault, Numbers
+from xorjax.parts.plug_ins.binding import Bound, Fault
 from xorjax.parts.plug_ins.layer_part import Arguments, LayerPart, broadcast
 from xorjax.parts.plug_ins.layer_probes import Inputs, Place
 
@@ -21,8 +20,6 @@ Terms = dict[str, Term]
 
 class BiasContract(LayerPart):
     is_square = True
-    # On more tokens, rounding would tip a bias's own choices, such as a nearest neighbour, and pass for a leak.
-    longest_probe = 23
 
     def check_signature(self, part: Part) -> None:
         if not part.takes(*GIVEN):
@@ -37,11 +34,6 @@ class BiasContract(LayerPart):
 
     def as_array(self, result: Terms, inputs: Inputs) -> Array:
         return total(result, inputs.q)
-
-    def programs(self, bound: Bound, numbers: Numbers, sizes: Any) -> list[Any]:
-        programs = super().programs(bound, numbers, sizes)
-        # Where the source alone decides the gradient, leaving that out keeps the runs that 0.1.1 stored valid.
-        return programs[:1] if uses_only_libraries(bound.part.function, bound.part.file) else programs
 
 
 def _checked(term: Any, name: str, q: Array) -> Term:

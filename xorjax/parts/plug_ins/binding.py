@@ -18,11 +18,13 @@ class Bound:
 
     name: str
     digest: str
-    """Changes when what the part computes does."""
+    """Changes when what the part computes at the study's sizes does, and only then."""
     part: Part = field(compare=False, repr=False)
     options: tuple[tuple[str, Any], ...] = ()
     traced: tuple[str, ...] = ()
     """Its other options, which each call gives."""
+    source: str = ""
+    """The digest of its source. Compiled code is kept by `Bound`, and also holds what no id covers, such as maps."""
 
     def __call__(self, offered: Mapping[str, Any], numbers: Numbers) -> Any:
         """Calls the function with its options, and with those of the offered arguments that it takes."""
@@ -53,7 +55,7 @@ class Contract(PartKind, abc.ABC):
 
     @abc.abstractmethod
     def programs(self, bound: Bound, numbers: Numbers, sizes: Any) -> list[Any]:
-        """Digests what the part computes, and then its gradient. That also covers its helpers and globals."""
+        """Digests what the part computes, with its gradient. That covers its helpers and globals, and is its identity."""
 
     @abc.abstractmethod
     def check(self, bound: Bound, numbers: Numbers, sizes: Any) -> str:

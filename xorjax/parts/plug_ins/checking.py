@@ -1,10 +1,12 @@
 """Prepares a part for a cell: gives it its options, works out its identity, and checks it before any training."""
 
 import dataclasses
+import uuid
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import jax
 from jax.errors import TracerArrayConversionError, TracerBoolConversionError
 
 from xorjax.core.config import digest
@@ -12,9 +14,13 @@ from xorjax.core.errors import InputError
 from xorjax.core.parts import Part
 from xorjax.core.python_file import definition, failure
 from xorjax.parts.plug_ins.binding import Bound, Fault
+from xorjax.parts.plug_ins.identity import environment
 
 Once = Callable[[Hashable, Callable[[], Any]], Any]
 """Calls a function once for each key, and then gives the same result again."""
+
+# Its value is part of the key of each of JAX's caches.
+_CACHE_KEY = jax.make_user_context(None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,8 +33,6 @@ class Checked:
     sizes: Any = dataclasses.field(compare=False)
     report: str = dataclasses.field(compare=False)
     """What the checks found."""
-    former_digest: str = dataclasses.field(compare=False)
-    """The digest without the gradient, which is what 0.1.1 gave a logit bias."""
 
     @property
     def part(self) -> Part:
@@ -41,6 +45,12 @@ class Checked:
     @property
     def options(self) -> dict[str, Any]:
         return dict(self.bound.options + self.numbers)
+
+    @property
+    def content(self) -> str:
+        """Gives a digest of the settings for which the part's identity holds, a space, and that identity."""
+        settings = self.bound.options, self.bound.traced, self.sizes, environment()
+        return f"{digest(repr(settings))} {self.bound.digest}"
 
 
 def numbers_of(parts: Iterable[Checked]) -> dict[str, float]:
@@ -56,25 +66,44 @@ def checked(part: Part, options: Mapping[str, Any], sizes: Any, once: Once) -> C
             # If the cause is not the tracing, the second attempt meets it again.
             with suppress(Exception):
                 attempt = _identified(part, options, floats, sizes, once)
-        bound, former_digest = attempt or _identified(part, options, {}, sizes, once)
+        bound = attempt or _identified(part, options, {}, sizes, once)
         numbers, report = {name: floats[name] for name in bound.traced}, ""
         if not part.is_built_in:
             key = (part, repr(options), part.kind.checked_alike(sizes))
             report = f"Checked {part}: " + once(key, lambda: part.kind.check(bound, numbers, sizes))
-    return Checked(bound, tuple(numbers.items()), sizes, report, former_digest)
+    return Checked(bound, tuple(numbers.items()), sizes, report)
 
 
-def _identified(
-    part: Part, options: Mapping[str, Any], numbers: Mapping[str, float], sizes: Any, once: Once
-) -> tuple[Bound, str]:
-    """Binds a part with `numbers` traced and its other options fixed. Gives also its digest without the gradient."""
+def _identified(part: Part, options: Mapping[str, Any], numbers: Mapping[str, float], sizes: Any, once: Once) -> Bound:
+    """Binds a part with `numbers` traced and its other options fixed."""
     fixed = tuple((name, value) for name, value in options.items() if name not in numbers)
-    bound = Bound(part.name, part.source_digest, part, fixed, tuple(numbers))
-    if part.is_built_in:
-        return bound, bound.digest
-    values, *gradient = once((part, repr(bound), sizes), lambda: part.kind.programs(bound, numbers, sizes))
-    former = digest([part.source_digest, values])
-    return dataclasses.replace(bound, digest=digest([former, gradient]) if gradient else former), former
+    bound = Bound(part.name, part.name, part, fixed, tuple(numbers))
+    return bound if part.is_built_in else identified(bound, numbers, sizes, once)
+
+
+def identified(bound: Bound, numbers: Mapping[str, float], sizes: Any, once: Once) -> Bound:
+    """Gives a plug-in with the digest of what it computes now.
+
+    JAX keeps the trace of any function that the plug-in jits or scans, even after a global that it reads has changed.
+    So the plug-in is also traced past JAX's caches, and those are cleared if they are stale.
+    """
+
+    def traced() -> str:
+        # Our own caches go by `Bound`, and must not know this one.
+        unknown = dataclasses.replace(bound, digest=uuid.uuid4().hex)
+        return digest(bound.part.kind.programs(unknown, numbers, sizes))
+
+    def identity() -> str:
+        with _CACHE_KEY(once("cache key", uuid.uuid4)):
+            current = traced()
+        if traced() != current:
+            jax.clear_caches()
+            if traced() != current:
+                raise Fault("it computes something else at each call. Give its random numbers a fixed seed")
+        return current
+
+    found = once((bound.part, repr(bound), sizes), identity)
+    return dataclasses.replace(bound, digest=found, source=bound.part.source_digest)
 
 
 @contextmanager

@@ -5,7 +5,9 @@ values and the division into functions leave no mark.
 """
 
 import dataclasses
+import functools
 import hashlib
+import importlib.metadata
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,6 +15,8 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+
+from xorjax import __version__
 
 # These only call a jaxpr. A custom rule for the gradient shows when the gradient is traced.
 _CALLS = {"jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
@@ -30,6 +34,13 @@ def program_digest(function: Callable[..., Any], *arguments: Any) -> str:
         traced, results = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*arguments)
     keys = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path((arguments, results))]
     return _digest(keys, _described(traced))[:24]
+
+
+@functools.cache
+def environment() -> str:
+    """Identifies what else decides a digest: the libraries that are traced, and the device that computes constants."""
+    versions = [importlib.metadata.version(name) for name in ("jax", "flax", "optax", "numpy")]
+    return _digest(__version__, versions, jax.default_backend(), np.show_config("dicts").get("SIMD Extensions"))[:24]
 
 
 def _digest(*descriptions: Any) -> str:

@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from xorjax.core.parts import Part
 from xorjax.core.tensors import Tensor
-from xorjax.parts.plug_ins import layer_probes
+from xorjax.parts.plug_ins import layer_checks, layer_probes
 from xorjax.parts.plug_ins.binding import Bound, Contract, Fault, Numbers
 from xorjax.parts.plug_ins.layer_probes import Inputs, Place
 
@@ -31,7 +31,6 @@ class LayerPart(Contract):
     """Whether its result has the tokens on its last axis as well as on the one before."""
     is_token_wise: ClassVar[bool] = False
     """Whether each token's result must follow from that token alone, as decoding assumes."""
-    longest_probe: ClassVar[int] = 128
 
     @abc.abstractmethod
     def arguments(self, inputs: Inputs, place: Place) -> Arguments:
@@ -67,7 +66,7 @@ class LayerPart(Contract):
         return layer_probes.programs(bound, numbers, sizes)
 
     def check(self, bound: Bound, numbers: Numbers, sizes: Any) -> str:
-        return layer_probes.check(bound, numbers, sizes)
+        return layer_checks.check(bound, numbers, sizes)
 
     def sample(self, bound: Bound, numbers: Numbers, sizes: Any) -> Any:
         return layer_probes.sample(bound, numbers, sizes)

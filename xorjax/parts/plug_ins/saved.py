@@ -2,23 +2,24 @@
 
 import dataclasses
 import functools
-import warnings
+import uuid
 from typing import Any
 
 import numpy as np
 
-from xorjax.core.errors import InputError
+from xorjax.core.errors import CheckpointError, InputError
 from xorjax.core.parts import Part, with_tuples
 from xorjax.core.paths import is_file
 from xorjax.core.python_file import file_digest
 from xorjax.core.revisions import REVISIONS
 from xorjax.core.whereabouts import Whereabouts
 from xorjax.parts.plug_ins.binding import Bound, Contract
-from xorjax.parts.plug_ins.checking import Checked, blaming
+from xorjax.parts.plug_ins.checking import Checked, blaming, identified
+from xorjax.parts.plug_ins.identity import environment
 
 _SKETCH_SIZE = 8
-# Wide enough for rounding to tip a few of a part's own choices, such as a nearest neighbour.
-_SKETCH_TOLERANCE = 0.01
+# The first is wide enough for rounding to tip a few of a part's own choices, such as a nearest neighbour.
+_SKETCH_TOLERANCE, _SKETCH_TOLERANCE_AFTER_AN_EDIT = 0.01, 1e-4
 
 
 def part_description(checked: Checked) -> dict[str, Any]:
@@ -27,14 +28,13 @@ def part_description(checked: Checked) -> dict[str, Any]:
     description |= {"file": part.file and str(part.file.absolute()), "digest": part.source_digest}
     if part.is_built_in:
         return description | {"revision": REVISIONS[part.name]}
-    if checked.key == "metric":
-        return description
+    description |= {"identity": checked.bound.digest, "sizes": checked.sizes._asdict(), "environment": environment()}
     return description | {"sketch": list(_sketch(checked.bound, checked.numbers, checked.sizes))}
 
 
 @functools.lru_cache(maxsize=1024)
 def _sketch(bound: Bound, numbers: tuple[tuple[str, float], ...], sizes: Any) -> list[float]:
-    """Takes a few random projections of a part's values. Unlike its digest, they survive another JAX or device."""
+    """Takes a few random projections of a part's values. Unlike its identity, they survive another JAX or device."""
     values = np.asarray(bound.part.kind.sample(bound, dict(numbers), sizes), np.float64)
     # Squashed, so that a mask's -1e9 does not drown the rest.
     flat, rng = np.arcsinh(np.nan_to_num(values)).ravel(), np.random.RandomState(3)
@@ -42,26 +42,53 @@ def _sketch(bound: Bound, numbers: tuple[tuple[str, float], ...], sizes: Any) ->
 
 
 def restored_part(kind: Contract, description: dict[str, Any], given: Any, where: Whereabouts, sizes: Any) -> Bound:
-    """Finds a model's part, and warns if it has changed. `given` is the function or `file.py:function`, if any."""
-    stored = description["options"] | description["numbers"]
-    options = tuple((name, with_tuples(value)) for name, value in stored.items())
+    """Finds a model's part, and refuses one that has changed. `given` is the function or `file.py:function`, if any."""
+    name, stored = description["name"], description["options"] | description["numbers"]
     if isinstance(given, Bound):
-        return dataclasses.replace(given, options=options, traced=())
-    name = description["name"]
-    if given is None:
-        is_built_in = description["digest"] == name and ".py" not in name
-        given = name if is_built_in else where.code(kind.key, name, description)
-    part = where.once((kind.key, given if isinstance(given, str) else id(given)), lambda: kind.find(given))
+        part = given.part
+    else:
+        if given is None:
+            is_built_in = description["digest"] == name and ".py" not in name
+            given = name if is_built_in else where.code(kind.key, name, description)
+        part = where.once((kind.key, given if isinstance(given, str) else id(given)), lambda: kind.find(given))
     with blaming(part):
         kind.check_signature(part)
         if missing := stored.keys() - part.options.keys():
             raise InputError(f"{part} lacks the model's options: {', '.join(sorted(missing))}")
-        # By identity, since two functions may have one source and differ in their globals.
-        bound = Bound(name, str(id(part.function)), part, options)
-        change = _change_since_training(part, bound, description, sizes)
-    if change:
-        warnings.warn(change, stacklevel=2)
-    return bound
+        bound, is_unchanged = _compared(part, description, sizes, where)
+    if not (is_unchanged or where.allows_changes):
+        raise CheckpointError(
+            f"{part} is not the code that trained this model: it, or something that it imports or reads, has changed. "
+            "Restore that, or to run the model with the code as it is now, open its checkpoint with "
+            "xorjax.minimal.load(..., allow_changed_code=True)"
+        )
+    return dataclasses.replace(bound, options=_as_options(stored), traced=())
+
+
+def _as_options(stored: dict[str, Any]) -> tuple[tuple[str, Any], ...]:
+    return tuple((name, with_tuples(value)) for name, value in stored.items())
+
+
+def _compared(part: Part, description: dict[str, Any], sizes: Any, where: Whereabouts) -> tuple[Bound, bool]:
+    """Binds a part, and says whether it is the one described: by its identity if that can tell, else by its values."""
+    numbers = description["numbers"]
+    bound = Bound(description["name"], part.name, part, _as_options(description["options"]), tuple(numbers))
+    if part.is_built_in:
+        return bound, description["digest"] == part.name and description.get("revision", 1) == REVISIONS[part.name]
+    if "identity" in description and not where.allows_changes:
+        sizes = sizes._replace(**dict(_as_options(description["sizes"])))
+        bound = identified(bound, numbers, sizes, where.once)
+        if bound.digest == description["identity"] or description["environment"] == environment():
+            return bound, bound.digest == description["identity"]
+    else:
+        # Without an identity, it must not share compiled code with any part that was loaded before.
+        bound = dataclasses.replace(bound, digest=where.once(part, lambda: uuid.uuid4().hex))
+    is_edited = bool(part.file) == bool(description["file"]) and part.source_digest != description["digest"]
+    if where.allows_changes or not (trained := description.get("sketch")):
+        return bound, not is_edited
+    tolerance = _SKETCH_TOLERANCE_AFTER_AN_EDIT if is_edited else _SKETCH_TOLERANCE
+    moved = np.linalg.norm(np.subtract(_sketch(bound, tuple(numbers.items()), sizes), trained))
+    return bound, bool(moved <= tolerance * np.linalg.norm(trained))
 
 
 def setting_for(bound: Bound) -> Any:
@@ -72,16 +99,3 @@ def setting_for(bound: Bound) -> Any:
     if part.file and is_file(part.file) and file_digest(part.file) == part.source_digest:
         return f"{part.file.absolute()}:{part.name.rpartition(':')[2]}"
     return part.function
-
-
-def _change_since_training(part: Part, bound: Bound, description: dict[str, Any], sizes: Any) -> str:
-    if bool(part.file) == bool(description["file"]) and part.source_digest != description["digest"]:
-        return f"the source of {part} is not the one that trained this model"
-    if part.is_built_in and description.get("revision", 1) != REVISIONS[part.name]:
-        return f"the built-in {part} has changed since it trained this model"
-    if trained := description.get("sketch"):
-        change = np.subtract(_sketch(bound, (), sizes), trained)
-        if np.linalg.norm(change) > _SKETCH_TOLERANCE * np.linalg.norm(trained):
-            cause = "it, or something that it imports or reads, has changed"
-            return f"{part} computes other values than when it trained this model; {cause}"
-    return ""
