@@ -16,11 +16,13 @@ def assert_close(found, expected, tolerance):
     assert jax.tree.leaves(found) == pytest.approx(jax.tree.leaves(expected), rel=tolerance, abs=tolerance)
 
 
-@pytest.mark.parametrize("name", cases.CELLS)
-def test_a_cell_has_its_released_id(name):
-    if name == "plug-in" and jax.__version__ != GOLDEN["jax"]:
-        pytest.skip("a plug-in's id follows from JAX's own text for its program")
+@pytest.mark.parametrize("name", [name for name in cases.CELLS if name != "plug-in"])
+def test_a_cell_of_built_in_parts_has_its_released_id(name):
     assert cases.cell_id(name) == GOLDEN["ids"][name]
+
+
+def test_a_plug_in_does_not_since_its_old_runs_must_train_again():
+    assert cases.cell_id("plug-in") != GOLDEN["ids"]["plug-in"]
 
 
 @pytest.mark.parametrize("name", tiered(cases.CELLS, quick=["block", "encoder"]))

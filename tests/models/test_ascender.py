@@ -16,7 +16,7 @@ from xorjax.models import LogitBias
 from xorjax.parts.attention.scores import dense
 from xorjax.parts.biases import LOGIT_BIASES
 from xorjax.parts.biases.ascender import TERMS
-from xorjax.parts.plug_ins import layer_probes
+from xorjax.parts.plug_ins import layer_checks, layer_probes
 from xorjax.parts.plug_ins.binding import with_options
 from xorjax.parts.plug_ins.layer_probes import Sizes
 
@@ -99,7 +99,7 @@ EDGES = [{"form": "positional", "standardize": True}, {"neighbourhood": "radius"
 
 @pytest.mark.parametrize("options", tiered([*COVER, *EDGES], slow=[*COVER[::4], *EDGES]), ids=str)
 def test_no_option_leaks_or_has_a_gradient_that_is_not_finite(options):
-    assert not list(layer_probes.faults(bound(neighbours=4, **options), {}, SIZES))
+    assert not layer_checks.faults(bound(neighbours=4, **options), {}, SIZES)
 
 
 @pytest.mark.parametrize("distance", DISTANCES)

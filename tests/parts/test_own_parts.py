@@ -165,9 +165,9 @@ def test_a_saved_model_says_which_code_it_needs_and_shows_its_maps(tmp_path, com
     assert xorjax.minimal.load(saved).predict(["1 2 3"]) == [expected]
     with pytest.raises(InputError, match="too long"):
         model.predict(["1 " * 20])
-    misfit = pytest.raises(CheckpointError, match=r"does not fit this model, which has no 'decoder.0.self.attention.w'")
-    with pytest.warns(UserWarning, match="computes other values"), misfit:
-        xorjax.minimal.load(saved, attention=lambda v, param, heat=1.0: v * param("w")).predict(["1 2 3"])
+    misfit = xorjax.minimal.load(saved, attention=lambda v, param, heat=1.0: v * param("w"), allow_changed_code=True)
+    with pytest.raises(CheckpointError, match=r"does not fit this model, which has no 'decoder.0.self.attention.w'"):
+        misfit.predict(["1 2 3"])
 
     moved = shutil.move(file, saved)
     with pytest.raises(CheckpointError, match=r"needs its attention .*--attention file.py:name"):

@@ -1,5 +1,4 @@
 import dataclasses
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -133,7 +132,7 @@ def test_a_saved_model_finds_its_bias_only_where_that_is_safe(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_saved_model_warns_when_its_bias_computes_something_else_from_the_same_source(tmp_path):
+def test_a_saved_model_refuses_a_bias_that_computes_something_else_from_the_same_source(tmp_path):
     def reaching(window, power=1.0):
         def decay(x, param):
             distance = np.abs(np.arange(len(x))[:, None] - np.arange(len(x)))
@@ -143,8 +142,7 @@ def test_a_saved_model_warns_when_its_bias_computes_something_else_from_the_same
 
     config = {"kind": "encoder", "layers": 1, "d_model": 8, "train_size": 100, "test_size": 10, "length": 31}
     saved = fit("majority", config=config | {"logit_bias": reaching(26)}, seeds=1, steps=2).save(tmp_path)
-    with warnings.catch_warnings(action="error"):
-        load(saved, logit_bias=reaching(26, 1 + 1e-5)).predict(["1"])
-    for changed in (reaching(26, 2.0), reaching(28)):
-        with pytest.warns(UserWarning, match="computes other values"):
+    load(saved, logit_bias=reaching(26)).predict(["1"])
+    for changed in (reaching(26, 1.001), reaching(28)):
+        with pytest.raises(CheckpointError, match="not the code that trained this model"):
             load(saved, logit_bias=changed).predict(["1"])

@@ -13,7 +13,7 @@ from xorjax.parts.plug_ins.binding import Bound, Contract, Fault, Numbers
 from xorjax.parts.plug_ins.identity import program_digest
 from xorjax.parts.plug_ins.probing import TOLERANCE, are_finite, change, trying_tokens
 
-_MORE_PADDING = 3
+_MORE_PADDING, _DISTINCT_ROWS = 3, 61
 
 
 class Answer(NamedTuple):
@@ -94,8 +94,8 @@ def _probe(outputs: int | None, tokens: int, real: int, start: int, end: int) ->
     Most of its answers are right, so that a hit rate has something to lose.
     """
     # Checkpoints hold figures that follow from these draws, and only RandomState promises never to change them.
-    draws = np.random.RandomState(0).normal(size=(tokens, outputs or 2)).astype(np.float32)
-    at = np.arange(tokens)
+    rows, at = np.random.RandomState(0).normal(size=(_DISTINCT_ROWS, outputs or 2)), np.arange(tokens)
+    draws = rows.astype(np.float32)[at % _DISTINCT_ROWS]
     asked = (start <= at) & (at < end)
     if outputs is None:
         # Positive numbers, so that a metric may divide by them or take their logarithm.

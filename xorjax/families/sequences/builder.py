@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, ClassVar
@@ -12,6 +12,7 @@ from xorjax.core.errors import InputError
 from xorjax.core.family import TASK, Family
 from xorjax.core.parts import Part
 from xorjax.core.whereabouts import Record, record_of
+from xorjax.data.bleu import check_bleu
 from xorjax.data.encoding import Dataset, encode
 from xorjax.data.own.regression import binned, scaled_as
 from xorjax.data.own.settings import RegressionTask
@@ -23,6 +24,7 @@ from xorjax.families.sequences.curriculum import check_curriculum
 from xorjax.families.sequences.lengths import scored_spans
 from xorjax.families.sequences.own_metrics import check_names, directions_of
 from xorjax.families.sequences.regression import FOR_TOKENS, check_training
+from xorjax.families.sequences.stated import check_stated, with_optax_names
 from xorjax.families.sequences.study_parts import Configured, StudyParts, is_tracked, with_own_keys
 from xorjax.study.builder import CellBuilder, Settings
 from xorjax.study.choice import any_of
@@ -63,7 +65,8 @@ class SequenceBuilder(CellBuilder):
         unused = FOR_TOKENS if source.config_class is RegressionTask else ()
         defaults = {key: value for key, value in self.train_defaults(model, train).items() if key not in unused}
         train = defaults | dict(train)
-        training = self.parts.configured(SequenceTrain, train, self.parts_of("train", train), "train")
+        parts = self.parts_of("train", train)
+        training = self.parts.configured(SequenceTrain, with_optax_names(train, parts), parts, "train")
         if unused:
             check_training(training.own)
         task_config = self._task_config(source, task, training.named)
@@ -72,7 +75,11 @@ class SequenceBuilder(CellBuilder):
         checked = tuple(self._checked(part, training, cell) for part in training.options)
         cell = dataclasses.replace(cell, train_parts=checked, files=self._files(source, task_config))
         check_curriculum(cell.curriculum, cell.data)
+        check_bleu(cell.task, cell.data.origin)
         return cell
+
+    def check(self, cells: Sequence[SequenceCell]) -> None:
+        check_stated(cells)
 
     def replaced_keys(self) -> Iterator[str]:
         # A plug-in may have been replaced because its file is gone.

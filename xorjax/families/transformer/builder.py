@@ -14,7 +14,7 @@ from xorjax.data.own.settings import OWN_TASKS, OwnTask, RegressionTask
 from xorjax.data.settings import Scored, SequenceTask
 from xorjax.data.task_source import TaskSource, find_task
 from xorjax.families.sequences.builder import SequenceBuilder
-from xorjax.families.sequences.config import OPTIMISERS, SequenceTrain
+from xorjax.families.sequences.config import OPTIMISERS, SequenceTrain, fitted_warmup
 from xorjax.families.sequences.study_parts import Configured, blaming, with_own_keys
 from xorjax.families.transformer.cell import TransformerCell
 from xorjax.families.transformer.config import PART_KINDS, TransformerConfig, paper_training
@@ -44,7 +44,8 @@ class TransformerBuilder(SequenceBuilder):
         if model.get("preset") is None:
             return {}
         sizes = {key: model[key] for key in ("preset", "d_model") if key in model} | {"heads": 1}
-        return paper_training(with_own_keys(TransformerConfig, sizes, "model").d_model, train.get("warmup", 4000))
+        recipe = paper_training(with_own_keys(TransformerConfig, sizes, "model").d_model, train.get("warmup", 4000))
+        return recipe | {"warmup": fitted_warmup(4000, train.get("steps", SequenceTrain().steps))}
 
     def model_cell(self, source: TaskSource, task: Any, model: Mapping[str, Any], train: Any) -> TransformerCell:
         parts = self.parts_of("model", model)

@@ -113,5 +113,7 @@ def study_sizes(key: str, config: TransformerConfig, data: Dataset) -> Sizes:
     """Gives the `probe_sizes` with the lengths of a study's data."""
     sources = [source_lengths(data)] if config.kind == "encoder_decoder" else []
     return probe_sizes(key, config, data.longest)._replace(
-        lengths=(*sources, token_lengths(data)), longest_trained=longest_trained(data), fewest_tokens=fewest_tokens(data)
+        lengths=(*sources, token_lengths(data)),
+        longest_trained=longest_trained(data),
+        fewest_tokens=fewest_tokens(data),
     )

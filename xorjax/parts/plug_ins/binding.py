@@ -55,7 +55,7 @@ class Contract(PartKind, abc.ABC):
 
     @abc.abstractmethod
     def programs(self, bound: Bound, numbers: Numbers, sizes: Any) -> list[Any]:
-        """Digests what the part computes, with its gradient. That covers its helpers and globals, and is its identity."""
+        """Digests what the part computes and its gradient, helpers and globals included. That is its identity."""
 
     @abc.abstractmethod
     def check(self, bound: Bound, numbers: Numbers, sizes: Any) -> str:

@@ -103,7 +103,9 @@ class _Probe:
 
     def _run(self, function: Any, arrays: Any, mask: _Mask) -> Any:
         with trying_tokens(len(arrays[0])):
-            return jax.device_get(function(self.bound, self.place, self.params, tuple(arrays), mask, dict(self.numbers)))
+            return jax.device_get(
+                function(self.bound, self.place, self.params, tuple(arrays), mask, dict(self.numbers))
+            )
 
     def _not_finite_for(self) -> str:
         """Names the inputs, if there are any, for which the values or the gradients are not finite."""
