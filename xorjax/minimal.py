@@ -6,14 +6,15 @@ from typing import Any, Literal
 
 from xorjax.core.errors import InputError
 from xorjax.core.interrupts import plain_interrupts
-from xorjax.core.paths import PathLike, as_folder
+from xorjax.core.paths import PathLike, as_folder, is_file
 from xorjax.core.platforms import computing_on
+from xorjax.core.progress import Progress
 from xorjax.core.whereabouts import Whereabouts
 from xorjax.families.model import Model, saved_parts
 from xorjax.runner.fine_tuning import going_on
 from xorjax.runner.options import check_settings, parse_budget
 from xorjax.runner.request import Request, config_settings, given_study, is_study, search_request, task_study
-from xorjax.store.checkpoint import check_destination, load_checkpoint
+from xorjax.store.checkpoint import INDEX, check_destination, load_checkpoint
 
 __all__ = ["Model", "fit", "load", "save"]
 
@@ -60,7 +61,8 @@ def fit(
         confidence: The probability that every row must give its true label. By default 0.9.
         label: The CSV column that holds the label. By default one headed "label", or else the last.
         budget: The time after which a search over sizes starts nothing new: seconds, or "10m". By default "30m".
-        out: A folder in which to save the model. A search over sizes also keeps its runs there, and goes on from them.
+        out: A folder in which to save the model. Another model that is there is set aside.
+            A search over sizes also keeps its runs there, and goes on from them.
         device: "cpu", "gpu" or "tpu". By default, the best that is present.
         quiet: Whether to keep progress off standard error.
 
@@ -83,11 +85,11 @@ def fit(
         if folder:
             check_destination(folder)
 
-        from xorjax.runner.fitting import fit_request
+        from xorjax.runner.fitting import fit_request, save_fitted
 
         model = fit_request(request, None if is_study(task) else granularity, seconds, folder, device, quiet)
     if folder:
-        model.save(folder)
+        save_fitted(model, folder, Progress(quiet))
     return model
 
 
@@ -104,7 +106,10 @@ def _check_together(task: Any, config: Any, settings: Any, init: Any, frozen: An
     if is_study(task) and (init is not None or granularity == "tensor"):
         raise InputError("a study says itself which cells to search, so it takes neither init nor granularity")
     if isinstance(init, str | Path):
-        raise InputError(f"init takes a model, not a path; give it xorjax.minimal.load({str(init)!r})")
+        advice = "save one with model.save(FOLDER), not to_numpy, and give it xorjax.minimal.load(FOLDER)"
+        if is_file(Path(init).expanduser() / INDEX):
+            advice = f"give it xorjax.minimal.load({str(init)!r})"
+        raise InputError(f"init takes a model, not a path; {advice}")
     if frozen is not None and not isinstance(init, Model):
         raise InputError("frozen needs a model as init; to keep parts at their random start, set 'frozen' in config")
     if init is not None and not is_one_model:

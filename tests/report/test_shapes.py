@@ -105,10 +105,9 @@ def test_a_later_study_removes_only_the_unedited_files_of_the_earlier_one(tmp_pa
     assert (tmp_path / "comparisons.csv").exists()
     (tmp_path / "figures/comparisons.svg").write_text("mine")
     planted_sweep(HEADS, outcome, tmp_path)
-    assert [path.name for path in tmp_path.rglob("comparisons*")] == ["comparisons.svg"]
-    assert {(tmp_path / "figures" / name).read_text() for name in ("mine.pdf", "curves.svg", "comparisons.svg")} == {
-        "mine"
-    }
+    assert list(tmp_path.rglob("comparisons*")) == [tmp_path / "set-aside/1/figures/comparisons.svg"]
+    kept = ["figures/mine.pdf", "figures/curves.svg", "set-aside/1/figures/comparisons.svg"]
+    assert {(tmp_path / name).read_text() for name in kept} == {"mine"}
 
 
 @pytest.mark.usefixtures("no_training")

@@ -3,11 +3,15 @@
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Hashable
-from contextlib import nullcontext
+from collections.abc import Callable, Hashable
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
+
+from xorjax.core.errors import CheckpointError
 from xorjax.core.family import Cell, SizeSearch
 from xorjax.core.formatting import wrapped
 from xorjax.core.progress import Progress
@@ -20,12 +24,15 @@ from xorjax.runner.examine import examine, examine_study
 from xorjax.runner.request import Request
 from xorjax.stats.minimality import minimality
 from xorjax.stats.verdicts import JudgedCell
-from xorjax.store.folder import STORE, claimed
+from xorjax.store.checkpoint import checkpoint_paths, load_checkpoint
+from xorjax.store.derived import drafting
+from xorjax.store.files import set_aside
+from xorjax.store.folder import SEARCH_TABLE, STORE, claimed
 from xorjax.store.tables import write_csv
 from xorjax.study.study import Study
 
 DEFAULT_BUDGET_SECONDS = 1800
-_SEARCH_FOLDER, _SEARCH_TABLE = "search", "searched.csv"
+_SEARCH_FOLDER = "search"
 
 
 def fit_request(
@@ -39,19 +46,42 @@ def fit_request(
     for line in file_lines(study):
         progress.note(line)
     if cell is not None:
-        return _fit_cell(cell, study, trainer)
-    if sizes is not None:
-        return _fit_sizes(sizes, study, trainer, budget or DEFAULT_BUDGET_SECONDS, folder)
-    if granularity is None or study.family.search is None:
-        return _fit_study(study, trainer)
-    model: Model = study.family.search(study, trainer, granularity)
-    return model
+        model = _fit_cell(cell, study, trainer)
+    elif sizes is not None:
+        model = _fit_sizes(sizes, study, trainer, budget or DEFAULT_BUDGET_SECONDS, folder)
+    elif granularity is None or study.family.search is None:
+        model = _fit_study(study, trainer)
+    else:
+        model = study.family.search(study, trainer, granularity)
+    # There is no report here, so the model carries the warnings.
+    warnings = [line for warning in progress.report_warnings for line in wrapped(f"Warning: {warning}")]
+    return dataclasses.replace(model, note="\n".join(filter(None, [model.note, *warnings])))
+
+
+def save_fitted(model: Model, out: Path, progress: Progress) -> None:
+    """Saves a model. Another one that is there is set aside, since no store may hold it."""
+    # `save` sets an edited model aside by itself.
+    with suppress(CheckpointError):
+        params = load_checkpoint(out)[1]["params"]
+        is_alike = params.keys() == model.params.keys()
+        if not (is_alike and all(np.array_equal(params[name], model.params[name]) for name in params)):
+            # The table of an earlier search would pass for this model's.
+            table = out.glob(f"{_SEARCH_FOLDER}/{SEARCH_TABLE}") if model.searched is None else ()
+            place = set_aside(out, [*table, *checkpoint_paths(out)])
+            progress.warn(f"the model that was at {out} is set aside in {place}")
+    model.save(out)
+
+
+def _write_search_table(folder: Path, warn: Callable[[str], None], table: pd.DataFrame) -> None:
+    with drafting(folder, (), warn) as draft:
+        write_csv(draft / SEARCH_TABLE, table)
 
 
 def _fit_sizes(sizes: SizeSearch, study: Study, trainer: Trainer, budget: float, folder: Path | None) -> Model:
     """Searches over sizes. The `folder` that holds the trainer's store also gets the table of the cells."""
-    write = partial(write_csv, folder / _SEARCH_TABLE) if folder else None
-    with claimed(folder, trainer.progress.warn) if folder else nullcontext():
+    warn = partial(trainer.progress.warn, in_report=False)
+    write = partial(_write_search_table, folder, warn) if folder else None
+    with claimed(folder, warn) if folder else nullcontext():
         model: Model = sizes.search(study, trainer, budget, write)
     return model
 

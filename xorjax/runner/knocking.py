@@ -4,29 +4,38 @@ import dataclasses
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from xorjax.core.errors import InputError
-from xorjax.core.formatting import counted, printable, sentences
+from xorjax.core.formatting import printable, sentences
 from xorjax.core.progress import Progress
 from xorjax.engine.devices import find_hardware
 from xorjax.families import family_of
-from xorjax.report.data import KnockoutData, ReportData
+from xorjax.report.data import KnockoutData
 from xorjax.report.knockout_view import METHODS, KnockoutView
-from xorjax.runner.writing import KNOCKOUT_FILES, add_knockouts, write_knockouts
-from xorjax.store.folder import claimed
-
-if TYPE_CHECKING:
-    from xorjax.runner.results import Results
+from xorjax.runner.knockout_tables import (
+    cells_text,
+    changed_scores,
+    keep_knockouts,
+    kept_knockouts,
+    labelled,
+    with_knockouts,
+)
+from xorjax.runner.loading import load_results
+from xorjax.runner.results import Results
+from xorjax.runner.writing import stored_report_data, write_knockouts
+from xorjax.store.folder import KNOCKOUT_FILES, STORE, claimed
+from xorjax.store.knockouts import has_knockouts
+from xorjax.store.snapshot import check_snapshot
 
 Row = Mapping[str, Any]
 
-_MAX_NAMED = 8
 _PART_COLUMNS = ["cell", "seed", "status", "part", "type", "layer", "head", "metric", "intact", "score", "effect"]
 _PART_COLUMNS += ["validation_metric", "validation_effect", "rank", "in_set"]
 _SET_COLUMNS = ["cell", "seed", "status", "size", "out_of", "kept", "metric", "intact", "score"]
@@ -60,23 +69,24 @@ class Knockouts:
 
 
 def knock_out(
-    results: "Results", cells: Any, method: str, metric: str | None, device: str | None, quiet: bool
+    results: Results, cells: Any, method: str, metric: str | None, device: str | None, quiet: bool
 ) -> Knockouts:
     if method not in METHODS:
         raise InputError(f"method {method!r}: choose from {', '.join(METHODS)}")
     progress, rows = Progress(quiet), _chosen_rows(cells, len(results.cells))
     found = _measured(results, rows, method, metric, device, progress)
+    left_out = found.cautions
+    found = dataclasses.replace(found, cautions=left_out + changed_scores(results._report_data, results._seeds, found))
     for caution in found.cautions:
         progress.warn(caution)
 
-    data = results._report_data
-    view = KnockoutView(ReportData(dataclasses.replace(data.summary, knockouts=found), data.runs), found)
-    parts, sets = (_labelled(results.cells, table.assign(method=method)) for table in (view.parts, view.sets))
+    view = KnockoutView(with_knockouts(results._report_data, found), found)
+    parts, sets = (labelled(results.cells, table.assign(method=method)) for table in (view.parts, view.sets))
     knockouts = Knockouts(parts, sets, None, view)
     if results.out is None:
         return knockouts
     try:
-        add_knockouts(results.out, view.data, [parts, sets], progress)
+        _add_to_folder(results.out, results, found, left_out, progress)
     except Exception as error:
         # The work is done by now, and must not be lost.
         progress.warn(f"{', '.join(KNOCKOUT_FILES)} and the report could not all be written to {results.out}: {error}")
@@ -87,9 +97,35 @@ def knock_out(
 def rescued(knockouts: Knockouts, quiet: bool) -> Knockouts:
     """Writes knock-outs that their own folder refused to a new temporary one."""
     folder, progress = Path(tempfile.mkdtemp(prefix="xorjax-knockouts-")), Progress(quiet)
+    tables = dict(zip(KNOCKOUT_FILES, (knockouts.parts, knockouts.sets), strict=True))
     with claimed(folder, progress.warn):
-        write_knockouts(folder, knockouts._view.data, {}, [knockouts.parts, knockouts.sets], progress)
+        write_knockouts(folder, knockouts._view.data, {}, tables, progress)
     return dataclasses.replace(knockouts, out=folder)
+
+
+def adopt_older_knockouts(folder: Path) -> None:
+    """Stores the knock-outs of a claimed folder from 0.1.6, which has them only in its snapshot and its tables."""
+    if (folder / KNOCKOUT_FILES[0]).exists() and not has_knockouts(folder / STORE):
+        # Where this fails, their tables are set aside.
+        with suppress(InputError):
+            results = load_results(folder, None, ())
+            if found := results._report_data.summary.knockouts:
+                keep_knockouts(folder, results, found)
+
+
+def _add_to_folder(
+    folder: Path, results: Results, found: KnockoutData, left_out: list[str], progress: Progress
+) -> None:
+    """Adds knock-outs to those in the folder of their sweep, if it still holds that sweep."""
+    check_snapshot(folder)
+    with claimed(folder, progress.warn):
+        latest, model_views = stored_report_data(folder)
+        if not latest.is_of_same_runs(results._report_data):
+            raise InputError("another study has been swept into it since")
+        adopt_older_knockouts(folder)
+        keep_knockouts(folder, results, found)
+        data, tables = kept_knockouts(folder, results, left_out, progress.warn)
+        write_knockouts(folder, data, model_views, tables, progress)
 
 
 def _chosen_rows(cells: Any, count: int) -> list[int]:
@@ -106,8 +142,9 @@ def _chosen_rows(cells: Any, count: int) -> list[int]:
 
 
 def _measured(
-    results: "Results", rows: list[int], method: str, metric: str | None, device: str | None, progress: Progress
+    results: Results, rows: list[int], method: str, metric: str | None, device: str | None, progress: Progress
 ) -> KnockoutData:
+    """Scores these cells. Its cautions say why any were left out."""
     hardware, seeds = find_hardware(device), list(results._seeds)
     by_family, left_out = _by_family(results, rows)
     parts: list[Row] = []
@@ -121,11 +158,10 @@ def _measured(
     if not any(row["status"] == "ok" for row in sets):
         reasons += ["Every run diverged."] * bool(sets)
         raise InputError(sentences("there is nothing to knock out.", *reasons))
-    cautions = reasons + _changed_scores(results._report_data, seeds, sets)
-    return KnockoutData(method, _columns(parts, _PART_COLUMNS), _columns(sets, _SET_COLUMNS), cautions)
+    return KnockoutData(method, _columns(parts, _PART_COLUMNS), _columns(sets, _SET_COLUMNS), reasons)
 
 
-def _by_family(results: "Results", rows: list[int]) -> tuple[dict[Any, list[int]], dict[int, str]]:
+def _by_family(results: Results, rows: list[int]) -> tuple[dict[Any, list[int]], dict[int, str]]:
     """Sorts cells by the `knock_out` of their family, and says why the others have none."""
     by_family, left_out = defaultdict(list), {}
     for row in rows:
@@ -146,35 +182,9 @@ def _reasons(left_out: Mapping[int, str]) -> list[str]:
     by_reason = defaultdict(list)
     for row, reason in sorted(left_out.items()):
         by_reason[reason].append(row)
-    return [f"Left out {_cells_text(rows)}: {reason.rstrip('.')}." for reason, rows in by_reason.items()]
-
-
-def _cells_text(rows: Sequence[int]) -> str:
-    more = f" and {len(rows) - _MAX_NAMED:,} more" if len(rows) > _MAX_NAMED else ""
-    return f"cell{'s' * (len(rows) > 1)} {', '.join(map(str, rows[:_MAX_NAMED]))}{more}"
-
-
-def _changed_scores(data: ReportData, seeds: Sequence[int], sets: Sequence[Row]) -> list[str]:
-    """Warns of whole models that no longer score what they did, as after a change to their code."""
-    columns = {seed: column for column, seed in enumerate(seeds)}
-
-    def has_changed(run: Row) -> bool:
-        recorded = data.runs.values[run["metric"]][run["cell"], columns[run["seed"]]]
-        return not np.isclose(run["intact"], recorded, rtol=1e-3, atol=1e-5, equal_nan=True)
-
-    changed = [run["cell"] for run in sets if run["status"] == "ok" and has_changed(run)]
-    if not changed:
-        return []
-    where = f"In {counted(len(changed), 'run')} of {_cells_text(sorted(set(changed)))}"
-    return [f"{where}, the whole model does not score what runs.csv says. Effects are from the new score."]
+    return [f"Left out {cells_text(rows)}: {reason.rstrip('.')}." for reason, rows in by_reason.items()]
 
 
 def _columns(rows: Sequence[Row], names: Sequence[str]) -> dict[str, list[Any]]:
     in_order = sorted(rows, key=lambda row: row["cell"])
     return {name: [row.get(name) for row in in_order] for name in names}
-
-
-def _labelled(cells: pd.DataFrame, table: pd.DataFrame) -> pd.DataFrame:
-    """Puts each cell's varied fields in front. One that has the name of a column gets an underscore after it."""
-    labels = cells.iloc[table["cell"], : list(cells.columns).index("num_params")].reset_index(drop=True)
-    return labels.rename(columns=lambda name: f"{name}_" if name in table else name).join(table)

@@ -1,6 +1,5 @@
 """Opens the folder of a finished sweep. It writes nothing, and reads each piece only when that is asked for."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,7 +8,6 @@ from typing import Any
 
 import pandas as pd
 
-from xorjax.core.config import digest
 from xorjax.core.errors import InputError
 from xorjax.core.formatting import printable
 from xorjax.core.paths import PathLike
@@ -20,9 +18,9 @@ from xorjax.report.data import ReportData
 from xorjax.runner.older_folders import OlderFolder
 from xorjax.runner.results import Results
 from xorjax.runner.writing import findings_lines, stored_report_data
-from xorjax.store.catalogue import read_entry, read_head
+from xorjax.store.catalogue import CELLS_COPY, manifest_digest, read_entry, read_head, read_ids
 from xorjax.store.checkpoint import load_checkpoint
-from xorjax.store.folder import MANIFEST, MODELS, STORE, check_release
+from xorjax.store.folder import MANIFEST, MODELS, STORE, check_release, read_manifest
 from xorjax.store.shards import stored_run
 from xorjax.store.snapshot import check_snapshot
 from xorjax.store.tables import read_csv, text_columns
@@ -34,24 +32,10 @@ def load_results(folder: Path, files: PathLike | None, plug_ins: Sequence[Any]) 
     check_release(folder)
     check_snapshot(folder, "load")
     where = Whereabouts.of(folder, files, plug_ins)
-    manifest, head = _manifest(folder), read_head(folder)
+    manifest, head = read_manifest(folder), read_head(folder)
     # An earlier release may have written another study here since, and would have left the catalogue.
-    head = head if head.get("manifest") == digest(manifest) else {}
-    return Results(_manifest(folder), folder, _Folder(folder.absolute(), manifest, head, where))
-
-
-def _manifest(folder: Path) -> dict[str, Any]:
-    try:
-        manifest = dict(json.loads((folder / MANIFEST).read_bytes()))
-    except FileNotFoundError:
-        raise InputError(
-            f"{folder} has no {MANIFEST}. It holds a comparison of runs made elsewhere, or has lost it"
-        ) from None
-    except (OSError, ValueError, TypeError):
-        manifest = {}
-    if not manifest.keys() >= {"name", "study", "tables", "models"}:
-        raise InputError(f"{folder / MANIFEST} is damaged. Run the sweep again: it reuses the runs that are there")
-    return manifest
+    head = head if head.get("manifest") == manifest_digest(manifest) else {}
+    return Results(read_manifest(folder), folder, _Folder(folder.absolute(), manifest, head, where))
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +50,11 @@ class _Folder:
     @property
     def cell_count(self) -> int:
         return int(self.head["cells"]) if self.head else len(self.report_data.cells)
+
+    @cached_property
+    def cell_ids(self) -> list[str]:
+        self._check_unchanged()
+        return read_ids(self.path) if self.head else [self._older.cell_id(row) for row in range(self.cell_count)]
 
     @cached_property
     def models(self) -> dict[str, Model]:
@@ -87,7 +76,9 @@ class _Folder:
             self._check_unchanged()
             assumed = text_columns("case", "task.name", *_TEXTS_OF_OLDER_FOLDERS.get(name, ()))
             types = self.head["types"][name] if self.head else assumed
-            self._tables[name] = read_csv(self.path / name, types, has_all_types=bool(self.head))
+            has_copy = name == "cells.csv" and self.head and (self.path / CELLS_COPY).exists()
+            path = self.path / (CELLS_COPY if has_copy else name)
+            self._tables[name] = read_csv(path, types, has_all_types=bool(self.head))
         return self._tables[name]
 
     def model(self, row: int, seed: int, note: str) -> Model:
@@ -104,5 +95,5 @@ class _Folder:
         return OlderFolder(self.path, self.manifest, self.report_data, self.where)
 
     def _check_unchanged(self) -> None:
-        if not (self.path / MANIFEST).is_file() or _manifest(self.path) != self.manifest:
+        if not (self.path / MANIFEST).is_file() or read_manifest(self.path) != self.manifest:
             raise InputError(f"{self.path} has been moved or written again since it was loaded; load it again")

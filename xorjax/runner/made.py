@@ -30,6 +30,10 @@ class Made:
     def cell_count(self) -> int:
         return len(self.entries)
 
+    @property
+    def cell_ids(self) -> list[str]:
+        return [Entry.from_line(line).id for line in self.entries]
+
     def table(self, name: str) -> pd.DataFrame:
         return self.tables[name]
 

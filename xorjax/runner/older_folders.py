@@ -52,12 +52,19 @@ class OlderFolder:
         faults: list[InputError] = []
         candidates = [self._entries[row]] if row in self._entries else self._candidates(row, faults)
         for entry in candidates:
-            if (run := self._run_of(entry, row, seed)) is not None:
-                self._entries[row] = entry
-                return entry, run
+            if found := self._run_of(entry, row, seed):
+                self._entries[row] = replace(entry, id=found[0])
+                return self._entries[row], found[1]
         cause = "its run is damaged or missing, its plug-in has changed, or the folder does not record all its settings"
         advice = "Run the sweep again: it reuses the runs that are there"
         raise faults[-1] if faults else CheckpointError(f"cannot open cell {row} of {self.path}: {cause}. {advice}")
+
+    def cell_id(self, row: int) -> str:
+        """Gives the id under which a row's runs are stored. It is empty if the cell cannot be opened."""
+        try:
+            return self.entry_and_run(row, seeds_of(self.manifest)[0])[0].id
+        except InputError:
+            return ""
 
     def _candidates(self, row: int, faults: list[InputError]) -> Iterator[Entry]:
         """Yields what the row's cell may be, the surest first. An empty id stands for any. Notes what went wrong."""
@@ -137,13 +144,14 @@ class OlderFolder:
         )
         yield Entry("", description, shapes_of(description, self.where), steps.tolist())
 
-    def _run_of(self, entry: Entry, row: int, seed: int) -> Runs | None:
-        """Gives the stored run that has this row's figures, unless that is in doubt."""
+    def _run_of(self, entry: Entry, row: int, seed: int) -> tuple[str, Runs] | None:
+        """Gives the stored run that has this row's figures, with its cell's id, unless that is in doubt."""
         column, size = seeds_of(self.manifest).index(seed), sum(map(math.prod, entry.shapes.values()))
         figures = {name: values[row, column] for name, values in self.data.runs.values.items()}
         stored = runs_of_seed(self.path / STORE, [entry.id] if entry.id else None, seed)
-        alike = [run for _, run in stored if run["params"].size == size and _has_figures(run["metrics"][0], figures)]
-        return alike[0] if len({run["params"].tobytes() for run in alike}) == 1 else None
+        sized = ((cell_id, run) for cell_id, run in stored if run["params"].size == size)
+        alike = [(cell_id, run) for cell_id, run in sized if _has_figures(run["metrics"][0], figures)]
+        return alike[0] if len({run["params"].tobytes() for _, run in alike}) == 1 else None
 
     @cached_property
     def _labels(self) -> list[dict[str, str]]:

@@ -26,6 +26,9 @@ class Contents(Protocol):
     def cell_count(self) -> int: ...
 
     @property
+    def cell_ids(self) -> list[str]: ...
+
+    @property
     def models(self) -> dict[str, "Model"]: ...
 
     @property
@@ -114,7 +117,7 @@ class Results:
     ) -> "Knockouts":
         """Scores every seed's Transformer without each of its heads and layers, and finds the heads that it needs.
 
-        If the sweep has a folder, the tables are written there and added to its report.
+        If the sweep has a folder, they join the knock-outs that its tables and its report hold already.
 
         Args:
             cells: Rows of `cells`, from 0. By default, all.

@@ -1,6 +1,7 @@
 """A sweep from start to end: claims its folder, executes the study, and writes the results."""
 
 from collections import Counter, defaultdict
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from xorjax.families.trainer import Trainer, outdated_warnings
 from xorjax.report.screen import file_lines
 from xorjax.runner.examine import first_runs
 from xorjax.runner.execute import execute
+from xorjax.runner.knocking import adopt_older_knockouts
 from xorjax.runner.results import Results
 from xorjax.runner.writing import write
 from xorjax.stats.paired import EXACT_SEEDS
@@ -32,7 +34,8 @@ def run_study(
     if out is None:
         manifest, made = execute(study, trainer)
         return Results(manifest, None, made)
-    with claimed(out, progress.warn):
+    with claimed(out, partial(progress.warn, in_report=False)):
+        adopt_older_knockouts(out)
         _tell_changes(study, out / STORE, progress)
         return write(*execute(study, trainer), out, progress)
 

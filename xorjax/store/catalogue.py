@@ -5,18 +5,22 @@ It is compressed JSON lines: a head, and then an `Entry` for each row of `cells.
 
 import dataclasses
 import gzip
+import itertools
 import json
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
+from xorjax.core.config import digest
 from xorjax.core.errors import CheckpointError
 from xorjax.core.family import Cell
 from xorjax.store.files import replacing
 from xorjax.store.folder import STORE
 
 _NAME = "cells.jsonl.gz"
+CELLS_COPY = f"{STORE}/cells.copy"
+"""`cells.csv` as it was written. Its rows name the cells, so they must not move when someone sorts that file."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +48,11 @@ class Entry:
         return json.dumps(vars(self))
 
 
+def manifest_digest(manifest: Mapping[str, Any]) -> str:
+    """Ties a catalogue to its manifest, which may gain warnings afterwards."""
+    return digest({key: value for key, value in manifest.items() if key != "warnings"})
+
+
 def write_catalogue(folder: Path, head: Mapping[str, Any], lines: Iterable[str]) -> None:
     with replacing(folder / STORE / _NAME) as file, gzip.GzipFile("", "wb", 1, file, mtime=0) as packed:
         for line in (json.dumps(head), *lines):
@@ -59,12 +68,22 @@ def read_entry(folder: Path, row: int) -> Entry:
     return Entry.from_line(_line(folder, 1 + row))
 
 
+def read_ids(folder: Path) -> list[str]:
+    """Gives the id of each row's cell."""
+    return [Entry.from_line(line).id for line in itertools.islice(_lines(folder), 1, None)]
+
+
 def _line(folder: Path, number: int) -> str:
     """Keeps one line, but reads them all, since the checksum comes last."""
+    (wanted,) = [line for index, line in enumerate(_lines(folder)) if index == number]
+    return wanted
+
+
+def _lines(folder: Path) -> Iterator[str]:
     path = folder / STORE / _NAME
     try:
         with gzip.open(path, "rt", encoding="utf-8") as lines:
-            (wanted,) = [line for index, line in enumerate(lines) if index == number]
-    except (OSError, EOFError, ValueError, zlib.error):
+            yield next(lines)
+            yield from lines
+    except (OSError, EOFError, ValueError, StopIteration, zlib.error):
         raise CheckpointError(f"{path} is damaged. Run the sweep again: it reuses the runs that are there") from None
-    return wanted

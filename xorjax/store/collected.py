@@ -1,6 +1,6 @@
 """The finished runs that a sweep holds in memory."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from xorjax.core.family import Cell
 from xorjax.core.runs import STEP_LOSS, Runs, columns_of, make_runs, merge_runs, runs_to_keep
 from xorjax.stats.verdicts import TrainedCell
+from xorjax.store.releases import WRONG_SUMS, has_wrong_sums
 from xorjax.store.shards import read_shards
 
 _KEPT_PARAM_BYTES = 4096
@@ -25,23 +26,30 @@ class Collected:
         self.provenance: list[dict[str, Any]] = []
         self.damaged: list[Path] = []
         self.outdated: list[str] = []
-        """The cell id of each run that the store holds only in a form that an earlier release got wrong."""
+        self.retraining_reasons: Counter[str] = Counter()
+        """Counts the runs that the store holds only in a form that an earlier release may have got wrong, by why."""
 
     @classmethod
     def read(cls, store: Path | None, cells: Sequence[Cell], seeds: Sequence[int]) -> Self:
         collected, by_id = cls(), {cell.id: cell for cell in cells}
-        replaced = {cell.outdated[0]: cell.id for cell in cells if cell.outdated}
-        outdated: set[tuple[str, int]] = set()
-        for shard in read_shards(store, by_id | replaced, seeds) if store else ():
+        former = {cell.outdated[0]: (cell.id, cell.outdated[1]) for cell in cells if cell.outdated}
+        reasons: dict[tuple[str, int], str] = {}
+        for shard in read_shards(store, by_id | former, seeds) if store else ():
             if shard.provenance is None:
                 collected.damaged.append(shard.path)
                 continue
-            current = {key: by_id[key].up_to_date(runs) for key, runs in shard.runs.items() if key in by_id}
+            current = {}
+            for key, runs in shard.runs.items():
+                if key in by_id and not has_wrong_sums(shard.provenance):
+                    current[key] = by_id[key].up_to_date(runs)
+                else:
+                    cell_id, reason = former.get(key, (key, WRONG_SUMS))
+                    reasons |= {(cell_id, seed): reason for seed in runs["seed"].tolist()}
             if collected.add(current):
                 collected.provenance.append(shard.provenance)
-            for key in shard.runs.keys() & replaced:
-                outdated |= {(replaced[key], seed) for seed in shard.runs[key]["seed"].tolist()}
-        collected.outdated = [key for key, seed in outdated if seed not in collected.seeds(key)]
+        collected.retraining_reasons.update(
+            why for (key, seed), why in reasons.items() if seed not in collected.seeds(key)
+        )
         return collected
 
     def __len__(self) -> int:

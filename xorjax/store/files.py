@@ -1,16 +1,20 @@
-"""Writes that a kill or a full disk leaves whole or not at all, and the versioned JSON files."""
+"""Writes that a kill or a full disk leaves whole or not at all, setting aside, and the versioned JSON files."""
 
+import itertools
 import json
 import os
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
+import shutil
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from xorjax.core.errors import CheckpointError, InputError
 
 FORMAT_VERSION = 1
+_SET_ASIDE = "set-aside"
 
 
 class NewerFormatError(CheckpointError):
@@ -22,13 +26,33 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A file to write, which takes the place of `path` only once it is complete and on disk."""
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from None
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
+
+
+def unique_name() -> str:
+    """Gives a file's name that sorts after all the earlier ones."""
+    return f"{time.time_ns():020}-{secrets.token_hex(4)}"
+
+
+def set_aside(folder: Path, paths: Iterable[Path]) -> Path:
+    """Moves these paths of a folder to a new place inside it, which it gives."""
+    places = (folder / _SET_ASIDE / str(number) for number in itertools.count(1))
+    place = next(place for place in places if not os.path.lexists(place))
+    for path in paths:
+        target = place / path.relative_to(folder)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(path, target)
+    return place
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

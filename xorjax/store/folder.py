@@ -1,12 +1,14 @@
 """The output folder: claims it without harm to what is there, and keeps a second writer out."""
 
+import json
 import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
 from xorjax.core.errors import InputError
 from xorjax.store.files import FORMAT_VERSION, check_writable, is_damaged, read_versioned, write_json
@@ -20,7 +22,11 @@ TABLES = "tables"
 _KIND = "xorjax output folder"
 _MARKER = "xorjax.json"
 _TABLES = ("runs", "cells", "curves", "effects", "comparisons", "tuning")
-_WRITTEN = (*(f"{name}.csv" for name in _TABLES), MANIFEST, REPORT, MODELS)
+_WRITTEN = (*(f"{name}.csv" for name in _TABLES), MANIFEST, REPORT)
+KNOCKOUT_FILES = ("knockouts.csv", "head_sets.csv")
+SEARCH_TABLE = "searched.csv"
+RESERVED = (*_WRITTEN, *KNOCKOUT_FILES, SEARCH_TABLE)
+"""In a folder that has been claimed, a file of one of these names counts as xorjax's."""
 
 
 def check_release(folder: Path) -> None:
@@ -30,13 +36,27 @@ def check_release(folder: Path) -> None:
         read_versioned(marker, _KIND)
 
 
+def read_manifest(folder: Path) -> dict[str, Any]:
+    try:
+        manifest = dict(json.loads((folder / MANIFEST).read_bytes()))
+    except FileNotFoundError:
+        raise InputError(
+            f"{folder} has no {MANIFEST}. It holds a comparison of runs made elsewhere, or has lost it"
+        ) from None
+    except (OSError, ValueError, TypeError):
+        manifest = {}
+    if not manifest.keys() >= {"name", "study", "tables", "models"}:
+        raise InputError(f"{folder / MANIFEST} is damaged. Run the sweep again: it reuses the runs that are there")
+    return manifest
+
+
 def check_folder(folder: Path) -> None:
     """Refuses a folder in which a sweep would replace files that it did not write."""
     try:
         if (folder / STORE / _MARKER).exists():
             check_release(folder)
             return
-        taken = [name for name in _WRITTEN if os.path.lexists(folder / name)]
+        taken = [name for name in (*_WRITTEN, MODELS) if os.path.lexists(folder / name)]
         taken += [name for name in (FIGURES, TABLES) if (folder / name).is_file()]
         # Hidden files there are what a kill before the marker was written leaves.
         taken += [STORE] if (folder / STORE).is_file() or any((folder / STORE).glob("[!.]*")) else []
@@ -51,11 +71,7 @@ def claimed(folder: Path, warn: Callable[[str], None] = warnings.warn) -> Iterat
     check_folder(folder)
     check_writable(folder)
     check_writable(folder / STORE)
-    lock = FileLock(folder / STORE / ".lock")
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        raise InputError(f"another sweep is writing to {folder}; wait for it, or choose another folder") from None
+    lock = _acquired_lock(folder)
     try:
         marker = folder / STORE / _MARKER
         if damaged := is_damaged(marker, _KIND):
@@ -66,6 +82,25 @@ def claimed(folder: Path, warn: Callable[[str], None] = warnings.warn) -> Iterat
         yield
     finally:
         lock.release()
+
+
+def _acquired_lock(folder: Path) -> BaseFileLock:
+    """Locks a folder. On a file system without locks, the mere presence of a file is the lock."""
+    lock: BaseFileLock = FileLock(folder / STORE / ".lock")
+    try:
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            raise
+        except (OSError, NotImplementedError):
+            lock = SoftFileLock(folder / STORE / ".in-use")
+            lock.acquire(timeout=0)
+    except Timeout:
+        stale = f". If none is, delete {lock.lock_file}" if isinstance(lock, SoftFileLock) else ""
+        raise InputError(
+            f"another sweep is writing to {folder}; wait for it, or choose another folder{stale}"
+        ) from None
+    return lock
 
 
 def _remove_half_written(folder: Path) -> None:

@@ -4,8 +4,6 @@ A fresh sweep writes its shards to a folder of their own, which takes precedence
 """
 
 import json
-import secrets
-import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -18,7 +16,8 @@ import numpy as np
 from xorjax.core.errors import CheckpointError
 from xorjax.core.runs import Runs
 from xorjax.store.array_file import ArrayFile
-from xorjax.store.files import write_json
+from xorjax.store.files import unique_name, write_json
+from xorjax.store.releases import has_wrong_sums
 
 _PROVENANCE = "provenance"
 _REPLACED = "replaced.json"
@@ -33,7 +32,7 @@ class Shard:
 
 
 def append_shard(store: Path, runs: Mapping[str, Runs], provenance: Mapping[str, Any]) -> None:
-    path = store / f"{time.time_ns():020}-{secrets.token_hex(4)}.npz"
+    path = store / f"{unique_name()}.npz"
     ArrayFile(path).save({**runs, _PROVENANCE: np.array(json.dumps(provenance))})
 
 
@@ -66,6 +65,17 @@ def _shard_paths(store: Path) -> list[Path]:
     return [path for folder in (*_fresh_folders(store), store) for path in sorted(folder.glob("*.npz"))]
 
 
+def _by_precedence(store: Path) -> Iterator[Path]:
+    doubtful = []
+    for path in _shard_paths(store):
+        entries = ArrayFile(path).load({_PROVENANCE})
+        if entries and has_wrong_sums(json.loads(entries[_PROVENANCE].item())):
+            doubtful.append(path)
+        else:
+            yield path
+    yield from doubtful
+
+
 def _fresh_folders(store: Path) -> list[Path]:
     """The latest first."""
     return sorted(store.glob("fresh-" + "[0-9]" * 6), reverse=True)
@@ -74,11 +84,11 @@ def _fresh_folders(store: Path) -> list[Path]:
 def read_shards(store: Path, cell_ids: Iterable[str], seeds: Iterable[int]) -> Iterator[Shard]:
     """The stored runs of these cells and seeds, one shard at a time: together they may not fit.
 
-    Where a run comes twice, the first is the one that counts.
+    Where a run comes twice, the first is the one that counts. Shards with wrong sums come last.
     """
     wanted, wanted_seeds = set(cell_ids), np.fromiter(seeds, np.uint32)
     replaced = _replaced_cells(store)
-    for path in _shard_paths(store):
+    for path in _by_precedence(store):
         entries = ArrayFile(path).load({_PROVENANCE, *(wanted - replaced[path.name])})
         if entries is None or _PROVENANCE not in entries:
             yield Shard(path, {}, None)
@@ -89,13 +99,23 @@ def read_shards(store: Path, cell_ids: Iterable[str], seeds: Iterable[int]) -> I
             yield Shard(path, entries, origin)
 
 
+def shard_names(store: Path, cell_ids: Iterable[str], seeds: Iterable[int]) -> dict[tuple[str, int], str]:
+    """Names for each stored run, by its cell's id and its seed, the shard whose copy of it counts."""
+    names: dict[tuple[str, int], str] = {}
+    for shard in read_shards(store, cell_ids, seeds):
+        held = ((cell_id, seed) for cell_id, runs in shard.runs.items() for seed in runs["seed"].tolist())
+        for run in held:
+            names.setdefault(run, shard.path.name)
+    return names
+
+
 def runs_of_seed(store: Path, cell_ids: Collection[str] | None, seed: int) -> Iterator[tuple[str, Runs]]:
     """Yields the stored runs of one seed with their cells' ids, for these cells or for all. It holds no other runs.
 
     Where a run comes twice, the first is the one that counts.
     """
     replaced = _replaced_cells(store)
-    for path in _shard_paths(store):
+    for path in _by_precedence(store):
         found = ArrayFile(path).matching_rows(cell_ids, lambda runs: runs["seed"] == seed) or {}
         yield from ((key, runs) for key, runs in found.items() if key not in replaced[path.name])
 

@@ -13,28 +13,24 @@ from xorjax.store.array_file import ArrayFile
 from xorjax.store.folder import MANIFEST, STORE
 
 # NumPy's format, under a name that no reader of shards takes for one.
-_NAME = "latest.snapshot"
+SNAPSHOT = f"{STORE}/latest.snapshot"
 _DESCRIPTION = "description"
 
 
 def write_snapshot(folder: Path, description: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]]) -> None:
     text = np.frombuffer(json.dumps(description).encode(), np.uint8)
-    ArrayFile(folder / STORE / _NAME).save({**arrays, _DESCRIPTION: text})
-
-
-def remove_snapshot(folder: Path) -> None:
-    (folder / STORE / _NAME).unlink(missing_ok=True)
+    ArrayFile(folder / SNAPSHOT).save({**arrays, _DESCRIPTION: text})
 
 
 def check_snapshot(folder: Path, action: str = "report") -> Path:
-    path = folder / STORE / _NAME
+    path = folder / SNAPSHOT
     if path.is_file():
         return path
     if (folder / STORE).is_dir():
         raise InputError(f"{folder} holds no finished sweep. Run the sweep again: it reuses the runs that are there")
     if (folder / MANIFEST).is_file():
         raise InputError(f"{folder} has no {STORE}/, in which a sweep keeps its runs")
-    inside = sorted(found.parents[1] for found in folder.glob(f"*/{STORE}/{_NAME}"))
+    inside = sorted(found.parents[1] for found in folder.glob(f"*/{SNAPSHOT}"))
     problem = "it is not the output folder of a sweep" if folder.exists() else "there is no such folder"
     raise InputError(f"nothing to {action} at {folder}: {problem}" + (f". Did you mean {inside[0]}?" if inside else ""))
 

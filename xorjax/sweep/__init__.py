@@ -71,9 +71,14 @@ def load(
     Raises:
         InputError: If the folder holds no finished sweep.
     """
+    from xorjax.core.progress import Progress
     from xorjax.runner.loading import load_results
+    from xorjax.store.releases import release_warnings
 
-    return load_results(as_folder(folder), files, plug_ins)
+    results, progress = load_results(as_folder(folder), files, plug_ins), Progress(quiet=True)
+    for warning in release_warnings(as_folder(folder)):
+        progress.warn(warning)
+    return results
 
 
 def __getattr__(name: str) -> Any:

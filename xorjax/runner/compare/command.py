@@ -9,11 +9,11 @@ from xorjax.data.numbers import Mark
 from xorjax.data.text import FileFormat
 from xorjax.runner.compare.reading import Question, report_data
 from xorjax.runner.compare.table import read_run_table
-from xorjax.runner.writing import store_report_data, write_analysis
-from xorjax.store.folder import FIGURES, REPORT, STORE, TABLES, check_folder, claimed
+from xorjax.runner.writing import write_comparison
+from xorjax.store.folder import FIGURES, REPORT, STORE, TABLES, check_folder
 
 _WRITTEN = ("effects.csv", "comparisons.csv", REPORT, FIGURES, TABLES, STORE)
-_STORED = {"xorjax.json", "latest.snapshot", "statistics.json", "report.json"}
+_STORED = {"xorjax.json", "latest.snapshot", "files.json", "statistics.json", "report.json"}
 """All that a comparison keeps in the folder's store. Anything else there is a sweep's."""
 
 
@@ -28,9 +28,7 @@ def compare_runs(
     for note in data.summary.warnings:
         progress.warn(note)
     _check_folder(folder, path)
-    with claimed(folder, progress.warn):
-        store_report_data(folder, data, {})
-        findings = write_analysis(folder, data, {}, None, progress)
+    findings = write_comparison(folder, data, progress)
     readings = (line for title, text in data.summary.settings for line in wrapped(f"{title}: {text}", "  ", "    "))
     return printable("\n".join([f"Read {path} as:", *readings, "", findings]))
 
