@@ -3,7 +3,6 @@
 The cell is built again from its settings. A stored run is taken for a row only if it has that row's figures.
 """
 
-import importlib.metadata
 import json
 import math
 from collections.abc import Collection, Iterator, Mapping
@@ -19,6 +18,7 @@ from xorjax.core.errors import CheckpointError, InputError
 from xorjax.core.family import SECTIONS, TASK, Cell
 from xorjax.core.runs import CURVE_POINTS, Runs, curve_steps
 from xorjax.core.whereabouts import Whereabouts
+from xorjax.data.doubts import guessing
 from xorjax.data.own.settings import FILE_KEYS
 from xorjax.data.table_file import names_a_file
 from xorjax.families import FAMILIES
@@ -82,8 +82,12 @@ class OlderFolder:
             yield Entry.of(cell)
             if cell.outdated:
                 yield self._as_trained(cell, cell.outdated[0])
-        # A plug-in's share of an id is JAX's text for its program, which differs between releases of JAX.
-        if cell and cell.plug_ins and self.manifest["versions"]["jax"] != importlib.metadata.version("jax"):
+        # The id of a user's code is no longer what it was, so the saved models must say whether that has changed.
+        if cell and cell.plug_ins:
+            names = {bound.name.rpartition(":")[2] for bound in cell.plug_ins.values()}
+            for saved in self._saved:
+                if {part["name"].rpartition(":")[2] for part in saved_parts(saved).values()} <= names:
+                    shapes_of(saved, self.where)
             yield self._as_trained(cell, "")
         # Without its data there is no cell, but a saved model of the same task knows the vocabulary.
         for description in self._saved:
@@ -94,7 +98,9 @@ class OlderFolder:
         """Describes a cell under another id, and with the digest that its data had then."""
         entry = Entry.of(cell)
         entry.description["task"]["digest"] = self._data_digest(cell)
-        return replace(entry, id=cell_id)
+        # Those releases stored every variable of a module as floats.
+        is_typed = entry.description["task"].pop("types", None)
+        return replace(entry, id=cell_id, shapes=shapes_of(entry.description, self.where) if is_typed else entry.shapes)
 
     def _data_digest(self, cell: Cell) -> str | None:
         """Gives the digest under which the manifest has this cell's data, if it does."""
@@ -105,7 +111,8 @@ class OlderFolder:
     def _cell(self, values: Values) -> Cell:
         located = {key: self._located(key, value) for key, value in values.items()}
         builder = builder_for(Settings([located], {}, Path(), made=self._made), FAMILIES)
-        cell = builder.cell(*(section_of(located, section) for section in SECTIONS))
+        with guessing():
+            cell = builder.cell(*(section_of(located, section) for section in SECTIONS))
         if self._data_digest(cell) is None:
             files = [file for key in FILE_KEYS for file in located.get(f"task.{key}", ())]
             source = f"the data file {' or '.join(files)}" if files else f"the task {values[TASK]!r}"

@@ -33,7 +33,11 @@ def varied_values(study: Mapping[str, Any], labels: Mapping[str, str]) -> Values
 
 def recorded_values(study: Mapping[str, Any], varied: Values) -> Values:
     shared = dict(flatten({section: study[section] for section in SECTIONS}))
-    return shared | study.get("when", {}).get(str((shared | varied).get(TASK)), {}) | varied
+    by_task = study.get("when", {})
+    values: Values = shared | by_task.get(str((shared | varied).get(TASK)), {}) | varied
+    # Where only another task states its warm-up, this one had the default of those releases.
+    is_default = any("train.warmup" in own for own in by_task.values()) and not values.get("model.preset")
+    return {"train.warmup": 100} | values if is_default else values
 
 
 def saved_values(descriptions: Sequence[Mapping[str, Any]], task_name: str) -> Values:
