@@ -241,8 +241,9 @@ class TestGivenExamples:
         model = untrained("text", {"kind": "decoder"}, **files, length=5)
         with pytest.warns(UserWarning, match=r"read as unknown: \['b', 'r', 'z'\]"):
             figures, own = model.evaluate(text), model.evaluate()
-        with pytest.warns(UserWarning, match="only the last 5 tokens"):
-            np.testing.assert_array_equal(model.encode("the cat"), model.encode("e cat"))
+        assert len(model.encode("e cat")) == 5
+        with pytest.raises(xorjax.InputError, match="reads 5 tokens at once"):
+            model.logits("the cat")
         assert figures == pytest.approx(
             {name: own[name] for name in ("nll", "perplexity", "accuracy", "bits_per_character")}
         )

@@ -21,7 +21,7 @@ def saved_model(
         _plug_ins=plug_ins,
         _where=where,
     )
-    return model
+    return model._judged_again(description["xorjax"]) if "xorjax" in description else model
 
 
 def stored_model(entry: Entry, run: Runs, note: str, **fields: Any) -> Model:

@@ -17,6 +17,7 @@ from xorjax.data.examples import Example, as_rows
 from xorjax.families.model import given_examples
 from xorjax.families.sequences import given, inference
 from xorjax.families.sequences.config import SequenceTrain
+from xorjax.families.sequences.older_runs import figures_that_miss
 from xorjax.families.sequences.predicting import Predictor
 from xorjax.families.sequences.prompts import Ids, encoded_prompts
 from xorjax.families.sequences.rescoring import rescored
@@ -69,6 +70,9 @@ class SequenceModel(Predictor):
         of_training = {"best_step"} | ({"loss"} if self._description["train"]["average_last"] > 1 else set())
         found |= {name: self.metrics[name] for name in of_training & self.metrics.keys()}
         return {name: found[name] for name in self.metrics if name in found}
+
+    def _figures_that_miss(self) -> dict[str, float] | None:
+        return figures_that_miss(self)
 
     @property
     def _dataset(self) -> Dataset:
