@@ -10,7 +10,7 @@ from pydantic import Field
 from xorjax.core.config import TRACED, Config, Precision, Steps, WithNewKeys, names_from
 from xorjax.core.solving import TIE_MARGIN, meets
 from xorjax.core.tensors import Tensor, unflatten
-from xorjax.data.text import FileFormat
+from xorjax.data.table_file import TableFormat
 
 MAX_WIDTH = 64
 NORM_EPSILON = 1e-5
@@ -96,7 +96,7 @@ class BlockConfig(Config):
         return switched.model_copy(update={"frozen": tuple(n for n in switched.trained if n not in tensors)})
 
 
-class TableTask(FileFormat):
+class TableTask(TableFormat):
     """The truth table that a block learns."""
 
     name: Annotated[str, TRACED] = "xor"

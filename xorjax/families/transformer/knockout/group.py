@@ -85,9 +85,7 @@ def _split(model: TransformerModel) -> tuple[Transformer, dict[str, Any], dict[s
     for key, saved in saved_parts(model._description).items():
         bound: Bound = getattr(module.config, key)
         fixed = tuple((name, value) for name, value in bound.options if name not in saved["numbers"])
-        # A file runs anew for each model, and gives each a function of its own.
-        digest = bound.part.source_digest if bound.part.file else bound.digest
-        traced = dataclasses.replace(bound, digest=digest, options=fixed, traced=tuple(saved["numbers"]))
+        traced = dataclasses.replace(bound, options=fixed, traced=tuple(saved["numbers"]))
         parts[key] = traced.with_traced_switches()
         switches |= {name: saved["options"][name] for name in bound.part.switches}
         options |= saved["numbers"]
