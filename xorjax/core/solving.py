@@ -9,8 +9,6 @@ TIE_MARGIN = 1e-4
 """About 800 roundings of float32. docs/reference/proofs.md says how far rounding was seen to move a logit."""
 HALF_PRECISION_TIE_MARGIN = 2**-5
 """Four roundings of bfloat16."""
-# A float32 share such as 495/500 must not miss 0.99 by a rounding.
-_THRESHOLD_TOLERANCE = 2e-7
 _LAST_RELEASE_TO_COUNT_TIES = (0, 1, 6)
 
 
@@ -20,9 +18,13 @@ def least_lead(logits: Any, margin: float = TIE_MARGIN) -> Any:
 
 
 def meets(values: ArrayLike, threshold: float, sign: int) -> NDArray[np.bool_]:
-    """Marks the finite values that are at least the threshold, or with a `sign` of -1 at most."""
-    values = np.asarray(values, np.float64)
-    return np.isfinite(values) & (sign * values >= sign * threshold - _THRESHOLD_TOLERANCE * abs(threshold))
+    """Marks the finite values that are at least the threshold, or with a `sign` of -1 at most.
+
+    A value may fall short by the last bits of its own type, so that a float32 share such as 495/500 meets 0.99.
+    """
+    values = np.asarray(values)
+    allowance = 2 * float(np.finfo(values.dtype).eps) * abs(threshold)
+    return np.isfinite(values) & (sign * values.astype(np.float64) >= sign * threshold - allowance)
 
 
 def counted_ties(release: str) -> bool:

@@ -57,7 +57,7 @@ def figures_that_miss(model: "SequenceModel") -> dict[str, float] | None:
     with suppress(InputError), warnings.catch_warnings(action="ignore"):
         if not model._scaling and _has_room_for_a_tie(model._dataset, model.metrics):
             today = model.metrics | model.evaluate()
-            return None if meets(today[metric], threshold, sign) else today
+            return None if meets(np.float32(today[metric]), threshold, sign) else today
     return None
 
 

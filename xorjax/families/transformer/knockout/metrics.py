@@ -100,7 +100,7 @@ class Judging:
     def solves(self, score: float) -> bool | None:
         """Whether a value of the task's metric meets its threshold. It is None if the task has none."""
         threshold = self._settings["threshold"]
-        return None if threshold is None else bool(meets(score, threshold, self.sign(self.goal)))
+        return None if threshold is None else bool(meets(np.float32(score), threshold, self.sign(self.goal)))
 
     def is_enough(self, trials: Figures, whole: Figures) -> NDArray[np.bool_]:
         """Marks the trials that are good enough on validation data. The first trial of `whole` is the whole model.
