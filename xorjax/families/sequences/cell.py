@@ -310,6 +310,11 @@ class SequenceCell(Cell):
             return {}
         return {BITS: metrics["nll"] * np.float32(self.data.tokens_per_character / math.log(2))}
 
+    def may_rest_on_ties(self, runs: Runs) -> NDArray[np.bool_]:
+        from xorjax.families.sequences.older_runs import may_rest_on_ties
+
+        return may_rest_on_ties(self, runs)
+
     def up_to_date(self, runs: Runs) -> Runs:
         if set(self.curve_names).difference(runs.dtype["curves"].names or ()):
             runs = make_runs(columns_of(runs) | {"curves": curves.with_every_curve(runs["curves"], self.curve_names)})

@@ -78,7 +78,8 @@ class OptimiserContract(Contract):
 
     def programs(self, bound: Bound, numbers: Numbers, sizes: Trained) -> list[Any]:
         params = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in _shapes(sizes).items()}
-        return [program_digest(lambda *traced: _steps(bound, sizes, *traced), params, params, _PROBED, dict(numbers))]
+        steps = program_digest(lambda *traced: _steps(bound, sizes, *traced), params, params, _PROBED, dict(numbers))
+        return [steps, bound.part.takes("weight_decay")]
 
     def checked_alike(self, sizes: Trained) -> Hashable:
         return None
