@@ -157,7 +157,7 @@ class Model(abc.ABC):
         return printable("\n\n".join([self._headline(), *blocks, self.note]).rstrip())
 
     def save(self, path: PathLike) -> Path:
-        """Writes a checkpoint to that folder. A model that is there is replaced, and other files are kept."""
+        """Writes a checkpoint to that folder. A model there is replaced, or set aside if edited. Other files stay."""
         self._refuse_interventions("save")
         folder, description = as_folder(path), self._description | {name: getattr(self, name) for name in DESCRIBED}
         save_checkpoint(folder, description, {name: getattr(self, name) for name in ARRAYS})
