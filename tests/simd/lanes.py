@@ -26,10 +26,16 @@ def kernel_of(function, *own, shared=()):
     return Kernel(lambda shared, own: function(*shared, *own), shared, one_run, lanes=len(own[0]))
 
 
-def generated(function, *own, shared=()):
+def compiled(function, *own, shared=()):
+    """Gives generated code that takes the shared and the own arguments, and gives NumPy arrays."""
     kernel = kernel_of(function, *own, shared=shared)
     kernel.load()
-    return jax.tree.map(np.asarray, jax.jit(kernel)(shared, own))
+    jitted = jax.jit(kernel)
+    return lambda *own, shared=(): jax.tree.map(np.asarray, jitted(shared, own))
+
+
+def generated(function, *own, shared=()):
+    return compiled(function, *own, shared=shared)(*own, shared=shared)
 
 
 def assert_same_as_xla(function, *own, shared=(), rtol=1e-5, atol=1e-5):

@@ -1,80 +1,20 @@
-"""Every rule, on awkward values, against XLA. The elementary functions are compared with SciPy in float64."""
+"""Rules as models combine them, with their gradients, against XLA. test_types.py takes the rules one at a time."""
 
-import itertools
-
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from scipy import special
 
-from tests.simd.lanes import assert_same_as_xla, generated, kernel_of, needs_generated_code
-from xorjax.engine.simd import control, translate
+from tests.simd.lanes import assert_same_as_xla, kernel_of, needs_generated_code
 from xorjax.engine.simd.graph import UnsupportedError
 
 pytestmark = needs_generated_code
 RANDOM = np.random.default_rng(0)
-FLOATS = np.float32([0, -0.0, 1, -1, 0.5, -0.5, 1.5, 2.5, -2.5, 2, -3, 0.1, 77.7, 3e9, -5e9, np.inf, -np.inf, np.nan])
-INTEGERS = np.int32([0, 1, -1, 2, 7, -7, 31, 32, 33, 2**31 - 1, -(2**31), 123456789])
 X, Y = RANDOM.normal(size=(2, 4, 3, 4, 5)).astype(np.float32)
 # Some lie outside their axis, and some repeat.
 PLACES = RANDOM.integers(-6, 7, size=(4, 3, 2)).astype(np.int32)
-
-
-def pairs(values):
-    """Every pair of the values, in each of four lanes at another place."""
-    return [
-        np.stack([np.roll(side, lane) for lane in range(4)])
-        for side in np.array([*itertools.product(values, repeat=2)]).T
-    ]
-
-
-def of_floats(x, y):
-    unary = (jnp.negative, jnp.abs, jnp.sign, jnp.floor, jnp.ceil, jnp.round, lax.round, jnp.isfinite, jnp.square)
-    roots = (jnp.sqrt, lax.rsqrt, jax.nn.relu, jnp.exp2, jnp.log2, lax.stop_gradient, jnp.copy)
-    binary = (lax.add, lax.sub, lax.mul, lax.div, lax.max, lax.min, lax.lt, lax.le, lax.gt, lax.ge, lax.eq, lax.ne)
-    powers = [x**n for n in (-2, 0, 1, 3, 4)] + [x**y, jnp.clip(x, -1, 2), lax.clamp(y, x, 2.0), x / 3]
-    casts = [x.astype(dtype) for dtype in (jnp.int32, jnp.uint32, bool)] + [abs(x).view(jnp.int32)]
-    casts += [lax.reduce_precision(x * y, 8, bits) for bits in (1, 7)]
-    return [f(x) for f in (*unary, *roots)], [f(x, y) for f in binary], powers, casts
-
-
-def of_integers(x, y):
-    shifts = (lax.shift_left, lax.shift_right_logical, lax.shift_right_arithmetic)
-    binary = (lax.add, lax.sub, lax.mul, lax.div, lax.rem, lax.max, lax.min, lax.lt, lax.ge, lax.eq, *shifts)
-    others = [-x, ~x, abs(x), jnp.sign(x), x & y, x | y, x ^ y, x >> 3, x // 5, x % 5, x.astype(jnp.float32), x * x * x]
-    return [f(x, y) for f in binary], others, x.astype(jnp.int32), x.astype(jnp.uint32)
-
-
-def of_flags(x, y):
-    return (
-        x & y,
-        x | y,
-        x ^ y,
-        ~x,
-        x == y,
-        x < y,
-        jnp.maximum(x, y),
-        x.astype(int),
-        x.astype(jnp.float32),
-        x.all(),
-        x.any(),
-    )
-
-
-ELEMENTWISE = {
-    "floats": (of_floats, FLOATS),
-    "signed": (of_integers, INTEGERS),
-    "unsigned": (of_integers, INTEGERS.astype(np.uint32)),
-    "flags": (of_flags, [False, True]),
-}
-
-
-@pytest.mark.parametrize("case", ELEMENTWISE)
-def test_elementwise_rules_agree_with_xla_on_every_pair_of_awkward_values(case):
-    function, values = ELEMENTWISE[case]
-    assert_same_as_xla(function, *pairs(values), rtol=2e-5, atol=1e-37)
 
 
 def with_gradient(function):
@@ -185,6 +125,22 @@ ARRAYS = {
         lax.dynamic_update_slice(x, y[:1, :2], (5, 1, 0)),
         jax.vmap(lambda row, start: lax.dynamic_slice_in_dim(row, start, 2))(x, p[:, 0]),
     ),
+    "extreme scatters": lambda x, y, p: (x.at[p[:, 0]].max(y), jax.ops.segment_min(y, abs(p[:, 1]) % 2, 2).clip(-9, 9)),
+    "pools": lambda x, y, _: (
+        nn.max_pool(x, (2,), (2,)),
+        nn.max_pool(y.round(), (2, 3), (1, 2), "SAME"),
+        nn.pooling.min_pool(x, (3,), padding=[(2, 0)]),
+        nn.avg_pool(y, (3,), (2,), "SAME", count_include_pad=False),
+    ),
+    "functions": lambda x, y, _: (
+        (x % 0.7, jnp.fmod(x, y), abs(x) ** y, x**2.0, jnp.cbrt(x)),
+        (jnp.tan(jnp.tanh(x)), jnp.arctan(x), jnp.arctan2(x, y), jnp.sinh(x), jnp.cosh(y)),
+    ),
+    "searches": lambda x, y, _: (
+        x.ravel()[jnp.searchsorted(jnp.linspace(-2, 2, 9), y)],
+        jnp.interp(x, jnp.arange(-2.0, 3), y[0, 0]),
+        x * jnp.digitize(x.round(), np.arange(-2.0, 3), method="compare_all"),
+    ),
     "recurrence": recurrence,
     "swapping states": swapping_states,
     "branches": branches,
@@ -211,58 +167,16 @@ def test_a_loop_may_have_a_length_that_is_only_known_when_it_runs(stop):
     assert_same_as_xla(write_rows, X, shared=(np.int32(stop),))
 
 
-@pytest.mark.slow
-def test_the_cases_above_use_every_rule(monkeypatch):
-    seen, apply = set(), translate._Translator._apply
-    monkeypatch.setattr(
-        translate._Translator,
-        "_apply",
-        lambda self, equation, *rest: seen.add(equation.primitive.name) or apply(self, equation, *rest),
-    )
-    for function, values in ELEMENTWISE.values():
-        kernel_of(function, *pairs(values))
-    for function in ARRAYS.values():
-        kernel_of(function, X, Y, PLACES)
-        kernel_of(with_gradient(function), X, Y, PLACES)
-    tested_apart = {*FUNCTIONS, "argmax", "argmin", "while"}
-    # These are only names for other code, or belong to other releases of JAX.
-    passing = {"name", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "stack", "unstack", "tile"}
-    passing |= {"copy", "device_put", "empty", "empty2", "fma", "fmuladd", "log2", "one_minus_square", "polynomial"}
-    assert {*translate.RULES, *control.RULES} - seen - tested_apart - passing == set()
-
-
-FUNCTIONS = {
-    "exp": (np.exp, 4e-7),
-    "expm1": (np.expm1, 6e-7),
-    "log": (np.log, 4e-7),
-    "log1p": (np.log1p, 6e-7),
-    "logistic": (special.expit, 4e-7),
-    "tanh": (np.tanh, 6e-7),
-    "erf": (special.erf, 4e-7),
-    "erfc": (special.erfc, 1e-5),
-    "sin": (np.sin, 4e-7),
-    "cos": (np.cos, 4e-7),
-}
-
-
-@pytest.mark.parametrize("name", FUNCTIONS)
-def test_an_elementary_function_is_accurate_over_its_whole_range(name):
-    reference, tolerance = FUNCTIONS[name]
-    is_periodic = name in ("sin", "cos")
-    sizes = np.concatenate([np.geomspace(1e-30, 1e5 if is_periodic else 1e38, 5000), np.linspace(0, 100, 5000)])
-    x = np.float32([*sizes, *-sizes, 1, -1, np.inf, -np.inf, np.nan, 88.72, 88.73, -0.0]).reshape(8, -1)
-    with np.errstate(all="ignore"):
-        expected = reference(x.astype(np.float64)).astype(np.float32)
-    found = generated(getattr(lax, name), x)
-    np.testing.assert_allclose(found, expected, rtol=tolerance, atol=2e-7 if is_periodic else 3e-38)
-
-
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
         (jnp.sort, "no rule for the primitive `sort`"),
         (lambda x: x.astype(jnp.bfloat16) * 2, "arrays of type bfloat16"),
-        (lambda x: x % 2, "remainder of floats"),
+        (lambda x: x.astype(jnp.int8) + 1, "arrays of type int8"),
+        (lambda x: x.astype(jnp.uint16) // 3, "arrays of type uint16"),
+        (lambda x: abs(x * 1j), "arrays of type complex64"),
+        (lambda x: x.at[1].apply(jnp.sin), r"`.at\[\].apply`"),
+        (lambda x: jnp.matmul(x, x.mT, precision="BF16_BF16_F32"), "`dot_general` with a chosen algorithm"),
         (lambda x: lax.while_loop(lambda x: x.sum() < 9, lambda x: x + 1, x), "length differs between runs"),
     ],
 )

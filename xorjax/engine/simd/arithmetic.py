@@ -2,13 +2,15 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
-from xorjax.engine.simd import functions
-from xorjax.engine.simd.affine import variable
+from xorjax.engine.simd import functions, precise
+from xorjax.engine.simd.affine import position, variable
 from xorjax.engine.simd.graph import (
     FLOAT,
     INT,
@@ -32,6 +34,8 @@ from xorjax.engine.simd.graph import (
 def _divide(x: Node, y: Node, **_: Any) -> Node:
     if x.dtype != FLOAT:
         return where(equal(y, 0), -1, _of_integers("div", x, y))
+    if x.is_known and y.is_known:
+        return x / y
     # Division is slow. Where many elements share a divisor, they are multiplied by its reciprocal, as XLA has it.
     if y.op == "view" and y.operands[0].size < y.size:
         return x * view(1 / y.operands[0], y.shape, y.detail)
@@ -40,7 +44,7 @@ def _divide(x: Node, y: Node, **_: Any) -> Node:
 
 def _remainder(x: Node, y: Node) -> Node:
     if x.dtype == FLOAT:
-        raise UnsupportedError("there is no rule for the remainder of floats")
+        return precise.remainder(x, y)
     return where(equal(y, 0), x, _of_integers("rem", x, y))
 
 
@@ -59,20 +63,45 @@ def _shift(instruction: str, x: Node, by: Node) -> Node:
 
 
 def _extreme(instruction: str, x: Node, y: Node) -> Node:
-    """The larger or the smaller. Beside a plain number, as in ReLU, one instruction does it and keeps NaNs."""
+    """The larger or the smaller. A NaN wins, and zero counts as larger than negative zero."""
+    if x.dtype != FLOAT:
+        return apply(instruction, x, y)
     x, y = (y, x) if x.op == "constant" else (x, y)
     if y.op == "constant" and not math.isnan(y.detail):
-        return where(x < y if instruction == "max" else x > y, y, x)
-    return apply(instruction, x, y)
+        # Beside a plain number, as in ReLU, one comparison does it.
+        wins_ties = y.detail == 0 and math.copysign(1, y.detail) == (1 if instruction == "max" else -1)
+        lower, higher = (x, y) if instruction == "max" else (y, x)
+        return where(lower <= higher if wins_ties else lower < higher, y, x)
+    at_tie = apply("and" if instruction == "max" else "or", reinterpret(x, INT), reinterpret(y, INT))
+    return where(equal(x, y), reinterpret(at_tie, FLOAT), apply(instruction, x, y))
+
+
+def _compare_totally(instruction: str, x: Node, y: Node) -> Node:
+    """Compares as sorting and `searchsorted` do, in an order that has a place for each zero and each NaN."""
+
+    def rank(value: Node) -> Node:
+        bits = reinterpret(value, INT)
+        return where(bits < 0, apply("xor", bits, 2**31 - 1), bits)
+
+    return apply(instruction, rank(x), rank(y)) if x.dtype == FLOAT else apply(instruction, x, y)
 
 
 def _integer_power(x: Node, y: int) -> Node:
+    """Multiplies repeated squares, in JAX's order and so with its roundings."""
     if y < 0:
         return 1 / _integer_power(x, -y)
-    if y < 2:
-        return x if y else constant(1, x.dtype, x.shape)
-    root = _integer_power(x, y // 2)
-    return root * root * x if y % 2 else root * root
+    factors = []
+    for bit in range(y.bit_length()):
+        factors += [x] if y >> bit & 1 else []
+        x = x * x
+    return functools.reduce(operator.mul, factors) if factors else constant(1, x.dtype, x.shape)
+
+
+def _power(x: Node, y: Node) -> Node:
+    """XLA too multiplies for the exponents that people write most."""
+    if y.op == "constant" and y.detail in (-1, 1, 2, 3):
+        return spread(_integer_power(x, int(y.detail)), np.broadcast_shapes(x.shape, y.shape))
+    return precise.power(x, y)
 
 
 def _polynomial(x: Node, *coefficients: Node) -> Node:
@@ -83,14 +112,14 @@ def _round(x: Node, rounding_method: Any) -> Node:
     nearest_even = apply("rint", x)
     if rounding_method == jax.lax.RoundingMethod.TO_NEAREST_EVEN:
         return nearest_even
-    is_tie = equal(apply("abs", x - nearest_even), 0.5)
+    is_tie = equal(abs(x - nearest_even), 0.5)
     return where(is_tie, x + where(x < 0, -0.5, 0.5), nearest_even)
 
 
 def _reduce_precision(x: Node, exponent_bits: int, mantissa_bits: int) -> Node:
     """Rounds to the nearest value with a shorter mantissa, and at a tie to the even one."""
     if exponent_bits != 8 or not 0 < mantissa_bits < 23:
-        raise UnsupportedError("`reduce_precision` is generated only for shorter mantissas")
+        raise UnsupportedError("there is no rule for `reduce_precision` to these bits")
     bits, dropped = reinterpret(x, INT), 23 - mantissa_bits
     is_odd = apply("shift_right_logical", bits, dropped) & 1
     nearest = (bits + is_odd + (2 ** (dropped - 1) - 1)) & -(2**dropped)
@@ -110,13 +139,13 @@ def _reduce(instruction: str, x: Node, axes: Sequence[int], **_: Any) -> Node:
     return fold(instruction, [x], axes)
 
 
-def _place_of_extreme(instruction: str, x: Node, axes: Sequence[int], **_: Any) -> Node:
-    """The first place of the largest or the smallest element. A NaN counts as both."""
-    (axis,) = axes
-    others = [other for other in range(len(x.shape)) if other != axis]
+def place_of_extreme(instruction: str, x: Node, axes: Sequence[int], **_: Any) -> Node:
+    """The first place of the largest or the smallest element, as if the axes were one. A NaN counts as both."""
+    others, sizes = [axis for axis in range(len(x.shape)) if axis not in axes], [x.shape[axis] for axis in axes]
     extreme = spread(fold(instruction, [x], axes), x.shape, others)
     is_found = equal(x, extreme) | apply("ne", x, x)
-    return fold("min", [where(is_found, counter(variable(axis), x.shape), x.shape[axis])], axes)
+    places = counter(position([variable(axis) for axis in axes], sizes), x.shape)
+    return fold("min", [where(is_found, places, math.prod(sizes))], axes)
 
 
 def _cumulative(instruction: str, x: Node, axis: int, reverse: bool) -> Node:
@@ -129,8 +158,10 @@ def _cumulative(instruction: str, x: Node, axis: int, reverse: bool) -> Node:
     )
 
 
-def _dot(x: Node, y: Node, dimension_numbers: Any, preferred_element_type: Any, **_: Any) -> Node:
+def _dot(x: Node, y: Node, dimension_numbers: Any, precision: Any, preferred_element_type: Any, **_: Any) -> Node:
     """Broadcasts both sides to the axes (batch, free of x, free of y, summed), and sums their products."""
+    if isinstance(precision, jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
+        raise UnsupportedError("there is no rule for `dot_general` with a chosen algorithm")
     (x_summed, y_summed), (x_batch, y_batch) = dimension_numbers
     x_free = [axis for axis in range(len(x.shape)) if axis not in (*x_summed, *x_batch)]
     y_free = [axis for axis in range(len(y.shape)) if axis not in (*y_summed, *y_batch)]
@@ -142,8 +173,7 @@ def _dot(x: Node, y: Node, dimension_numbers: Any, preferred_element_type: Any, 
     dtype = preferred_element_type or x.dtype
     x = spread(convert(x, dtype), shape, [x_order.index(axis) for axis in range(len(x.shape))])
     y = spread(convert(y, dtype), shape, [y_order.index(axis) for axis in range(len(y.shape))])
-    summed = range(len(shape) - len(x_summed), len(shape))
-    return fold("fma", [x, y], summed) if dtype == FLOAT else fold("add", [x * y], summed)
+    return fold("fma", [x, y], range(len(shape) - len(x_summed), len(shape)))
 
 
 def _plain(function: Callable[..., Node]) -> Callable[..., Node]:
@@ -152,38 +182,38 @@ def _plain(function: Callable[..., Node]) -> Callable[..., Node]:
 
 
 _INSTRUCTIONS = ("add", "sub", "mul", "and", "or", "xor", "lt", "le", "eq", "ne", "sqrt", "floor", "ceil")
-_FUNCTIONS = ("exp", "expm1", "log", "log1p", "logistic", "tanh", "erf", "erfc", "sin", "cos")
+_FUNCTIONS = ("exp", "expm1", "log1p", "logistic", "tanh", "erf", "erfc")
+_PRECISE = ("log", "log2", "exp2", "cbrt", "sin", "cos", "tan", "atan2", "sinh", "cosh")
 _SHIFTS = ("shift_left", "shift_right_logical", "shift_right_arithmetic")
 _FOLDS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 
 RULES: dict[str, Callable[..., Any]] = {
     **{name: _plain(functools.partial(apply, name)) for name in _INSTRUCTIONS},
     **{name: _plain(getattr(functions, name)) for name in _FUNCTIONS},
+    **{name: _plain(getattr(precise, name)) for name in _PRECISE},
+    **{f"{name}_to": functools.partial(_compare_totally, name) for name in ("lt", "le")},
     **{name: functools.partial(_shift, name) for name in _SHIFTS},
     **{name: functools.partial(_extreme, name) for name in ("max", "min")},
     **{f"reduce_{name}": functools.partial(_reduce, op) for name, op in (_FOLDS | {"and": "and", "or": "or"}).items()},
     **{f"cum{name}": functools.partial(_cumulative, op) for name, op in _FOLDS.items()},
-    **{f"arg{name}": functools.partial(_place_of_extreme, name) for name in ("max", "min")},
-    "abs": lambda x: apply("abs", x) if x.dtype == FLOAT else where(x < 0, -x, x),
+    **{f"arg{name}": functools.partial(place_of_extreme, name) for name in ("max", "min")},
+    "abs": abs,
     "add_any": lambda x, y: x + y,
+    "atan": _plain(lambda x: precise.atan2(x, constant(1, FLOAT))),
     "bitcast_convert_type": lambda x, new_dtype: reinterpret(x, new_dtype),
     "clamp": lambda low, x, high: _extreme("min", _extreme("max", x, low), high),
     "convert_element_type": lambda x, new_dtype, **_: convert(x, new_dtype),
     "div": _divide,
     "dot_general": _dot,
-    "exp2": _plain(lambda x: functions.exp(x * math.log(2))),
-    "fma": _plain(functools.partial(apply, "fma")),
-    "fmuladd": _plain(functools.partial(apply, "fma")),
     "ge": lambda x, y: x >= y,
     "gt": lambda x, y: x > y,
     "integer_pow": _integer_power,
-    "is_finite": lambda x: apply("abs", x) < math.inf,
-    "log2": _plain(lambda x: functions.log(x) * (1 / math.log(2))),
+    "is_finite": lambda x: abs(x) < math.inf,
     "neg": lambda x: -x,
     "not": lambda x: apply("xor", x, -1),
     "one_minus_square": _plain(lambda x: apply("fma", -x, x, 1)),
     "polynomial": _plain(_polynomial),
-    "pow": functions.power,
+    "pow": _power,
     "reduce_precision": _reduce_precision,
     "rem": _remainder,
     "round": _round,

@@ -5,7 +5,7 @@ from typing import Any
 
 from xorjax.engine.simd import shaping
 from xorjax.engine.simd.affine import Affine, variable, weighted_sum
-from xorjax.engine.simd.graph import FLOAT, Node, UnsupportedError, constant, fold, spread, view
+from xorjax.engine.simd.graph import Node, constant, convert, fold, spread, view
 
 # The first axes of the product. Then come the places of the output, the features of a group, and the taps.
 _EXAMPLE, _GROUP, _OUTPUT, _FIRST_PLACE = range(4)
@@ -21,14 +21,14 @@ def _convolve(
     dimension_numbers: Any,
     feature_group_count: int,
     batch_group_count: int,
+    preferred_element_type: Any,
     **_: Any,
 ) -> Node:
-    if x.dtype != FLOAT:
-        raise UnsupportedError("there is no rule for convolutions of integers")
     # Both become (examples or outputs, features, *places).
     x, kernel = map(shaping.transpose, (x, kernel), dimension_numbers[:2])
+    x, kernel = (convert(array, preferred_element_type or x.dtype) for array in (x, kernel))
     edges = [(before, after, gap - 1) for (before, after), gap in zip(padding, lhs_dilation, strict=True)]
-    x = shaping.pad(x, constant(0, FLOAT), [(0, 0, 0), (0, 0, 0), *edges])
+    x = shaping.pad(x, constant(0, x.dtype), [(0, 0, 0), (0, 0, 0), *edges])
 
     # A group has a share of the outputs, and reads its share of either the features or the examples.
     groups, (features, *taps) = feature_group_count * batch_group_count, kernel.shape[1:]

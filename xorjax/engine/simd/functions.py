@@ -1,4 +1,4 @@
-"""The elementary functions in float32, from arithmetic alone.
+"""The elementary functions that models spend their time in, from float32 arithmetic alone.
 
 Vector units have no instructions for them, and a call into the C library would take one lane at a time. Each reduces
 its argument to a short range, on which a polynomial does the rest.
@@ -6,6 +6,7 @@ its argument to a short range, on which a polynomial does the rest.
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
@@ -13,69 +14,63 @@ from numpy.polynomial import Chebyshev, Polynomial
 from xorjax.engine.simd.graph import FLOAT, INT, Node, Operand, apply, clip, convert, equal, reinterpret, where
 
 _LN2 = math.log(2)
-_MANTISSA_BITS = 23
+MANTISSA_BITS = 23
 # Adding this rounds a float to an integer, which then lies in the sum's lowest bits.
-_ROUNDER = 1.5 * 2**_MANTISSA_BITS
+_ROUNDER = 1.5 * 2**MANTISSA_BITS
 
 
-def _fitted(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
+def fitted(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
     """The coefficients, lowest first, of the polynomial that meets a function at the Chebyshev points of a range."""
     series = Chebyshev.interpolate(np.vectorize(function), degree, (low, high))
     return [float(coefficient) for coefficient in series.convert(kind=Polynomial).coef]
 
 
-_EXPM1_OVER_X = _fitted(lambda x: math.expm1(x) / x, -_LN2 / 2, _LN2 / 2, 5)
-_ATANH_OVER_X = [1 / n for n in range(1, 11, 2)]
-_SIN_OVER_X = [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)]
-_ERF_OVER_X = _fitted(lambda square: math.erf(square**0.5) / square**0.5, 0, 1, 6)
+_EXPM1_OVER_X = fitted(lambda x: math.expm1(x) / x, -_LN2 / 2, _LN2 / 2, 5)
+_ATANH_OVER_X = [1 / n for n in range(1, 19, 2)]
+_ERF_OVER_X = fitted(lambda square: math.erf(square**0.5) / square**0.5, 0, 1, 6)
 # erfc(x) exp(x^2) / t, as a function of t = 2 / (2 + x), for x from 0 to 10.
-_ERFC_TAIL = _fitted(lambda t: math.erfc(2 / t - 2) * math.exp((2 / t - 2) ** 2) / t, 1 / 6, 1, 9)
+_ERFC_TAIL = fitted(lambda t: math.erfc(2 / t - 2) * math.exp((2 / t - 2) ** 2) / t, 1 / 6, 1, 9)
 
 
-def _fma(x: Node, y: Operand, z: Operand) -> Node:
+def fma(x: Node, y: Operand, z: Operand) -> Node:
     """x y + z, rounded once."""
     return apply("fma", x, y, z)
 
 
 def polynomial(coefficients: Sequence[Operand], x: Node) -> Node:
     """Horner's rule, for two or more coefficients with the lowest first."""
-    total = _fma(x, coefficients[-1], coefficients[-2])
+    total = fma(x, coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
-        total = _fma(total, x, coefficient)
+        total = fma(total, x, coefficient)
     return total
-
-
-def _remainder(x: Node, count: Node, unit: float, parts: int) -> Node:
-    """x - count * unit, with the unit taken to `parts` times the precision of a float."""
-    for _ in range(parts):
-        part = float(np.float32(unit))
-        x, unit = _fma(count, -part, x), unit - part
-    return x
 
 
 def exp(x: Node) -> Node:
     """exp(x) = 2^n exp(r), where n is x / ln 2, rounded."""
     x = clip(x, -87.5, 88.8)
     # The bits of `rounded` end with the exponent of 2^(n - 1), which unlike 2^n is finite at the top of the range.
-    rounded = _fma(x, 1 / _LN2, _ROUNDER + 126)
-    half_power = reinterpret(apply("shift_left", reinterpret(rounded, INT), _MANTISSA_BITS), FLOAT)
-    rest = _remainder(x, rounded - (_ROUNDER + 126), _LN2, 2)
+    rounded = fma(x, 1 / _LN2, _ROUNDER + 126)
+    half_power = reinterpret(apply("shift_left", reinterpret(rounded, INT), MANTISSA_BITS), FLOAT)
+    # ln 2 is taken away in two parts, since one float has too few of its digits.
+    count, leading = rounded - (_ROUNDER + 126), float(np.float32(_LN2))
+    rest = fma(count, leading - _LN2, fma(count, -leading, x))
     return polynomial([2, *(2 * coefficient for coefficient in _EXPM1_OVER_X)], rest) * half_power
 
 
 def expm1(x: Node) -> Node:
-    return where(apply("abs", x) < _LN2 / 2, x * polynomial(_EXPM1_OVER_X, x), exp(x) - 1)
+    return where(abs(x) < _LN2 / 2, x * polynomial(_EXPM1_OVER_X, x), exp(x) - 1)
 
 
-def log(x: Node) -> Node:
+def log(x: Node, dtype: np.dtype[Any] = FLOAT) -> Node:
     """log(2^n m) = n ln 2 + 2 atanh((m - 1) / (m + 1)), where m is within a factor of sqrt 2 of 1."""
     bits = reinterpret(x, INT)
-    exponent = apply("shift_right_arithmetic", bits - int(np.float32(0.5**0.5).view(INT)), _MANTISSA_BITS)
-    mantissa = reinterpret(bits - apply("shift_left", exponent, _MANTISSA_BITS), FLOAT)
+    exponent = apply("shift_right_arithmetic", bits - int(np.float32(0.5**0.5).view(INT)), MANTISSA_BITS)
+    mantissa = convert(reinterpret(bits - apply("shift_left", exponent, MANTISSA_BITS), FLOAT), dtype)
     ratio = (mantissa - 1) / (mantissa + 1)
-    result = _fma(convert(exponent, FLOAT), _LN2, ratio * polynomial(_ATANH_OVER_X, ratio * ratio) * 2)
-    result = where(x < math.inf, result, x)
-    return where(x > 0, result, where(equal(x, 0), -math.inf, math.nan))
+    series = _ATANH_OVER_X[:5] if dtype == FLOAT else _ATANH_OVER_X
+    result = fma(convert(exponent, dtype), _LN2, ratio * polynomial(series, ratio * ratio) * 2)
+    result = where(x < math.inf, result, math.inf)
+    return where(x > 0, result, convert(where(equal(x, 0), -math.inf, math.nan), dtype))
 
 
 def log1p(x: Node) -> Node:
@@ -94,39 +89,10 @@ def tanh(x: Node) -> Node:
 
 
 def erfc(x: Node) -> Node:
-    t = 2 / (apply("abs", x) + 2)
+    t = 2 / (abs(x) + 2)
     tail = exp(-(x * x)) * t * polynomial(_ERFC_TAIL, t)
     return where(x < 0, -tail + 2, tail)
 
 
 def erf(x: Node) -> Node:
-    return where(apply("abs", x) < 1, x * polynomial(_ERF_OVER_X, x * x), -erfc(x) + 1)
-
-
-def sin(x: Node) -> Node:
-    return _sine(x, 0.0)
-
-
-def cos(x: Node) -> Node:
-    return _sine(x, 0.5)
-
-
-def _sine(x: Node, lead: float) -> Node:
-    """sin(x + lead pi). Past 10^7, where neighbouring floats are a radian apart, it only stays within -1 and 1."""
-    half_turns = apply("rint", _fma(x, 1 / math.pi, lead))
-    rest = clip(_remainder(x, half_turns - lead, math.pi, 3), -math.pi, math.pi)
-    value = clip(rest * polynomial(_SIN_OVER_X, rest * rest), -1, 1)
-    return where(_is_whole(half_turns * 0.5), value, -value)
-
-
-def power(x: Node, y: Node) -> Node:
-    y, size = convert(y, FLOAT), apply("abs", x)
-    result = where(equal(size, 1) & equal(y, y), 1, exp(y * log(size)))
-    is_odd = _is_whole(y) & apply("xor", _is_whole(y * 0.5), True)
-    result = where(is_odd & (reinterpret(x, INT) < 0), -result, result)
-    result = where(_is_whole(y) | (x >= 0) | equal(x, -math.inf), result, math.nan)
-    return where(equal(y, 0) | equal(x, 1), 1, result)
-
-
-def _is_whole(x: Node) -> Node:
-    return equal(apply("floor", x), x)
+    return where(abs(x) < 1, x * polynomial(_ERF_OVER_X, x * x), -erfc(x) + 1)

@@ -26,6 +26,8 @@ import numpy as np
 from xorjax.engine.simd.affine import Affine
 
 FLOAT, INT, UNSIGNED, BOOL = TYPES = tuple(map(np.dtype, ("float32", "int32", "uint32", "bool")))
+DOUBLE = np.dtype("float64")
+"""Only rules use it, between the operands and the result."""
 Shape = tuple[int, ...]
 _COMPARISONS = ("lt", "le", "eq", "ne")
 _numbers = itertools.count()
@@ -55,6 +57,8 @@ class Node:
     varies: bool
     """Whether it may differ between runs. Its elements are then vectors with a lane for each run, and else scalars."""
     scope: Scope
+    is_known: bool = False
+    """Whether it follows from the jaxpr's constants alone, so that XLA would compute it while compiling."""
     number: int = field(default_factory=_numbers.__next__)
     """Nodes are computed in the order in which they were made."""
 
@@ -78,7 +82,10 @@ class Node:
         return apply("div", other, self)
 
     def __neg__(self) -> "Node":
-        return apply("neg", self) if self.dtype == FLOAT else apply("sub", 0, self)
+        return apply("neg", self) if self.dtype.kind == "f" else apply("sub", 0, self)
+
+    def __abs__(self) -> "Node":
+        return apply("abs", self) if self.dtype.kind == "f" else where(self < 0, -self, self)
 
     def __and__(self, other: "Operand") -> "Node":
         return apply("and", self, other)
@@ -125,11 +132,12 @@ def make(op: str, operands: Sequence[Node], shape: Shape, dtype: np.dtype[Any], 
     if 0 in shape:
         return constant(0, dtype, shape)
     scope = max((operand.scope for operand in operands), key=lambda scope: scope.depth, default=TOP)
-    return Node(op, tuple(operands), tuple(shape), dtype, detail, any(x.varies for x in operands), scope)
+    varies, is_known = any(x.varies for x in operands), op != "counter" and all(x.is_known for x in operands)
+    return Node(op, tuple(operands), tuple(shape), dtype, detail, varies, scope, is_known)
 
 
 def constant(value: Any, dtype: np.dtype[Any], shape: Shape = ()) -> Node:
-    return Node("constant", (), tuple(shape), dtype, np.array(value).astype(dtype).item(), False, TOP)
+    return Node("constant", (), tuple(shape), dtype, np.array(value).astype(dtype).item(), False, TOP, is_known=True)
 
 
 def counter(formula: Affine, shape: Shape) -> Node:
@@ -205,7 +213,7 @@ def fold(instruction: str, operands: Sequence[Node], axes: Sequence[int]) -> Nod
 def neutral(instruction: str, dtype: np.dtype[Any]) -> Any:
     """The value from which a reduction starts."""
     if dtype == BOOL:
-        return instruction in ("and", "min")
+        return instruction in ("and", "min", "mul")
     low, high = (-math.inf, math.inf) if dtype == FLOAT else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return {"mul": 1, "and": -1, "max": low, "min": high}.get(instruction, 0)
 

@@ -13,6 +13,8 @@ from xorjax.engine.simd.graph import (
     INT,
     Node,
     Shape,
+    UnsupportedError,
+    apply,
     assemble,
     clip,
     constant,
@@ -21,6 +23,7 @@ from xorjax.engine.simd.graph import (
     equal,
     fold,
     make,
+    neutral,
     spread,
     view,
     where,
@@ -57,6 +60,8 @@ def window_of(x: Node, starts: Starts, sizes: Shape) -> Node:
 
 def with_window(x: Node, starts: Starts, new: Node) -> Node:
     """Replaces a window of an array."""
+    if not new.size:
+        return x
     starts, corner = _clipped(starts, x.shape, new.shape), [0] * len(x.shape)
     if any(start.varies for start in starts.values()):
         # Each run writes elsewhere, so every element has to ask whether it is meant.
@@ -94,8 +99,24 @@ def _gather(
     return where(spread(spread(fits, rows), shape, row_axes), taken, fill_value)
 
 
-def _scatter(adds: bool, x: Node, indices: Node, updates: Node, dimension_numbers: Any, mode: Any, **_: Any) -> Node:
-    """Has every element of `x` look through all the updates, since each run may write elsewhere."""
+def _scatter(
+    instruction: str,
+    x: Node,
+    indices: Node,
+    updates: Node,
+    dimension_numbers: Any,
+    mode: Any,
+    update_jaxpr: Any,
+    **_: Any,
+) -> Node:
+    """Has every element of `x` look through all the updates, since each run may write elsewhere.
+
+    The instruction combines an element with its updates. With "select", the last update replaces it.
+    """
+    if instruction == "select" and update_jaxpr is not None:
+        raise UnsupportedError("there is no rule for `.at[].apply`")
+    if not updates.size:
+        return x
     numbers, rows, rank = dimension_numbers, indices.shape[:-1], len(x.shape)
     hidden = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
     window_axes = dict(zip((a for a in range(rank) if a not in hidden), numbers.update_window_dims, strict=True))
@@ -122,9 +143,11 @@ def _scatter(adds: bool, x: Node, indices: Node, updates: Node, dimension_number
 
     inside, values = _seen_from(shape, updates, starts, window_axes, row)
     searched = range(rank, len(shape))
-    if adds:
-        return x + fold("add", [where(inside, values, -0.0)], searched)
-    return where(fold("or", [inside], searched), fold("select", [inside, values], searched), x)
+    if instruction == "select":
+        return where(fold("or", [inside], searched), fold("select", [inside, values], searched), x)
+    # Negative zero is what adds nothing to any float.
+    updates = where(inside, values, neutral(instruction, x.dtype) or -0.0)
+    return apply(instruction, x, fold(instruction, [updates], searched))
 
 
 def _seen_from(
@@ -152,6 +175,6 @@ RULES: dict[str, Callable[..., Any]] = {
     "dynamic_slice": lambda x, *starts, slice_sizes: window_of(x, dict(enumerate(starts)), slice_sizes),
     "dynamic_update_slice": lambda x, new, *starts: with_window(x, dict(enumerate(starts)), new),
     "gather": _gather,
-    "scatter": functools.partial(_scatter, False),
-    "scatter-add": functools.partial(_scatter, True),
+    "scatter": functools.partial(_scatter, "select"),
+    **{f"scatter-{name}": functools.partial(_scatter, name) for name in ("add", "mul", "max", "min")},
 }

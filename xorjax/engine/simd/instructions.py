@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from xorjax.engine.simd.graph import BOOL, FLOAT, INT, UNSIGNED, Node
+from xorjax.engine.simd.graph import BOOL, DOUBLE, FLOAT, INT, UNSIGNED, Node
 from xorjax.engine.simd.ir import Function
 
-_SCALARS = {FLOAT: "float", INT: "i32", UNSIGNED: "i32", BOOL: "i1"}
+_SCALARS = {FLOAT: "float", DOUBLE: "double", INT: "i32", UNSIGNED: "i32", BOOL: "i1"}
 # For floats, signed integers, and the rest.
 _BINARY = {
     "add": ("fadd", "add", "add"),
@@ -37,12 +37,12 @@ def type_of(dtype: np.dtype[Any], lanes: int) -> str:
 
 
 def stored_type(dtype: np.dtype[Any], lanes: int) -> str:
-    """An element's type in memory, where everything has 32 bits."""
+    """An element's type in memory, where a boolean has 32 bits."""
     return type_of(INT if dtype == BOOL else dtype, lanes)
 
 
 def literal(value: Any, dtype: np.dtype[Any]) -> str:
-    if dtype == FLOAT:
+    if dtype.kind == "f":
         return "0x" + struct.pack(">d", value).hex()
     return str(bool(value)).lower() if dtype == BOOL else str(np.array(value).astype(INT))
 
@@ -76,12 +76,15 @@ def compute(code: Function, node: Node, operands: Sequence[str], lanes: int) -> 
     kind, mask = type_of(dtype, lanes), type_of(BOOL, lanes)
     if name in _BINARY:
         return _binary(code, name, dtype, lanes, *operands)
+    if name == "fma" and dtype.kind != "f":
+        x, y, total = operands
+        return _binary(code, "add", dtype, lanes, _binary(code, "mul", dtype, lanes, x, y), total)
     if name in _INTRINSICS:
-        return _intrinsic(code, f"{_INTRINSICS[name]}.{_suffix(FLOAT, lanes)}", kind, kind, operands)
+        return _intrinsic(code, f"{_INTRINSICS[name]}.{_suffix(dtype, lanes)}", kind, kind, operands)
     if name in ("max", "min"):
         x, y = operands
         wins = _binary(code, "lt", dtype, lanes, *((y, x) if name == "max" else (x, y)))
-        if dtype == FLOAT:
+        if dtype.kind == "f":
             wins = code.value(f"or {mask} {wins}, {_binary(code, 'ne', dtype, lanes, x, x)}")
         name, operands = "select", (wins, x, y)
     if name == "select":
@@ -95,23 +98,27 @@ def compute(code: Function, node: Node, operands: Sequence[str], lanes: int) -> 
 
 
 def _binary(code: Function, name: str, dtype: np.dtype[Any], lanes: int, x: str, y: str) -> str:
-    instruction = _BINARY[name][0 if dtype == FLOAT else 1 if dtype == INT else 2]
+    # A sum of booleans is true if any is, but LLVM would add them modulo 2.
+    name = "or" if (name, dtype) == ("add", BOOL) else name
+    instruction = _BINARY[name][0 if dtype.kind == "f" else 1 if dtype == INT else 2]
     return code.value(f"{instruction} {type_of(dtype, lanes)} {x}, {y}")
 
 
 def _cast(code: Function, name: str, x: str, old: np.dtype[Any], new: np.dtype[Any], lanes: int) -> str:
     source, target = type_of(old, lanes), type_of(new, lanes)
-    if name == "convert" and old == FLOAT:
+    if name == "convert" and old.kind == new.kind == "f":
+        name = "fpext" if new == DOUBLE else "fptrunc"
+    elif name == "convert" and old.kind == "f":
         # As in XLA, a float that is too large gives the largest integer, and NaN gives zero.
         saturating = f"fpto{'s' if new == INT else 'u'}i.sat.{_suffix(new, lanes)}.{_suffix(old, lanes)}"
         return _intrinsic(code, saturating, target, source, [x])
-    if name == "convert":
-        name = "zext" if new != FLOAT else "sitofp" if old == INT else "uitofp"
+    elif name == "convert":
+        name = "zext" if new.kind != "f" else "sitofp" if old == INT else "uitofp"
     return code.value(f"{name} {source} {x} to {target}")
 
 
 def _suffix(dtype: np.dtype[Any], lanes: int) -> str:
-    return (f"v{lanes}" if lanes > 1 else "") + ("f32" if dtype == FLOAT else "i32")
+    return (f"v{lanes}" if lanes > 1 else "") + {FLOAT: "f32", DOUBLE: "f64"}.get(dtype, "i32")
 
 
 def _intrinsic(code: Function, name: str, result: str, kind: str, operands: Sequence[str]) -> str:

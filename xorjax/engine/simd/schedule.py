@@ -122,7 +122,7 @@ def _lifetimes(
 
 
 def _bytes(array: Node, lanes: int) -> int:
-    return -(-4 * array.size * (lanes if array.varies else 1) // ALIGNMENT) * ALIGNMENT
+    return -(-max(array.dtype.itemsize, 4) * array.size * (lanes if array.varies else 1) // ALIGNMENT) * ALIGNMENT
 
 
 def _packed(sizes: Mapping[Node, int], lives: Mapping[Node, tuple[int, int]]) -> dict[Node, int]:

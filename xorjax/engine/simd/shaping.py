@@ -110,7 +110,7 @@ RULES: dict[str, Callable[..., Any]] = {
     ),
     "broadcast_in_dim": lambda x, shape, broadcast_dimensions, **_: spread(x, shape, broadcast_dimensions),
     "concatenate": _concatenate,
-    **dict.fromkeys(("empty", "empty2"), lambda dtype, shape=(), **_: constant(0, dtype, shape)),
+    "empty": lambda dtype, shape, **_: constant(0, dtype, shape),
     "iota": lambda dtype, shape, dimension, **_: convert(counter(variable(dimension), shape), dtype),
     "pad": pad,
     "reshape": _reshape,

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Literal
 
-from xorjax.engine.simd import arithmetic, control, convolution, indexing, random, shaping
+from xorjax.engine.simd import arithmetic, control, convolution, indexing, pooling, random, shaping
 from xorjax.engine.simd.graph import TOP, TYPES, Node, Scope, UnsupportedError, constant, copy, needed_for
 
-RULES = arithmetic.RULES | shaping.RULES | indexing.RULES | convolution.RULES | random.RULES
+RULES = arithmetic.RULES | shaping.RULES | indexing.RULES | convolution.RULES | pooling.RULES | random.RULES
 
 
 class Graph(NamedTuple):
@@ -88,7 +88,8 @@ class _Translator:
         if value.size <= 1:
             return constant(value.item() if value.size else 0, array.dtype, array.shape)
         self.tables.append(value)
-        return _argument(array, self._arguments + len(self.tables) - 1, varies=False)
+        place = self._arguments + len(self.tables) - 1
+        return Node("argument", (), array.shape, array.dtype, place, False, TOP, is_known=True)
 
 
 def _argument(array: Any, place: int, varies: bool) -> Node:
