@@ -189,9 +189,9 @@ def test_a_damaged_model_is_written_again_with_a_warning(tmp_path, capsys, conte
     before = load(tmp_path / "models" / name).predict_proba([[0, 1]])
     (tmp_path / "models" / name / "model.json").write_bytes(content)
     assert trained(run(tmp_path)) == 0
-    assert "was damaged, so the model is written again" in capsys.readouterr().err
+    assert "set aside in" in capsys.readouterr().err
     assert load(tmp_path / "models" / name).predict_proba([[0, 1]]) == before
-    assert [path.read_bytes() for path in (tmp_path / "models" / name).glob("*.damaged-*")] == [content]
+    assert (tmp_path / "set-aside/1/models" / name / "model.json").read_bytes() == content
 
 
 def test_a_damaged_marker_is_written_again_but_a_later_releases_is_respected(tmp_path, capsys):

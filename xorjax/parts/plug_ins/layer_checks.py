@@ -26,6 +26,8 @@ from xorjax.parts.plug_ins.probing import TOLERANCE, are_finite, change, changes
 
 _WINDOW = 4
 _DRAWS = 3
+_CUTS_OF_A_MASK = 6
+_WORK_OF_ANY_CALL = 2**15
 
 
 def check(bound: Bound, numbers: Numbers, sizes: Sizes) -> str:
@@ -74,7 +76,8 @@ class _Probe:
         self.tensors = self._declared(tokens)
         self.params = moved_params(self.tensors)
         self.mask = _Mask(place.causal, tokens, tokens)
-        self.cuts = cuts(tokens, work=sizes.heads * tokens**2)
+        probes = sum(len(sizes.lengths_at(each)) for each in places(bound, sizes))
+        self.cuts = cuts(tokens, work=probes * (sizes.heads * tokens**2 + _WORK_OF_ANY_CALL))
 
     def faults(self) -> Iterator[str]:
         shorter = self._shorter_length()
@@ -144,15 +147,15 @@ class _Probe:
         return self._leak(mask, [(slice(cut, None), slice(cut)) for cut in self.cuts])
 
     def _padding_leak(self) -> float:
-        # Under a causal mask the padding is future too, which has been tried at every cut.
-        counts = self.cuts[:2] if self.place.causal else self.cuts
+        # Under a causal mask the padding is future too, which has been tried already.
+        counts = self.cuts[: 2 if self.place.causal else _CUTS_OF_A_MASK]
         leaks = (self._leak(self.mask._replace(real=real), [(slice(real, None), slice(real))]) for real in counts)
         return next(filter(None, leaks), 0.0)
 
     def _window_leak(self) -> float:
         window = max(1, min(_WINDOW, self.tokens // 2))
         pairs = [(slice(cut), slice(cut + window - 1, None)) for cut in self.cuts if cut + window <= self.tokens]
-        return self._leak(self.mask._replace(window=window), pairs)
+        return self._leak(self.mask._replace(window=window), pairs[:_CUTS_OF_A_MASK])
 
     def _leak(self, mask: _Mask, pairs: list[tuple[slice, slice]]) -> float:
         """Changes the first tokens of each pair, and says how far the results of the second move, if they do."""
