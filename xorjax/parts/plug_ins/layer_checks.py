@@ -26,6 +26,7 @@ from xorjax.parts.plug_ins.probing import TOLERANCE, are_finite, change, changes
 
 _WINDOW = 4
 _DRAWS = 3
+_FEW_TOKENS = 128
 _CUTS_OF_A_MASK = 6
 _WORK_OF_ANY_CALL = 2**15
 
@@ -96,13 +97,14 @@ class _Probe:
         """Finds a length to compare with, or gives 0. One that the study lacks serves only if the part accepts it."""
         if lengths := [length for length in self.sizes.lengths_at(self.place) if length < self.tokens]:
             return lengths[-1]
-        for length in self.cuts[:2]:
-            try:
-                self._declared(length)
-            except Exception:
-                continue
-            return length
-        return 0
+        return next(filter(self._accepts, self.cuts[:2]), 0)
+
+    def _accepts(self, tokens: int) -> bool:
+        try:
+            self._declared(tokens)
+        except Exception:
+            return False
+        return True
 
     def _run(self, function: Any, arrays: Any, mask: _Mask) -> Any:
         with trying_tokens(len(arrays[0])):
@@ -117,8 +119,10 @@ class _Probe:
         function = _with_gradients if tokens in (lengths[0], *trained[-1:]) else _by_token
         inputs = {f"{tokens} random tokens": self.arrays}
         if tokens == lengths[0]:
-            inputs["identical tokens"] = [np.broadcast_to(array[..., :1, :], array.shape) for array in self.arrays]
-            inputs["zero vectors"] = [np.zeros_like(array) for array in self.arrays]
+            # These look for a division by zero, for which a few tokens will do.
+            few = _FEW_TOKENS if tokens > _FEW_TOKENS and self._accepts(_FEW_TOKENS) else tokens
+            inputs["identical tokens"] = [np.repeat(array[..., :1, :], few, -2) for array in self.arrays]
+            inputs["zero vectors"] = [np.zeros_like(array[..., :few, :]) for array in self.arrays]
         masks = [self.mask._replace(real=real) for real in {tokens, min(tokens, self.sizes.fewest_tokens)}]
         for name, arrays in inputs.items():
             if not all(are_finite(self._run(function, arrays, mask)) for mask in masks):
