@@ -5,7 +5,7 @@ the old code. tests/test_revisions.py pins what each revision computes, and fail
 """
 
 _ATTENTIONS = {"sigmoid": 1, "relu": 1, "softpick": 1, "differential": 1, "linear": 1, "gated_linear": 1}
-REVISIONS = {"block": 1, "transformer": 1, "custom": 1, "ascender": 1, "muon": 2} | _ATTENTIONS
+REVISIONS = {"block": 1, "transformer": 1, "custom": 2, "ascender": 1, "muon": 2} | _ATTENTIONS
 
 
 def revised(*parts: str) -> dict[str, int]:

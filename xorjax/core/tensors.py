@@ -6,7 +6,12 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 TENSOR_KINDS = ("embedding", "norm", "bias", "matrix", "other")
+_IN_HALVES = ("complex64", "int32", "uint32")
+"""The types of which one float32 cannot hold every value."""
 
 
 class Tensor(NamedTuple):
@@ -41,6 +46,28 @@ def is_chosen(name: str, kind: str, choices: Iterable[str]) -> bool:
     return any(
         choice == kind if choice in TENSOR_KINDS else fnmatchcase(f".{name}.", f"*.{choice}.*") for choice in choices
     )
+
+
+def packed_shape(array: Any) -> tuple[int, ...]:
+    return (*array.shape, 2) if array.dtype.name in _IN_HALVES else tuple(array.shape)
+
+
+def packed(array: NDArray[Any]) -> NDArray[np.float32]:
+    """Holds an array in float32 without loss. A complex or a whole number gets a last axis, for its two halves."""
+    if array.dtype.name not in _IN_HALVES:
+        return array.astype(np.float32)
+    halves = (array.real, array.imag) if array.dtype.kind == "c" else np.divmod(array.astype(np.int32), 2**16)
+    return np.stack(halves, -1).astype(np.float32)
+
+
+def unpacked(array: Any, dtype: Any) -> Any:
+    """Undoes `packed`, on an array of NumPy or of JAX."""
+    if np.dtype(dtype).name not in _IN_HALVES:
+        return array.astype(dtype)
+    first, second = array[..., 0], array[..., 1]
+    if np.dtype(dtype).kind == "c":
+        return (first + 1j * second).astype(dtype)
+    return (first.astype(np.int32) * 2**16 + second.astype(np.int32)).astype(dtype)
 
 
 def unflatten(tensors: Mapping[str, Tensor], flat: Any) -> dict[str, Any]:

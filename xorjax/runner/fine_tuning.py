@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from xorjax.core.errors import InputError, suggestion
 from xorjax.core.family import Cell
 from xorjax.core.parts import name_for
-from xorjax.core.tensors import Start, Tensor
+from xorjax.core.tensors import Start, Tensor, packed
 from xorjax.families.model import Model, saved_parts
 from xorjax.families.sequences.config import SequenceTrain, fitted_warmup
 from xorjax.families.sequences.stated import OPTAX_NAMES, UNUSED
@@ -102,18 +102,19 @@ def _fitted(model: Model, cell: Cell) -> dict[str, NDArray[np.float32]]:
     """Gives the model's values for the cell's tensors. A table of positions is cut to fit a task of shorter inputs."""
     if spare := [name for name in model.params if name not in cell.tensors]:
         raise InputError(f"init: the model has the tensor {spare[0]!r}, which these settings leave out")
-    lengths = model._task.get("longest", 0), cell.description["task"].get("longest", 0)
+    task = cell.description["task"]
+    lengths = model._task.get("longest", 0), task.get("longest", 0)
     values = {}
     for name, tensor in cell.tensors.items():
         if name not in model.params:
             raise InputError(f"init: these settings need the tensor {name!r}, which the model does not have")
-        own = np.asarray(model.params[name], np.float32)
+        own = packed(np.asarray(model.params[name]).astype(task.get("types", {}).get(name, np.float32)))
         differing = {sizes for sizes in zip(own.shape, tensor.shape, strict=False) if sizes[0] != sizes[1]}
         is_by_length = differing == {lengths}
         if own.ndim != len(tensor.shape) or (differing and not (is_by_length and lengths[1] < lengths[0])):
             cause = f": the task has {lengths[1]} positions, and the model {lengths[0]}" if is_by_length else ""
             raise InputError(f"init: the model's {name!r} has the shape {own.shape}, not {tensor.shape}{cause}")
-        if not np.isfinite(own).all():
+        if tensor.trains and not np.isfinite(own).all():
             raise InputError(f"init: the model's {name!r} is not finite, as after a run that diverged")
         values[name] = own[tuple(map(slice, tensor.shape))]
     return values

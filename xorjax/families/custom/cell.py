@@ -1,15 +1,18 @@
 """A cell of a study of the user's own Flax module."""
 
 import dataclasses
+from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xorjax.core.tensors import Tensor
 from xorjax.data.encoding import Dataset
 from xorjax.families.sequences.cell import SequenceCell
+from xorjax.families.sequences.lengths import token_lengths
 
 if TYPE_CHECKING:
     from xorjax.families.custom.module import FlatModule
+    from xorjax.parts.optimisers.contract import Trained
 
 
 class Sizes(NamedTuple):
@@ -19,6 +22,10 @@ class Sizes(NamedTuple):
     max_length: int
     layout: str
     meets_padding: bool
+    lengths: tuple[int, ...] = ()
+    """Every number of tokens that the study calls it on, shortest first."""
+    trained_lengths: tuple[int, ...] = ()
+    """Those that training has."""
 
 
 def sizes_for(data: Dataset) -> Sizes:
@@ -26,7 +33,9 @@ def sizes_for(data: Dataset) -> Sizes:
     sampled = (bucket for split in ("train", "validation") for bucket in data.splits[split])
     is_padded = any(not bucket.tokens.all() for split in data.splits.values() for bucket in split)
     meets_padding = data.layout.kind == "decoder" or is_padded or len({own.tokens.shape[1] for own in sampled}) > 1
-    return Sizes(data.layout.vocabulary_size, data.longest, data.layout.kind, meets_padding)
+    trained = tuple(sorted({data.window or bucket.tokens.shape[1] for bucket in data.splits["train"]}))
+    vocabulary, layout = data.layout.vocabulary_size, data.layout.kind
+    return Sizes(vocabulary, data.longest, layout, meets_padding, token_lengths(data), trained)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,17 +57,22 @@ class CustomCell(SequenceCell):
         return self.module.tensors
 
     def kind_of(self, name: str, shape: tuple[int, ...]) -> str:
-        """Goes by the names that Flax's own layers use."""
-        last = name.rpartition(".")[2]
-        if last == "scale" or (len(shape) == 1 and "norm" in name.lower()):
-            return "norm"
-        if last == "bias":
-            return "bias"
-        if last == "embedding" or name in self.module.task_sized:
-            return "embedding"
-        return "matrix" if len(shape) == 2 or last == "kernel" else "other"
+        return self.module.roles[name].kind if name in self.module.roles else "other"
+
+    def trained(self, shapes: Mapping[str, tuple[int, ...]]) -> "Trained":
+        roles = self.module.roles
+        trained = super().trained({name: shape for name, shape in shapes.items() if name in roles})
+        return trained._replace(
+            stacks=tuple((name, role.stack_axes) for name, role in roles.items() if role.stack_axes),
+            input_axes=tuple((name, role.input_axes) for name, role in roles.items()),
+            constants=tuple(name for name in shapes if name not in roles),
+        )
 
     @property
     def description(self) -> dict[str, Any]:
         description = super().description
-        return description | {"task": description["task"] | {"meets_padding": self.module.sizes.meets_padding}}
+        # NumPy's files have no type for bfloat16, whose values float32 holds as they are.
+        dtypes = {name: array.dtype for name, array in self.module.stand_ins.items()}
+        types = {name: dtype.name for name, dtype in dtypes.items() if dtype.isbuiltin == 1 and dtype != "float32"}
+        own = {"meets_padding": self.module.sizes.meets_padding, "types": types}
+        return description | {"task": description["task"] | own}

@@ -2,25 +2,24 @@
 
 import functools
 import inspect
-import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from flax.errors import ScopeParamShapeError
 
 from xorjax.core.parts import Part
-from xorjax.data.encoding import PAD
+from xorjax.families.custom import probes
 from xorjax.families.custom.cell import Sizes
 from xorjax.families.custom.frameworks import MODES, Linen, framework_of
-from xorjax.families.custom.module import FlatModule, Tensors, initial_tensors
+from xorjax.families.custom.module import FlatModule, initial_tensors
 from xorjax.parts.plug_ins.binding import Bound, Contract, Fault, Numbers
-from xorjax.parts.plug_ins.probing import TOLERANCE, are_finite, change, program_digest, trying
+from xorjax.parts.plug_ins.identity import program_digest
+from xorjax.parts.plug_ins.probing import trying, trying_tokens
 
 GIVEN = ("vocabulary", "max_length", "layout", "rngs", "parent", "name", *MODES)
 
-_MOST_PROBED_TOKENS = 256
+_MOST_SAMPLED_TOKENS = 256
 _ONE_EXAMPLE = "one example's ids, of shape (tokens,) with no batch axis"
 
 
@@ -45,118 +44,54 @@ class ModuleContract(Contract):
         module, numbers = FlatModule(bound, sizes, numbers), dict(numbers)
         with trying(_ONE_EXAMPLE):
             start = program_digest(functools.partial(initial_tensors, module), np.uint32(0), numbers)
-            if not any(tensor.trains and tensor.size for tensor in module.tensors.values()):
-                raise Fault("it has no parameters to train")
-            tokens = np.ones(sizes.max_length, np.int32)
-            return [start, program_digest(functools.partial(_outcome, module), module.stand_ins, numbers, tokens)]
+            _check_variables(module)
+            digests = [start, sorted(module.roles.items())]
+        for length in sizes.lengths:
+            with trying_tokens(length):
+                digests.append(_digest_at(module, length))
+        return digests
 
     def check(self, bound: Bound, numbers: Numbers, sizes: Sizes) -> str:
-        module = FlatModule(bound, sizes, numbers)
-        tokens = _random_tokens(sizes)
-        fewer = max(1, len(tokens) // 2)
-        start = module.initial(0, numbers)
-        with trying(f"{fewer} tokens"):
-            shorter = module.shapes(length=fewer)
-        _check_training(module, start, tokens)
-        if shorter != {name: tensor.shape for name, tensor in module.tensors.items()}:
-            raise Fault(
-                "its parameters depend on the number of tokens, which varies; size them by a field `max_length`"
-            )
-        _check_leaks(module, _moved(module, start), tokens, fewer)
+        probes.check(FlatModule(bound, sizes, numbers))
         leaks = ", no leak of the future" if sizes.layout == "decoder" else ", no leak of padding" * sizes.meets_padding
         return f"right shape, no mutable state, finite gradients{leaks}"
 
     def sample(self, bound: Bound, numbers: Numbers, sizes: Sizes) -> Any:
         module = FlatModule(bound, sizes, numbers)
-        has_constants = not all(tensor.trains for tensor in module.tensors.values())
+        params = probes.moved({name: np.zeros(module.stand_ins[name].shape, np.float32) for name in module.param_names})
         # Flax's initialisers may draw otherwise in another release, so only the constants come from them.
-        constants = module.initial(0, numbers) if has_constants else {}
-        start = {
-            name: np.zeros(t.shape, np.float32) if t.trains else constants[name] for name, t in module.tensors.items()
-        }
+        initial = module.initial(0, numbers) if module.stand_ins.keys() - params.keys() else {}
+        # Checkpoints hold numbers that follow from these values, which 0.1.6 took in float32.
+        tensors = {name: np.float32(array.real) for name, array in initial.items()} | params
+        length = min(sizes.max_length, _MOST_SAMPLED_TOKENS)
+        tokens = probes.random_tokens(sizes)[: length if module.accepts(length) else None]
         with trying("random tokens"):
-            return _logits(module, _moved(module, start), dict(numbers), _random_tokens(sizes))
+            return probes.compiled_logits(module, False, tensors, dict(numbers), tokens, None)
 
 
-def _random_tokens(sizes: Sizes) -> Any:
-    # Checkpoints hold figures that follow from these draws, and only RandomState promises never to change them.
-    return np.random.RandomState(0).randint(1, sizes.vocabulary, min(sizes.max_length, _MOST_PROBED_TOKENS), np.int32)
+def _check_variables(module: FlatModule) -> None:
+    if not any(tensor.trains for tensor in module.tensors.values()):
+        raise Fault("it has no parameters to train")
+    for name, array in module.stand_ins.items():
+        if array.dtype.name in ("float64", "int64", "uint64", "complex128"):
+            raise Fault(f"its variable {name!r} is {array.dtype}, but a run holds numbers of at most 32 bits")
 
 
-def _moved(module: FlatModule, tensors: Tensors) -> dict[str, Any]:
-    """Moves the parameters at random, since one that starts at zero hides whatever it multiplies."""
-    rng, moved = np.random.RandomState(1), dict(tensors)
-    for name, tensor in sorted(module.tensors.items()):
-        if tensor.trains:
-            spread = 0.5 / math.sqrt(max(1, math.prod(tensor.shape[:-1])))
-            moved[name] = np.float32(tensors[name] + rng.uniform(-spread, spread, tensor.shape))
-    return moved
+def _digest_at(module: FlatModule, length: int) -> str:
+    """Identifies what evaluation computes on so many tokens, and what training does if it has that length."""
 
+    def outcome(tensors: Any, numbers: Numbers, tokens: Any, key: Any) -> Any:
+        is_trained = length in module.sizes.trained_lengths
+        in_training = probes.training_step(module, tensors, numbers, tokens, key) if is_trained else None
+        return module.call(tensors, numbers, tokens)[0], in_training
 
-def _outcome(module: FlatModule, tensors: Tensors, numbers: Numbers, tokens: Array) -> dict[str, Any]:
-    """Calls the module as evaluation does and as training does, with the gradient."""
-
-    def in_training(tensors: Tensors) -> tuple[Array, Any]:
-        logits, others = module.call(tensors, numbers, tokens, jax.random.key(0))
-        return jax.nn.log_softmax(logits)[:, 0].sum(), (logits, others)
-
-    gradients, (trained, others) = jax.grad(in_training, has_aux=True)(tensors)
-    gradients = {name: gradients[name] for name, tensor in module.tensors.items() if tensor.trains}
-    logits = jnp.stack([module.call(tensors, numbers, tokens)[0], trained])
-    return {"logits": logits, "gradients": gradients, "others": others}
-
-
-# Compiled once for all the values of the traced fields.
-_probed = jax.jit(_outcome, static_argnums=0)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _logits(module: FlatModule, tensors: Tensors, numbers: Numbers, tokens: Array) -> Array:
-    return module.call(tensors, numbers, tokens)[0]
-
-
-def _probe(module: FlatModule, tensors: Tensors, tokens: Any) -> dict[str, Any]:
-    with trying(f"{len(tokens)} tokens"):
-        return jax.device_get(_probed(module, tensors, dict(module.example_numbers), tokens))
-
-
-def _check_training(module: FlatModule, start: Tensors, tokens: Any) -> None:
-    outcome = _probe(module, start, tokens)
-    if changed := [name for name, after in outcome["others"].items() if not np.array_equal(after, start.get(name, ()))]:
+    tokens, numbers = np.ones(length, np.int32), dict(module.example_numbers)
+    try:
+        return program_digest(outcome, module.stand_ins, numbers, tokens, jax.random.key(0))
+    except ScopeParamShapeError:
         raise Fault(
-            f"it has mutable state: a call changes {changed[0]!r}. A run carries only its parameters from step to "
-            "step, so use LayerNorm in the place of BatchNorm, and keep no cache or counter"
-        )
-    if not are_finite(outcome):
-        raise Fault(
-            f"its logits or gradients are not finite for {len(tokens)} random tokens. Guard each norm, root and "
-            "division, and size each table by `vocabulary` or `max_length`, since a row past its end is NaN"
-        )
-    padded = np.where(np.arange(len(tokens)) <= len(tokens) // 2, tokens, PAD)
-    if module.sizes.meets_padding and not are_finite(_probe(module, start, padded)):
-        raise Fault("its logits or gradients are not finite where padding, id 0, follows the tokens")
-
-
-def _check_leaks(module: FlatModule, tensors: Tensors, tokens: Any, fewer: int) -> None:
-    sizes, at = module.sizes, np.arange(len(tokens))
-    if sizes.layout == "decoder":
-        before, others = _probe(module, tensors, tokens)["logits"], tokens % (sizes.vocabulary - 1) + 1
-        for cut in {1, fewer, len(tokens) - 1} - {0}:
-            after = _probe(module, tensors, np.where(at < cut, tokens, others))["logits"]
-            if (by := change(before[:, :cut], after[:, :cut])) > TOLERANCE:
-                raise Fault(
-                    f"it leaks the future: changing later tokens moves earlier logits by {by:.2g}. "
-                    "Mask its attention and pad its convolutions causally, or set layout = 'encoder'"
-                )
-    if sizes.meets_padding:
-        padded = _probe(module, tensors, np.where(at < fewer, tokens, PAD))["logits"][0, :fewer]
-        with trying(f"{fewer} tokens"):
-            alone = _logits(module, tensors, dict(module.example_numbers), tokens[:fewer])
-        if (by := change(alone, padded)) > TOLERANCE:
-            raise Fault(
-                f"it leaks padding: ids of 0 after the tokens move their logits by {by:.2g}. "
-                "Leave those out of every attention, mean and count, as with the mask `tokens != 0`"
-            )
+            "its parameters depend on the number of tokens, which varies; size them by a field `max_length`"
+        ) from None
 
 
 MODULES = ModuleContract("kind", {}, GIVEN)

@@ -7,8 +7,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import GetAttrKey, keystr
 
 from xorjax.families.custom.cell import Sizes
 from xorjax.families.custom.submodules import SubmoduleTap
@@ -21,6 +23,16 @@ class State(NamedTuple):
     params: Any
     others: Any
     """Variables that do not train, such as fixed tables."""
+
+
+def named_leaves(state: State) -> dict[str, Any]:
+    """Names each array by its path, as in "Dense_0.kernel"."""
+
+    def name(path: tuple[Any, ...]) -> str:
+        # NNX ends a path with the attribute that holds the array, whose name differs between its releases.
+        return keystr(path[:-1] if isinstance(path[-1], GetAttrKey) else path, simple=True, separator=".")
+
+    return {name(path): leaf for tree in state for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def mode_of(is_training: bool) -> dict[str, bool]:
@@ -45,13 +57,19 @@ class Linen:
 
     @staticmethod
     def call(
-        bound: Bound, sizes: Sizes, numbers: Numbers, state: State, tokens: Array, key: Any, tap: Any
-    ) -> tuple[Any, Any]:
-        """Gives the output, and the other variables as the call leaves them. With a `key` it is in training."""
-        module, mode = built(bound, sizes, numbers, key is not None, parent=None), mode_of(key is not None)
-        variables, rngs = {"params": state.params, **state.others}, None if key is None else {"dropout": key}
+        bound: Bound, sizes: Sizes, numbers: Numbers, state: State, tokens: Array, key: Any, is_training: bool, tap: Any
+    ) -> tuple[Any, State]:
+        """Gives the output, and the variables that a call could change, as it leaves them."""
+        module, mode = built(bound, sizes, numbers, is_training, parent=None), mode_of(is_training)
+        variables, rngs = {"params": state.params, **state.others}, {"dropout": key} if is_training else None
         with nn.intercept_methods(partial(_intercepted, tap)) if tap else nullcontext():
-            return module.apply(variables, tokens, **taken_by_call(bound, mode), rngs=rngs, mutable=list(state.others))
+            arguments = taken_by_call(bound, mode)
+            output, others = module.apply(variables, tokens, **arguments, rngs=rngs, mutable=list(state.others))
+        return output, State({}, others)
+
+    @staticmethod
+    def params_of(submodule: nn.Module) -> Any:
+        return submodule.variables.get("params", {})
 
     @staticmethod
     def unwrapped(bound: Bound, sizes: Sizes, state: State) -> tuple[Any, Any]:
@@ -61,7 +79,7 @@ class Linen:
 def _intercepted(tap: SubmoduleTap, method: Any, args: Any, kwargs: Any, context: Any) -> Any:
     output = method(*args, **kwargs)
     is_a_call = context.method_name == "__call__" and context.module.scope is not None
-    return tap(context.module.path, output) if is_a_call else output
+    return tap(context.module.path, context.module, output) if is_a_call else output
 
 
 def framework_of(module: Any) -> Any:

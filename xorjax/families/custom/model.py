@@ -4,7 +4,10 @@ import dataclasses
 import functools
 from typing import Any
 
+import numpy as np
+
 from xorjax.core.formatting import label_text
+from xorjax.core.tensors import Tensor, packed_shape, unpacked
 from xorjax.families.custom.cell import Sizes
 from xorjax.families.custom.contract import MODULES
 from xorjax.families.custom.module import FlatModule
@@ -15,6 +18,13 @@ from xorjax.parts.plug_ins.binding import Bound
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class CustomModel(SequenceModel):
+    def __post_init__(self) -> None:
+        """Gives each variable its own type, if it comes from a run, which holds them all in float32."""
+        types = self._task.get("types", {})
+        names = [name for name, array in self.params.items() if name in types and array.dtype == np.float32]
+        typed = {name: np.asarray(unpacked(self.params[name], types[name])) for name in names}
+        object.__setattr__(self, "params", self.params | typed)
+
     @functools.cached_property
     def _module(self) -> FlatModule:
         layout = self._layout
@@ -26,19 +36,23 @@ class CustomModel(SequenceModel):
         return {"kind": self._module.bound}
 
     def _plain_network(self) -> CustomNetwork:
-        self._check_fit(self._module.tensors, self._parts.values())
+        tensors = {name: Tensor(array.shape) for name, array in self._module.stand_ins.items()}
+        self._check_fit(tensors, self._parts.values())
         return CustomNetwork(self._module, self.params, self._layout.output_ids)
 
     def _shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: tensor.shape for name, tensor in self._module.tensors.items()}
+        # Up to 0.1.6 a run held one float32 for each entry, whatever its type.
+        arrays, has_types = self._module.stand_ins, "types" in self._task
+        return {name: packed_shape(array) if has_types else array.shape for name, array in arrays.items()}
 
     def _as_flax(self) -> tuple[Any, Any]:
         module: FlatModule = self._network.module
         return module.unwrapped(self.params)
 
-    @property
+    @functools.cached_property
     def _has_max_length(self) -> bool:
-        return self._network.module.bound.part.takes("max_length")
+        module: FlatModule = self._network.module
+        return module.bound.part.takes("max_length") or not module.accepts(module.sizes.max_length + 1)
 
     def _summary(self) -> tuple[str, str]:
         config = self.config

@@ -1,4 +1,4 @@
-"""The user's module as the engine sees it: pure functions of one flat dict of float32 tensors."""
+"""The user's module as the engine sees it: pure functions of one flat dict of arrays."""
 
 import functools
 from collections.abc import Mapping
@@ -9,11 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.tree_util import GetAttrKey, keystr
+from jax.sharding import AbstractMesh, use_abstract_mesh
 
-from xorjax.core.tensors import Tensor
+from xorjax.core.tensors import Tensor, packed_shape
 from xorjax.families.custom.cell import Sizes
-from xorjax.families.custom.frameworks import State, framework_of
+from xorjax.families.custom.frameworks import State, framework_of, named_leaves
+from xorjax.families.custom.roles import Role, roles_of
+from xorjax.families.custom.submodules import SubmoduleTap
 from xorjax.parts.plug_ins.binding import Bound, Fault, Numbers
 
 Tensors = Mapping[str, Any]
@@ -30,17 +32,26 @@ class FlatModule:
 
     def create(self, key: Array, numbers: Numbers, length: int = 0, **other_sizes: int) -> State:
         sizes = self.sizes._replace(**other_sizes)  # type: ignore[arg-type]
-        return self._framework.create(self.bound, sizes, numbers, key, length or sizes.max_length)
+        return self.framework.create(self.bound, sizes, numbers, key, length or sizes.max_length)
 
     def initial(self, seed: Any, numbers: Numbers) -> dict[str, Any]:
         """Runs the module's own initialisers."""
         return jax.device_get(_initial(self, np.uint32(seed), dict(numbers)))
 
     def call(
-        self, tensors: Tensors, numbers: Numbers, tokens: Array, key: Any = None, tap: Any = None
+        self,
+        tensors: Tensors,
+        numbers: Numbers,
+        tokens: Array,
+        key: Any = None,
+        is_training: bool = False,
+        tap: SubmoduleTap | None = None,
     ) -> tuple[Array, Tensors]:
-        """Gives one example's logits, and the variables that do not train as the call leaves them."""
-        logits, others = self._framework.call(self.bound, self.sizes, numbers, self._state(tensors), tokens, key, tap)
+        """Gives one example's logits, and the variables that a call could change, as it leaves them."""
+        # A run lies on one device. Flax would apply the module's partitioning to the engine's mesh, if it saw that.
+        with use_abstract_mesh(AbstractMesh((), ())):
+            state = self._state(tensors)
+            logits, after = self.framework.call(self.bound, self.sizes, numbers, state, tokens, key, is_training, tap)
         shape = (len(tokens), self.sizes.vocabulary)
         if not isinstance(logits, jax.Array) or logits.shape != shape or not jnp.issubdtype(logits.dtype, jnp.floating):
             found = (
@@ -50,26 +61,52 @@ class FlatModule:
                 f"it should give logits of shape (tokens, vocabulary), here {shape}, but gives {found}. "
                 "There is no batch axis, and a field named `vocabulary` is filled in with that size"
             )
-        return logits.astype(jnp.float32), flattened(State({}, others))
+        return logits.astype(jnp.float32), _arrays(after)
 
     def unwrapped(self, tensors: Tensors) -> tuple[Any, Any]:
         """Gives the user's module and its variables, as its own framework has them."""
-        return self._framework.unwrapped(self.bound, self.sizes, self._state(jax.tree.map(jnp.array, tensors)))
+        return self.framework.unwrapped(self.bound, self.sizes, self._state(tensors))
 
     def shapes(self, length: int = 0, **other_sizes: int) -> dict[str, tuple[int, ...]]:
         """Gives the shapes that the tensors would have for another input or task."""
-        return {name: leaf.shape for name, leaf in flattened(self._abstract(length, **other_sizes)).items()}
+        arrays = jax.eval_shape(_arrays, self._abstract(length, **other_sizes))
+        return {name: array.shape for name, array in arrays.items()}
+
+    def accepts(self, length: int) -> bool:
+        """Whether the module can be called on so many tokens. It need not be, unless the study has that length."""
+        try:
+            return length in self.sizes.lengths or bool(self._program(length))
+        except Exception:
+            return False
+
+    @functools.cached_property
+    def stand_ins(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """The shape and the type of each variable."""
+        arrays = jax.eval_shape(_arrays, self._shapes)
+        names = filter(arrays.__contains__, named_leaves(self._shapes))
+        return {name: jax.ShapeDtypeStruct(arrays[name].shape, arrays[name].dtype) for name in names}
 
     @functools.cached_property
     def tensors(self) -> dict[str, Tensor]:
-        trained = flattened(self._shapes._replace(others={}))
-        return {name: Tensor(leaf.shape, trains=name in trained) for name, leaf in flattened(self._shapes).items()}
+        """The variables as a run holds them, in float32. Parameters train unless they are whole numbers or keys."""
+        params = self.param_names
+        return {
+            name: Tensor(packed_shape(array), trains=name in params and jnp.issubdtype(array.dtype, jnp.inexact))
+            for name, array in self.stand_ins.items()
+        }
+
+    @property
+    def param_names(self) -> set[str]:
+        return self.stand_ins.keys() & named_leaves(self._shapes._replace(others={}))
 
     @functools.cached_property
-    def task_sized(self) -> set[str]:
-        """The tensors that have a row or a column for each token or position."""
-        larger = self.shapes(vocabulary=2 * self.sizes.vocabulary, max_length=2 * self.sizes.max_length)
-        return {name for name, tensor in self.tensors.items() if larger.get(name) != tensor.shape}
+    def roles(self) -> dict[str, Role]:
+        return roles_of(self)
+
+    @functools.cached_property
+    def uses_half_precision(self) -> bool:
+        """Whether any array of its evaluation is bfloat16 or float16."""
+        return "f16[" in str(self._program(self.sizes.max_length))
 
     @functools.cached_property
     def activations_of_a_token(self) -> float:
@@ -87,38 +124,43 @@ class FlatModule:
         return (kept(2) - kept(1)) / self.sizes.max_length + self.sizes.vocabulary
 
     @property
-    def stand_ins(self) -> dict[str, jax.ShapeDtypeStruct]:
-        return {name: jax.ShapeDtypeStruct(tensor.shape, np.float32) for name, tensor in self.tensors.items()}
+    def framework(self) -> Any:
+        return framework_of(self.bound.part.function)
 
     @functools.cached_property
     def _shapes(self) -> State:
         return self._abstract()
 
     def _state(self, tensors: Tensors) -> Any:
-        leaves = [tensors[name].astype(leaf.dtype) for name, leaf in flattened(self._shapes).items()]
+        def variable(name: str, like: Any) -> Array:
+            if _is_key(like):
+                impl = jax.random.key_impl(jnp.zeros((), like.dtype))
+                return jax.random.wrap_key_data(jnp.asarray(tensors[name]).astype(np.uint32), impl=impl)
+            return jnp.asarray(tensors[name]).astype(like.dtype) if like.size else jnp.zeros(like.shape, like.dtype)
+
+        leaves = [variable(name, like) for name, like in named_leaves(self._shapes).items()]
         return jax.tree.unflatten(jax.tree.structure(self._shapes), leaves)
 
     def _abstract(self, length: int = 0, **other_sizes: int) -> Any:
         return jax.eval_shape(lambda: self.create(jax.random.key(0), self.example_numbers, length, **other_sizes))
 
-    @property
-    def _framework(self) -> Any:
-        return framework_of(self.bound.part.function)
+    def _program(self, length: int) -> Any:
+        tokens = np.ones(length, np.int32)
+        return jax.make_jaxpr(lambda tensors: self.call(tensors, self.example_numbers, tokens)[0])(self.stand_ins)
 
 
-def flattened(state: State) -> dict[str, Any]:
-    """Names each array by its path, as in "Dense_0.kernel"."""
+def _is_key(array: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))
 
-    def name(path: tuple[Any, ...]) -> str:
-        # NNX ends a path with the attribute that holds the array, whose name differs between its releases.
-        return keystr(path[:-1] if isinstance(path[-1], GetAttrKey) else path, simple=True, separator=".")
 
-    return {name(path): leaf for tree in state for path, leaf in jax.tree.leaves_with_path(tree)}
+def _arrays(state: State) -> dict[str, Array]:
+    """Gives the variables by name, with a key's bits in its place. It leaves out empty ones, which Orbax refuses."""
+    arrays = {name: jnp.asarray(leaf) for name, leaf in named_leaves(state).items() if np.size(leaf)}
+    return {name: jax.random.key_data(array) if _is_key(array) else array for name, array in arrays.items()}
 
 
 def initial_tensors(module: FlatModule, seed: Array, numbers: Numbers) -> dict[str, Array]:
-    state = module.create(jax.random.key(seed), numbers)
-    return {name: jnp.asarray(leaf, jnp.float32) for name, leaf in flattened(state).items()}
+    return _arrays(module.create(jax.random.key(seed), numbers))
 
 
 _initial = jax.jit(initial_tensors, static_argnums=0)

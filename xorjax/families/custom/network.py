@@ -31,11 +31,20 @@ class CustomNetwork(Network):
     def ignores_padding(self) -> bool:
         return self.module.sizes.meets_padding
 
+    @property
+    def uses_half_precision(self) -> bool:
+        return self.module.uses_half_precision
+
     def logits(self, source: Array, tokens: Array) -> Array:
+        length, longest = tokens.shape[-1], self.module.sizes.max_length
+        # A module that works only at its study's lengths gets a new input padded as the study's were.
+        is_padded = length < longest and self.ignores_padding and not self.module.accepts(length)
+
         def of_example(tokens: Array, key: Any) -> Array:
             tap = submodule_tap(self.taps) if self.taps else None
-            logits = self.module.call(self.params, dict(self.numbers), tokens, key, tap)[0]
-            return self.taps.through(LOGITS, logits[:, self.outputs.start : self.outputs.stop])
+            tokens = jnp.pad(tokens, (0, longest - length)) if is_padded else tokens
+            logits = self.module.call(self.params, dict(self.numbers), tokens, key, key is not None, tap)[0]
+            return self.taps.through(LOGITS, logits[:length, self.outputs.start : self.outputs.stop])
 
         return (jax.vmap(of_example) if tokens.ndim == 2 else of_example)(jnp.asarray(tokens), self.keys)
 

@@ -1,6 +1,7 @@
 """Gives an NNX module the two functions that frameworks.py gives a Linen module."""
 
 import functools
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
@@ -17,24 +18,33 @@ from xorjax.parts.plug_ins.binding import Bound, Numbers
 class Nnx:
     @staticmethod
     def create(bound: Bound, sizes: Sizes, numbers: Numbers, key: Array, length: int) -> State:
-        _, params, _, others = _split(built(bound, sizes, numbers, False, rngs=nnx.Rngs(key)))
-        return State(params, others)
+        with _unsharded():
+            return _state_of(built(bound, sizes, numbers, False, rngs=nnx.Rngs(key)))
 
     @staticmethod
     def call(
-        bound: Bound, sizes: Sizes, numbers: Numbers, state: State, tokens: Array, key: Any, tap: Any
-    ) -> tuple[Any, Any]:
-        is_training, key = key is not None, jax.random.key(0) if key is None else key
+        bound: Bound, sizes: Sizes, numbers: Numbers, state: State, tokens: Array, key: Any, is_training: bool, tap: Any
+    ) -> tuple[Any, State]:
+        key = jax.random.key(0) if key is None else key
         module = _merged(bound, sizes, state, key, is_training)
         if tap:
             _tap_submodules(module, tap)
         output = module(tokens, **taken_by_call(bound, mode_of(is_training) | {"rngs": nnx.Rngs(key)}))
-        return output, _split(module)[3]
+        return output, _state_of(module)
+
+    @staticmethod
+    def params_of(submodule: nnx.Module) -> Any:
+        return nnx.state(submodule, nnx.Param)
 
     @staticmethod
     def unwrapped(bound: Bound, sizes: Sizes, state: State) -> tuple[Any, Any]:
         module = _merged(bound, sizes, state, jax.random.key(0), is_training=False)
         return module, nnx.state(module)
+
+
+def _unsharded() -> AbstractContextManager[Any]:
+    """Keeps annotated variables from asking for a mesh, as they do from Flax 0.12 on."""
+    return nnx.use_eager_sharding(False) if hasattr(nnx, "use_eager_sharding") else nullcontext()
 
 
 def _merged(bound: Bound, sizes: Sizes, state: State, key: Array, is_training: bool) -> Any:
@@ -54,7 +64,7 @@ def _tap_submodules(module: Any, tap: SubmoduleTap) -> None:
 def _tapped_class(base: Any, tap: Any) -> type:
     class Tapped(base):
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
-            return tap(super().__call__(*args, **kwargs))
+            return tap(self, super().__call__(*args, **kwargs))
 
     return Tapped
 
@@ -65,10 +75,17 @@ def _split(module: Any) -> Any:
     return graph, params, generators, others
 
 
+def _state_of(module: Any) -> State:
+    _, params, _, others = _split(module)
+    return State(params, others)
+
+
 @functools.lru_cache(maxsize=256)
 def _structure(bound: Bound, sizes: Sizes, is_training: bool) -> tuple[Any, Any]:
     """Gives an NNX module without its weights, and the shapes of its random generators."""
-    graph, _, generators, _ = _split(nnx.eval_shape(lambda: built(bound, sizes, {}, is_training, rngs=nnx.Rngs(0))))
+    with _unsharded():
+        module = nnx.eval_shape(lambda: built(bound, sizes, {}, is_training, rngs=nnx.Rngs(0)))
+    graph, _, generators, _ = _split(module)
     return graph, generators
 
 

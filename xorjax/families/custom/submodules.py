@@ -11,8 +11,8 @@ from jax.tree_util import keystr
 
 from xorjax.families.taps import LOGITS, Taps
 
-SubmoduleTap = Callable[[Sequence[Any], Any], Any]
-"""Takes a submodule's path and what its call gave, and gives what to go on with."""
+SubmoduleTap = Callable[[Sequence[Any], Any, Any], Any]
+"""Takes a submodule's path, that submodule and what its call gave, and gives what to go on with."""
 
 
 def submodule_tap(taps: Taps) -> SubmoduleTap:
@@ -20,7 +20,7 @@ def submodule_tap(taps: Taps) -> SubmoduleTap:
     # The name of the model's own logits is taken from the start.
     calls, outermost = Counter([LOGITS]), current_trace()
 
-    def tap(path: Sequence[Any], output: Any) -> Any:
+    def tap(path: Sequence[Any], _: Any, output: Any) -> Any:
         # An array inside a scan or another transform of the user's cannot be taken out of it.
         if not path or current_trace() != outermost:
             return output

@@ -7,8 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from numpy.typing import NDArray
 
+from xorjax.core.tensors import packed, unpacked
 from xorjax.engine.group import Params, Run
 from xorjax.families.custom.module import FlatModule
 from xorjax.families.custom.network import CACHED_ELEMENTS, CustomNetwork
@@ -26,8 +28,22 @@ class CustomGroup(SequenceGroup):
         # One seed at a time, so that no run's start depends on how many there are.
         for row, seed in zip(initial, seeds, strict=True):
             for name, values in self.module.initial(seed, cell.numbers).items():
-                row[self.spans[name]] = values.ravel()
+                row[self.spans[name]] = packed(values).ravel()
         return initial
+
+    def optimiser(self, run: Run) -> optax.GradientTransformation:
+        """Rounds each parameter of half precision after every step, as Optax does. Its moments stay in float32."""
+        dtypes = {name: self.module.stand_ins[name].dtype for name in self.module.roles}
+        halves = {name: dtype for name, dtype in dtypes.items() if dtype.itemsize < 4}
+
+        def rounded(updates: Any, params: Any) -> Any:
+            stepped = {name: (params[name] + updates[name]).astype(dtype) for name, dtype in halves.items()}
+            # Without the barrier, XLA may skip a conversion that is undone at once.
+            stepped = jax.lax.optimization_barrier(stepped)
+            return updates | {name: tensor.astype(jnp.float32) - params[name] for name, tensor in stepped.items()}
+
+        optimiser = super().optimiser(run)
+        return optax.chain(optimiser, optax.stateless(rounded)) if halves else optimiser
 
     def network(self, params: Params, run: Run, batch: Batch | None = None) -> CustomNetwork:
         keys = None
@@ -38,7 +54,8 @@ class CustomGroup(SequenceGroup):
                 batch.part * rows + jnp.arange(rows)
             )
         ids, numbers = self.dataset.layout.output_ids, run.settings["model"]
-        return CustomNetwork(self.module, params, ids, numbers, keys, platform=self.platform)
+        tensors = {name: unpacked(params[name], array.dtype) for name, array in self.module.stand_ins.items()}
+        return CustomNetwork(self.module, tensors, ids, numbers, keys, platform=self.platform)
 
     def activations_of_a_token(self, length: int) -> float:
         return self.module.activations_of_a_token

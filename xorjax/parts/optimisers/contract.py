@@ -19,7 +19,7 @@ from xorjax.parts.schedules import make_schedule
 from xorjax.parts.switching import may_be_on
 
 SETTINGS = ("beta1", "beta2", "epsilon", "weight_decay")
-GIVEN = ("learning_rate", *SETTINGS, "mask", "kinds", "steps")
+GIVEN = ("learning_rate", *SETTINGS, "mask", "kinds", "input_axes", "steps")
 
 _PROBED = {"learning_rate": 0.01, "beta1": 0.9, "beta2": 0.98, "epsilon": 1e-9, "weight_decay": 0.0}
 _PROBED_STEPS = 8
@@ -35,6 +35,8 @@ class Trained(NamedTuple):
     shapes: tuple[tuple[int, ...], ...] = ()
     """The tensors' shapes, for probes."""
     stacks: Stacks = ()
+    input_axes: tuple[tuple[str, int], ...] = ()
+    """How many of a matrix's axes are its inputs. For one that is left out, all but the last are."""
     constants: tuple[str, ...] = ()
     """Further tensors of the model, which the optimiser is not shown."""
 
@@ -65,7 +67,7 @@ def _mask(trained: Trained) -> dict[str, bool]:
 
 def _transformation(bound: Bound, settings: Mapping[str, Any], numbers: Numbers, trained: Trained) -> Any:
     offered = {**settings, "mask": _mask(trained), "kinds": dict(trained.kinds), "steps": trained.steps}
-    returned = bound(offered, numbers)
+    returned = bound(offered | {"input_axes": dict(trained.input_axes)}, numbers)
     if not isinstance(returned, optax.GradientTransformation):
         raise Fault(f"it should return an optax.GradientTransformation, not {type(returned).__name__}")
     return returned

@@ -19,6 +19,7 @@ def muon(
     beta2: Array,
     epsilon: Array,
     kinds: Mapping[str, str],
+    input_axes: Mapping[str, int],
     muon_momentum: Annotated[float, Field(ge=0, lt=1)] = 0.95,
     muon_rate: Annotated[float, Field(gt=0)] = 1.0,
     muon_tensors: tuple[str, ...] = ("matrix",),
@@ -30,11 +31,15 @@ def muon(
         is_wanted = is_chosen(name, kinds[name], muon_tensors) and not is_chosen(name, kinds[name], no_muon)
         return "muon" if is_wanted and tensor.ndim > 1 else "adam"
 
+    def axes(name: str, tensor: Array) -> MuonDimensionNumbers:
+        inputs = input_axes.get(name, tensor.ndim - 1)
+        return MuonDimensionNumbers(tuple(range(inputs)), tuple(range(inputs, tensor.ndim)))
+
     on_matrices = optax.contrib.muon(
         muon_rate * learning_rate,
         beta=muon_momentum,
         eps=epsilon,
-        muon_weight_dimension_numbers=partial(_for_each_layer, _axes),
+        muon_weight_dimension_numbers=partial(_for_each_layer, axes),
     )
     # Optax's own Muon would give the other tensors Nesterov momentum too, which makes its Adam a NAdam.
     on_others = optax.adam(learning_rate, beta1, beta2, epsilon)
@@ -43,9 +48,3 @@ def muon(
 
 def _for_each_layer(function: Callable[[str, Array], Any], params: Mapping[str, Any]) -> dict[str, Any]:
     return {name: jax.tree.map(partial(function, name), layers) for name, layers in params.items()}
-
-
-def _axes(name: str, tensor: Array) -> MuonDimensionNumbers:
-    """Says which axes are inputs and which outputs. Flax's attention keeps its heads on an axis of their own."""
-    inputs = 1 if name.endswith(("query.kernel", "key.kernel", "value.kernel")) else tensor.ndim - 1
-    return MuonDimensionNumbers(tuple(range(inputs)), tuple(range(inputs, tensor.ndim)))
