@@ -39,13 +39,16 @@ def test_the_screen_and_the_page_say_which_learns_sooner(sweep, tmp_path, plain_
     screen = said(sweep(STEPS, tmp_path))
     page = (tmp_path / "report.html").read_text()
     for text in (screen, page):
-        assert "ranges from 150 (heads = 2) to 900 (heads = 1), and is not reached in 1 of 3 cells" in text
-        assert "12 of 24 runs never solved in 1,000 steps" in text
-        assert "Learns sooner than the baseline (heads = 1): heads = 2, by at least 700 steps" in text
-        assert "0 of 8 seeds never solved, against 4)" in text
+        assert "on validation data by step 150 (heads = 2) at the soonest, and by step 900 (heads = 1) at" in text
+        assert "in 1 of 3 cells, fewer than half did. 12 of 24 runs did not reach it in 1,000 steps" in text
+        # No run passes the test.
+        assert "Reaching the threshold is not solving, which is judged on test data" in text
+        assert not re.search("step of solving|never solved|had solved|runs solve", text)
+        assert "Learns sooner than the baseline (heads = 1): heads = 2, by about 700 steps or more" in text
+        assert "0 of 8 seeds did not reach the threshold, against 4)" in text
     table = (tmp_path / "tables/solving.md").read_text()
-    assert "| heads = 1 | 4/8 | 900 | 600 or later | 875+ | 1,000 |" in table
-    assert "| heads = 4 | 8/8 | not reached |  | 1,000+ | 1,000 |" in table
+    assert "| heads = 1 | 4/8 | by step 900 | by step 600 or later | about 875 or more | 1,000 |" in table
+    assert "| heads = 4 | 8/8 | not reached |  | about 1,000 or more | 1,000 |" in table
 
     again = said(report_again(tmp_path, "solved_step", Progress(quiet=True)))
     assert "corrected for 2 comparisons: 1 sooner, 1 undecided" in again
@@ -55,7 +58,7 @@ def test_the_screen_and_the_page_say_which_learns_sooner(sweep, tmp_path, plain_
 
 def test_a_difference_is_no_lower_bound_if_the_sooner_side_has_runs_that_never_solved(sweep):
     steps = {1: [NEVER] * 16, 2: [100] * 15 + [NEVER], 4: [NEVER] * 16}
-    assert "heads = 2, by 844 steps" in said(sweep(steps, seeds=16))
+    assert "heads = 2, by about 844 steps (" in said(sweep(steps, seeds=16))
 
 
 def test_a_threshold_that_untrained_models_meet_is_pointed_out(sweep):
@@ -66,9 +69,9 @@ def test_a_threshold_that_untrained_models_meet_is_pointed_out(sweep):
 def test_nothing_is_said_where_no_run_solved(sweep, tmp_path, plain_figures):
     results = sweep(dict.fromkeys(STEPS, [NEVER] * 8), tmp_path)
     for text in (said(results), (tmp_path / "report.html").read_text()):
-        assert not re.search("sooner|step of solving|Steps to solve", text)
+        assert not re.search("sooner|reached the threshold|Steps to the threshold", text)
     assert "solved_step" not in set(results.comparisons.metric)
-    assert "No run solved" in report_again(tmp_path, "solved_step", Progress(quiet=True))
+    assert "No run reached the threshold" in report_again(tmp_path, "solved_step", Progress(quiet=True))
 
 
 def test_too_few_seeds_are_named_as_the_cause(sweep):

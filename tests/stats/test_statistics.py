@@ -149,9 +149,41 @@ def test_diverged_runs_count_against_their_cell():
     values = np.where(diverged, np.nan, [[0.5, 0.6, 0.7, 0.8], [0.9, 0.1, 0, 0]])
     runs = measured(diverged, accuracy=values, nll=values, entropy=values)
     table = comparisons_frame(factorial({"case": "xy"}, case="x"), runs).set_index("metric")
-    assert table["mean"].to_dict() == pytest.approx({"accuracy": 1 / 4, "nll": 2.8 / 4, "entropy": 1 / 2})
-    assert (table.seeds.tolist(), table.diverged_runs.tolist()) == ([4, 4, 2], [2, 2, 2])
+    assert table["mean"].to_dict() == pytest.approx({"accuracy": 1 / 4, "nll": 1 / 2, "entropy": 1 / 2})
+    assert (table.seeds.tolist(), table.diverged_runs.tolist()) == ([4, 2, 2], [2, 2, 2])
     assert effects_frame(factorial({"case": "xy"}), runs).diverged_runs.tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("failure", [np.nan, np.inf])
+@pytest.mark.parametrize(
+    ("seeds", "failed", "shift", "conclusion"),
+    [(8, 4, -1, "undecided"), (8, 4, 1, "higher"), (16, 1, -1, "lower"), (8, 1, 0, "undecided")],
+)
+def test_a_loss_is_compared_on_the_seeds_that_have_one_but_failing_never_helps(
+    failure, seeds, failed, shift, conclusion
+):
+    rng = np.random.default_rng(7)
+    values = rng.uniform(2, 3, seeds) + np.array([[0], [shift]]) * rng.uniform(0.9, 1.1, seeds)
+    values[1, :failed] = failure
+    runs = measured(np.isnan(values), nll=values)
+    (row,) = comparisons_frame(factorial({"case": "xy"}, case="x"), runs).itertuples()
+    own, base = values[1, failed:], values[0, failed:]
+    assert (row.conclusion, row.seeds, row.mean) == (conclusion, seeds - failed, pytest.approx(own.mean()))
+    if shift:
+        test, signs = stats.ttest_rel(own, base), stats.binomtest(failed, seeds).pvalue
+        assert (row.low, row.high) == pytest.approx(test.confidence_interval())
+        assert row.p_value == pytest.approx(max(test.pvalue, signs) if shift < 0 else test.pvalue)
+
+
+@pytest.mark.parametrize(("metric", "top"), [("accuracy", 1), ("val/acc", 1), ("Test Acc (%)", 100), ("bleu", 100)])
+def test_an_interval_stays_within_what_a_difference_can_be(metric, top):
+    values = top * np.array([[0, 0, 0], [0, 0, 0], [0, 0, 0], [1, 1, 0.1]])
+    design, runs = factorial({"a": "01", "b": "01"}, a="0", b="0"), measured(**{metric: values})
+    (*_, row), (*_, interaction) = (frame(design, runs).itertuples() for frame in (comparisons_frame, effects_frame))
+    low, high = stats.ttest_rel(values[3], values[0]).confidence_interval()
+    assert (row.low, row.high) == pytest.approx((low, top))
+    assert high > top
+    assert interaction.high == pytest.approx(min(high, 2 * top))
 
 
 def test_a_cell_that_always_diverges_gets_no_invented_loss():

@@ -10,7 +10,7 @@ from rich.cells import cell_len
 
 WIDTH = 100
 MAX_ROWS = 40
-STAND_INS = "A run that diverged scores 0, or the task's worst loss or r2."
+DIVERGED_NOTE = "A run that diverged scores 0 on a share, such as accuracy, and is left out of other means."
 _UNSHOWABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
@@ -26,7 +26,7 @@ def visible(text: str) -> str:
 
 def number(value: float, sign: str = "") -> str:
     """Writes about three digits. With `sign` "+", positive numbers show theirs."""
-    if not math.isfinite(value):
+    if math.isnan(value):
         return ""
     size = abs(value)
     if not 1e-3 <= size < 1e9:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xorjax.core.family import CASE
-from xorjax.core.formatting import MAX_ROWS, STAND_INS, aligned, amount, counted, label_text, wrapped
+from xorjax.core.formatting import DIVERGED_NOTE, MAX_ROWS, aligned, amount, counted, label_text, number, wrapped
 from xorjax.core.metrics import SOLVED
 from xorjax.report.data import ReportData
 from xorjax.report.outcome import Outcome
@@ -25,7 +25,7 @@ def cell_lines(outcome: Outcome, data: ReportData) -> list[str]:
     hidden = len(outcome.rows) - MAX_ROWS
     legend = [
         f"{'On test data' if outcome.study.family.validates else 'After training'}: mean (sd) over the seeds.",
-        *([STAND_INS] if any(diverged) else []),
+        *([DIVERGED_NOTE] if any(diverged) else []),
         *([f"Solved means {goals}."] if goals else []),
         *([_SECOND_TRY] if any(judged.witness_source == "search" for judged in outcome.rows[:MAX_ROWS]) else []),
     ]
@@ -114,8 +114,11 @@ def _naming_columns(study: Study) -> list[str]:
 
 
 def _spread(values: NDArray[np.float64], metric: str) -> str:
-    if not np.isfinite(values).all():
+    values = values[~np.isnan(values)]
+    if not len(values):
         return "-"
+    if np.isinf(values).any():
+        return number(values[np.isinf(values)][0])
     # These have the user's units, and so any size.
     text = partial(amount, like=values.mean()) if metric in ("rmse", "mae") else "{:.3f}".format
     return text(values.mean()) + (f" ({text(values.std(ddof=1))})" if len(values) > 1 else "")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import pandas as pd
 
 from xorjax.core.formatting import sentences
@@ -85,7 +86,7 @@ def report_sections(data: ReportData, tasks: Sequence[TaskView], model_views: Ma
         ),
         Section("Parameters against success", each(_parameters)),
         Section("Score against length", each(length_pictures)),
-        Section("Steps to solve", each(solving_pictures), solving_sheet(tasks)),
+        Section("Steps to the threshold", each(solving_pictures), solving_sheet(tasks)),
         Section("Learning curves", each(curves_pictures)),
         *_answer_sections(tasks),
         Section("Calibration", each(diagnostics.reliability_pictures)),
@@ -133,8 +134,8 @@ def _grid(task: TaskView) -> Iterator[Picture]:
 
 def _mean_of(task: TaskView) -> str:
     if task.is_censored:
-        return f"mean {task.metric} (a run that never solved counts as its last step)"
-    return task.label if task.metric == SOLVED else f"mean {task.metric}"
+        return f"mean {task.metric} (the first check that met the threshold, or else the last step)"
+    return task.label if task.metric == SOLVED else f"mean {task.metric}{task.finished_text}"
 
 
 def _cell_numbers(task: TaskView, cells: pd.DataFrame) -> pd.DataFrame:
@@ -190,7 +191,7 @@ def _dots(contrasts: pd.DataFrame) -> str:
 
 
 def _parameters(task: TaskView) -> Iterator[Picture]:
-    cells = task.cells.dropna(subset=["mean", "num_params"])
+    cells = task.cells[np.isfinite(task.cells["mean"])].dropna(subset="num_params")
     if task.has_one_unit() and cells["num_params"].nunique() > 1:
         caption = subject(task, f"Each cell's {_mean_of(task)} against its number of parameters")
         draw = partial(parameters_figure, task, cells)

@@ -113,7 +113,7 @@ class Summary:
     cases: dict[str, str] = dataclasses.field(default_factory=dict)
     """What each case changes, by its name."""
     knockouts: KnockoutData | None = None
-    """The latest, if `xorjax knockout` has run since the sweep."""
+    """Those of its runs that `xorjax knockout` has scored, by the latest method."""
     overview: list[str] = dataclasses.field(default_factory=list)
     """In a study of many tasks, sentences on all of them."""
     warnings: list[str] = dataclasses.field(default_factory=list)
@@ -158,6 +158,11 @@ class ReportData:
     @property
     def seeds(self) -> int:
         return int(self.runs.diverged.shape[1])
+
+    @property
+    def is_sweep(self) -> bool:
+        """Whether xorjax trained the runs itself. Of those that `compare` reads, it does not know the sizes."""
+        return bool(self.cells["num_params"].notna().any())
 
     def is_of_same_runs(self, other: "ReportData") -> bool:
         ours, theirs = _arrays(self.runs), _arrays(other.runs)

@@ -1,20 +1,30 @@
 """A study's findings in plain sentences."""
 
 import itertools
+import math
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from xorjax.core.formatting import counted, listed, number
+from xorjax.core.formatting import DIVERGED_NOTE, counted, listed, number
 from xorjax.core.metrics import BITS, SOLVED, SOLVED_STEP
 from xorjax.report.data import TEXT_TASKS, ReportData, Summary
-from xorjax.report.solving_findings import solving_cells, solving_outcome, steps_apart
+from xorjax.report.solving_findings import solving_cells, solving_outcome, steps_apart, threshold_text
 from xorjax.report.task_view import TaskView, change_text, effect_names, largest, level_text, term_text
 from xorjax.stats.censored import STEP_SEEDS
-from xorjax.stats.design import ABSENT
-from xorjax.stats.effects import NEVER_SOLVED, NOT_COMPARABLE, UNSETTLED
+from xorjax.stats.design import ABSENT, Measurements
+from xorjax.stats.effects import NEVER_SOLVED, NOT_COMPARABLE, NOT_ESTIMATED, UNSETTLED
 from xorjax.stats.paired import DECIDED, EXACT_SEEDS, MIN_SEEDS
+
+_UNDECIDED_WORDS = {
+    "tied": "tied",
+    "undecided": "undecided",
+    "diverged": "diverged",
+    "not_finite": "not finite",
+    "too_few_seeds": "where too few seeds finished",
+    NEVER_SOLVED: "where neither side reached the threshold",
+}
 
 
 def task_findings(task: TaskView) -> list[str]:
@@ -27,19 +37,24 @@ def conclusions(task: TaskView) -> list[str]:
     sentences = [*(task.notes.cautions if task.metric == task.notes.metric else ()), *_not_comparable(task), *tested]
     cells = solving_cells(task)
     if cells.empty:
-        return [*sentences, "No run solved, so nothing shows which learns sooner."] if task.is_censored else sentences
+        nothing = f"No run reached {threshold_text(task)}, so nothing shows which learns sooner."
+        return [*sentences, nothing] if task.is_censored else sentences
     if task.is_censored:
         return [*solving_outcome(task, cells), *sentences, *_too_few_for_steps(task)]
     return [*sentences, *solving_outcome(task, cells), *_who_learns_sooner(TaskView(task.data, task.name, SOLVED_STEP))]
 
 
 def _who_learns_sooner(task: TaskView) -> list[str]:
-    """The clear findings on the step of solving, for a report that is about another metric."""
+    """The clear findings on how soon the runs reach the threshold, for a report that is about another metric."""
     comparisons, effects = _comparable(task.comparisons), _comparable(task.effects)
     main = effects[effects["kind"] == "main"]
     clear = [*_clear_comparisons(task, comparisons), *_clear_effects(task, main)]
     is_undecided = any((table["conclusion"] == "undecided").any() for table in (comparisons, main))
-    return clear or _too_few_for_steps(task) or ["No difference in how soon the runs solve is clear."] * is_undecided
+    return (
+        clear
+        or _too_few_for_steps(task)
+        or ["No difference in how soon the runs reach the threshold is clear."] * is_undecided
+    )
 
 
 def _too_few_for_steps(task: TaskView) -> list[str]:
@@ -49,6 +64,12 @@ def _too_few_for_steps(task: TaskView) -> list[str]:
 
 def cautions(data: ReportData) -> list[str]:
     """Lists what a reader must know before trusting the findings."""
+    sentences = statistical_cautions(data)
+    return [*sentences, *(f"Warning: {warning}" for warning in data.summary.warnings if warning not in sentences)]
+
+
+def statistical_cautions(data: ReportData) -> list[str]:
+    """The cautions without the warnings, which a sweep has shown by the time of its closing screen."""
     seeds, diverged, sentences = data.seeds, data.runs.diverged, []
     compares = any(data.summary.design.levels.values())
     if seeds < MIN_SEEDS:
@@ -63,10 +84,21 @@ def cautions(data: ReportData) -> list[str]:
         rows = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)].tolist()
         cells = [f"{counts[row]:,} in {_spoken(design.name(row)) or design.tasks[row]}" for row in rows]
         sentences.append(
-            f"{counts.sum():,} of {counted(diverged.size, 'run')} diverged ({listed(cells, 3)}). The statistics count "
-            "them as failures: with a score of 0, or else with the worst value of any run that finished."
+            f"{counts.sum():,} of {counted(diverged.size, 'run')} diverged ({listed(cells, 3)}). {DIVERGED_NOTE} "
+            "A finding in favour of its cell must also hold with that run as the worst."
         )
-    return [*sentences, *data.summary.tuning, *_unequal_tuning(data.summary), *_outdated(data.summary)]
+    summary = data.summary
+    return [*sentences, *_not_finite(data.runs), *summary.tuning, *_unequal_tuning(summary), *_outdated(summary)]
+
+
+def _not_finite(runs: Measurements) -> list[str]:
+    """Counts the runs that finished without a finite value of some metric, as when a perplexity overflows."""
+    rows, found = list(range(len(runs.diverged))), []
+    for metric, values in runs.values.items():
+        is_expected = ~runs.diverged & ~runs.lacks(metric, rows)[:, None]
+        if not runs.is_censored(metric) and (count := (is_expected & ~np.isfinite(values)).sum()):
+            found.append(f"{metric} in {counted(count, 'run')}")
+    return [f"Infinite or undefined, though the run did not diverge: {listed(found)}."] if found else []
 
 
 def _outdated(summary: Summary) -> list[str]:
@@ -107,7 +139,7 @@ def _outcome(task: TaskView) -> list[str]:
     if task.metric != SOLVED and not task.is_censored and len(means) and task.has_one_unit():
         low, high = (f"{number(means.iloc[end])} ({task.design.name(means.index[end])})" for end in (0, -1))
         extent = f"is {number(means.iloc[0])}" if means.nunique() == 1 else f"ranges from {low} to {high}"
-        sentences.append(f"Mean {task.metric} {extent}.")
+        sentences.append(f"Mean {task.metric}{task.finished_text} {extent}.")
     return sentences
 
 
@@ -124,8 +156,8 @@ def _not_comparable(task: TaskView) -> list[str]:
         return []
     if task.is_censored:
         return [
-            f"Not comparable by {task.label}: {listed(names, 3)}. These cells differ in what counts as solved, "
-            "or in the steps at which that was checked."
+            f"Not comparable by {task.label}: {listed(names, 3)}. These cells differ in their threshold, "
+            "or in the steps at which it was checked."
         ]
     common = task.metric != BITS and BITS in task.data.runs.values and task.has_one_unit(BITS)
     advice = f"{BITS} is their common unit" if common else "to compare them, score them on the same outputs"
@@ -142,14 +174,14 @@ def _comparisons(task: TaskView) -> list[str]:
     baselines = table["baseline"].unique()
     against = ", ".join([*(f"{factor} = {level}" for factor, level in task.design.baseline.items()), "all else equal"])
     if len(baselines) == 1:
-        level = "" if task.is_censored else f", {task.label} {level_text(task.metric, table['baseline_mean'].iloc[0])}"
-        against = _spoken(baselines[0]) + level
+        row = next(row for row in task.rows if task.design.name(row) == baselines[0])
+        level = "" if task.is_censored else level_text(task.metric, task.cells["mean"][row])
+        against = _spoken(baselines[0]) + (f", {task.label} {level}" if level else "")
     groups = _clear_groups(task, table)
-    groups |= {word: table[table["conclusion"] == word] for word in ("tied", "undecided", "diverged")}
-    groups["where neither side solved"] = table[table["conclusion"] == NEVER_SOLVED]
+    groups |= {words: table[table["conclusion"] == conclusion] for conclusion, words in _UNDECIDED_WORDS.items()}
     tally = ", ".join(f"{len(group):,} {word}" for word, group in groups.items() if len(group))
     corrected = f", corrected for {len(table):,} comparisons" if len(table) > 1 else ""
-    sentences = [f"Against the baseline ({against}){corrected}: {tally or 'too few seeds finished'}."]
+    sentences = [f"Against the baseline ({against}){corrected}: {tally}."]
     sentences += _clear_comparisons(task, table)
     undecided = groups["undecided"]
     return sentences + _undecided(task, undecided, list(map(_spoken, undecided["variant"])), "difference")
@@ -177,7 +209,10 @@ def _clear_comparisons(task: TaskView, table: pd.DataFrame) -> list[str]:
 
 def _clear_effects(task: TaskView, main: pd.DataFrame) -> list[str]:
     """Describes the largest clear effect of each of the first factors. `main` is in order of size."""
-    averaged = ", averaged over the other factors" if len(task.design.levels[task.name]) > 1 else ""
+    levels = task.design.levels[task.name]
+    averaged = ", averaged over the other factors" if len(levels) > 1 else ""
+    if len(task.design.places[task.name]) < math.prod(map(len, levels.values())):
+        averaged = ", between the cells that differ in that alone"
     decided = main[main["conclusion"].isin(DECIDED)]
     sentences: list[str] = []
     for row in decided.drop_duplicates("factor")[:3].itertuples():
@@ -197,11 +232,7 @@ def _effects(task: TaskView) -> list[str]:
     if main.empty:
         return []
     interactions = effects[is_decided & (effects["kind"] == "interaction")]
-    sentences = _clear_effects(task, main)
-    if not sentences:
-        is_tied = (main["conclusion"] == "tied").all()
-        other = " other" if (task.effects["conclusion"] == NOT_COMPARABLE).any() else ""
-        sentences.append(f"No{other} factor has {'any' if is_tied else 'a clear'} main effect on {task.label}.")
+    sentences = [*(_clear_effects(task, main) or _no_clear_effect(task, main)), *_untested_effects(task, main)]
     for row in interactions[:1].itertuples():
         first = _changing(row.factor, row.level, row.reference)
         second = _changing(row.factor_2, row.level_2, row.reference_2)
@@ -213,6 +244,30 @@ def _effects(task: TaskView) -> list[str]:
         )
     undecided = main[main["conclusion"] == "undecided"]
     return sentences + _undecided(task, undecided, effect_names(undecided), "main effect")
+
+
+def _no_clear_effect(task: TaskView, main: pd.DataFrame) -> list[str]:
+    """Denies a main effect only of the factors that were tested."""
+    tested = main[main["conclusion"].isin(("tied", "undecided"))]
+    if len(tested) < len(main):
+        return [f"No clear main effect on {task.label}: {listed(effect_names(tested))}."] if len(tested) else []
+    is_tied = (main["conclusion"] == "tied").all()
+    other = " other" if (task.effects["conclusion"] == NOT_COMPARABLE).any() else ""
+    return [f"No{other} factor has {'any' if is_tied else 'a clear'} main effect on {task.label}."]
+
+
+def _untested_effects(task: TaskView, main: pd.DataFrame) -> list[str]:
+    """Names the main effects that the runs do not give, and says why."""
+    advice = "" if task.data.is_sweep else " If a column only follows from others, name the factors with --factor."
+    reasons = {
+        (NOT_ESTIMATED,): f"Of the cells with this metric, no two differ in that factor alone.{advice}",
+        ("diverged", "not_finite", "too_few_seeds"): f"Too few seeds have a finite {task.label} in all their cells.",
+        (NEVER_SOLVED,): "No run of their cells reached the threshold.",
+    }
+    # A factor of two levels has one effect, which goes by the factor's name.
+    names = main["factor"].where(~main["factor"].duplicated(keep=False), effect_names(main))
+    untested = {reason: names[main["conclusion"].isin(own)].tolist() for own, reason in reasons.items()}
+    return [f"Not estimated: {listed(own, 8)}. {reason}" for reason, own in untested.items() if own]
 
 
 def _undecided(task: TaskView, contrasts: pd.DataFrame, names: list[str], noun: str) -> list[str]:
@@ -256,6 +311,8 @@ def _size(task: TaskView, row: Any) -> str:
     ends = [change_text(task.metric, end, "") for end in (low, high)]
     spread = f"95% interval {ends[0]} to {ends[1]}" if ends[0] else "the same for every seed"
     diverged = f", counting {counted(row.diverged_runs, 'diverged run')}" if row.diverged_runs else ""
+    if row.seeds < task.data.seeds:
+        diverged = f", in the {row.seeds:,} of {task.data.seeds:,} seeds that have a finite value on both sides"
     return f"{change_text(task.metric, abs(row.effect), '')}{_unit(task)} ({spread}{diverged})"
 
 

@@ -48,7 +48,7 @@ def ablation_grid(task: TaskView) -> Grid:
     rows = list(itertools.islice(itertools.product(*(levels[factor] for factor in down)), MAX_GRID_ROWS))
     order = [list(levels).index(factor) for factor in down + across]
     place = {tuple(key[i] for i in order): row for key, row in task.design.places[task.name].items()}
-    means = task.cells["mean"]
+    means = task.cells["mean"].replace([math.inf, -math.inf], math.nan)
     span = (0.0, 1.0) if task.metric == SOLVED else (means.min(), means.max())
     span = span[::-1] if task.direction < 0 else span
     # Shades would rank figures that cannot be compared.
@@ -98,7 +98,7 @@ def _tile(task: TaskView, row: int, cell: Any, span: tuple[float, float]) -> Til
     fill, ink = (FILLS[verdict], "#55555c") if verdict in FILLS else _blue(share)
     facts = [
         "" if pd.isna(cell["num_params"]) else counted(int(cell["num_params"]), "parameter"),
-        f"mean {task.metric} {level_text(task.metric, mean)}" if task.metric != SOLVED and math.isfinite(mean) else "",
+        f"mean {task.metric} {level_text(task.metric, mean)}" if task.metric != SOLVED and pd.notna(mean) else "",
         cell["reason"] if isinstance(cell["reason"], str) else "",
     ]
     title = f"{task.cell_name(row)}: {'; '.join(filter(None, facts)) or 'no result'}"

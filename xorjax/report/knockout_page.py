@@ -22,7 +22,7 @@ def knockout_pictures(view: KnockoutView) -> list[Picture]:
 
 
 def _subject(view: KnockoutView, row: int, without: str) -> str:
-    task, seeds = view.data.summary.design.tasks[row], counted(view.data.seeds, "seed")
+    task, seeds = view.data.summary.design.tasks[row], counted(view.seeds_of(row), "seed")
     where = f"in cell {view.cell_name(row)} on {task}" if view.data.summary.design.name(row) else f"on {task}"
     return f"The change in test {view.metric_of(row)} without {without}, {where}, from {seeds}. {view.method}"
 
@@ -34,7 +34,7 @@ def _heads(view: KnockoutView, row: int) -> Picture:
         _subject(view, row, "one head"),
         "A dot marks the heads of that seed's small set.",
         "The order of a layer's heads is chance, so a column is not one head. [0] is head 1 of the attention maps.",
-        f"Shown are the first {_MAX_SEEDS} seeds." if view.data.seeds > _MAX_SEEDS else "",
+        f"Shown are the first {_MAX_SEEDS} seeds." if view.seeds_of(row) > _MAX_SEEDS else "",
     )
     metric = view.metric_of(row)
     drawing = wide_and_narrow(heads_figure, heads, metric, view.data.runs.direction(metric))

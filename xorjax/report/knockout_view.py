@@ -59,15 +59,23 @@ class KnockoutView:
             places = own.assign(place=own["layer"].map(order), rank=own["rank"].fillna(0))
             by_seed = places.pivot(index=["place", "layer", "rank"], columns="seed", values="effect")
             values = by_seed.to_numpy(np.float64)
-            tests = paired_tests(np.where(np.isfinite(values), values, np.nan))
+            tests = paired_tests(values, limit=self.data.runs.largest_difference(str(metric)))
+            # A knock-out that ruins a model has no finite effect, and leaving that seed out would hide it.
+            is_ruined = ~np.isfinite(values).all(1)
+            with np.errstate(invalid="ignore"):
+                tests["effect"] = values.mean(1)
+            tests["low"][is_ruined] = tests["high"][is_ruined] = np.nan
             names = by_seed.index.to_frame(index=False)
             columns = {"cell": row, "layer": names["layer"], "rank": names["rank"].mask(names["rank"] == 0)}
-            figures = {name: tests[name] for name in ("effect", "low", "high", "seeds")}
+            figures = {name: tests[name] for name in ("effect", "low", "high")} | {"seeds": values.shape[1]}
             frames.append(pd.DataFrame(columns | {"metric": metric} | figures))
         return pd.concat(frames, ignore_index=True)
 
     def of_cell(self, table: pd.DataFrame, row: int) -> pd.DataFrame:
         return table[table["cell"] == row]
+
+    def seeds_of(self, row: int) -> int:
+        return len(self.of_cell(self.sets, row))
 
     def cell_name(self, row: int) -> str:
         """Gives a name such as "1 (layers = 2)". It has the task where nothing else would, or several differ."""
@@ -78,7 +86,7 @@ class KnockoutView:
 
     @property
     def title(self) -> str:
-        size = f"{counted(len(self.rows), 'cell')} x {counted(self.data.seeds, 'seed')}"
+        size = f"{counted(len(self.rows), 'cell')} x {counted(self.sets['seed'].nunique(), 'seed')}"
         return f"Knock-outs in {self.data.summary.name}: {size}"
 
     @property

@@ -96,7 +96,6 @@ def knockouts_html(view: KnockoutView) -> str:
 
 def _opening(data: ReportData, tasks: Sequence[TaskView]) -> dict[str, Any]:
     summary, notes = data.summary, cautions(data)
-    notes += [f"Warning: {warning}" for warning in summary.warnings if warning not in notes]
     count = len(summary.tasks)
     if count > MAX_DRAWN_TASKS:
         shown = f"findings and grids for the first {len(tasks)}, and " if count > len(tasks) else ""

@@ -8,7 +8,7 @@ from typing import Any
 from xorjax.core.formatting import MAX_ROWS, counted, duration, printable, wrapped
 from xorjax.report.cells_screen import cell_lines
 from xorjax.report.data import ReportData
-from xorjax.report.findings import cautions, conclusions
+from xorjax.report.findings import conclusions, statistical_cautions
 from xorjax.report.outcome import Outcome
 from xorjax.report.task_view import task_views
 from xorjax.stats.verdicts import JudgedCell
@@ -48,7 +48,7 @@ def _conclusion_lines(data: ReportData) -> list[str]:
     tasks, sentences = task_views(data), list(data.summary.overview)
     for task in tasks if len(data.summary.design.tasks) <= MAX_ROWS else ():
         sentences += [f"{task.name}: " * (len(tasks) > 1) + sentence for sentence in conclusions(task)]
-    lines = [line for sentence in sentences + cautions(data) for line in wrapped(sentence, "", "  ")]
+    lines = [line for sentence in sentences + statistical_cautions(data) for line in wrapped(sentence, "", "  ")]
     return ["", *lines] if lines else []
 
 

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from xorjax.core.formatting import STAND_INS, counted, number, rate_interval, sentences
+from xorjax.core.formatting import DIVERGED_NOTE, counted, number, rate_interval, sentences
 from xorjax.core.metrics import SOLVED, SOLVED_STEP
 from xorjax.report.data import ReportData
+from xorjax.report.solving_findings import NOT_REACHED
 from xorjax.report.task_view import change_text, effect_names, largest, level_text
+from xorjax.stats.effects import NEVER_SOLVED
 from xorjax.stats.paired import MIN_SEEDS
 
 MAX_SHEET_ROWS = 1000
@@ -74,9 +76,11 @@ def _as_frame(columns: Sequence[Column]) -> pd.DataFrame:
     def values(column: Column) -> Any:
         # A name such as 007 would lose its zeros.
         are_numbers = all(_NUMBER.fullmatch(text) and not re.match(r"0\d", text) for text in column.texts if text)
-        if column.is_numeric and are_numbers:
-            return pd.to_numeric([text.replace(",", "") for text in column.texts])
-        return column.texts
+        if not (column.is_numeric and are_numbers):
+            return column.texts
+        numbers = pd.to_numeric([text.replace(",", "") for text in column.texts])
+        # The versions 1.1 and 1.10 would become one.
+        return numbers if len(np.unique(numbers)) == len(set(column.texts)) else column.texts
 
     return side_by_side(*(pd.DataFrame({column.title: values(column)}) for column in columns))
 
@@ -129,7 +133,7 @@ def cells_sheet(data: ReportData, metrics: Sequence[str]) -> Sheet:
         f"Each cell's results on {_tasks_text(design.rows)}, from {counted(data.seeds, 'seed')}.",
         "Metrics are the mean (and standard deviation) over the seeds." if data.seeds > 1 else "",
         "The 95% interval is of the share of seeds that solve, by Clopper and Pearson." * ("success_low" in fields),
-        STAND_INS if cells["diverged_seeds"].any() else "",
+        DIVERGED_NOTE if cells["diverged_seeds"].any() else "",
     ]
     caption = sentences(*note) + _capped(len(rows), len(design.tasks), "cells")
     return Sheet("cells", columns, caption, len(varied), side_by_side(*numbers))
@@ -188,8 +192,9 @@ def _text_column(title: str, texts: Iterable[Any]) -> Column:
 
 
 def _mean_and_spread(values: Any) -> tuple[float, float]:
-    finite = values[np.isfinite(values)]
-    return finite.mean() if len(finite) else np.nan, finite.std(ddof=1) if len(finite) > 1 else np.nan
+    known = values[~np.isnan(values)]
+    with np.errstate(invalid="ignore"):
+        return known.mean() if len(known) else np.nan, known.std(ddof=1) if len(known) > 1 else np.nan
 
 
 def _mean_text(mean: float, spread: float) -> str:
@@ -214,7 +219,7 @@ def _test_columns(tests: pd.DataFrame, title: str) -> list[Column]:
         Column(title, size, True),
         Column("95% interval", [a and f"{a} to {b}" for a, b in zip(low, high, strict=True)], True),
         Column("p (Holm)", p_values, True),
-        _text_column("conclusion", tests["conclusion"].str.replace("_", " ")),
+        _text_column("conclusion", tests["conclusion"].replace(NEVER_SOLVED, NOT_REACHED).str.replace("_", " ")),
         Column("seeds needed", ["" if pd.isna(seeds) else f"{seeds:,}" for seeds in tests["seeds_needed"]], True),
         Column("diverged runs", [str(runs or "") for runs in tests["diverged_runs"]], True),
     ]
@@ -237,6 +242,7 @@ def _test_note(tests: pd.DataFrame) -> str:
     parts = [
         "Success rates differ by percentage points." if tests["metric"].eq(SOLVED).any() else "",
         "Differences are paired by seed.",
+        f"{DIVERGED_NOTE} A difference of those leaves out its seed." if tests["diverged_runs"].any() else "",
         "The 95% intervals cover the seeds, and are not corrected for their number."
         if tests["low"].notna().any()
         else "",

@@ -1,4 +1,4 @@
-"""The report's section on how soon the runs solved: a figure and a table."""
+"""The report's section on how soon the runs reached the threshold: a figure and a table."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -12,7 +12,7 @@ from xorjax.report.figures.series import line_groups, part_caption
 from xorjax.report.figures.solving import Staircase, solving_figure
 from xorjax.report.picture import Picture, part_name, subject
 from xorjax.report.sheets import MAX_SHEET_ROWS, Column, Sheet, cell_labels, side_by_side
-from xorjax.report.solving_findings import NOT_REACHED, solving_cells, step_text
+from xorjax.report.solving_findings import NOT_REACHED, solving_cells, step_text, threshold_text
 from xorjax.report.task_view import TaskView
 from xorjax.stats.censored import share_solved
 
@@ -26,11 +26,11 @@ def solving_pictures(task: TaskView) -> Iterator[Picture]:
     shown = {*cells["mean"].nsmallest(_MAX_LINES).index, task.shared_baseline}
     staircases = {row: _staircase(task, row) for row in cells.index if row in shown}
     caption = [
-        subject(task, f"The share of runs that had solved by each step ({SOLVED_STEP})"),
-        "A line is a cell's Kaplan-Meier curve. It ends below 100% if some of its runs never solved.",
+        subject(task, f"The share of runs that had reached {threshold_text(task)} by each step ({SOLVED_STEP})"),
+        "A line is a cell's Kaplan-Meier curve. It ends below 100% if some of its runs never did.",
     ]
     if not task.has_one_unit(SOLVED_STEP):
-        caption.append("These cells differ in what counts as solved, or in the steps at which that was checked.")
+        caption.append("These cells differ in their threshold, or in the steps at which it was checked.")
     if len(staircases) < len(cells):
         caption.append(f"Shown are {len(staircases)} of {len(cells):,} cells, the soonest.")
     groups = line_groups(task, list(staircases))
@@ -54,7 +54,7 @@ def _numbers(task: TaskView, row: int, staircase: Staircase) -> pd.DataFrame:
 
 
 def solving_sheet(tasks: Sequence[TaskView]) -> Sheet | None:
-    """Tabulates the cells of the tasks in which some run solved."""
+    """Tabulates the cells of the tasks in which some run reached the threshold."""
     parts = [own for own in map(solving_cells, tasks) if len(own)]
     if not parts:
         return None
@@ -62,25 +62,28 @@ def solving_sheet(tasks: Sequence[TaskView]) -> Sheet | None:
     cells, design = every_cell[:MAX_SHEET_ROWS], data.summary.design
     intervals = list(map(_interval_text, cells["low"], cells["high"]))
     means = [
-        step_text(mean) + "+" * bool(unsolved) for mean, unsolved in zip(cells["mean"], cells["unsolved"], strict=True)
+        f"about {step_text(mean)}{' or more' * bool(unsolved)}"
+        for mean, unsolved in zip(cells["mean"], cells["unsolved"], strict=True)
     ]
     names = [
         Column("task", [design.tasks[row] if len(design.rows) > 1 else "" for row in cells.index], False),
         Column("cell", [design.name(row) for row in cells.index], False),
     ]
     figures = [
-        Column("never solved", [f"{count}/{data.seeds}" for count in cells["unsolved"]], True),
-        Column("median step", list(map(step_text, cells["median"])), True),
+        Column(NOT_REACHED, [f"{count}/{data.seeds}" for count in cells["unsolved"]], True),
+        Column("median", list(map(_by_step, cells["median"])), True),
         Column("95% interval", intervals, True),
         Column("mean step", means, True),
         Column("last step", list(map(step_text, cells["last_step"])), True),
     ]
     note = sentences(
-        f"The step at which each cell's runs first solved ({SOLVED_STEP}), from {counted(data.seeds, 'seed')}.",
-        "A sweep judges that on validation data, and its verdicts on test data after the last step.",
-        f"The median is Kaplan-Meier's, and is {NOT_REACHED} if under half of the seeds solved.",
-        "Its 95% interval is exact, and covers the seeds." if any(intervals) else "",
-        "The mean counts a run that never solved as the last step, so with a + it is a lower bound.",
+        f"How soon each cell's runs reached {threshold_text(tasks[0])} ({SOLVED_STEP}),",
+        f"from {counted(data.seeds, 'seed')}.",
+        "Each step is that of a check, and a run may have reached the threshold at any time since the check before.",
+        "Solving is judged apart, after the last step." if data.is_sweep else "",
+        f"The median is Kaplan-Meier's, and is {NOT_REACHED} if under half of the seeds got there.",
+        "Its 95% interval covers the seeds." if any(intervals) else "",
+        "The mean counts a run that never did as the last step.",
         f"Capped at {len(cells):,} of {len(every_cell):,} rows." if len(cells) < len(every_cell) else "",
     )
     labels, columns = ([column for column in own if any(column.texts)] for own in (names, figures))
@@ -88,7 +91,13 @@ def solving_sheet(tasks: Sequence[TaskView]) -> Sheet | None:
     return Sheet("solving", labels + columns, note, len(labels), numbers)
 
 
+def _by_step(step: float) -> str:
+    return f"by step {step_text(step)}" if np.isfinite(step) else NOT_REACHED
+
+
 def _interval_text(low: float, high: float) -> str:
     if not np.isfinite(low):
         return ""
-    return f"{step_text(low)} to {step_text(high)}" if np.isfinite(high) else f"{step_text(low)} or later"
+    if low == high:
+        return _by_step(low)
+    return f"{_by_step(low)} to {_by_step(high)}" if np.isfinite(high) else f"{_by_step(low)} or later"

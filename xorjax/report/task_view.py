@@ -73,6 +73,12 @@ class TaskView:
         return frame[(frame["task"] == self.name) & (frame["metric"] == self.metric)]
 
     @property
+    def finished_text(self) -> str:
+        """What must follow "mean METRIC" where the means leave out runs that diverged."""
+        is_partial = self.cells["diverged_seeds"].any() and not self.data.runs.is_share(self.metric)
+        return " of the runs that finished" if is_partial else ""
+
+    @property
     def label(self) -> str:
         return "success rate" if self.metric == SOLVED else self.metric
 
@@ -90,7 +96,7 @@ def level_text(metric: str, value: float) -> str:
 
 
 def change_text(metric: str, value: float, sign: str = "+") -> str:
-    """A success rate changes by percentage points, and the step of solving by whole steps."""
+    """A success rate changes by percentage points, and `solved_step` by whole steps."""
     if metric == SOLVED_STEP and 1 <= abs(value) < np.inf:
         return format(value, f"{sign},.{0 if abs(value) >= 10 or value == round(value) else 1}f")
     return format(100 * value, f"{sign}.1f") if metric == SOLVED and np.isfinite(value) else number(value, sign)

@@ -10,21 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xorjax.core.family import CASE
-from xorjax.core.metrics import SOLVED_STEP, direction, is_share
+from xorjax.core.metrics import SOLVED_STEP, direction, value_range
 
 ABSENT = "n/a"
 """The label of a cell that does not take a factor, as a plain model does not take a bias's options."""
-
-
-def scored(values: NDArray[np.float64], diverged: NDArray[np.bool_], sign: int, is_share: bool) -> NDArray[np.float64]:
-    """Gives each run without a finite value the worst score. `values` are one task's, of shape (cells, seeds).
-
-    Leaving such runs out would flatter the cells that diverge. The worst is 0 for a share, and otherwise the task's
-    worst finite value. NaN remains where there is no worst, and in cells that lack the metric.
-    """
-    is_finite = np.isfinite(values)
-    worst = 0.0 if is_share else sign * (sign * values[is_finite]).min() if sign and is_finite.any() else np.nan
-    return np.where(is_finite, values, np.where(_is_lacking(values, diverged)[:, None], np.nan, worst))
+_ROUNDING = 1e-5
 
 
 def _is_lacking(values: NDArray[np.float64], diverged: NDArray[np.bool_]) -> NDArray[np.bool_]:
@@ -123,9 +113,24 @@ class Measurements:
         """Gives 1 where higher is better, -1 where lower is, and 0 for a metric that only describes."""
         return self.directions.get(metric, direction(metric))
 
+    def value_range(self, metric: str) -> tuple[float, float]:
+        """The lowest and the highest value that the metric can have. Its name says, unless the runs show otherwise."""
+        low, high = value_range(metric)
+        values = self.values.get(metric, np.zeros(0))
+        values = values[np.isfinite(values)]
+        if high == 1 and (values > 1 + _ROUNDING).any():
+            high = 100  # a share in percent
+        is_within = ((values >= low - _ROUNDING) & (values <= high + _ROUNDING)).all()
+        return (low, high) if is_within else (-np.inf, np.inf)
+
+    def largest_difference(self, metric: str) -> float:
+        low, high = self.value_range(metric)
+        return high - low
+
     def is_share(self, metric: str) -> bool:
-        """Whether the metric's worst value is 0. Of a plug-in's, nothing is known."""
-        return metric not in self.directions and is_share(metric)
+        """Whether the metric counts right answers, so that a run which gives none scores 0."""
+        low, high = self.value_range(metric)
+        return self.direction(metric) > 0 and low == 0 and high < np.inf
 
     def is_censored(self, metric: str) -> bool:
         """Whether the metric is the step of solving, of which a run that never solved gives only a lower bound."""
@@ -136,17 +141,25 @@ class Measurements:
         return _is_lacking(self.values[metric][rows], self.diverged[rows])
 
     def scored(self, metric: str, rows: Sequence[int]) -> NDArray[np.float64]:
-        """Gives one task's values, with the worst score for each run that has none. `rows` are all its cells."""
+        """Gives the values of these cells, with the worst score for each run that has none.
+
+        The worst is 0 for a share, and otherwise infinite. NaN remains where the metric has no better direction, and
+        in the cells that lack it.
+        """
         return self._scored(metric, self.values[metric][rows], self.diverged[rows], rows)
 
     def _scored(
         self, metric: str, values: NDArray[np.float64], diverged: NDArray[np.bool_], rows: Sequence[int]
     ) -> NDArray[np.float64]:
-        if not self.is_censored(metric):
-            return scored(values, diverged, self.direction(metric), self.is_share(metric))
-        # A run that never solved counts as its cell's last step, which makes a mean the restricted mean.
-        restricted = np.fmin(values, np.asarray(self.last_steps)[rows, None])
-        return np.where(_is_lacking(values, diverged)[:, None], np.nan, restricted)
+        if self.is_censored(metric):
+            # A run that never solved counts as its cell's last step, which makes a mean the restricted mean.
+            scores = np.fmin(values, np.asarray(self.last_steps)[rows, None])
+        elif self.is_share(metric):
+            scores = np.where(np.isfinite(values), values, 0)
+        else:
+            worst = {1: -np.inf, -1: np.inf, 0: np.nan}[self.direction(metric)]
+            scores = np.where(np.isnan(values), worst, values)
+        return np.where(_is_lacking(values, diverged)[:, None], np.nan, scores)
 
     def ranked(self, metric: str, rows: Sequence[int]) -> NDArray[np.float64]:
         """The scores at all the tuned values in doubt, as (values, cells, seeds), each cell's lowest mean first."""
@@ -156,18 +169,21 @@ class Measurements:
         diverged = np.concatenate([layer.diverged[rows] for layer in layers])
         scores = self._scored(metric, values, diverged, list(rows) * len(layers))
         scores = scores.reshape(len(layers), len(rows), -1)
-        order = np.argsort(np.nansum(scores, 2), axis=0, kind="stable")
+        with np.errstate(invalid="ignore"):
+            order = np.argsort(np.nansum(scores, 2), axis=0, kind="stable")
         return np.take_along_axis(scores, order[..., None], 0)
 
     def shown(self, metric: str, rows: Sequence[int]) -> NDArray[np.float64]:
-        """Gives the `scored` values, but NaN for the cells in which no run has a value of its own."""
+        """Gives the values that means are taken of. A run without one is NaN, but on a share it scores 0."""
+        values = self.values[metric][rows]
         if self.is_censored(metric):
             return self.scored(metric, rows)
-        is_measured = np.isfinite(self.values[metric][rows]).any(1, keepdims=True)
-        return np.where(is_measured, self.scored(metric, rows), np.nan)
+        if self.is_share(metric):
+            return np.where(np.isfinite(values).any(1, keepdims=True), self.scored(metric, rows), np.nan)
+        return values
 
     def means(self, metric: str, rows: Sequence[int]) -> NDArray[np.float64]:
-        """Each cell's mean of what is `shown`, or NaN where that is nothing."""
+        """Each cell's mean of what is `shown`, or NaN where that is nothing. It may be infinite."""
         values = self.shown(metric, rows)
         with np.errstate(invalid="ignore"):
-            return np.asarray(np.nansum(values, 1) / np.isfinite(values).sum(1))
+            return np.asarray(np.nansum(values, 1) / (~np.isnan(values)).sum(1))

@@ -15,6 +15,8 @@ from xorjax.stats.design import Design, Measurements
 from xorjax.stats.paired import COLUMNS, DECIDED, Floats, paired_tests
 
 NOT_COMPARABLE = "not_comparable"
+NOT_ESTIMATED = "not_estimated"
+"""The conclusion for a main effect where no two cells differ in that factor alone."""
 UNSETTLED = "rests_on_tuning"
 """The column that marks what is clear at the chosen values of the tuned fields, but not at all of those in doubt."""
 NEVER_SOLVED = "never_solved"
@@ -61,11 +63,9 @@ def _tested(contrasts: Contrasts, runs: Measurements, metric: str, rows: Sequenc
     added, subtracted = _positive_part(weights), _positive_part(-weights)
     sizes, cells = added + subtracted, np.diff(weights.indptr)
     diverged = runs.diverged[rows].sum(1)
-    # A loss has no worst value. Once a whole side's worth of runs has only a stand-in, so would the result.
-    is_void = (sizes @ diverged > values.shape[1] - 1e-6) & (not runs.is_share(metric) and not is_censored)
     solved = (runs.values[metric][rows] <= horizons[:, None]).sum(1)
     is_never_solved = is_censored & (cells > 0) & (sizes @ solved == 0)
-    is_tested = (cells > 0) & contrasts.is_comparable & ~is_void & ~is_never_solved
+    is_tested = (cells > 0) & contrasts.is_comparable & ~is_never_solved
 
     def side(part: sparse.csr_array, values: Floats) -> Floats:
         return np.where(is_tested[:, None], part @ values, np.nan)
@@ -75,7 +75,10 @@ def _tested(contrasts: Contrasts, runs: Measurements, metric: str, rows: Sequenc
     if is_censored:
         test = restricted_mean_test(differences, added @ horizons)
     else:
-        test = _test_of(metric, differences, added.sum(1).round(), cells)
+        order = added.sum(1).round().clip(1)
+        # The weights of a contrast's cells add up to twice its order, which is 1, or 2 for an interaction.
+        flip = 2 * order / cells.clip(1) if metric == SOLVED else None
+        test = partial(paired_tests, differences, flip, order * runs.largest_difference(metric))
     if runs.rivals:
         # Each side takes its best value in doubt, its second best and so on. For two cells, that is every pair.
         ranked = np.minimum(runs.ranked(metric, rows), horizons[:, None])
@@ -86,30 +89,30 @@ def _tested(contrasts: Contrasts, runs: Measurements, metric: str, rows: Sequenc
     else:
         tests = test()
 
-    outcomes = [~contrasts.is_comparable, is_void, is_never_solved]
-    tests["conclusion"] = np.select(outcomes, [NOT_COMPARABLE, "diverged", NEVER_SOLVED], tests["conclusion"])
     tests["diverged_runs"] = sizes.sign() @ diverged
+    is_void = is_tested & (tests["seeds"] == 0)
+    is_main = contrasts.names.get("kind", "") == "main"
+    untested = {
+        NOT_COMPARABLE: ~contrasts.is_comparable,
+        NEVER_SOLVED: is_never_solved,
+        "diverged": is_void & (tests["diverged_runs"] > 0),
+        "not_finite": is_void,
+        NOT_ESTIMATED: is_main & (cells == 0) & (units != LACKING).any(),
+    }
+    tests["conclusion"] = np.select(list(untested.values()), list(untested), tests["conclusion"])
     for column, part in zip(CENSORED, (added, subtracted), strict=True):
         tests[column] = np.where(is_censored, part.sign() @ (values.shape[1] - solved), np.nan)
     is_paired = np.isfinite(differences)
     with np.errstate(invalid="ignore"):
         tests["mean"], tests["baseline_mean"] = (x.sum(1, where=is_paired) / is_paired.sum(1) for x in (own, base))
-    is_kept = (tests["seeds"] > 0) | ~contrasts.is_comparable | ((tests["diverged_runs"] > 0) & (metric != SOLVED))
-    return {name: column[is_kept | is_never_solved] for name, column in (contrasts.names | tests).items()}
+    is_kept = (cells > 0) | untested[NOT_ESTIMATED]
+    return {name: column[is_kept] for name, column in (contrasts.names | tests).items()}
 
 
 def common_horizons(runs: Measurements, rows: Sequence[int], units: Integers) -> Floats:
     """For each cell, the last step that all the cells of its unit were watched to. Any later step would be unfair."""
     last_steps = pd.Series(np.asarray(runs.last_steps, float)[rows])
     return last_steps.groupby(units).transform("min").to_numpy()
-
-
-def _test_of(metric: str, differences: Floats, order: Floats, cells: Integers) -> Callable[..., Columns]:
-    """Chooses a metric's test. `order` is 1 for a difference and 2 for an interaction; `cells` counts its cells."""
-    if metric != SOLVED:
-        return partial(paired_tests, differences)
-    # A contrast of success rates is at most its order, and its cells' weights add up to twice that.
-    return partial(paired_tests, differences, flip=2 * order / cells.clip(1), limit=order)
 
 
 def _positive_part(weights: sparse.csr_array) -> sparse.csr_array:
@@ -121,7 +124,8 @@ def _positive_part(weights: sparse.csr_array) -> sparse.csr_array:
 
 def _difference(own: Floats, base: Floats) -> Floats:
     # Sums in different orders leave a residue, which a test would take for a small and steady effect.
-    return np.where(np.abs(own - base) <= 1e-12 * (np.abs(own) + np.abs(base)), 0, own - base)
+    with np.errstate(invalid="ignore"):
+        return np.where(np.abs(own - base) < 1e-12 * (np.abs(own) + np.abs(base)), 0, own - base)
 
 
 def _joined(test_sets: Iterable[Columns], names: Sequence[str], runs: Measurements) -> pd.DataFrame:

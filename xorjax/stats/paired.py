@@ -34,11 +34,15 @@ class _Estimate(NamedTuple):
 
 
 def paired_tests(
-    differences: Floats, flip: Floats | None = None, limit: Floats | None = None, rivals: Iterable[Floats] | None = None
+    differences: Floats,
+    flip: Floats | None = None,
+    limit: Floats | float = np.inf,
+    rivals: Iterable[Floats] | None = None,
 ) -> dict[str, Any]:
     """Tests contrasts that are corrected together, given as (contrasts, seeds). NaN is a seed without a value.
 
-    For success rates, `flip` is how far one run's outcome moves each contrast, and `limit` how large it can be.
+    An infinite difference is a seed in which one side failed. The effect and its interval are of the other seeds.
+    `limit` is how large each contrast can be. For success rates, `flip` is how far one run's outcome moves it.
     In a tuned study, `rivals` are the same contrasts at the values in doubt. A conclusion must hold for all of them,
     so the p-value is the largest, and the interval spans all their intervals.
     """
@@ -63,17 +67,17 @@ def paired_tests(
     outcomes = [~is_testable, is_tied, ~(p_adjusted <= ALPHA), own.effect > 0]
     conclusion = np.select(outcomes, ["too_few_seeds", "tied", "undecided", "higher"], "lower")
     needed = np.where(conclusion == "undecided", np.maximum(needed, own.seeds + 1), np.nan)
-    bound = np.inf if limit is None else limit
-    low, high = (np.where(is_testable, np.clip(end, -bound, bound), np.nan) for end in (low, high))
+    low, high = (np.where(is_testable, np.clip(end, -limit, limit), np.nan) for end in (low, high))
     results = low, high, p_value, p_adjusted, conclusion, own.seeds, needed
     return {"effect": own.effect} | dict(zip(COLUMNS, results, strict=True))
 
 
-def _estimate(differences: Floats, flip: Floats | None, limit: Floats | None) -> _Estimate:
-    seeds = np.isfinite(differences).sum(1)
+def _estimate(differences: Floats, flip: Floats | None, limit: Floats | float) -> _Estimate:
+    is_finite = np.isfinite(differences)
+    seeds = is_finite.sum(1)
     with np.errstate(all="ignore"):
-        effect = np.nansum(differences, 1) / seeds
-        squares = np.nansum((differences - effect[:, None]) ** 2, 1)
+        effect = differences.sum(1, where=is_finite) / seeds
+        squares = ((differences - effect[:, None]) ** 2).sum(1, where=is_finite)
         # Outcomes that happen to agree are not certain, so they get the spread of a flip in each direction.
         squares = np.where(squares <= seeds * (1e-12 * effect) ** 2, 0, squares) + (0 if flip is None else 2 * flip**2)
         spread = np.sqrt(squares / (seeds - 1))
@@ -83,6 +87,11 @@ def _estimate(differences: Floats, flip: Floats | None, limit: Floats | None) ->
     # On the outcomes of two cells, the sign test is McNemar's exact test.
     is_exact = (spread == 0) | (False if flip is None else (flip == 1) & (limit == 1))
     p_value = np.where(is_exact, sign_test(differences), by_t)
+    # Leaving failures out flatters the side that has them. So a finding for that side needs the sign test too.
+    agreement = np.sign(differences) * np.sign(effect)[:, None]
+    is_flattered = (~is_finite & (agreement < 0)).any(1)
+    with_failures = np.where(np.nansum(agreement, 1) > 0, sign_test(differences), 1)
+    p_value = np.where(is_flattered, np.maximum(p_value, with_failures), p_value)
     is_tied = (np.abs(differences) > 0).sum(1) == 0
     return _Estimate(effect, seeds, spread, margin, p_value, is_exact, is_tied)
 

@@ -119,7 +119,7 @@ def _scale(axes: Axes, task: TaskView, name: str) -> None:
         axes.yaxis.set_minor_locator(NullLocator())
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
         return
-    if task.data.runs.is_share(name):
+    if task.data.runs.is_share(name) and high <= 1:
         low, high = 0, 1
     margin = 0.04 * (high - low) or 0.5
     axes.set_ylim(low - margin, high + margin)

@@ -11,13 +11,13 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, NullLocator, ScalarFormatter
 from scipy.special import stdtrit
 
-from xorjax.core.formatting import sentences, span
+from xorjax.core.formatting import DIVERGED_NOTE, sentences, span
 from xorjax.core.metrics import SOLVED, SOLVED_STEP
 from xorjax.report.figures.canvas import COLUMN, MUTED
 from xorjax.report.figures.series import Line, line_groups, panels_figure, part_caption
 from xorjax.report.picture import Picture, has_intervals, part_name, subject
 from xorjax.report.task_view import TaskView
-from xorjax.stats.paired import ALPHA
+from xorjax.stats.paired import ALPHA, MIN_SEEDS
 
 _MAX_CELLS = 24
 _SHADE = {"color": MUTED, "alpha": 0.18, "linewidth": 0}
@@ -30,6 +30,7 @@ def length_pictures(task: TaskView) -> Iterator[Picture]:
         return
     caption = subject(task, f"Mean {metric} against the length of the test examples,")
     caption += " Bands are 95% intervals over the seeds." if has_intervals(task) else ""
+    caption += f" {DIVERGED_NOTE}" if task.cells["diverged_seeds"].any() else ""
     trained = task.notes.trained_lengths
     if len(set(trained)) > 1:
         caption += " The cells trained on different lengths: the shading is darker where those ranges overlap."
@@ -50,16 +51,21 @@ def _scores(task: TaskView, metric: str) -> pd.DataFrame:
     """A row for each cell and test length. A cell that trains at one length has its main test as a point too."""
     prefix = f"{metric}_at_"
     suffixes = (name.removeprefix(prefix) for name in task.data.runs.values if name.startswith(prefix))
-    at_length = {int(suffix): task.data.shown(prefix + suffix) for suffix in suffixes if suffix.isdecimal()}
+    at_length = {int(suffix): prefix + suffix for suffix in suffixes if suffix.isdecimal()}
+    shown = {name: task.data.shown(name) for name in (metric, *at_length.values())}
     trained, points = dict(zip(task.rows, task.notes.trained_lengths, strict=False)), []
     for row in task.rows[:_MAX_CELLS]:
-        own = {length: values[row] for length, values in at_length.items() if np.isfinite(values[row]).all()}
+        own = {length: name for length, name in at_length.items() if not np.isnan(shown[name][row]).all()}
         shortest, longest = trained.get(row, (0, -1))
         if own and shortest == longest:
-            own.setdefault(longest, task.data.shown(metric)[row])
-        for length, values in sorted(own.items()):
-            margin = _margin(values) if has_intervals(task) else np.nan
-            low, high = np.clip(values.mean() + np.array([-margin, margin]), *_bounds(task, metric))
+            own.setdefault(longest, metric)
+        for length, measured in sorted(own.items()):
+            values = shown[measured][row]
+            values = values[~np.isnan(values)]
+            if not len(values):
+                continue
+            margin = _margin(values) if len(values) >= MIN_SEEDS and np.isfinite(values).all() else np.nan
+            low, high = np.clip(values.mean() + np.array([-margin, margin]), *task.data.runs.value_range(measured))
             name = task.cell_name(row)
             is_trained = shortest <= length <= longest if trained else None
             points.append((row, name, length, is_trained, values.mean(), low, high))
@@ -70,10 +76,6 @@ def _scores(task: TaskView, metric: str) -> pd.DataFrame:
 def _margin(values: np.ndarray) -> float:
     """Half of Student's interval for the mean."""
     return float(stdtrit(len(values) - 1, 1 - ALPHA / 2) * values.std(ddof=1) / np.sqrt(len(values)))
-
-
-def _bounds(task: TaskView, metric: str) -> tuple[float, float]:
-    return (0, 1) if task.data.runs.is_share(metric) else (-np.inf, np.inf)
 
 
 def _figure(task: TaskView, metric: str, scores: pd.DataFrame, lines: Sequence[Line]) -> Figure:
@@ -100,7 +102,7 @@ def _panel(task: TaskView, scores: pd.DataFrame, axes: Axes, metric: str, lines:
         axes.xaxis.set_major_formatter(ScalarFormatter())
     else:
         axes.xaxis.set_major_locator(MaxNLocator(7, integer=True, steps=[1, 2, 4, 5, 10]))
-    if task.data.runs.is_share(metric):
+    if task.data.runs.is_share(metric) and scores["mean"].max() <= 1:
         axes.set_ylim(-0.04, 1.04)
     axes.set_ylabel(metric)
     axes.set_xlabel("length", labelpad=1)

@@ -193,7 +193,7 @@ def _heat_map(axes: Axes, shown: _Map, left: float, top: float, side: float) -> 
 
 
 def surface_figure(surface: Surface) -> Figure:
-    figure, ones = Figure((COLUMN - 2 * MARGIN, 2.1)), np.nan_to_num(surface.probabilities, nan=0.5)
+    figure, ones = Figure((COLUMN - 2 * MARGIN, 2.1)), np.ma.masked_invalid(surface.probabilities)
     axes = panel(figure, 0.42, 0, 2.1, 2.1)
     filled = axes.contourf(SURFACE_AXIS, SURFACE_AXIS, ones, np.linspace(0, 1, 11), cmap="RdBu", vmin=-0.3, vmax=1.3)
     legend = {"a row of label 0": mark(INK, "o", mfc="white"), "a row of label 1": mark(INK, "s", mfc="white")}

@@ -1,4 +1,4 @@
-"""The figure of the share of runs that had solved, against the step."""
+"""The figure of the share of runs that had reached the threshold, against the step."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -25,7 +25,7 @@ class Staircase(NamedTuple):
 
 def solving_figure(staircases: Mapping[int, Staircase], lines: Sequence[Line]) -> Figure:
     """Draws these lines' staircases, on an axis that suits all of them."""
-    return panels_figure(lines, ["runs that have solved"], partial(_panel, staircases), COLUMN, 1)
+    return panels_figure(lines, ["runs that have reached the threshold"], partial(_panel, staircases), COLUMN, 1)
 
 
 def _panel(staircases: Mapping[int, Staircase], axes: Axes, label: str, lines: Sequence[Line]) -> None:

@@ -4,7 +4,7 @@ const withoutSeparators = (text) => text.replace(/(?<=\d),(?=\d{3})/g, "");
 
 // The number that a text starts with. A bound such as "<0.001" comes just before that number.
 function leadingNumber(text) {
-  const value = parseFloat(withoutSeparators(text.replace(/^</, "")));
+  const value = parseFloat(withoutSeparators(text.replace(/^(<|by step |about )/, "")));
   return text.startsWith("<") ? value * 0.999 : value;
 }
 
