@@ -6,12 +6,10 @@ import pandas as pd
 import pytest
 from scipy import stats
 
+from tests.cli.conftest import read_file
 from tests.helpers import python
 from tests.planted import TINY, planted_sweep
 from xorjax.core.errors import InputError
-from xorjax.data.text import FileFormat
-from xorjax.runner.compare.reading import Question, report_data
-from xorjax.runner.compare.table import read_run_table
 
 
 def made_runs():
@@ -25,21 +23,6 @@ def made_runs():
 
 RUNS = made_runs()
 CLEAN = RUNS.to_csv(index=False)
-
-
-@pytest.fixture
-def read(tmp_path):
-    def data_of(runs, metric="accuracy", **flags):
-        content = runs.to_csv(index=False) if isinstance(runs, pd.DataFrame) else runs
-        path = tmp_path / "runs.csv"
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_file(path, metric, **flags)
-
-    return data_of
-
-
-def read_file(path, metric, **flags):
-    return report_data(path, read_run_table(path, FileFormat(), None), Question(metric, **flags))
 
 
 def with_value(column, row, value, runs=RUNS):
@@ -219,7 +202,10 @@ def test_a_run_without_a_solved_step_is_censored(read):
         return read(runs, "solved_step", **flags).comparisons.query("metric == 'solved_step'").effect.item()
 
     assert effect(runs, steps=1100) == effect(runs.assign(steps=1100)) == -900
-    assert effect(runs) == pytest.approx(100 - (500 + 5 * 501) / 6)
+    with pytest.raises(InputError, match=r"how long they were trained\. Add --steps"):
+        effect(runs)
+    without = read(runs)
+    assert ("solved_step" in without.runs.values, "Add --steps" in without.summary.warnings[0]) == (False, True)
     with pytest.raises(InputError, match="line 2: the run solved after its last step"):
         effect(runs, steps=400)
 

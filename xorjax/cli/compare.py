@@ -18,10 +18,11 @@ _MARKS: dict[str, Literal[".", ","]] = {"point": ".", "comma": ","}
 
 
 def compare(
-    runs: Annotated[Path, Argument(metavar="RUNS.csv", help="A row for each run, with a column seed.")],
+    runs: Annotated[Path, Argument(metavar="RUNS.csv", help="A row for each run, with its seed.")],
     metric: Annotated[str, Option(metavar="COLUMN", help="The column to report on.")],
     out: Annotated[str | None, Option(metavar="DIR", help="Default: results/compare-RUNS.")] = None,
     better: Annotated[Better | None, Option(help="Needed if the metric's name does not say it.")] = None,
+    seed: Annotated[str, Option(metavar="COLUMN", help="The column that pairs the runs.")] = "seed",
     factor: Annotated[
         list[str] | None, Option(metavar="COLUMN", help="A column that tells cells apart. Default: they are found.")
     ] = None,
@@ -30,6 +31,12 @@ def compare(
     ] = None,
     steps: Annotated[
         int | None, Option(metavar="N", min=1, max=2**53, help="How long each run was trained, for solved_step.")
+    ] = None,
+    finished: Annotated[
+        list[str] | None, Option(metavar="STATE", help="A state, such as stopped, whose runs' results are final.")
+    ] = None,
+    diverged: Annotated[
+        list[str] | None, Option(metavar="STATE", help="A state, such as crashed, whose runs count as failures.")
     ] = None,
     decimal: Annotated[Decimal | None, Option(help="The decimal mark, where the numbers do not show it.")] = None,
     encoding: Annotated[str | None, Option(help="The file's encoding, such as cp1252.")] = None,
@@ -45,5 +52,5 @@ def compare(
     from xorjax.runner.compare.reading import Question
 
     sign = {"higher": 1, "lower": -1, "": 0}[better or ""]
-    question = Question(metric, sign, factor or (), baseline or (), steps)
+    question = Question(metric, sign, factor or (), baseline or (), steps, seed, finished or (), diverged or ())
     print(compare_runs(runs.expanduser(), question, keys, _MARKS.get(decimal or ""), folder, Progress(quiet)))

@@ -12,13 +12,15 @@ import pandas as pd
 from xorjax.core.errors import InputError, suggestion
 from xorjax.core.family import CASE, TASK
 from xorjax.core.formatting import counted, listed, visible
-from xorjax.runner.compare.factors import cell_numbers, find_factors, follows
-from xorjax.runner.compare.table import SEED, RunTable, level_key
+from xorjax.data.numbers import is_missing
+from xorjax.runner.compare.factors import cell_numbers, find_factors, follows, is_name, with_confounded
+from xorjax.runner.compare.table import RunTable, level_key
 from xorjax.stats.contrasts import Integers
 from xorjax.stats.design import ABSENT, Design
 
 MAX_COMBINATIONS = 65_536
 _USUAL_BASELINES = ("baseline", "control")
+_SUMMARIES = re.compile(r"mean|avg|average|median|std\w*|sd|sem?|min|max|best|sum|total|all|overall", re.IGNORECASE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,9 +39,8 @@ class Layout:
 
 def arrange(table: RunTable, given: Sequence[str], reserved: Collection[str]) -> Layout:
     """Takes the `given` columns as the factors, or else finds them among those that are not `reserved`."""
-    seed = table.named(SEED)
-    if "" in table.columns[seed]:
-        raise InputError(f"{table.place(table.columns[seed].index(''))} has no {SEED}")
+    seed = table.seed
+    _check_seeds(table)
     if seed in given:
         raise InputError(f"--factor {seed}: the seed pairs the runs, and cannot be a factor")
     task = table.find(TASK, "task")
@@ -58,10 +59,18 @@ def arrange(table: RunTable, given: Sequence[str], reserved: Collection[str]) ->
     return Layout(seed, task, factors, labels.loc[runs[:, 0], [*keys, *shared]].reset_index(drop=True), runs)
 
 
+def _check_seeds(table: RunTable) -> None:
+    for run, seed in enumerate(table.columns[table.seed]):
+        if is_missing(seed):
+            raise InputError(f"{table.place(run)} has no seed")
+        if _SUMMARIES.fullmatch(seed):
+            raise InputError(f"{table.place(run)} has the seed {seed!r}, so it sums up other runs. Delete such rows")
+
+
 def _found_factors(
     table: RunTable, labels: pd.DataFrame, seeds: Integers, tasks: Sequence[str], candidates: Sequence[str]
 ) -> list[str]:
-    order, seed = list(table.columns), table.named(SEED)
+    order, seed = list(table.columns), table.seed
     seed_place = order.index(seed)
     likeliest = sorted(candidates, key=lambda name: (order.index(name) > seed_place, table.is_numeric(name)))
     # A case's name stands for all that the case sets.
@@ -74,7 +83,13 @@ def _found_factors(
 
     # Groups that share no seed would pass for one cell. As a factor, they are refused with the reason.
     found += [name for name in likeliest if name not in found and looks_like_a_factor(name)][:1]
-    return sorted(found, key=order.index)
+
+    def names_cells(name: str) -> bool:
+        has_baseline = labels[name].str.casefold().isin(_USUAL_BASELINES).any()
+        return name == CASE or has_baseline or (is_name(name) and not table.is_numeric(name))
+
+    names = [name for name in found if names_cells(name)]
+    return sorted(with_confounded(labels, tasks, found, likeliest, names), key=order.index)
 
 
 def _paired_runs(table: RunTable, labels: pd.DataFrame, seed: str, keys: Sequence[str]) -> Integers:
@@ -155,11 +170,12 @@ def _has_room(design: Design) -> bool:
 
 
 def _level(labels: Collection[str], value: str) -> str | None:
-    """The level that a value names: as it is spelt, or else in any case."""
+    """The level that a value names: as it is spelt, or else as a number, or else in any case."""
     levels = list(dict.fromkeys(labels))
-    exact = (level for level in levels if level_key(level) == level_key(visible(value)))
+    exact = (level for level in levels if level == visible(value))
+    equal = (level for level in levels if level_key(level) == level_key(visible(value)))
     loose = (level for level in levels if level.casefold() == value.casefold())
-    return next(itertools.chain(exact, loose), None)
+    return next(itertools.chain(exact, equal, loose), None)
 
 
 def _baseline_level(factors: Mapping[str, list[str]], text: str) -> tuple[str, str]:

@@ -23,7 +23,7 @@ def compare_runs(
     """Gives the closing screen. Nothing is written until the whole file has been read."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name a file of runs, or for a sweep's folder use xorjax report")
-    table = read_run_table(path, keys, decimal)
+    table = read_run_table(path, keys, decimal, question.seed)
     data = report_data(path, table, question)
     for note in data.summary.warnings:
         progress.warn(note)

@@ -4,12 +4,19 @@ Every cell has each seed once. So a factor parts the runs of one seed, and leave
 """
 
 import math
+import re
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
+from xorjax.core.metrics import plain_name
 from xorjax.stats.contrasts import Integers
+
+_NAMES = re.compile(r"(\w+_)?(case|name|variant|config|configuration|experiment|group|id|run|trial)")
+_COSTS = re.compile(
+    r"(\w+_)?(param(eter)?s|param_count|[kmgt]?flops|memory|runtime|latency|throughput)(_[a-z]{1,2})?|(model_)?size"
+)
 
 
 def cell_numbers(labels: pd.DataFrame, columns: Sequence[str]) -> Integers:
@@ -41,6 +48,39 @@ def find_factors(labels: pd.DataFrame, seeds: Integers, given: Sequence[str], ca
         # The fewest combinations make the fullest design, as a and b do where a third column names each pair.
         found = min((_without(found, name) for name in reversed(spare)), key=lambda rest: _combinations(labels, rest))
     return found
+
+
+def with_confounded(
+    labels: pd.DataFrame, tasks: Sequence[str], found: Sequence[str], candidates: Sequence[str], names: Sequence[str]
+) -> list[str]:
+    """Adds the settings that change only when the factors do. Left out, their effects would pass for the factors'.
+
+    Args:
+        labels: A row for each run.
+        tasks: The column of the task, if there is one.
+        found: The fewest columns that tell the cells apart.
+        candidates: The likeliest first.
+        names: Those of `found` that name a whole configuration, and so stand for all that follows from them.
+    """
+    settings = [name for name in candidates if follows(labels, name, [*tasks, *found])]
+    factors = [*names, *(name for name in settings if not follows(labels, name, [*tasks, *names]))]
+    cells = _count(labels, found)
+    # Names and costs go first, so that they do not hide a full grid.
+    for name in sorted(factors, key=is_description)[::-1]:
+        others = _without(factors, name)
+        labels_a_grid = len(others) > 1 and _count(labels, [name]) == cells == _combinations(labels, others)
+        if name not in names and (is_description(name) or labels_a_grid) and follows(labels, name, [*tasks, *others]):
+            factors = others
+    return factors
+
+
+def is_name(column: str) -> bool:
+    return bool(_NAMES.fullmatch(plain_name(column)))
+
+
+def is_description(column: str) -> bool:
+    """Whether a column's title says that it is no setting, but a name or a cost."""
+    return is_name(column) or bool(_COSTS.fullmatch(plain_name(column)))
 
 
 def follows(labels: pd.DataFrame, name: str, columns: Sequence[str]) -> bool:

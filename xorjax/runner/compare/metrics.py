@@ -1,29 +1,30 @@
 """Reads the metrics of a table of runs: their values, which way is better, and which runs diverged."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from xorjax.core.errors import InputError
-from xorjax.core.metrics import SOLVED, SOLVED_STEP, direction
-from xorjax.data.numbers import is_missing
+from xorjax.core.metrics import SOLVED, SOLVED_STEP, direction, plain_name, value_range
+from xorjax.data.numbers import is_missing, is_number
 from xorjax.runner.compare.cells import Layout
 from xorjax.runner.compare.table import RunTable, is_not_finite
 from xorjax.stats.design import Measurements
 from xorjax.stats.paired import Floats
 
-_SHORT_FORMS = {"acc": "accuracy", "ppl": "perplexity", "mse": "rmse"}
-_IDENTIFIER = re.compile(r"(\w+_)?(id|index|idx|date|timestamp)|run|row|no|")
+_QUALIFIERS = re.compile(
+    r"((train(ing)?|val(id(ation)?)?|dev|test|eval(uation)?|cv|split\d+|metrics?|summary|values|user_attrs"
+    r"|best|final|last|max|min(?!_probability)|mean|avg|average|median|total|macro|micro|weighted|balanced"
+    r"|binary|(sparse_)?categorical|top_?\d+|token|noisy|log)_)*"
+)
+"""The words that may stand before a metric's name, and are sure to leave its direction as it is."""
+_MINUS = re.compile(r"(?<!\w)[-\N{MINUS SIGN}]\w")
+_IDENTIFIER = re.compile(r"(\w+_)?(id|index|idx|date|timestamp)|run|row|no|number|")
 _STEPS = ("steps", "max_steps", "total_steps", "train_steps")
 _TAKEN = ("diverged", "description", "file", "allow_pickle")
 """Names under which a folder cannot store a metric."""
-
-
-def plain_name(column: str) -> str:
-    """Writes "Test Acc (%)" as test_accuracy."""
-    return "_".join(_SHORT_FORMS.get(word, word) for word in re.findall(r"[^\W_]+", column.lower()))
 
 
 def metric_name(column: str) -> str:
@@ -33,27 +34,27 @@ def metric_name(column: str) -> str:
     return f"{column} (metric)" if column in _TAKEN or column.startswith("rivals.") else column
 
 
-def named_direction(column: str) -> int:
-    """Gives 1 where a column's name says that higher is better, -1 where lower is, and otherwise 0."""
-    return direction(plain_name(column))
+def named_direction(table: RunTable, column: str) -> int:
+    """Gives 1 where a column's name says that higher is better, -1 where lower is, and 0 where that would be a guess.
+
+    An unknown word may turn a metric round, as in `neg_log_loss` or `steps_to_accuracy`. So may a minus sign, be it in
+    the name or before every value.
+    """
+    name, _, length = _QUALIFIERS.sub("", plain_name(column), count=1).partition("_at_")
+    has_other_words = direction(name.partition("_")[2]) or (length and not length.isdecimal())
+    if not direction(name) or has_other_words or _MINUS.search(column):
+        return 0
+    are_negative = {cell.startswith(("-", "\N{MINUS SIGN}")) for cell in set(table.columns[column]) if is_number(cell)}
+    return 0 if are_negative == {True} and value_range(name)[0] >= 0 else direction(name)
 
 
 def is_result(table: RunTable, column: str) -> bool:
     """Whether a column has a metric's name and values. A column `loss` that names loss functions does not."""
     is_blank = all(is_missing(cell) or is_not_finite(cell) for cell in table.columns[column])
-    return bool(named_direction(column)) and (is_blank or table.is_numeric(column) or table.is_switch(column))
+    return bool(named_direction(table, column)) and (is_blank or table.is_numeric(column) or table.is_switch(column))
 
 
-def status_column(table: RunTable) -> str | None:
-    """The column that says which runs diverged, if there is one."""
-    if (column := table.find("diverged")) and set(table.labels(column)) <= {"true", "false", "0", "1"}:
-        return column
-    if (column := table.find("status")) and {cell.lower() for cell in table.columns[column]} <= {"ok", "diverged"}:
-        return column
-    return None
-
-
-def other_metrics(table: RunTable, layout: Layout, metric: str) -> list[str]:
+def other_metrics(table: RunTable, layout: Layout, taken: Collection[str]) -> list[str]:
     """The columns of numbers that are named as metrics or vary from seed to seed, but do not just number the runs."""
 
     def is_measured(column: str) -> bool:
@@ -62,18 +63,23 @@ def other_metrics(table: RunTable, layout: Layout, metric: str) -> list[str]:
             return bool(np.nansum(table.numbers(column)))
         return is_result(table, column) or (table.is_numeric(column) and not _IDENTIFIER.fullmatch(plain_name(column)))
 
-    taken = (layout.seed, metric, status_column(table), *layout.labels)
-    return [column for column in table.columns if column not in taken and is_measured(column)]
+    used = (layout.seed, *layout.labels, *taken)
+    return [column for column in table.columns if column not in used and is_measured(column)]
 
 
 def measure(
-    table: RunTable, layout: Layout, metric: str, others: Sequence[str], directions: Mapping[str, int]
+    table: RunTable,
+    layout: Layout,
+    metric: str,
+    others: Sequence[str],
+    directions: Mapping[str, int],
+    said_diverged: NDArray[np.bool_],
 ) -> Measurements:
     """Reads `metric`, and those of the `others` that have no fault. `directions` overrule the columns' names."""
-    diverged = _diverged(table, metric)
+    diverged = said_diverged | _is_undefined(table, metric)
     values, own_directions = {}, {}
     for column in (column for column in table.columns if column == metric or column in others):
-        name, sign = metric_name(column), directions.get(column, named_direction(column))
+        name, sign = metric_name(column), directions.get(column, named_direction(table, column))
         is_censored = name == SOLVED_STEP and column not in directions
         try:
             values[name] = read_steps(table, column) if is_censored else _values(table, layout, column, diverged, sign)
@@ -88,24 +94,33 @@ def measure(
     return Measurements(diverged[layout.runs], arranged, directions=own_directions)
 
 
-def _diverged(table: RunTable, metric: str) -> NDArray[np.bool_]:
-    """Marks the runs that the file calls diverged. If it has no such column, they are those with nan or inf."""
-    if column := status_column(table):
-        return np.array([label.lower() in ("diverged", "true", "1") for label in table.labels(column)])
-    can_diverge = metric_name(metric) != SOLVED_STEP
-    return np.array([can_diverge and is_not_finite(cell) for cell in table.columns[metric]])
+def _is_undefined(table: RunTable, metric: str) -> NDArray[np.bool_]:
+    """Marks the runs whose metric is nan, or an infinity that it cannot be. They diverged, whatever their state."""
+    is_not_a_number = np.array(list(map(is_not_finite, table.columns[metric])))
+    return is_not_a_number & (_infinities(table, metric) == 0) & (metric_name(metric) != SOLVED_STEP)
+
+
+def _infinities(table: RunTable, column: str) -> Floats:
+    """Gives the infinite values that the metric can have, such as a perplexity's, and 0 for every other run."""
+    low, high = value_range(column)
+    values = np.array(
+        [float(cell.replace("\N{INFINITY}", "inf")) if is_not_finite(cell) else 0 for cell in table.columns[column]]
+    )
+    return np.where((values == low) | (values == high), values, 0)
 
 
 def _values(table: RunTable, layout: Layout, column: str, diverged: NDArray[np.bool_], sign: int) -> Floats:
     values, cells = table.numbers(column), table.columns[column]
     is_blank = np.isnan(values) & ~diverged & ~np.array(list(map(is_not_finite, cells)))
+    infinities = _infinities(table, column)
+    values = np.where(infinities == 0, values, infinities)
     # A cell may lack a metric altogether. But a gap among its runs would be scored as a failure, which it may not be.
-    has_values = np.isfinite(values[layout.runs]).any(1, keepdims=True)
+    has_values = ~np.isnan(values[layout.runs]).all(1, keepdims=True)
     gaps = layout.runs[is_blank[layout.runs] & has_values]
     if len(gaps) and sign:
         raise InputError(
             f"{table.place(gaps.min())}: {column!r} has no value. Write nan if the run diverged, "
-            "and it counts as the worst"
+            "and it counts as a failure"
         )
     if not has_values.any():
         raise InputError(f"{table.source.name}: {column!r} holds no number")
@@ -134,16 +149,19 @@ def _check(table: RunTable, column: str, is_valid: NDArray[np.bool_], values: Fl
 
 
 def last_steps(table: RunTable, layout: Layout, solved_steps: Floats, given: int | None) -> tuple[list[int], str]:
-    """Finds how long each cell's runs were watched, and says how. `solved_steps` are as (cells, seeds)."""
+    """Finds how long each cell's runs were watched, and says how. `solved_steps` are as (cells, seeds).
+
+    It gives no steps if some run never reached the threshold, and nothing says how long that run had.
+    """
     column = table.find(*_STEPS)
     if given:
         steps, origin = np.full(len(solved_steps), given), f"in {given:,} steps"
     elif column and column in layout.labels and _is_count(counts := table.numbers(column)[layout.runs[:, 0]]).all():
         steps, origin = counts.astype(np.int64), f"in the steps that the column {column} gives"
+    elif np.isinf(solved_steps).any():
+        return [], ""
     else:
-        latest = int(solved_steps.max(initial=0, where=np.isfinite(solved_steps)))
-        origin = "and is taken to need one step more than the latest that did. Give --steps for closer bounds"
-        return [latest + 1] * len(solved_steps), origin
+        return [int(solved_steps.max())] * len(solved_steps), ""
     if len(late := layout.runs[np.isfinite(solved_steps) & (solved_steps > steps[:, None])]):
         advice = f"--steps {given} is too low" if given else "Give the runs' --steps"
         raise InputError(f"{table.place(late.min())}: the run solved after its last step. {advice}")

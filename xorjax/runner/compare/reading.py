@@ -13,6 +13,7 @@ from xorjax.core.formatting import counted, listed, visible
 from xorjax.core.metrics import SOLVED, SOLVED_STEP
 from xorjax.report.data import ReportData, Summary, TaskNotes
 from xorjax.runner.compare.cells import Layout, arrange, design_of
+from xorjax.runner.compare.factors import follows, is_description, is_name
 from xorjax.runner.compare.metrics import (
     is_result,
     last_steps,
@@ -21,9 +22,9 @@ from xorjax.runner.compare.metrics import (
     named_direction,
     other_metrics,
     read_steps,
-    status_column,
 )
 from xorjax.runner.compare.own_sweep import sweep_of, with_sweep
+from xorjax.runner.compare.states import run_states, said_diverged
 from xorjax.runner.compare.table import SEED, RunTable
 from xorjax.stats.design import Design, Measurements
 from xorjax.stats.verdicts import success_interval
@@ -39,40 +40,50 @@ class Question:
     factors: Sequence[str] = ()
     baseline: Sequence[str] = ()
     steps: int | None = None
+    seed: str = SEED
+    finished: Sequence[str] = ()
+    diverged: Sequence[str] = ()
+    """These two are states of runs, as the file calls them."""
 
 
 def report_data(path: Path, table: RunTable, question: Question) -> ReportData:
     """Reads the runs. The summary's settings say what each column was taken for."""
     metric, name = table.named(question.metric), visible(path.name)
     factors = list(dict.fromkeys(map(table.named, question.factors)))
-    if metric in (table.named(SEED), *factors):
+    if metric in (table.seed, *factors):
         raise InputError(f"--metric {metric}: the seed and the factors cannot be the metric")
     sweep = None if factors else sweep_of(path, table)
     directions = _directions(table, metric, question.better, sweep)
 
     results = [column for column in table.columns if is_result(table, column)]
     known = list(sweep.summary.design.factors) if sweep else factors
-    layout = arrange(table, known, {metric, *results, *directions, *filter(None, [status_column(table)])})
+    states = run_states(table, {table.seed, metric, *known})
+    diverged = said_diverged(table, states, question.finished, question.diverged)
+    layout = arrange(table, known, {metric, *results, *directions, *states})
     design = design_of(layout, name, question.baseline, sweep.summary.design.baseline if sweep else None)
-    runs = measure(table, layout, metric, other_metrics(table, layout, metric), directions)
-    readings = _readings(table, layout, design, runs, metric)
+    runs = measure(table, layout, metric, other_metrics(table, layout, {metric, *states}), directions, diverged)
 
+    more_readings = []
     if sweep:
         design, runs = with_sweep(design, runs, sweep)
-        readings.append(("sweep", "its folder adds the baseline, the steps, the tuning and which cells are comparable"))
+        more_readings += [
+            ("sweep", "its folder adds the baseline, the steps, the tuning and which cells are comparable")
+        ]
     if SOLVED_STEP in runs.values and SOLVED_STEP not in runs.directions:
-        steps, origin = last_steps(table, layout, runs.values[SOLVED_STEP], question.steps)
         if sweep and not question.steps:
             steps, origin = sweep.summary.last_steps, "in the sweep's steps"
-        runs = dataclasses.replace(runs, last_steps=steps)
-        if np.isinf(runs.values[SOLVED_STEP]).any():
-            readings.append(("censored", f"a run without a {SOLVED_STEP} never solved {origin}"))
+        else:
+            steps, origin = last_steps(table, layout, runs.values[SOLVED_STEP], question.steps)
+        runs = dataclasses.replace(runs, last_steps=steps) if steps else _without_steps(table, runs, metric)
+        if steps and np.isinf(runs.values[SOLVED_STEP]).any():
+            more_readings += [("censored", f"a run without a {SOLVED_STEP} did not reach the threshold {origin}")]
     elif question.steps:
         for column in (column for column in table.columns if metric_name(column) == SOLVED_STEP):
             read_steps(table, column)  # why it was left out would be the better message
         raise InputError(f"--steps says how long runs had to solve, but {name} has no column {SOLVED_STEP} of steps")
 
     goal = f"the column {SOLVED} says so" if SOLVED in runs.values else ""
+    cautions = [] if sweep else _untested_settings(layout)
     summary = Summary(
         name="Comparison",
         description=f"The runs of {name}.",
@@ -80,8 +91,8 @@ def report_data(path: Path, table: RunTable, question: Question) -> ReportData:
         cells=_cells(runs),
         tuned=sweep.summary.tuned if sweep else {},
         tuning=sweep.summary.tuning if sweep else [],
-        tasks={task: TaskNotes(metric_name(metric), goal, [], [], None) for task in design.rows},
-        settings=readings,
+        tasks={task: TaskNotes(metric_name(metric), goal, [], [], None, cautions) for task in design.rows},
+        settings=[*_readings(table, layout, design, runs, metric, list(states)), *more_readings],
         tables={},
         has_units=True,
         directions=runs.directions,
@@ -91,22 +102,43 @@ def report_data(path: Path, table: RunTable, question: Question) -> ReportData:
     return ReportData(summary, runs)
 
 
+def _without_steps(table: RunTable, runs: Measurements, metric: str) -> Measurements:
+    """Leaves out a `solved_step` of which some runs have none, when it is unknown how long they were trained."""
+    problem = f"some runs have no {SOLVED_STEP}, and nothing says how long they were trained. Add --steps N"
+    if metric_name(metric) == SOLVED_STEP:
+        raise InputError(f"{table.source.name}: {problem}")
+    if np.isfinite(runs.values[SOLVED_STEP]).any():
+        table.source.notes.append(f"{table.source.name}: {problem}; until then the column is left out")
+    return dataclasses.replace(runs, values={name: own for name, own in runs.values.items() if name != SOLVED_STEP})
+
+
+def _untested_settings(layout: Layout) -> list[str]:
+    """Names what changes from cell to cell and is no factor, so that no effect is taken for the factor's alone."""
+    tasks = [layout.task] if layout.task else []
+    varied = [name for name in layout.labels if not follows(layout.labels, name, tasks)]
+    names = [name for name in varied if name not in layout.factors and not is_description(name)]
+    if not names or any(map(is_name, layout.factors)):
+        return []
+    return [f"Changing with the factors, and so part of their effects: {listed(names, 8).replace(';', ',')}."]
+
+
 def _directions(table: RunTable, metric: str, better: int, sweep: ReportData | None) -> dict[str, int]:
     """The directions that the columns' names do not give. The metric must have one, from somewhere."""
     directions = dict(sweep.runs.directions) if sweep else {}
-    if better and better != directions.get(metric, named_direction(metric)):
+    known = directions.get(metric, named_direction(table, metric))
+    if better and better != known:
         directions[metric] = better
-    if not directions.get(metric, named_direction(metric)):
+    if not (better or known):
         table.numbers(metric)  # that it is no column of numbers would be the better message
         raise InputError(
-            f"the direction of {metric!r} is unknown: its name does not say whether higher or lower is better. "
+            f"the direction of {metric!r} is unknown: its name and values do not say which way is better. "
             "Add --better higher or --better lower"
         )
     return directions
 
 
 def _readings(
-    table: RunTable, layout: Layout, design: Design, runs: Measurements, metric: str
+    table: RunTable, layout: Layout, design: Design, runs: Measurements, metric: str, states: Sequence[str]
 ) -> list[tuple[str, str]]:
     """Says what each column was taken for."""
 
@@ -120,9 +152,9 @@ def _readings(
 
     others = [column for column in table.columns if column != metric and metric_name(column) in runs.values]
     shared = [column for column in layout.labels.columns if column not in (layout.task, *layout.factors)]
-    status = status_column(table)
-    used = (layout.seed, metric, status, *others, *layout.labels)
+    used = (layout.seed, metric, *states, *others, *layout.labels)
     cells, seeds = layout.runs.shape
+    diverged = int(runs.diverged.sum())
     readings = {
         "runs": f"{counted(cells, 'cell')} x {counted(seeds, 'seed')}, paired by seed",
         "metric": with_direction(metric),
@@ -132,7 +164,7 @@ def _readings(
         "other metrics": ", ".join(map(with_direction, others)),
         "fixed in each cell": ", ".join(shared),
         "unused": ", ".join(column for column in table.columns if column not in used),
-        "diverged": (f"as {status} says" if status else f"where {metric} is nan or inf") * bool(runs.diverged.any()),
+        "diverged": f"by {' and '.join([*states, metric])}, {counted(diverged, 'run')}" if diverged else "",
     }
     return [(title, text) for title, text in readings.items() if text]
 

@@ -1,10 +1,11 @@
 """Reads a file that has a row for each run."""
 
 import re
+import shlex
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +37,12 @@ class RunTable:
     decimal: Mark | None
     """The decimal mark, if the user has said."""
     usual_mark: Mark | None
+    seed_name: str
+    """What the user calls the column that pairs the runs."""
+
+    @cached_property
+    def seed(self) -> str:
+        return self.named(self.seed_name)
 
     def place(self, run: int) -> str:
         return self.source.at(self.lines[run])
@@ -75,18 +82,30 @@ class RunTable:
         return marks.pop() if len(marks) == 1 else None
 
     def labels(self, name: str) -> list[str]:
-        """Reads a column as levels. One value has one label, however it is spelt: 1 or 1.0, and true or TRUE."""
+        """Reads a column as levels, which are text as it was typed: the versions 1.1 and 1.10 are two.
+
+        But a level has every seed. A spelling that lacks some, such as 0.250 in a few rows, joins an equal number.
+        """
         cells = self.columns[name]
         has_decimal_comma = (self.decimal or shown_mark(cells) or self._shared_mark) == ","
+        seeds_of: dict[str, set[str]] = defaultdict(set)
+        for cell, seed in zip(cells, cells if name == self.seed else self._seeds, strict=True):
+            seeds_of[cell].add(seed)
+        seed_count = len(set().union(*seeds_of.values()))
         first_spelling: dict[str | float, str] = {}
         label_of = {}
-        for cell in dict.fromkeys(cells):
+        for cell in sorted(seeds_of, key=lambda cell: len(seeds_of[cell]) < seed_count):
             label = cell.replace(",", ".") if has_decimal_comma and is_number(cell) and "." not in cell else cell
             label = (
                 label.lower() if label.lower() in ("true", "false") else visible(unicodedata.normalize("NFC", label))
             )
-            label_of[cell] = first_spelling.setdefault(level_key(label), label)
+            first = first_spelling.setdefault(level_key(label), label)
+            label_of[cell] = label if len(seeds_of[cell]) == seed_count else first
         return [label_of[cell] for cell in cells]
+
+    @cached_property
+    def _seeds(self) -> list[str]:
+        return self.labels(self.seed)
 
 
 def level_key(label: str) -> str | float:
@@ -100,15 +119,15 @@ def is_not_finite(cell: str) -> bool:
     return bool(_NOT_FINITE.fullmatch(cell))
 
 
-def read_run_table(path: Path, keys: FileFormat, decimal: Mark | None) -> RunTable:
-    """Reads the rows below the header, which is the first row that names a column `seed`."""
+def read_run_table(path: Path, keys: FileFormat, decimal: Mark | None, seed: str = SEED) -> RunTable:
+    """Reads the rows below the header, which is the first row that names the column of the `seed`."""
     source = Source(str(path), keys, is_data=True)
     text = read_text(path, source)
-    rows = read_rows(text, source, _DELIMITERS, _fitness)
+    rows = read_rows(text, source, _DELIMITERS, partial(_fitness, seed))
     rows = [(line, cells) for line, cells in rows if not all(map(_ASIDE.fullmatch, cells))]
-    start = _header_index(rows)
+    start = _header_index(rows, seed)
     if start is None:
-        raise InputError(_no_seed_column(rows, source))
+        raise InputError(_no_seed_column(rows, source, seed))
     header_line, header = rows[start]
     # Two appended exports repeat their header.
     body = [(line, cells) for line, cells in rows[start + 1 :] if cells != header and not _is_comment(cells)]
@@ -117,30 +136,33 @@ def read_run_table(path: Path, keys: FileFormat, decimal: Mark | None) -> RunTab
     columns = {name: [unguarded(cell_at(cells, index)).strip() for _, cells in body] for index, name in names.items()}
     # Those who write semicolons mostly write decimal commas too, so there 1.200 is in doubt.
     usual: Mark | None = None if ";" in text.split("\n", header_line)[header_line - source.first_line] else "."
-    return RunTable(source, [line for line, _ in body], columns, decimal, usual)
+    return RunTable(source, [line for line, _ in body], columns, decimal, usual, seed)
 
 
-def _header_index(rows: list[Row]) -> int | None:
-    is_header = (len(cells) > 1 and SEED in map(folded, cells) for _, cells in rows[:_TITLE_ROWS])
+def _header_index(rows: list[Row], seed: str) -> int | None:
+    is_header = (len(cells) > 1 and folded(seed) in map(folded, cells) for _, cells in rows[:_TITLE_ROWS])
     return next((index for index, found in enumerate(is_header) if found), None)
 
 
-def _fitness(rows: list[Row]) -> float:
+def _fitness(seed: str, rows: list[Row]) -> float:
     """Ranks delimiters by whether they show a header, and then by how many cells they give."""
-    return (_header_index(rows) is not None) * 2**20 + sum(len(cells) - 1 for _, cells in rows[:_TITLE_ROWS])
+    return (_header_index(rows, seed) is not None) * 2**20 + sum(len(cells) - 1 for _, cells in rows[:_TITLE_ROWS])
 
 
 def _is_comment(cells: list[str]) -> bool:
     return cells[0].startswith("# ") and not any(cells[1:])
 
 
-def _no_seed_column(rows: list[Row], source: Source) -> str:
+def _no_seed_column(rows: list[Row], source: Source, seed: str) -> str:
     if not rows:
         return f"{source.name} is empty"
-    header = max((cells for _, cells in rows[:_TITLE_ROWS]), key=lambda cells: sum(map(bool, cells)))
+    filled = [list(filter(None, cells)) for _, cells in rows[:_TITLE_ROWS]]
+    # A title has few cells, and a header may lack one, such as the name of an index.
+    header = next(cells for cells in filled if 2 * len(cells) > max(map(len, filled)))
+    likely = next((name for name in header if re.search("seed|random.?state", name, re.IGNORECASE)), "COLUMN")
     return (
-        f"{source.name} has no column {SEED!r} beside others; its header seems to be: {', '.join(header)[:300]}. "
-        f"It needs a row for each run, and runs are paired by their {SEED}"
+        f"{source.name} has no column {seed!r} beside others; its header seems to be: {', '.join(header)[:300]}. "
+        f"Runs are paired by their seed, so name its column with --seed {shlex.quote(likely[:60])}"
     )
 
 
