@@ -48,6 +48,22 @@ def test_no_decay_spares_those_kinds_alone(optimiser):
         np.testing.assert_allclose(step, -RATE * 0.5 * params[name] * name.endswith((".w", ".sink")), atol=1e-7)
 
 
+def test_no_decay_takes_names_beside_kinds():
+    chain, params = optimiser_and_params(weight_decay=0.5, no_decay=["q", "ff.*.w", "embedding"])
+    spared = {name for name, step in updates(chain, params, scale=0).items() if not step.any()}
+    feed_forward = {name for name in params if ".ff." in name and name.endswith(".w")}
+    assert len(feed_forward) == 2
+    assert spared == {"embedding", "encoder.0.self.q.w", "encoder.0.self.q.b", *feed_forward}
+
+
+@pytest.mark.slow
+def test_muon_takes_and_leaves_tensors_by_name():
+    chain, params = optimiser_and_params(optimiser="muon", muon_tensors=["self", "embedding"], no_muon=["k", "v"])
+    ours, of_adam = updates(chain, params), updates(optax.adam(RATE, b2=0.98, eps=1e-9), params)
+    with_muon = {name for name in params if not np.allclose(ours[name], of_adam[name], atol=2e-6)}
+    assert with_muon == {"embedding", "encoder.0.self.q.w", "encoder.0.self.o.w"}
+
+
 @pytest.mark.slow
 def test_an_optimiser_of_optax_works_as_it_is():
     chain, params = optimiser_and_params(optimiser=optax.lamb, b2=0.9, weight_decay=0.1)
@@ -89,9 +105,12 @@ def test_a_faulty_optimiser_is_caught_before_training(optimiser, message):
         transformer_cells(train={"optimiser": optimiser, "no_decay": ["bias"]})
 
 
-def test_a_setting_that_a_plug_in_ignores_gets_a_warning():
-    (cell,) = transformer_cells(train={"optimiser": lambda learning_rate: optax.sgd(learning_rate), "beta2": 0.5})
-    assert "does not take beta2" in cell.notes[0]
+@pytest.mark.slow
+def test_stated_betas_and_epsilon_reach_an_optimiser_of_optax():
+    chain, params = optimiser_and_params(optimiser=optax.adamw, beta1=0.5, beta2=0.6, epsilon=0.1)
+    expected = updates(optax.adam(RATE, 0.5, 0.6, 0.1), params)
+    for name, step in updates(chain, params).items():
+        np.testing.assert_allclose(step, expected[name], atol=1e-6)
 
 
 @pytest.mark.slow

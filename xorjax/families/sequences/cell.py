@@ -289,7 +289,11 @@ class SequenceCell(Cell):
     @property
     def contents(self) -> dict[str, str]:
         data = "the data" if getattr(self.task, "train_file", ()) else self.task_name
-        return {data: self.data.digest} | {checked.part.name: checked.bound.digest for checked in self.parts}
+        layout = self.data.layout
+        # Each digest follows one of the settings for which it holds, so that only like is compared with like.
+        task = self.task.model_dump(exclude=SCORING)
+        settings = digest(repr((task, layout.kind, layout.mark_first, self.train.batch_size == "full")))
+        return {data: f"{settings} {self.data.digest}"} | {checked.part.name: checked.content for checked in self.parts}
 
     @property
     def provenance(self) -> dict[str, str]:
