@@ -95,9 +95,10 @@ class _Probe:
 
     def _shorter_length(self) -> int:
         """Finds a length to compare with, or gives 0. One that the study lacks serves only if the part accepts it."""
-        if lengths := [length for length in self.sizes.lengths_at(self.place) if length < self.tokens]:
-            return lengths[-1]
-        return next(filter(self._accepts, self.cuts[:2]), 0)
+        own = [length for length in reversed(self.sizes.lengths_at(self.place)) if length < self.tokens]
+        # Only that many tokens are compared, so it should be near. One of the study's own is compiled already.
+        near = [length for length in own if 3 * length >= 2 * self.tokens]
+        return next(filter(self._accepts, filter(None, [*near, self.tokens * 7 // 8, *own])), 0)
 
     def _accepts(self, tokens: int) -> bool:
         try:
