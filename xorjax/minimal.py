@@ -1,5 +1,6 @@
 """Finds, saves and loads the smallest model that solves a task."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -146,12 +147,14 @@ def load(
     kind: PlugIn = None,
     files: PathLike | None = None,
     plug_ins: Sequence[Callable[..., Any] | str] = (),
+    allow_changed_code: bool = False,
 ) -> Model:
     """Opens a saved model.
 
     A checkpoint holds no code. So to predict, a model needs each of its plug-ins under that plug-in's key, as a
     function or `file.py:function`, unless the file that trained it is still in its place and unchanged. `kind` is for
     a Flax module of your own. `files` and `plug_ins` are as for `xorjax.sweep.load`, and also find its task and data.
+    Code that computes something else than in training is refused, unless `allow_changed_code` is set.
 
     Raises:
         CheckpointError: If it is missing, damaged, or from a newer release.
@@ -166,4 +169,5 @@ def load(
 
     from xorjax.families.saved import saved_model
 
-    return saved_model(description, arrays, by_key, Whereabouts.of(as_folder(path), files, plug_ins, given))
+    where = Whereabouts.of(as_folder(path), files, plug_ins, given)
+    return saved_model(description, arrays, by_key, dataclasses.replace(where, allows_changes=allow_changed_code))

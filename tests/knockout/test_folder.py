@@ -1,6 +1,6 @@
 """What the command does to an output folder, and what it says when it cannot."""
 
-import re
+import shutil
 from pathlib import Path
 
 import pandas as pd
@@ -23,10 +23,10 @@ def files_in(folder):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("no_training")
-def test_the_section_outlives_a_new_report_but_not_a_new_sweep(released, command):
+def test_the_section_outlives_a_new_report(released, command):
     folder = released / "decoder"
-    status, screen, errors = command("knockout", folder, "--cells", "0", "--quiet")
-    assert (status, errors) == (0, "")
+    status, screen, _ = command("knockout", folder, "--cells", "0", "--quiet")
+    assert status == 0
     assert "decoder.0.ff" in screen
     assert "knockouts.csv, head_sets.csv, and the report" in screen
     table = pd.read_csv(folder / "knockouts.csv")
@@ -39,21 +39,99 @@ def test_the_section_outlives_a_new_report_but_not_a_new_sweep(released, command
     assert command("report", folder, "--quiet")[0] == 0
     assert page(folder) == written
 
-    xorjax.sweep.run(released / "decoder.toml", seeds=1, out=folder, quiet=True)
-    assert command("report", folder, "--quiet")[0] == 0
-    assert "Knock-outs" not in page(folder)
-    assert [path.name for path in folder.rglob("*") if re.search("knockouts|sets", path.name)] == ["knockouts.json"]
+
+STUDY = {
+    "seeds": 2,
+    "task": {"name": "copy", "length": 3, "test_size": 20, "train_size": 100},
+    "model": {"kind": "decoder", "layers": 1, "d_model": 4, "heads": 1},
+    "train": {"steps": 10, "warmup": 2},
+    "grid": {"learning_rate": [0.01, 0.03]},
+}
+
+
+def sweep(folder, **options):
+    return xorjax.sweep.run(STUDY, out=folder, quiet=True, **options)
+
+
+@pytest.fixture(scope="module")
+def knocked_out(tmp_path_factory):
+    """A folder whose two cells were knocked out one after the other, and the rows that each time gave."""
+    folder = tmp_path_factory.mktemp("knocked")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("xorjax.report.page.report_files", lambda *arguments: {})
+        results = sweep(folder)
+        return folder, pd.concat([results.knockout(cell, quiet=True).parts for cell in (0, 1)], ignore_index=True)
+
+
+@pytest.fixture
+def folder(knocked_out, tmp_path):
+    return shutil.copytree(knocked_out[0], tmp_path / "out")
+
+
+def effects(table):
+    """Gives each effect by what names its run and its part in any study."""
+    return table.set_index(["learning_rate", "seed", "part"]).effect.astype("float32").to_dict()
+
+
+def table_in(folder):
+    return pd.read_csv(folder / "knockouts.csv")
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("no_training")
-def test_results_do_not_write_into_a_folder_that_another_study_has_taken(released, capsys):
-    folder = released / "decoder"
-    earlier = xorjax.sweep.run(released / "decoder.toml", out=folder, quiet=True)
-    xorjax.sweep.run(released / "decoder.toml", seeds=1, out=folder, quiet=True)
+def test_knock_outs_add_up_and_follow_their_runs_through_other_studies(folder, knocked_out):
+    expected = effects(knocked_out[1])
+    written = {name: (folder / name).read_bytes() for name in ("knockouts.csv", "head_sets.csv")}
+    assert (effects(table_in(folder)), len(expected)) == (expected, 12)
+
+    sweep(folder, seeds=3, settings={"learning_rate": [0.1, 0.03, 0.01]})
+    assert effects(table_in(folder)) == expected
+    assert table_in(folder).cell.tolist() == [1] * 6 + [2] * 6
+    assert "Some seeds of cells 1, 2 have not been knocked out" in page(folder)
+
+    sweep(folder, seeds=[1], settings={"learning_rate": [0.03, 0.1]})
+    assert effects(table_in(folder)) == {key: value for key, value in expected.items() if key[:2] == (0.03, 1)}
+
+    sweep(folder, settings={"learning_rate": 0.1})
+    assert "Knock-outs" not in page(folder)
+    assert [path.name for path in folder.rglob("*") if "knockouts" in path.name or "sets" in path.name] == ["knockouts"]
+
+    sweep(folder)
+    assert {name: (folder / name).read_bytes() for name in written} == written
+    assert "<h2>Knock-outs</h2>" in page(folder)
+
+
+@pytest.mark.slow
+def test_runs_that_were_trained_afresh_have_no_knock_outs(folder):
+    sweep(folder, settings={"learning_rate": 0.01}, fresh=True)
+    assert not (folder / "knockouts.csv").exists()
+    sweep(folder)
+    assert set(table_in(folder).learning_rate) == {0.03}
+
+
+@pytest.mark.slow
+def test_another_method_or_metric_joins_the_table_and_edits_are_set_aside(folder, knocked_out, command):
+    for name in ("knockouts.csv", "cells.csv"):
+        (folder / name).write_text("mine")
+    assert "set aside" in command("knockout", folder, "--cells", "0", "--metric", "nll", "--quiet")[2]
+    for _ in range(2):
+        xorjax.sweep.load(folder).knockout(1, method="mean", quiet=True)
+    table = table_in(folder)
+    first = table[(table.method == "zero") & (table.metric != "nll")]
+    assert effects(first) == effects(knocked_out[1])
+    assert table.drop(first.index).groupby(["cell", "method"]).size().to_dict() == {(0, "zero"): 6, (1, "mean"): 6}
+    assert pd.read_csv(folder / "head_sets.csv").method.tolist() == ["zero", "zero", "zero", "mean", "zero", "mean"]
+    assert "with its mean over the validation data" in page(folder)
+    assert "knockouts.csv has the earlier ones too" in page(folder)
+    assert [(folder / name).read_text() for name in ("set-aside/1/knockouts.csv", "cells.csv")] == ["mine"] * 2
+
+
+@pytest.mark.slow
+def test_results_do_not_write_into_a_folder_that_another_study_has_taken(folder, capsys):
+    earlier = sweep(folder)
+    sweep(folder, seeds=1)
     before = files_in(folder)
-    found = earlier.knockout(metric="nll", quiet=True)
-    assert (found.out, len(found.parts), files_in(folder)) == (None, 8, before)
+    found = earlier.knockout(0, metric="nll", quiet=True)
+    assert (found.out, len(found.parts), files_in(folder)) == (None, 6, before)
     assert "another study has been swept into it since" in capsys.readouterr().err
 
 

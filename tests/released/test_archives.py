@@ -31,7 +31,7 @@ def packed_json(version, name):
 EXPECTED = {version: packed_json(version, "expected.json") for version in sorted(ARCHIVES)}
 # Each case is a release and one of its folders, such as "0.1.6/block".
 SWEEPS = [f"{version}/{study}" for version, expected in EXPECTED.items() for study in expected["runs"]]
-# The ids of a user's code follow from JAX's own text for it, so those runs may be trained again.
+# Runs of a user's code from 0.1.6 or earlier are trained again.
 WITH_BUILT_IN_PARTS = [case for case in SWEEPS if not case.endswith(("plug_in", "module"))]
 
 
@@ -188,6 +188,22 @@ def test_knock_outs_give_their_tables_again(frozen, project):
     found = xorjax.sweep.load(project / "results/tuned").knockout(quiet=True)
     assert_holds(found.parts, frozen / "results/tuned/knockouts.csv")
     assert_holds(found.sets, frozen / "results/tuned/head_sets.csv")
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_training", "plain_figures")
+@pytest.mark.parametrize("case", in_every_release("tuned"))
+def test_the_same_sweep_keeps_the_knock_outs_and_loses_no_edit(frozen, project, command):
+    released, folder = frozen / "results/tuned", project / "results/tuned"
+    edited = ["cells.csv", "runs.csv", "tuning.csv", "figures/curves.svg", "tables/cells.tex"]
+    for name in edited:
+        (folder / name).write_text("mine")
+    assert command("sweep", "tuned.toml", "--quiet")[0] == 0
+    for name in ("knockouts.csv", "head_sets.csv"):
+        assert (folder / name).read_bytes() == (released / name).read_bytes()
+    assert "Knock-outs" in headings(folder)
+    assert {(folder / "set-aside/1" / name).read_text() for name in edited} == {"mine"}
+    assert not (folder / "set-aside/1/report.html").exists()
 
 
 @pytest.mark.usefixtures("no_training", "plain_figures")

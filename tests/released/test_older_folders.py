@@ -2,9 +2,7 @@
 
 import json
 import pickle
-from collections import Counter
 
-import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -15,6 +13,7 @@ from xorjax.runner.options import load_study
 from xorjax.store.collected import Collected
 
 STUDIES = ["block", "transformer", "decoder", "encoder_decoder", "plug_in"]
+WRONG_SUMS = "xorjax 0.1.5 or earlier trained them on a CPU with jaxlib 0.10.2, which gets some large sums wrong"
 
 
 @pytest.mark.parametrize("family", STUDIES)
@@ -29,16 +28,81 @@ def test_a_checkpoint_predicts_what_it_did(released, family):
     assert model.num_params == expected["num_params"]
 
 
+def as_if_trained(folder, platform="cpu", nll_factor=1, **versions):
+    """Rewrites a copy's shards as those of another machine, or with a fault in their NLL."""
+    for path in (folder / "store").glob("*.npz"):
+        with np.load(path) as arrays:
+            runs = dict(arrays)
+        provenance = json.loads(runs.pop("provenance").item())
+        provenance["versions"] |= versions
+        provenance["device"]["platform"] = platform
+        for own in runs.values() if nll_factor != 1 else ():
+            own["metrics"]["nll"] *= nll_factor
+        np.savez(path, **runs, provenance=json.dumps(provenance))
+
+
+def words(text):
+    return " ".join(text.split())
+
+
 @pytest.mark.usefixtures("no_training")
 @pytest.mark.parametrize("family", tiered(STUDIES, slow=["block", "transformer"]))
-def test_an_output_folder_is_reported_and_rerun_without_training(released, family, command):
-    if family == "plug_in" and jax.__version__ != "0.10.2":
-        pytest.skip("a plug-in's id follows from JAX's own text for its program")
-    before = pd.read_csv(released / family / "runs.csv")
-    assert command("report", released / family, "--quiet")[0::2] == (0, "")
-    assert "Findings" in (released / family / "report.html").read_text(encoding="utf-8")
-    xorjax.sweep.run(released / f"{family}.toml", out=released / family, quiet=True)
-    pd.testing.assert_frame_equal(pd.read_csv(released / family / "runs.csv")[before.columns], before)
+def test_a_report_is_written_and_says_that_the_sums_may_be_wrong(released, family, command):
+    status, screen, errors = command("report", released / family, "--quiet")
+    page = (released / family / "report.html").read_text(encoding="utf-8")
+    assert (status, errors) == (0, "")
+    assert "Findings" in page
+    assert WRONG_SUMS in page
+    assert WRONG_SUMS in words(screen)
+
+
+@pytest.mark.usefixtures("no_training", "plain_figures")
+@pytest.mark.parametrize("family", ["block", "decoder"])
+@pytest.mark.parametrize(
+    "machine",
+    tiered([{"jaxlib": "0.10.1"}, {"platform": "gpu"}, {"xorjax": "0.1.6"}], quick=[{"platform": "gpu"}]),
+    ids=str,
+)
+def test_runs_that_the_wrong_sums_cannot_have_touched_are_reused(released, family, machine, capsys):
+    folder = released / family
+    as_if_trained(folder, **machine)
+    before = pd.read_csv(folder / "runs.csv")
+    xorjax.sweep.run(released / f"{family}.toml", out=folder, quiet=True)
+    pd.testing.assert_frame_equal(pd.read_csv(folder / "runs.csv")[before.columns], before)
+    assert "0.10.2" not in str(xorjax.sweep.load(folder)) + capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("plain_figures")
+def test_runs_with_wrong_sums_are_trained_again_once_and_the_new_ones_count(released, command, capsys):
+    folder, study = released / "decoder", released / "decoder.toml"
+    right = pd.read_csv(folder / "runs.csv").nll.tolist()
+    as_if_trained(folder, nll_factor=3)
+    (folder / "cells.csv").write_text((folder / "cells.csv").read_text() + "mine")
+    before = {name: (folder / name).read_bytes() for name in ("cells.csv", "runs.csv", "curves.csv", "manifest.json")}
+    assert WRONG_SUMS in words(str(xorjax.sweep.load(folder)))
+    assert WRONG_SUMS in capsys.readouterr().err
+    assert f"training 2 stored runs again: {WRONG_SUMS}" in command("sweep", study, "--out", folder, "--dry-run")[1]
+
+    assert f"training 2 stored runs again: {WRONG_SUMS}" in command("sweep", study, "--out", folder, "--quiet")[2]
+    assert {name: (folder / "set-aside/1" / name).read_bytes() for name in before} == before
+    results = xorjax.sweep.load(folder)
+    assert results.runs.nll.tolist() == pytest.approx(right, rel=0.02)
+    assert [results.model(0, seed).metrics["nll"] for seed in (0, 1)] == pytest.approx(results.runs.nll.tolist())
+    assert WRONG_SUMS not in (folder / "report.html").read_text(encoding="utf-8")
+    _, screen, errors = command("sweep", study, "--out", folder, "--quiet")
+    assert ("Nothing to train" in screen, errors) == (True, "")
+
+
+def test_a_later_releases_folder_that_reused_wrong_sums_says_so(released, capsys):
+    path = released / "block/manifest.json"
+    manifest = json.loads(path.read_text())
+    earlier = {key: manifest[key] for key in ("versions", "device")}
+    path.write_text(
+        json.dumps(manifest | {"versions": {"xorjax": "0.1.6", "jaxlib": "0.10.1"}, "reused_from": [earlier]})
+    )
+    xorjax.sweep.load(path.parent)
+    assert WRONG_SUMS in capsys.readouterr().err
 
 
 @pytest.mark.usefixtures("no_training", "plain_figures")
@@ -52,14 +116,16 @@ def test_a_report_on_an_old_folder_withdraws_what_was_wrong_and_its_models_open(
 
 
 def test_what_an_old_store_holds_can_be_sent_to_the_other_hosts(released):
+    as_if_trained(released / "text", jaxlib="0.10.1")
     stored = Collected.read(released / "text/store", load_study(released / "text.toml", None).cells, [0, 1, 2])
     sent = pickle.loads(pickle.dumps(stored))
-    assert (len(sent), Counter(map(type, sent.outdated))) == (6, {str: 6})
+    assert (len(sent), sent.retraining_reasons.total()) == (6, 6)
 
 
 @pytest.mark.slow
 def test_old_runs_stay_where_they_are_right_and_are_trained_again_where_a_metric_was_corrected(released, capsys):
     """The test text has two words that the training text lacks, but no such character."""
+    as_if_trained(released / "text", jaxlib="0.10.1")
     before = pd.read_csv(released / "text/runs.csv").set_index("tokens")
     results = xorjax.sweep.run(released / "text.toml", out=released / "text", quiet=True)
     after, table = results.runs.set_index("tokens"), results.manifest["timings"]["table"]

@@ -32,6 +32,7 @@ from xorjax.runner.results import Results
 from xorjax.runner.writing import stored_report_data, write_knockouts
 from xorjax.store.folder import KNOCKOUT_FILES, STORE, claimed
 from xorjax.store.knockouts import has_knockouts
+from xorjax.store.releases import has_truth_table
 from xorjax.store.snapshot import check_snapshot
 
 Row = Mapping[str, Any]
@@ -106,10 +107,10 @@ def rescued(knockouts: Knockouts, quiet: bool) -> Knockouts:
 def adopt_older_knockouts(folder: Path) -> None:
     """Stores the knock-outs of a claimed folder from 0.1.6, which has them only in its snapshot and its tables."""
     if (folder / KNOCKOUT_FILES[0]).exists() and not has_knockouts(folder / STORE):
-        # Where this fails, their tables are set aside.
+        # Where this fails, or 0.1.6 is likely to have scored ties, their tables are set aside.
         with suppress(InputError):
             results = load_results(folder, None, ())
-            if found := results._report_data.summary.knockouts:
+            if (found := results._report_data.summary.knockouts) and not has_truth_table(folder):
                 keep_knockouts(folder, results, found)
 
 

@@ -17,7 +17,7 @@ from xorjax.families.saved import saved_model, stored_model
 from xorjax.report.data import ReportData
 from xorjax.runner.older_folders import OlderFolder
 from xorjax.runner.results import Results
-from xorjax.runner.writing import findings_lines, stored_report_data
+from xorjax.runner.writing import findings_lines, stored_report_data, warning_lines
 from xorjax.store.catalogue import CELLS_COPY, manifest_digest, read_entry, read_head, read_ids
 from xorjax.store.checkpoint import load_checkpoint
 from xorjax.store.folder import MANIFEST, MODELS, STORE, check_release, read_manifest
@@ -69,7 +69,8 @@ class _Folder:
 
     @property
     def screen(self) -> str:
-        return printable("\n".join([*findings_lines(self.report_data, None), f"Loaded from {self.path}"]))
+        data = self.report_data
+        return printable("\n".join([*findings_lines(data, None), *warning_lines(data), f"Loaded from {self.path}"]))
 
     def table(self, name: str) -> pd.DataFrame:
         if name not in self._tables:
@@ -88,7 +89,7 @@ class _Folder:
             run = stored_run(self.path / STORE, entry.id, seed)
         else:
             entry, run = self._older.entry_and_run(row, seed)
-        return stored_model(entry, run, note, _where=self.where)
+        return stored_model(entry, run, note, _where=self.where)._judged_again(self.manifest["versions"]["xorjax"])
 
     @cached_property
     def _older(self) -> OlderFolder:

@@ -98,7 +98,7 @@ def report_again(folder: Path, metric: str | None, progress: Progress) -> str:
     with claimed(folder, progress.warn), drafting(folder, (*_REPORT_NAMES, *_STATISTICS), progress.warn) as draft:
         data, model_views = stored_report_data(folder)
         findings = _write_analysis(draft, data, model_views, metric, progress)
-    return _analysis_screen(folder, data, findings)
+    return _analysis_screen(folder, data, findings + warning_lines(data))
 
 
 def stored_report_data(folder: Path) -> tuple[ReportData, dict[str, ModelView]]:
@@ -120,6 +120,10 @@ def findings_lines(data: ReportData, metric: str | None) -> list[str]:
         lines += [f"{data.summary.name} on {task.name}"]
         lines += [line for sentence in task_findings(task) for line in wrapped(sentence, "- ", "  ")] + [""]
     return lines + [line for sentence in cautions(data) for line in wrapped(sentence)]
+
+
+def warning_lines(data: ReportData) -> list[str]:
+    return [line for warning in data.summary.warnings for line in wrapped(f"Warning: {warning}")]
 
 
 def _model_views(data: ReportData, models: Mapping[str, Model], progress: Progress) -> ModelViews:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from xorjax.core.family import Cell
 from xorjax.core.runs import STEP_LOSS, Runs, columns_of, make_runs, merge_runs, runs_to_keep
 from xorjax.stats.verdicts import TrainedCell
-from xorjax.store.releases import WRONG_SUMS, has_wrong_sums
+from xorjax.store.releases import TIES, WRONG_SUMS, has_wrong_sums, may_have_ties
 from xorjax.store.shards import read_shards
 
 _KEPT_PARAM_BYTES = 4096
@@ -40,16 +40,17 @@ class Collected:
                 continue
             current = {}
             for key, runs in shard.runs.items():
-                if key in by_id and not has_wrong_sums(shard.provenance):
-                    current[key] = by_id[key].up_to_date(runs)
+                if key in by_id:
+                    cell_id, new_runs = key, runs[~np.isin(runs["seed"], collected.seeds(key))]
+                    current[key], reason = _reusable(by_id[key], new_runs, shard.provenance)
                 else:
-                    cell_id, reason = former.get(key, (key, WRONG_SUMS))
+                    cell_id, reason = former[key]
+                if len(current.get(key, ())) < len(runs):
                     reasons |= {(cell_id, seed): reason for seed in runs["seed"].tolist()}
             if collected.add(current):
                 collected.provenance.append(shard.provenance)
-        collected.retraining_reasons.update(
-            why for (key, seed), why in reasons.items() if seed not in collected.seeds(key)
-        )
+        missing = (why for (cell_id, seed), why in reasons.items() if seed not in collected.seeds(cell_id))
+        collected.retraining_reasons = Counter(missing)
         return collected
 
     def __len__(self) -> int:
@@ -71,6 +72,14 @@ class Collected:
 
     def pop(self, cell: Cell) -> TrainedCell:
         return TrainedCell(cell, merge_runs(self._parts.pop(cell.id)), self._kept.pop(cell.id))
+
+
+def _reusable(cell: Cell, runs: Runs, provenance: Mapping[str, Any]) -> tuple[Runs, str]:
+    """Gives the runs that no fault of their release can have touched, and the fault that may have touched the rest."""
+    if has_wrong_sums(provenance) or not len(runs):
+        return runs[:0], WRONG_SUMS
+    runs = cell.up_to_date(runs)
+    return runs[~cell.may_rest_on_ties(runs)] if may_have_ties(provenance) else runs, TIES
 
 
 def _light(runs: Runs) -> Runs:

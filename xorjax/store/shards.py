@@ -17,7 +17,7 @@ from xorjax.core.errors import CheckpointError
 from xorjax.core.runs import Runs
 from xorjax.store.array_file import ArrayFile
 from xorjax.store.files import unique_name, write_json
-from xorjax.store.releases import has_wrong_sums
+from xorjax.store.releases import has_wrong_sums, may_have_ties
 
 _PROVENANCE = "provenance"
 _REPLACED = "replaced.json"
@@ -65,15 +65,15 @@ def _shard_paths(store: Path) -> list[Path]:
     return [path for folder in (*_fresh_folders(store), store) for path in sorted(folder.glob("*.npz"))]
 
 
-def _by_precedence(store: Path) -> Iterator[Path]:
-    doubtful = []
-    for path in _shard_paths(store):
+def _by_precedence(store: Path) -> list[Path]:
+    """Lists the shards. A run that was trained again for a fault of its release comes before the faulty copy."""
+
+    def faults(path: Path) -> tuple[bool, bool]:
         entries = ArrayFile(path).load({_PROVENANCE})
-        if entries and has_wrong_sums(json.loads(entries[_PROVENANCE].item())):
-            doubtful.append(path)
-        else:
-            yield path
-    yield from doubtful
+        provenance = json.loads(entries[_PROVENANCE].item()) if entries else {}
+        return has_wrong_sums(provenance), may_have_ties(provenance)
+
+    return sorted(_shard_paths(store), key=faults)
 
 
 def _fresh_folders(store: Path) -> list[Path]:
@@ -84,7 +84,7 @@ def _fresh_folders(store: Path) -> list[Path]:
 def read_shards(store: Path, cell_ids: Iterable[str], seeds: Iterable[int]) -> Iterator[Shard]:
     """The stored runs of these cells and seeds, one shard at a time: together they may not fit.
 
-    Where a run comes twice, the first is the one that counts. Shards with wrong sums come last.
+    Where a run comes twice, the first is the one that counts.
     """
     wanted, wanted_seeds = set(cell_ids), np.fromiter(seeds, np.uint32)
     replaced = _replaced_cells(store)
