@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from xorjax.families.custom.frameworks import State, named_leaves
-from xorjax.families.custom.uses import TOKENS, Matrix, matrices, stack_axes
+from xorjax.parts.optimisers.matrices import TOKENS, Matrix, matrices, stack_axes
 
 if TYPE_CHECKING:
     from xorjax.families.custom.module import FlatModule

@@ -1,4 +1,4 @@
-"""Finds out from a module's traced program which of its tensors are used as matrices."""
+"""Finds out from a traced program which of its tensors are used as matrices."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 TOKENS = ""
-"""Stands among the tensors' names for the module's input."""
+"""Stands among the tensors' names for the program's input."""
 
 Sources = frozenset[str]
 """The names of what a value is made of."""
