@@ -1,6 +1,7 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import stats
@@ -9,6 +10,7 @@ from scipy.spatial import distance
 from tests.helpers import transformer_cells
 from tests.models.networks import random_network
 from xorjax.data.encoding import Arrays, padded
+from xorjax.engine.flops import count_flops
 from xorjax.families.sequences.diagnostics import _with_noise, diagnose
 from xorjax.families.sequences.tables import step_flops
 
@@ -59,3 +61,28 @@ def test_noise_hits_a_tenth_of_the_input_and_never_the_answer():
 def test_flops_are_near_six_for_each_weight_and_token():
     (cell,) = transformer_cells({"d_model": 128, "d_ff": 512}, task={"min_length": 4})
     assert step_flops(cell) == pytest.approx(6 * cell.num_params * 8 * 4, rel=0.1)
+
+
+def test_a_loop_counts_as_its_turns_written_out_do():
+    def turn(state, token):
+        return jnp.tanh(state @ state + token), None
+
+    def written_out(state, tokens):
+        for token in tokens:
+            state, _ = turn(state, token)
+        return state
+
+    def flops(function):
+        return count_flops(jax.make_jaxpr(function)(np.ones((8, 8), "f"), np.ones((32, 8, 8), "f")).jaxpr)
+
+    ways = [written_out, *(lambda state, tokens, n=n: jax.lax.scan(turn, state, tokens, unroll=n) for n in (1, 16))]
+    assert [flops(jax.jit(way)) for way in ways] == [32 * (2 * 8**3 + 2 * 8**2)] * 3
+    assert np.isnan(flops(lambda state, _: jax.lax.while_loop(lambda x: x.sum() < 1e6, lambda x: x @ x, state)))
+
+
+def test_a_convolution_counts_only_the_channels_of_its_group():
+    def depthwise(x, filters):
+        return jax.lax.conv_general_dilated(x, filters, (1,), "VALID", feature_group_count=6)
+
+    jaxpr = jax.make_jaxpr(depthwise)(np.ones((1, 6, 12), "f"), np.ones((6, 1, 3), "f")).jaxpr
+    assert count_flops(jaxpr) == 2 * 6 * 10 * 3

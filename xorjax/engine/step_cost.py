@@ -7,22 +7,19 @@ import jax
 import numpy as np
 
 from xorjax.core.family import Cell
-from xorjax.engine.devices import Hardware, host_device
+from xorjax.engine.devices import Hardware
+from xorjax.engine.flops import count_flops
 from xorjax.engine.plan import Job, Program, Shape, group_of
 from xorjax.engine.running import CompiledProgram
 
 
 def gradient_flops(cell: Cell, bucket: int) -> float:
-    """Counts the operations in the loss and its gradient on a batch of that bucket. XLA counts a loop's body once."""
+    """Counts the operations in the loss and its gradient on a batch of that bucket."""
     group = cell.family.group([cell])
     run = jax.tree.map(lambda x: x[0], group.runs(cell, np.zeros(1, np.uint32)))
     batch = jax.eval_shape(functools.partial(group.batch, bucket=bucket), np.int32(0), run, group.data())
-    gradient = jax.jit(lambda batch, run: jax.grad(group.loss)(group.split(run.initial), batch, run))
-    # Only the CPU's backend can count without compiling.
-    with jax.default_device(cpu := host_device()):
-        lowered = gradient.lower(batch, run)
-        counts = lowered.cost_analysis() if cpu else lowered.compile().cost_analysis()
-    return float((counts or {}).get("flops", np.nan))
+    traced = jax.make_jaxpr(lambda batch, run: jax.grad(group.loss)(group.split(run.initial), batch, run))(batch, run)
+    return float(count_flops(traced.jaxpr))
 
 
 def step_seconds(cell: Cell, hardware: Hardware) -> float:

@@ -83,6 +83,6 @@ def _step_costs(cell: SequenceCell, trainer: Trainer) -> dict[str, float]:
 
 
 def step_flops(cell: SequenceCell) -> float:
-    """XLA's count of the operations in the loss and its gradient, on an average batch."""
+    """Counts the operations in the loss and its gradient, on an average batch."""
     shares = [share for *_, share in batch_shapes(cell.data, cell.batch_size)]
     return sum(share * gradient_flops(cell, bucket) for bucket, share in enumerate(shares))
