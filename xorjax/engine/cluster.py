@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax._src.distributed import global_state
 from jax.experimental import multihost_utils
 
 from xorjax.core.cpus import use_every_core
@@ -46,7 +45,7 @@ def is_joined() -> bool:
 
 def is_leader() -> bool:
     """Whether this is process 0. On a TPU pod `jax.process_index()` is another number, which follows the topology."""
-    return not is_joined() or global_state.process_id == 0
+    return not is_joined() or _distributed().process_id == 0
 
 
 def join(address: str, processes: int | None, process_id: int | None) -> None:
@@ -92,7 +91,7 @@ def until_the_leader_ends(on_stop: Callable[[int], None]) -> Iterator[None]:
     """Listens for `stop_all`, and gives its signal to `on_stop`. The others listen on while the leader writes."""
 
     def listen() -> None:
-        while not (news := _client().key_value_dir_get(_NEWS)):
+        while not (news := _distributed().client.key_value_dir_get(_NEWS)):
             time.sleep(_LISTEN_SECONDS)
         if numbers := [int(value) for _, value in news if value != _ENDED]:
             on_stop(numbers[0])
@@ -106,13 +105,15 @@ def until_the_leader_ends(on_stop: Callable[[int], None]) -> Iterator[None]:
         listener.join(_LISTEN_SECONDS)
 
 
-def _client() -> Any:
-    """JAX's link to the store of keys on process 0. A collective would not reach a process that is busy."""
-    return global_state.client
+def _distributed() -> Any:
+    """JAX's private state of a cluster. Its store of keys reaches a busy process, which a collective would not."""
+    from jax._src.distributed import global_state
+
+    return global_state
 
 
 def _announce(news: str) -> None:
-    _client().key_value_set(f"{_NEWS}{global_state.process_id}", news, allow_overwrite=True)
+    _distributed().client.key_value_set(f"{_NEWS}{_distributed().process_id}", news, allow_overwrite=True)
 
 
 @contextmanager

@@ -1,10 +1,10 @@
 """Finds the devices to train on."""
 
 import contextlib
-import math
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ from xorjax.engine.effort import Lanes, widest_lanes
 
 PLATFORMS = ("cpu", "gpu", "tpu")
 _DEFAULT_CPU_MEMORY = 4 * 2**30
+_OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 @dataclass(frozen=True)
@@ -67,10 +68,24 @@ def host_device() -> Any:
 
 
 def _cpu_memory() -> int:
-    """Half of the machine's memory or of its container's, in whole powers of two so that plans repeat."""
-    limits = []
+    """Half of the memory that this process may use, rounded down to four binary digits so that plans repeat."""
+    limits = list(_cgroup_limits())
     with contextlib.suppress(AttributeError, OSError, ValueError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    with contextlib.suppress(OSError, ValueError):
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return 2 ** round(math.log2(min(limits) / 2)) if limits else _DEFAULT_CPU_MEMORY
+    if not limits:
+        return _DEFAULT_CPU_MEMORY
+    half = min(limits) // 2
+    spare_digits = max(half.bit_length() - 4, 0)
+    return half >> spare_digits << spare_digits
+
+
+def _cgroup_limits() -> Iterator[int]:
+    """Gives the limits that a container or a job has set: on this process's cgroup, or on any above it."""
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        # Version 2 names no controllers. In version 1 each has a tree of its own, and only memory's has this file.
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
+        group = PurePosixPath(path.lstrip("/"))
+        for folder in (group, *group.parents):
+            with contextlib.suppress(OSError, ValueError):
+                yield int((_CGROUPS / controllers / folder / name).read_text())
