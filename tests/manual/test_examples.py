@@ -50,7 +50,12 @@ VARIES = {
         r"(?<=\} )1[4-6]",
     ],
     OWN_DATA: [FIGURE, r"about \d+ seeds"],
-    "docs/how-to/dynamics.md": [r"(?<=solving is )\d+", r"\d+ of (?:16|8)\b", r"by \d+ steps", r"\d+ to \d+"],
+    "docs/how-to/dynamics.md": [
+        r"(?<=by step )\d+",
+        r"\d+ of (?:16|8)\b",
+        r"about \d+ steps(?: or more)?",
+        r"\d+ to \d+",
+    ],
     "docs/how-to/regression.md": [FIGURE, r"\d+ \(\d+\)", r"(?<=area, rmse )\d+", r"by \d+", r"\d+ to \d+"],
     "docs/how-to/scale.md": [r"\d+ (?:programs|calls|groups|lanes|x cpu)", r"[\d,.]+ MiB (?:of|for)"],
     "docs/how-to/tune.md": [r"[-+]?\d\.\d{3}\b"],
