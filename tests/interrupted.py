@@ -22,7 +22,7 @@ def killing(function, moments):
 
 if __name__ == "__main__":
     plan._CALL_SECONDS = float(os.environ["CALL_SECONDS"])
-    long_call._SAVE_SECONDS = long_call._WORK_PER_SAVE = 0
+    long_call._SAVE_SECONDS = 0
     long_call._STRETCH_SECONDS = 0.002
     if "KILL_AT" in os.environ:
         moments = itertools.count(1)

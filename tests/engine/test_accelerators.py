@@ -158,15 +158,13 @@ def test_bursts_train_as_single_steps_do_wherever_the_stretches_end(cell, monkey
 
 
 def longest_wait(program):
-    """The planned seconds between two chances to save, and those of the longest execution."""
+    """The planned seconds between two chances to save."""
     (shape,) = program.shapes
     cost, lanes = shape.group.cost, shape.lanes / shape.group.team
     training, evaluation = accelerator.training_seconds(cost, lanes), accelerator.evaluation_seconds(cost, lanes)
-    if not shape.is_long:
+    if program.is_whole:
         return shape.chunks * (training + evaluation)
-    assert shape.chunks == 1
-    assert not program.is_whole
-    return max(evaluation, training * accelerator.burst_steps(shape.group) / shape.group.steps)
+    return max(evaluation / shape.group.slices, training * accelerator.burst_steps(shape.group) / shape.group.steps)
 
 
 @pytest.mark.release

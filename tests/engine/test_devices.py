@@ -1,6 +1,8 @@
 """JAX is kept to the devices and the memory that the user has and has chosen."""
 
 import os
+import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import jax
@@ -11,7 +13,7 @@ import pytest
 import xorjax
 from tests.helpers import python, transformer_cells
 from tests.planted import TINY
-from xorjax.engine import cluster, devices
+from xorjax.engine import cache, cluster, compiling, devices
 from xorjax.families.sequences.tables import step_flops
 
 
@@ -31,7 +33,7 @@ def test_costs_and_predictions_do_without_the_cpu_backend(small_model, request):
     (cell,), rows = transformer_cells({"feed_forward": False}), [[0, 0], [0, 1]]
     flops, probabilities = step_flops(cell), small_model.predict_proba(rows)
     request.getfixturevalue("no_cpu_backend")
-    assert 0.5 * flops < step_flops(cell) < 2 * flops
+    assert step_flops(cell) == flops
     np.testing.assert_allclose(small_model.predict_proba(rows), probabilities, rtol=1e-12)
 
 
@@ -102,3 +104,49 @@ def test_process_0_leads_and_is_heard_whatever_the_topology_calls_it(process_id,
     assert cluster.is_leader() == (process_id == 0)
     if process_id == 0:
         assert (cluster.from_leader("plan"), sources) == ("plan", [True, True])
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/", {"memory.max": 3000}),
+        ("0::/job/step", {"job/memory.max": 3000, "job/step/memory.max": "max"}),
+        ("0::/job/step", {"job/memory.max": 9000, "job/step/memory.max": 3000}),
+        ("5:cpu,cpuacct:/job\n4:memory:/job/step", {"memory/job/memory.limit_in_bytes": 3000}),
+        ("4:memory:/docker/unseen", {"memory/memory.limit_in_bytes": 3000}),
+    ],
+    ids=["container", "above", "nested", "version 1", "version 1 in a container"],
+)
+def test_the_default_budget_is_just_under_half_of_the_tightest_cgroup(membership, files, tmp_path, monkeypatch):
+    for name, mebibytes in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{mebibytes if mebibytes == 'max' else mebibytes << 20}\n")
+    (tmp_path / "own").write_text(membership + "\n")
+    monkeypatch.setattr(devices, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(devices, "_CGROUPS", tmp_path)
+    assert devices.find_hardware("cpu").memory == 1408 << 20
+
+
+def test_only_a_cluster_needs_the_private_parts_of_jax():
+    private = re.compile(r"^(from|import) jax\._src", re.M)
+    assert not [file.name for file in Path(xorjax.__file__).parent.rglob("*.py") if private.search(file.read_text())]
+
+
+@pytest.mark.slow
+def test_a_fresh_sweep_takes_no_program_from_memory_or_from_the_disk(tmp_path, monkeypatch):
+    study = {"seeds": 2, "second_try": False, "train": {"steps": 5}, "model": {"d_k": 1}}
+    xorjax.sweep.run(study, quiet=True)
+    caching, trace = [], compiling.sharded_training
+
+    def traced(*arguments):
+        caching.append(jax.config.values["jax_enable_compilation_cache"])
+        return trace(*arguments)
+
+    monkeypatch.setattr(compiling, "sharded_training", traced)
+    monkeypatch.setattr(cache, "turn_cache_on", lambda: None)
+    jax.config.update("jax_enable_compilation_cache", True)
+    try:
+        xorjax.sweep.run(study, quiet=True, fresh=True)
+        assert (caching, jax.config.values["jax_enable_compilation_cache"]) == ([False], True)
+    finally:
+        jax.config.update("jax_enable_compilation_cache", False)

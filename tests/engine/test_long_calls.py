@@ -1,11 +1,19 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
+from tests.accelerators import planned
+from tests.engine.test_waiting import SMALL
 from tests.helpers import block_cell, cpu_trainer, transformer_cells
 from xorjax.core.runs import STEP_LOSS
-from xorjax.engine import long_call, plan
+from xorjax.engine import effort, long_call, plan, running
 from xorjax.models import BlockConfig
 from xorjax.store.array_file import ArrayFile
+
+
+def in_slices(count):
+    return lambda shape: dataclasses.replace(shape, group=dataclasses.replace(shape.group, slices=count))
 
 
 def transformer(**train):
@@ -21,8 +29,8 @@ def test_a_long_call_goes_on_from_its_saved_step_to_the_same_bits(cell, tmp_path
 
     fused, _ = train()
     monkeypatch.setattr(plan, "_CALL_SECONDS", 1e-9)
+    monkeypatch.setattr(plan, "_with_slices", lambda shape: shape)
     monkeypatch.setattr(long_call, "_SAVE_SECONDS", 0)
-    monkeypatch.setattr(long_call, "_WORK_PER_SAVE", 0)
     monkeypatch.setattr(long_call, "_STRETCH_SECONDS", 0)
     unbroken, _ = train()
     np.testing.assert_allclose(unbroken["curves"][STEP_LOSS], fused["curves"][STEP_LOSS], rtol=1e-2)
@@ -30,7 +38,7 @@ def test_a_long_call_goes_on_from_its_saved_step_to_the_same_bits(cell, tmp_path
 
     def save_then_stop(self, snapshot, save=ArrayFile.save):
         save(self, snapshot)
-        if snapshot.get("step", 0) >= 38:
+        if snapshot.get("state 0.0", 0) >= 38:
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
@@ -40,6 +48,81 @@ def test_a_long_call_goes_on_from_its_saved_step_to_the_same_bits(cell, tmp_path
     resumed, step = train(tmp_path)
     assert (step, resumed.tobytes()) == (38, unbroken.tobytes())
     assert not list((tmp_path / "unfinished").iterdir())
+
+
+class Executions:
+    """Notes each execution of a stage, and interrupts the one of a given number."""
+
+    def __init__(self, monkeypatch):
+        self.stages, self.last, run = [], None, running.CompiledProgram._run
+
+        def noted(program, stage, *arguments):
+            if len(self.stages) == self.last:
+                self.last = None
+                raise KeyboardInterrupt
+            # Drawing a new state is no work worth saving.
+            self.stages += [stage] * (stage != "start")
+            return run(program, stage, *arguments)
+
+        monkeypatch.setattr(running.CompiledProgram, "_run", noted)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stop", ["Ctrl-C", "a kill"])
+def test_wherever_a_call_of_several_chunks_stops_no_execution_is_repeated(stop, tmp_path, monkeypatch):
+    (cell,) = transformer_cells(SMALL, {"steps": 3, "warmup": 1})
+    monkeypatch.setattr("xorjax.families.sequences.training._CACHED_ACTIVATIONS", 1)
+    monkeypatch.setattr(plan, "_with_slices", in_slices(2))
+    monkeypatch.setattr(long_call, "_STRETCH_SECONDS", 0)
+    if stop == "a kill":
+        monkeypatch.setattr(long_call, "_SAVE_SECONDS", 0)
+        monkeypatch.setattr(long_call.SavedWork, "__exit__", lambda *_: None)
+    executions = Executions(monkeypatch)
+
+    def train(store):
+        return cpu_trainer(devices=1, store=store).train([cell], [0, 1], "table")[cell.id].runs.tobytes()
+
+    unbroken, of_a_chunk = train(None), ["advance"] * 3 + ["evaluate_slice"] * 2 + ["finish"]
+    assert executions.stages == of_a_chunk * 2
+    for last in range(1, 12):
+        executions.stages, executions.last = [], last
+        (store := tmp_path / str(last)).mkdir()
+        with pytest.raises(KeyboardInterrupt):
+            train(store)
+        assert train(store) == unbroken
+        assert executions.stages == of_a_chunk * 2
+        assert not list((store / "unfinished").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("model", "train", "task"),
+    [
+        pytest.param(SMALL | {"kind": "decoder"}, {"beam": 2}, {"test_lengths": [5]}, marks=pytest.mark.slow),
+        pytest.param(
+            SMALL, {"diagnostics": True}, {"name": "parity", "length": 9, "buckets": 2}, marks=pytest.mark.release
+        ),
+    ],
+)
+def test_an_evaluation_in_slices_gives_the_figures_of_a_whole_one(model, train, task, monkeypatch):
+    (cell,) = transformer_cells(model, train, task)
+    whole = cpu_trainer().train([cell], [0, 1], "table")[cell.id].best
+    monkeypatch.setattr(plan, "_with_slices", in_slices(7))
+    sliced = cpu_trainer().train([cell], [0, 1], "table")[cell.id].best
+    np.testing.assert_allclose(sliced["metrics"].tolist(), whole["metrics"].tolist(), rtol=1e-5, atol=1e-6)
+    np.testing.assert_array_equal(sliced["answers"], whole["answers"])
+
+
+def test_no_execution_that_cannot_be_saved_is_planned_to_take_over_three_seconds():
+    hardware = cpu_trainer().hardware
+    (cell,) = transformer_cells({"kind": "decoder", "d_model": 256, "layers": 4}, {}, {"length": 64, "test_size": 999})
+    (shape,) = planned([cell], hardware, seeds=2)[0].shapes
+    assert shape.group.cost.evaluation_seconds > 20
+    assert shape.group.cost.evaluation_seconds / shape.group.slices <= 3
+
+    (program,) = planned([block_cell(BlockConfig(), steps=100_000)], hardware, seeds=4096)
+    (shape,) = program.shapes
+    assert program.is_whole
+    assert shape.chunks * effort.vector_seconds(shape.group.cost, shape.lanes) <= 3
 
 
 @pytest.mark.slow

@@ -27,6 +27,8 @@ def test_the_tuning_the_table_and_the_costs_share_the_training_code(traced_stage
     with pytest.MonkeyPatch.context() as patch:
         # One run at a time, as for all but the tiniest models.
         patch.setattr("xorjax.families.sequences.training._CACHED_ACTIVATIONS", 1)
+        # A step that is timed is always optimised, and so is that of any tuning but the briefest.
+        patch.setattr("xorjax.engine.plan.is_brief", lambda seconds, cost: seconds == 0)
         xorjax.sweep.run(study | {"grid": {"learning_rate": [0.001, 0.01, 0.1]}}, out=tmp_path, quiet=True)
     assert (tmp_path / "costs.csv").exists()
     # Only the table's evaluation, with its diagnostics, is code of its own.

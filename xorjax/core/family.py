@@ -264,6 +264,11 @@ class Cell(abc.ABC):
         return {"config": model, "task": task | {"num_params": self.num_params}, "train": train}
 
     @property
+    def parts(self) -> Sequence[Any]:
+        """Its plug-ins, and the built-in parts that are written as such."""
+        return ()
+
+    @property
     def plug_ins(self) -> Mapping[str, Any]:
         """The code that its model needs, which a checkpoint cannot hold, by key."""
         return {}

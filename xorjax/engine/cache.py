@@ -6,7 +6,7 @@ import hashlib
 import os
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import jax
@@ -41,6 +41,20 @@ def turn_cache_on() -> None:
     jax.config.update("jax_compilation_cache_max_size", MAX_CACHE_BYTES)
     # JAX decides at its first compile whether there is a cache.
     compilation_cache.reset_cache()
+
+
+@contextlib.contextmanager
+def bypassing_cache() -> Iterator[None]:
+    """Inside, no compiled code is read from the disk or written to it."""
+    turn_cache_on()
+    was_on = jax.config.values["jax_enable_compilation_cache"]
+    try:
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()
+        yield
+    finally:
+        jax.config.update("jax_enable_compilation_cache", was_on)
+        compilation_cache.reset_cache()
 
 
 def cached_bytes(name: str, make: Callable[[], bytes]) -> bytes:

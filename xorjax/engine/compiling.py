@@ -13,11 +13,11 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from xorjax.engine.group import TEAM, Group, Tree
-from xorjax.engine.loop import Stage, stage_of_run, whole_stretch, with_watching
+from xorjax.engine.loop import Stage, stage_of_run, usual_arguments, whole_stretch, with_watching
 from xorjax.engine.plan import Shape
 from xorjax.engine.precision import FULL
 from xorjax.engine.simd.kernel import Kernel
-from xorjax.engine.workers import HASTY_OPTIONS, accepted, in_background
+from xorjax.engine.workers import accepted, hasty_options, in_background
 
 _CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_prefer_vector_width": 512,
@@ -114,37 +114,46 @@ def sharded_training(
     return jax.jit(sharded, in_shardings=(whole, split, split, whole), out_shardings=split)
 
 
-def compile_whole(shapes: tuple[Shape, ...], kernels: Kernels, devices: tuple[Any, ...], example: Tree) -> Future[Any]:
+def compile_whole(shapes: tuple[Shape, ...], kernels: Kernels, devices: tuple[Any, ...], example: Tree) -> "Compiling":
     """Starts to compile the whole training of these groups, for data and runs like `example`."""
-    return _compile("whole", shapes, kernels, devices, Types.of((*example, None, ()))).code
+    return _compile("whole", shapes, kernels, devices, Types.of((*example, None, ())))
 
 
 def compile_stages(
     shape: Shape, kernels: Mapping[str, Kernel], devices: tuple[Any, ...], example: Tree
-) -> dict[str, Future[Any]]:
+) -> dict[str, "Compiling"]:
     """Starts to compile a group's stages, for data and a chunk like `example`. `kernels` are their generated code."""
     data, runs = example
-    training = shape.group if shape.group.watched else shape.group.for_training()
+    training = dataclasses.replace(shape.group, slices=1) if shape.group.watched else shape.group.for_training()
+    evaluated = shape.lanes if shape.evaluation_stage in kernels else shape.xla_lanes
+    stages = {}
 
-    def stage(name: str, group: Group, lanes: int, *arguments: Tree) -> _Compiling:
+    def add(name: str, group: Group, lanes: int, runs: Tree, state: Tree) -> Tree:
         # A stage's code depends on no more than this, so that the tuning and the table can share it.
         bare = Shape(group, shape.every_step, lanes, 1, False, "", (name,) * (name in shape.brief_stages))
-        return _compile(name, (bare,), (kernels.get(name),), devices, Types.of((data, *arguments)))
-
-    finished = shape.lanes if "finish" in kernels else shape.xla_lanes
+        types = Types.of((data, runs, state, usual_arguments(name, group)))
+        stages[name] = _compile(name, (bare,), (kernels.get(name),), devices, types)
+        return stages[name].results
 
     def narrowed(array: Any) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((array.shape[0], finished, *array.shape[2:]), array.dtype)
+        return jax.ShapeDtypeStruct((array.shape[0], evaluated, *array.shape[2:]), array.dtype)
 
-    start = stage("start", training, shape.lanes, runs, None, ())
-    advance = stage("advance", training, shape.lanes, runs, start.results, whole_stretch(training))
-    finish = stage("finish", shape.group, finished, *jax.tree.map(narrowed, (runs, start.results)), ())
-    return {"start": start.code, "advance": advance.code, "finish": finish.code}
+    def stacked(array: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((*array.shape[:2], shape.group.slices, *array.shape[2:]), array.dtype)
+
+    states = add("start", training, shape.lanes, runs, None)
+    add("advance", training, shape.lanes, runs, states)
+    runs, states = jax.tree.map(narrowed, (runs, states))
+    if shape.group.slices > 1:
+        (one_slice,) = add("evaluate_slice", shape.group, evaluated, runs, states)
+        states = (states[0]._replace(slices=jax.tree.map(stacked, one_slice)),)
+    add("finish", shape.group, evaluated, runs, states)
+    return stages
 
 
-def compiler_options(platform: str, device: Any, is_brief: bool = False) -> dict[str, Any]:
+def compiler_options(platform: str, device: Any, is_brief: bool = False, has_parts: bool = True) -> dict[str, Any]:
     """Gives XLA's options for a platform's code. Code that runs only briefly is not worth optimising for a CPU."""
-    cpu_options = _CPU_OPTIONS | (HASTY_OPTIONS if is_brief else {})
+    cpu_options = _CPU_OPTIONS | (hasty_options(has_parts) if is_brief else {})
     wanted: dict[str, dict[str, Any]] = {"cpu": cpu_options, "gpu": GPU_OPTIONS}
     return accepted(wanted.get(platform, {}), jax.local_devices(backend=device.platform)[0])
 
@@ -170,7 +179,9 @@ class Types(NamedTuple):
         return jax.tree.unflatten(self.structure, self.leaves)
 
 
-class _Compiling(NamedTuple):
+class Compiling(NamedTuple):
+    """A stage that is with the compiler."""
+
     code: Future[Any]
     results: Tree
     """The shapes and types of what it gives."""
@@ -179,14 +190,15 @@ class _Compiling(NamedTuple):
 @functools.lru_cache(maxsize=48)
 def _compile(
     stage: str, shapes: tuple[Shape, ...], kernels: Kernels, devices: tuple[Any, ...], types: Types
-) -> _Compiling:
+) -> Compiling:
     """Traces a stage, and hands it to the compiler. It is kept, so that a repeated `fit` does not compile."""
     lowered = sharded_training(shapes, devices, stage, kernels).lower(*types.tree)
-    options = compiler_options(shapes[0].group.platform, devices[0], is_brief=stage in shapes[0].brief_stages)
+    group = shapes[0].group
+    options = compiler_options(group.platform, devices[0], stage in shapes[0].brief_stages, group.has_parts)
 
     def compiled() -> Any:
         for kernel in filter(None, kernels):
             kernel.load()
         return lowered.compile(options)
 
-    return _Compiling(in_background(compiled), lowered.out_info)
+    return Compiling(in_background(compiled), lowered.out_info)

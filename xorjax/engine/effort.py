@@ -9,8 +9,8 @@ from xorjax.engine.group import Cost, Group
 from xorjax.engine.simd.graph import UnsupportedError
 from xorjax.engine.simd.native import this_cpu
 
-CHECKED_RUNS = {"advance": 4, "finish": 2}
-"""On how many runs XLA repeats each stage, to check its generated code."""
+CHECKED_STEPS, CHECKED_EVALUATIONS = 4, 2
+"""How many runs XLA takes through a step at a time, and how many it evaluates, to check generated code."""
 _WIDTHS = (4, 8, 16)
 # Estimates are rough, so generated code must promise to take at most this share of XLA's time.
 _MUST_TAKE = 0.8
@@ -26,6 +26,8 @@ class Lanes(NamedTuple):
 
     width: int
     why_none: str = ""
+    is_fault: bool = False
+    """Whether this machine should have had some."""
 
 
 def widest_lanes() -> Lanes:
@@ -38,7 +40,7 @@ def widest_lanes() -> Lanes:
     try:
         return Lanes(this_cpu().lanes)
     except UnsupportedError as error:
-        return Lanes(0, str(error))
+        return Lanes(0, str(error), is_fault=isinstance(error.__context__, ImportError | OSError))
 
 
 def choose_lanes(group: Group, runs: int, cores: int, widest: Lanes, ready: int = 0) -> Lanes:
@@ -68,14 +70,24 @@ def choose_lanes(group: Group, runs: int, cores: int, widest: Lanes, ready: int 
     return Lanes(lanes)
 
 
+def missed_gain(group: Group, runs: int, cores: int, lanes: int) -> float:
+    """How many times as long XLA takes as generated code of up to so many lanes would, if that had been chosen."""
+    if not (width := choose_lanes(group, runs, cores, Lanes(lanes)).width):
+        return 1.0
+    per_core = math.ceil(runs / cores)
+    return per_core * group.cost.seconds / (math.ceil(per_core / width) * vector_seconds(group.cost, width))
+
+
 def generates_finish(group: Group, runs: int, cores: int, lanes: int) -> bool:
     """Whether a group that trains in these lanes is also evaluated sooner in them, with the wait and the check."""
     if not (lanes and group.evaluates_in_lanes):
         return False
     cost = group.cost
     of_vector = vector_seconds(cost, lanes) * cost.evaluation_seconds / cost.seconds
-    check = of_vector + CHECKED_RUNS["finish"] * _HASTY_SLOWDOWN * cost.evaluation_seconds
-    generated = math.ceil(runs / cores / lanes) * of_vector + check / cores + _GENERATED_WAIT * cost.compile_seconds
+    check = of_vector + CHECKED_EVALUATIONS * _HASTY_SLOWDOWN * cost.evaluation_seconds
+    # The check before the training shares the cores with other work. The one after it does not.
+    checks = check / cores + check
+    generated = math.ceil(runs / cores / lanes) * of_vector + checks + _GENERATED_WAIT * cost.compile_seconds
     return generated < min(_with_wait(runs * cost.evaluation_seconds / cores, cost))
 
 

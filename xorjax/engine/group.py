@@ -53,6 +53,8 @@ class Cost:
     launches: int = 0
     """How many kernels an accelerator runs one after another in the training, however many runs it has."""
     evaluation_launches: int = 0
+    max_slices: int = 1
+    """Into how many slices `evaluate_slice` can divide the evaluation."""
 
 
 class Run(NamedTuple):
@@ -101,6 +103,10 @@ class Group(abc.ABC):
     """What the methods are traced for: "cpu", "gpu" or "tpu". The planner sets it."""
     precision: str = "highest"
     """That of `loss` and its gradient in a step. The planner takes it from the cells."""
+    has_parts: bool = False
+    """Whether it runs a plug-in, or a built-in part that is written as one. The planner takes it from the cells."""
+    slices: int = 1
+    """Into how many slices the planner has divided a long evaluation, so that it can be saved between them."""
 
     remark: str = ""
     """What the user should know of how it computes on that platform."""
@@ -158,6 +164,14 @@ class Group(abc.ABC):
         """Gives the final figures that are computed on the device."""
         return {}
 
+    def evaluate_slice(self, params: Params, run: Run, data: Tree, index: Array) -> Tree:
+        """Does one of the `slices` of the work of `evaluate`. Only a group whose cost allows several needs it."""
+        raise NotImplementedError
+
+    def join_slices(self, params: Params, run: Run, data: Tree, slices: Tree) -> Metrics:
+        """Gives what `evaluate` would, from the results of all the slices, which are stacked on a first axis."""
+        raise NotImplementedError
+
     @property
     def chosen_by(self) -> str:
         return "validation_nll"
@@ -183,7 +197,7 @@ class Group(abc.ABC):
 
     def for_training(self) -> Self:
         """Leaves out what only `watch` and `evaluate` read, so that groups which differ in no more share code."""
-        return self
+        return replace(self, slices=1)
 
     @property
     def cost(self) -> Cost:
@@ -229,7 +243,10 @@ class Group(abc.ABC):
         """Gives a cell's trained parameters in the order in which they are stored, and which of its runs diverged."""
         parts = [outputs.params[:, self.place(name, tensor)] for name, tensor in cell.tensors.items()]
         params = np.concatenate(parts, axis=1)
-        return params, ~np.isfinite(params).all(1) | ~np.isfinite(outputs.curves["loss"][:, -1])
+        # A constant, such as a mask, may well be infinite.
+        trains = np.concatenate([np.full(tensor.size, tensor.trains) for tensor in cell.tensors.values()])
+        is_finite = (np.isfinite(params) | ~trains).all(1) & np.isfinite(outputs.curves["loss"][:, -1])
+        return params, ~is_finite
 
     @cached_property
     def points(self) -> NDArray[np.int64]:

@@ -1,6 +1,7 @@
 """The training loop, for any family: pure functions from traced settings to outputs.
 
 A run has three stages: `start`, `advance` and `finish`. A long one advances in stretches, and is saved between them.
+A long evaluation is a fourth stage, `evaluate_slice`, whose results `finish` only joins.
 """
 
 from collections.abc import Callable
@@ -41,6 +42,8 @@ class State(NamedTuple):
     notes: Notes
     watched: Array | None = None
     """The group's further curves, laid out as the others."""
+    slices: Tree = None
+    """The stacked results of `evaluate_slice`, which only `finish` is given."""
 
 
 def average_shares(group: Group) -> NDArray[np.float32]:
@@ -54,7 +57,7 @@ Stage = Callable[[Tree, Tree], Tree]
 
 
 def stage_of_run(name: str, group: Group, every_step: bool) -> Stage:
-    """Gives a stage for one run. `finish` returns its outputs, and the others its state."""
+    """Gives a stage for one run. `start` and `advance` return its state, and `finish` its outputs."""
 
     def stage(shared: Tree, own: Tree) -> Tree:
         (data, stretch), (run, state) = shared, own
@@ -65,6 +68,11 @@ def stage_of_run(name: str, group: Group, every_step: bool) -> Stage:
 
 def whole_stretch(group: Group) -> tuple[np.int32, np.int32]:
     return np.int32(0), np.int32(group.steps)
+
+
+def usual_arguments(stage: str, group: Group) -> tuple[np.int32, ...]:
+    """Gives an example of the numbers that a stage takes beside its state."""
+    return {"advance": whole_stretch(group), "evaluate_slice": (np.int32(0),)}.get(stage, ())
 
 
 def with_watching(group: Group, advance: Stage, watch: Stage) -> Stage:
@@ -134,14 +142,23 @@ class _Stages:
         figures = self.group.watch(self.group.split(state.params), self.run, self.data)
         return _with_row(cast(Array, state.watched), point, jnp.stack([figures[name] for name in self.group.watched]))
 
+    def evaluate_slice(self, state: State, index: Array) -> Tree:
+        return self.group.evaluate_slice(self.group.split(self._trained(state)), self.run, self.data, index)
+
     def finish(self, state: State) -> Outputs:
-        notes = state.notes
-        params = state.params if notes.best is None else notes.best[1]
-        params = params if notes.average is None else jnp.where(self.run.trains, notes.average, params)
-        curves = dict(zip(self.group.curves, notes.curves.T, strict=True))
+        params = self._trained(state)
+        curves = dict(zip(self.group.curves, state.notes.curves.T, strict=True))
         curves |= {} if state.watched is None else dict(zip(self.group.watched, state.watched.T, strict=True))
         curves |= {} if state.losses is None else {STEP_LOSS: state.losses[:-1]}
-        return Outputs(params, curves, self.group.evaluate(self.group.split(params), self.run, self.data))
+        given = self.group.split(params), self.run, self.data
+        metrics = self.group.join_slices(*given, state.slices) if self.group.slices > 1 else self.group.evaluate(*given)
+        return Outputs(params, curves, metrics)
+
+    def _trained(self, state: State) -> Array:
+        """Gives the parameters of the trained model: the last, the best or the averaged ones."""
+        notes = state.notes
+        params = state.params if notes.best is None else notes.best[1]
+        return params if notes.average is None else jnp.where(self.run.trains, notes.average, params)
 
     def _observe(self, point: Array, params: Array, notes: Notes) -> Notes:
         figures = self.group.monitor(self.group.split(params), self.run, self.data)

@@ -18,8 +18,10 @@ from xorjax.engine.devices import Hardware
 from xorjax.engine.effort import Lanes, choose_lanes, generates_finish, is_brief, scratch_allowance, vector_seconds
 from xorjax.engine.group import Group
 
-# By the families' estimates. Runs are stored when their call ends, so an interruption loses no more than this.
+# By the families' estimates. Runs are stored when their call ends.
 _CALL_SECONDS = 30
+# What is one execution cannot be saved on the way. It is planned so much shorter, for a slow or a busy machine.
+_SAFETY_FACTOR = 10
 # Fixing a flag saves about a third of a group's time, so it pays once a part trains for three compiles' time.
 _SPECIALISE_AFTER_COMPILES = 3
 # Groups that compile in no more time than this may share a program. Slower ones compile apart, while others train.
@@ -41,7 +43,7 @@ class Shape:
     lanes: int
     chunks: int
     is_long: bool
-    """Whether even one chunk takes too long for a call, so that it is saved on the way."""
+    """Whether even one chunk takes too long for a call."""
     why_xla: str
     """Why it gets no generated code, or "" if it is to."""
     brief_stages: tuple[str, ...] = ()
@@ -54,6 +56,11 @@ class Shape:
         """How many of a chunk's runs XLA takes side by side. A vector may hold more than suits it."""
         most = self.lanes if self.why_xla else self.group.cost.cpu_lanes
         return max(size for size in range(1, most + 1) if self.lanes % size == 0)
+
+    @property
+    def evaluation_stage(self) -> str:
+        """Names the stage that does the work of the evaluation."""
+        return "evaluate_slice" if self.group.slices > 1 else "finish"
 
 
 @dataclass(frozen=True)
@@ -132,7 +139,8 @@ class _Load:
 def group_of(cells: Sequence[Cell], hardware: Hardware) -> Group:
     """Makes the group that trains these cells on this hardware."""
     group: Group = cells[0].family.group(cells)
-    return dataclasses.replace(group, precision=cells[0].precision).on_platform(hardware.platform)
+    group = dataclasses.replace(group, precision=cells[0].precision, has_parts=bool(cells[0].parts))
+    return group.on_platform(hardware.platform)
 
 
 def make_plan(
@@ -150,7 +158,8 @@ def make_plan(
 
     programs = [_program(load, hardware, room) for load in loads]
     total_bytes = sum(program.bytes_per_call for program in programs)
-    is_short = sum(load.seconds(_count(load.jobs) / len(hardware.devices)) for load in loads) <= _CALL_SECONDS
+    total_seconds = sum(load.seconds(_count(load.jobs) / len(hardware.devices)) for load in loads)
+    is_short = total_seconds <= _CALL_SECONDS / _SAFETY_FACTOR
     is_plain = all(p.calls == 1 and p.teams == len(hardware.devices) and p.is_whole for p in programs)
     if programs and is_short and is_plain and total_bytes <= room:
         shapes = tuple(program.shapes[0] for program in programs)
@@ -217,17 +226,42 @@ def _program(load: _Load, hardware: Hardware, room: int) -> Program:
     budget = max(room // devices - cost.shared_bytes, run_bytes)
     per_team = math.ceil(runs / teams)
 
-    suited = cost.cpu_lanes if hardware.platform == "cpu" else accelerator.most_lanes(cost, _CALL_SECONDS)
+    call_seconds = _CALL_SECONDS / _SAFETY_FACTOR if _compiles_quickly(load.group) else _CALL_SECONDS
+    suited = cost.cpu_lanes if hardware.platform == "cpu" else accelerator.most_lanes(cost, call_seconds)
     most = min(suited, budget // run_bytes)
     lanes = load.lanes.width or math.ceil(per_team / math.ceil(per_team / most))
-    affordable = int(_CALL_SECONDS / load.seconds(lanes))
+    affordable = int(call_seconds / load.seconds(lanes))
     needed = math.ceil(per_team / lanes)
     fitting = (budget - lanes * working_bytes) // (lanes * load.kept_bytes)
     calls = math.ceil(needed / max(1, min(fitting, affordable)))
     chunks = math.ceil(needed / calls)
     bytes_per_call = devices * (cost.shared_bytes + lanes * (working_bytes + chunks * load.kept_bytes))
-    work = {"start": 0, "advance": cost.seconds, "finish": cost.evaluation_seconds}
-    brief = tuple(stage for stage, seconds in work.items() if is_brief(runs * seconds / devices, cost))
     in_lanes = generates_finish(load.group, runs, devices, load.lanes.width)
-    shape = Shape(load.group, load.every_step, lanes, chunks, not affordable, load.lanes.why_none, brief, in_lanes)
+    shape = Shape(load.group, load.every_step, lanes, chunks, not affordable, load.lanes.why_none, (), in_lanes)
+    shape = _with_brief_stages(_with_slices(shape), runs / devices)
     return Program((shape,), (load.jobs,), teams, math.ceil(runs / (teams * lanes * chunks)), bytes_per_call)
+
+
+def _with_slices(shape: Shape) -> Shape:
+    """Divides an evaluation that is too long for one execution."""
+    group, cost = shape.group, shape.group.cost
+    if cost.max_slices == 1:
+        return shape
+    if group.platform != "cpu":
+        seconds = accelerator.evaluation_seconds(cost, shape.lanes / group.team)
+    elif shape.generates_finish:
+        seconds = cost.evaluation_seconds * vector_seconds(cost, shape.lanes) / cost.seconds
+    else:
+        seconds = cost.evaluation_seconds * shape.xla_lanes / group.team
+    slices = min(math.ceil(seconds * _SAFETY_FACTOR / _CALL_SECONDS), cost.max_slices)
+    return dataclasses.replace(shape, group=dataclasses.replace(group, slices=slices))
+
+
+def _with_brief_stages(shape: Shape, runs_per_device: float) -> Shape:
+    """Marks the stages that have too little work to repay XLA's optimisations."""
+    cost = shape.group.cost
+    # The time of an unoptimised step would say little about the model.
+    training = math.inf if shape.group.is_timed else cost.seconds
+    work = {"start": 0, "advance": training, "finish": 0} | {shape.evaluation_stage: cost.evaluation_seconds}
+    brief = tuple(stage for stage, seconds in work.items() if is_brief(runs_per_device * seconds, cost))
+    return dataclasses.replace(shape, brief_stages=brief)

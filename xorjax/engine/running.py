@@ -14,17 +14,21 @@ import numpy as np
 from xorjax.core.interrupts import interruptibly, result_of
 from xorjax.core.runs import Runs
 from xorjax.engine import accelerator
-from xorjax.engine.backend import Backend, checked, forget_backends, start_backend, translated
+from xorjax.engine.agreement import one_after_another
+from xorjax.engine.backend import Backend, checked, checked_again, forget_backends, start_backend, translated
 from xorjax.engine.cluster import to_host
 from xorjax.engine.compiling import compile_stages, compile_whole, forget_programs, mesh_of, placed
 from xorjax.engine.devices import Hardware
-from xorjax.engine.group import Outputs, Tree
-from xorjax.engine.long_call import Driver
+from xorjax.engine.group import Outputs, Run, Tree
+from xorjax.engine.long_call import Driver, SavedWork
 from xorjax.engine.plan import Job, Program, Shape
 from xorjax.engine.workers import drop_waiting_work, thread_count
 from xorjax.store.array_file import ArrayFile
 
 _TIMING_ROUNDS, _TIMING_SECONDS = 5, 0.1
+
+Report = Callable[[float], None]
+"""Is told the share of some work that is done."""
 
 
 @dataclass(frozen=True)
@@ -55,18 +59,29 @@ class CompiledProgram:
             self.backends = backends
             self._start_compiling()
         for stage in self._stages.values():
-            result_of(stage)
+            result_of(stage.code)
 
-    def call(self, index: int, saved: ArrayFile | None, report: Callable[[float], None]) -> Call:
-        """Makes the call of that index. One of a single chunk keeps its state in `saved`, and reports how far it is."""
+    def call(self, index: int, file: ArrayFile | None, report: Report) -> Call | None:
+        """Makes the call of that index, and keeps what it has done so far in the file.
+
+        It gives None if generated code disagrees with XLA at the trained weights. Then the call is to be made again,
+        and it and all later ones are XLA's.
+        """
         self.wait()
         program, start, resumed_at = self.program, time.perf_counter(), 0
         data, runs = self._packed.pop(index) if index in self._packed else arguments(program, index)
-        data, jobs = placed(data, self._mesh, is_split=False), program.jobs_of_call(index)
-        if program.is_whole:
-            outputs = to_host(self._run("whole", data, placed(runs, self._mesh, is_split=True)))
-        else:
-            outputs, resumed_at = self._in_stages(data, runs, sum(len(job.seeds) for job in jobs[0]), saved, report)
+        shared, jobs = placed(data, self._mesh, is_split=False), program.jobs_of_call(index)
+        with SavedWork(file) as saved:
+            if program.is_whole:
+                outputs = to_host(self._run("whole", shared, placed(runs, self._mesh, is_split=True)))
+            else:
+                count = sum(len(job.seeds) for job in jobs[0])
+                outputs, resumed_at = self._in_stages(shared, runs, count, saved, report)
+            backends = list(map(checked_again, self.backends, data, map(_with_trained_weights, runs, outputs, jobs)))
+        if backends != self.backends:
+            self.backends, self._packed = backends, {0: arguments(program, 0)}
+            self._start_compiling()
+            return None
         groups = zip(program.shapes, jobs, outputs, strict=True)
         records = dict(pair for group in groups for pair in _records(*group))
         return Call(records, time.perf_counter() - start, resumed_at)
@@ -103,44 +118,72 @@ class CompiledProgram:
             self._stages = compile_stages(program.shapes[0], self.backends[0].kernels, self._devices, example)
 
     def _run(self, stage: str, data: Tree, runs: Tree, state: Tree = None, stretch: Tree = ()) -> Tree:
-        code = self._stages[stage].result()
+        code = self._stages[stage].code.result()
         return interruptibly(lambda: jax.block_until_ready(code(data, runs, state, stretch)))
 
     def _chunk(self, runs: Tree, number: int) -> Tree:
         """Gives each team one chunk."""
         return jax.tree.map(lambda array: array[number * self.program.teams :][: self.program.teams], runs)
 
-    def _in_stages(
-        self, data: Tree, runs: Tree, count: int, saved: ArrayFile | None, report: Callable[[float], None]
-    ) -> tuple[Tree, int]:
-        """Trains the first `count` runs, chunk by chunk. Gives their outputs, and any saved step it went on from."""
-        (shape,), resumed_at = self.program.shapes, 0
+    def _in_stages(self, data: Tree, runs: Tree, count: int, saved: SavedWork, report: Report) -> tuple[Tree, int]:
+        """Trains the first `count` runs, chunk by chunk. Gives their outputs, and how many steps were saved already."""
+        (shape,), resumed_steps = self.program.shapes, 0
         at_once = self.program.teams * shape.lanes
         chunks = math.ceil(count / at_once)
-        outputs: list[Tree] = []
-
-        def report_within_chunk(share: float) -> None:
-            report((number + share) / chunks)
-
+        # A vector may hold more runs than XLA evaluates well side by side. Then a chunk is evaluated in parts.
+        lanes = shape.lanes if self.backends[0].evaluator else shape.xla_lanes
+        outputs = []
         for number in range(chunks):
-            chunk = self._chunk(runs, number)
-            own = placed(chunk, self._mesh, is_split=True)
-            advance, state = functools.partial(self._run, "advance", data, own), self._run("start", data, own)
-            state, resumed_at = self._driver.drive(advance, state, saved if chunks == 1 else None, report_within_chunk)
-            if self.backends[0].finisher or shape.xla_lanes == shape.lanes:
-                outputs.append(to_host(self._run("finish", data, own, state)))
+            parts = math.ceil(min(at_once, count - number * at_once) / (self.program.teams * lanes))
+            names, chunk = [f"outputs {number} {part}" for part in range(parts)], self._chunk(runs, number)
+            if names[-1] in saved:
+                resumed_steps += shape.group.steps
             else:
-                real = min(at_once, count - number * at_once)
-                outputs += self._finished_in_parts(data, (chunk, to_host(state)), real)
-        return jax.tree.map(lambda *chunks: np.concatenate(chunks), *outputs), resumed_at
+                report_chunk = functools.partial(report_share, report, number, chunks)
+                state, step = self._trained(data, chunk, saved, f"state {number}", report_chunk)
+                resumed_steps += step
+                trained = self._in_parts((chunk, state), lanes)
+                for name, (own, state) in zip(names, trained, strict=False):
+                    if name not in saved:
+                        self._evaluate(data, own, state, saved, name)
+                saved.drop(f"state {number}")
+            outputs += [saved.get(name, like=self._stages["finish"].results) for name in names]
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *outputs), resumed_steps
 
-    def _finished_in_parts(self, data: Tree, trained: Tree, count: int) -> Iterator[Tree]:
-        """Evaluates the first `count` runs of a chunk, as many at a time as suits XLA."""
-        (shape,) = self.program.shapes
-        lanes, rows = shape.xla_lanes, self.program.teams * shape.lanes // shape.xla_lanes
-        narrow = jax.tree.map(lambda array: array.reshape(rows, lanes, *array.shape[2:]), trained)
-        for number in range(math.ceil(count / (self.program.teams * lanes))):
-            yield to_host(self._run("finish", data, *placed(self._chunk(narrow, number), self._mesh, is_split=True)))
+    def _trained(self, data: Tree, chunk: Tree, saved: SavedWork, name: str, report: Report) -> tuple[Tree, int]:
+        own = placed(chunk, self._mesh, is_split=True)
+        advance = functools.partial(self._run, "advance", data, own)
+        return self._driver.drive(advance, self._run("start", data, own), saved, name, report)
+
+    def _in_parts(self, trained: tuple[Tree, Tree], lanes: int) -> Iterator[tuple[Tree, Tree]]:
+        """Gives a chunk's runs and their state on the devices, so many for each team at a time."""
+        (shape,), (chunk, state) = self.program.shapes, trained
+        if lanes == shape.lanes:
+            yield placed(chunk, self._mesh, is_split=True), state
+            return
+        rows = self.program.teams * shape.lanes // lanes
+        narrow = jax.tree.map(lambda array: array.reshape(rows, lanes, *array.shape[2:]), (chunk, to_host(state)))
+        for number in range(shape.lanes // lanes):
+            yield placed(self._chunk(narrow, number), self._mesh, is_split=True)
+
+    def _evaluate(self, data: Tree, runs: Tree, state: Tree, saved: SavedWork, name: str) -> None:
+        """Evaluates trained runs, slice by slice if that takes long, and keeps their outputs under that name."""
+        count = self.program.shapes[0].group.slices
+        names = [f"{name} slice {index}" for index in range(count) if count > 1]
+        for index, slice_name in enumerate(names):
+            if slice_name not in saved:
+                saved.keep(slice_name, to_host(self._run("evaluate_slice", data, runs, state, (np.int32(index),))))
+        if names:
+            slices = [saved.get(own, like=self._stages["evaluate_slice"].results[0]) for own in names]
+            stacked = jax.tree.map(lambda *arrays: np.stack(arrays, axis=2), *slices)
+            state = (state[0]._replace(slices=placed(stacked, self._mesh, is_split=True)),)
+        saved.keep(name, to_host(self._run("finish", data, runs, state)))
+        saved.drop(*names)
+
+
+def report_share(report: Report, done: int, count: int, share: float) -> None:
+    """Reports the progress of some equal pieces of work, from that of the one under way."""
+    report((done + share) / count)
 
 
 @contextmanager
@@ -166,6 +209,13 @@ def compiled_ahead(programs: Sequence[Program], hardware: Hardware) -> Iterator[
         raise
 
 
+def forget_all_code() -> None:
+    """Empties this process's caches of traced and compiled code, which for JAX's include the user's own functions."""
+    forget_programs()
+    forget_backends()
+    jax.clear_caches()
+
+
 def expected_backends(program: Program) -> list[Backend]:
     """The backend that each group will get, unless its generated code fails the check. Nothing is compiled."""
     if all(shape.why_xla for shape in program.shapes):
@@ -187,9 +237,15 @@ def _packed(shape: Shape, jobs: Sequence[Job], teams: int) -> Tree:
     return jax.tree.map(lambda *parts: np.resize(np.concatenate(parts), grid + parts[0].shape[1:]), *runs)
 
 
+def _with_trained_weights(runs: Run, outputs: Outputs, jobs: Sequence[Job]) -> Run:
+    """Gives a call's real runs one after another, with their trained weights in the place of the initial ones."""
+    count = sum(len(job.seeds) for job in jobs)
+    runs, params = jax.tree.map(lambda array: array[:count], one_after_another((runs, outputs.params)))
+    return runs._replace(initial=params)
+
+
 def _records(shape: Shape, jobs: Sequence[Job], outputs: Outputs) -> Iterator[tuple[str, Runs]]:
-    leaves, structure = jax.tree.flatten(outputs)
-    leaves = [leaf.reshape(-1, *leaf.shape[2:]) for leaf in leaves]
+    leaves, structure = jax.tree.flatten(one_after_another(outputs))
     start = 0
     for job in jobs:
         own = jax.tree.unflatten(structure, [leaf[start : start + len(job.seeds)] for leaf in leaves])

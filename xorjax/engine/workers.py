@@ -20,6 +20,7 @@ HASTY_OPTIONS = {
     "xla_cpu_parallel_codegen_split_count": 1,
 }
 """With these, XLA compiles for a CPU about four times faster, and its code runs four to six times slower."""
+_WITHOUT_FUSION = {"xla_disable_hlo_passes": "transpose-folding,fusion"}
 # Each compile in flight holds memory of its own.
 _MAX_THREADS = 4
 
@@ -47,6 +48,15 @@ def drop_waiting_work() -> None:
     _pool.cache_clear()
 
 
+def hasty_options(has_parts: bool = True) -> dict[str, Any]:
+    """Gives the options for brief work on a CPU, which are only the quickest for a plain model.
+
+    Fusion computes one value in several places, and unoptimised code rounds those copies differently. Then
+    `x == x.max()` may hold nowhere, and the gradient of a maximum is NaN. A part may do that, so it goes unfused.
+    """
+    return HASTY_OPTIONS | (_WITHOUT_FUSION if has_parts else {})
+
+
 def jitted(function: Callable[..., Any], static: int, is_brief: bool = False) -> Any:
     """Gives `jax.jit` of a function with so many static arguments first, for the device that is in use.
 
@@ -57,7 +67,8 @@ def jitted(function: Callable[..., Any], static: int, is_brief: bool = False) ->
 
 @functools.cache
 def _jitted(function: Callable[..., Any], static: int, is_brief: bool, platform: str) -> Any:
-    options = accepted(HASTY_OPTIONS, jax.local_devices(backend="cpu")[0]) if is_brief and platform == "cpu" else {}
+    is_hasty = is_brief and platform == "cpu"
+    options = accepted(hasty_options(), jax.local_devices(backend="cpu")[0]) if is_hasty else {}
     return jax.jit(function, static_argnums=range(static), compiler_options=options)
 
 

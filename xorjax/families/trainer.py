@@ -6,7 +6,7 @@ import platform
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,12 +20,13 @@ from xorjax.core.family import Cell
 from xorjax.core.formatting import counted
 from xorjax.core.progress import Progress
 from xorjax.core.runs import Runs
-from xorjax.engine.backend import MISMATCH, backend_name
+from xorjax.engine.backend import backend_name, fallback_warning
+from xorjax.engine.cache import bypassing_cache
 from xorjax.engine.cluster import check_same, from_leader, is_leader
 from xorjax.engine.devices import Hardware
 from xorjax.engine.plan import Job, Program, make_plan
 from xorjax.engine.precision import FULL
-from xorjax.engine.running import CompiledProgram, compiled_ahead
+from xorjax.engine.running import CompiledProgram, compiled_ahead, report_share
 from xorjax.stats.verdicts import TrainedCell
 from xorjax.store.array_file import ArrayFile
 from xorjax.store.collected import Collected
@@ -118,15 +119,17 @@ class Trainer:
         is_replacing = self._fresh and self._home is not None
         if is_replacing and self._store:
             if self._store.is_dir():
-                self._warn(f"going on with the fresh sweep that was interrupted; to start again, delete {self._store}")
+                advice = f"to start again, delete {self._store}"
+                self._warn(f"going on with the fresh sweep that was interrupted; {advice}")
             self._store.mkdir(exist_ok=True)
-        yield
+        with bypassing_cache() if self._fresh else nullcontext():
+            yield
         if is_replacing and self._home:
             adopt_fresh_runs(self._home, self._cell_ids)
 
     def measured_once(self, code: str, measure: Callable[[], Mapping[str, Any]]) -> Mapping[str, Any]:
         """Measures compiled code once on this hardware. The store keeps the figures, so that a rerun repeats them."""
-        key = digest([code, self.hardware.description])
+        key = digest([code, self.hardware.description, __version__])
         file = ArrayFile(self._home / "costs" / f"{key}.npz") if self._home else None
         if key not in self._measured:
             stored = file.load() if file and not self._fresh else None
@@ -176,7 +179,7 @@ class Trainer:
         self.provenance["precision"] = _precision_of(self._precisions)
         self.warn_about(cells)
         for check in (check for cell in cells for check in cell.checks):
-            self._once(self.progress.note, check)
+            self._note(check)
         plan, timings = self.plan(cells, seeds, earlier_jobs), self.timings[purpose]
         if plan.new_runs is not None and (file := self._file("plans", plan.key)):
             file.save({"planned": plan.new_runs})
@@ -187,7 +190,7 @@ class Trainer:
                 self.reused_from.append(origin)
         for path in plan.stored.damaged:
             self._warn(f"{path} is damaged and is ignored; runs that only it held are trained again")
-        for warning in outdated_warnings(plan.stored, cells):
+        for warning in outdated_warnings(plan.stored):
             self._warn(warning)
         if self.hardware.platform == "cpu" and plan.missing and plan.held_bytes > self.hardware.memory:
             self._warn(
@@ -214,25 +217,28 @@ class Trainer:
         self.backends.update(backend.description for backend in compiled.backends)
         for remark in filter(None, (shape.group.remark for shape in program.shapes)):
             self.remarks.append(remark)
-            self._once(self.progress.note, remark)
-        if any(backend.why_xla == MISMATCH for backend in compiled.backends):
-            self._warn(f"{MISMATCH} in its check, so XLA trains in its place: the results stand, but take longer")
+            self._note(remark)
         if program.shapes[0].group.is_timed:
             self.step_seconds |= dict.fromkeys((job.cell.id for job in program.jobs[0]), compiled.step_seconds())
 
     def _run(
         self, compiled: CompiledProgram, calls: Sequence[int], label: str, collected: Collected, timings: Timings
     ) -> None:
-        program, backend = compiled.program, backend_name(own.description for own in compiled.backends)
+        program = compiled.program
         precision = _precision_of(shape.group.precision for shape in program.shapes)
         runs = sum(len(job.seeds) for index in calls for group in program.jobs_of_call(index) for job in group)
         with self.progress.stage(f"Training {counted(runs, 'run')} on {self.hardware.description} ({label})") as report:
             for done, index in enumerate(calls):
-                state = self._file("unfinished", _call_key(program, index))
-                call = compiled.call(index, state, lambda share, done=done: report((done + share) / len(calls)))  # type: ignore[misc]
-                if self._store and state:
+                call, files = None, []
+                while call is None:
+                    self._warn_of_fallbacks(compiled)
+                    files.append(self._file("unfinished", _call_key(compiled, index)))
+                    call = compiled.call(index, files[-1], partial(report_share, report, done, len(calls)))
+                if self._store:
+                    backend = backend_name(own.description for own in compiled.backends)
                     append_shard(self._store, call.runs, self.provenance | {"precision": precision, "backend": backend})
-                    state.remove()
+                for file in filter(None, files):
+                    file.remove()
                 if self._held:
                     self._held.add(call.runs)
                 collected.add(call.runs)
@@ -241,17 +247,24 @@ class Trainer:
                 timings.resumed_steps += call.resumed_at
                 report((done + 1) / len(calls))
 
+    def _warn_of_fallbacks(self, compiled: CompiledProgram) -> None:
+        for backend, shape, jobs in zip(compiled.backends, compiled.program.shapes, compiled.program.jobs, strict=True):
+            if warning := fallback_warning(backend, shape, sum(len(job.seeds) for job in jobs), self.hardware):
+                self._warn(warning)
+
     def warn_about(self, cells: Sequence[Cell]) -> None:
         for note in (note for cell in cells for note in cell.notes):
-            self._warn(note)
+            self._warn(note, in_report=True)
 
-    def _warn(self, message: str) -> None:
-        self._once(self.progress.warn, message)
+    def _warn(self, message: str, in_report: bool = False) -> None:
+        """Warns once. What tells only how this invocation went stays out of the report, which a rerun must repeat."""
+        if is_leader():
+            self.progress.warn(message, in_report)
 
-    def _once(self, say: Callable[[str], None], message: str) -> None:
+    def _note(self, message: str) -> None:
         if message not in self._said and is_leader():
             self._said.add(message)
-            say(message)
+            self.progress.note(message)
 
 
 def library_versions() -> dict[str, str]:
@@ -259,11 +272,10 @@ def library_versions() -> dict[str, str]:
     return {"xorjax": __version__, "python": platform.python_version()} | libraries
 
 
-def outdated_warnings(stored: Collected, cells: Sequence[Cell]) -> list[str]:
+def outdated_warnings(stored: Collected, cells: Sequence[Cell] = ()) -> list[str]:
     """Says why stored runs are trained again though the study has not changed."""
-    reasons = {cell.id: cell.outdated[1] for cell in cells if cell.outdated}
-    counts = Counter(reasons[cell_id] for cell_id in stored.outdated)
-    return [f"training {counted(count, 'stored run')} again: {why}" for why, count in sorted(counts.items())]
+    reasons = sorted(stored.retraining_reasons.items())
+    return [f"training {counted(count, 'stored run')} again: {why}" for why, count in reasons]
 
 
 def _precision_of(precisions: Iterable[str]) -> dict[str, str]:
@@ -271,8 +283,9 @@ def _precision_of(precisions: Iterable[str]) -> dict[str, str]:
     return {"training": "float32", "matmul": ", ".join(sorted(set(precisions))) or FULL}
 
 
-def _call_key(program: Program, index: int) -> str:
-    """Names a call's saved state, by everything that decides its layout and meaning."""
+def _call_key(compiled: CompiledProgram, index: int) -> str:
+    """Names a call's saved work, by everything that decides its layout and meaning."""
+    program, backends = compiled.program, [list(backend.kernels) for backend in compiled.backends]
     shape, jobs = program.shapes[0], program.jobs_of_call(index)[0]
     runs = [(job.cell.id, job.seeds.tolist()) for job in jobs]
-    return digest([runs, repr(shape), program.teams, __version__, importlib.metadata.version("optax")])
+    return digest([runs, repr(shape), backends, program.teams, __version__, importlib.metadata.version("optax")])

@@ -14,7 +14,8 @@ from xorjax.core.formatting import aligned, wrapped
 from xorjax.core.platforms import allocate_as_needed, computing_on
 from xorjax.core.progress import Progress
 from xorjax.core.runs import Runs, curve_steps
-from xorjax.engine.backend import MISMATCH, backend_name
+from xorjax.engine.agreement import MISMATCH
+from xorjax.engine.backend import backend_name
 from xorjax.engine.devices import Hardware
 from xorjax.engine.effort import Lanes
 from xorjax.families.trainer import Trainer

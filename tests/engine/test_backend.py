@@ -1,0 +1,104 @@
+"""What happens when generated code is wrong or cannot be had, and what unoptimised code computes."""
+
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tests.engine.test_waiting import SMALL
+from tests.helpers import block_cell, cpu_trainer, transformer_cells
+from tests.simd.lanes import needs_generated_code
+from xorjax.engine import agreement, backend, effort
+from xorjax.engine.compiling import compiler_options
+from xorjax.engine.plan import group_of
+from xorjax.engine.simd import native, translate
+from xorjax.models import BlockConfig
+
+CELL = block_cell(BlockConfig(d_k=2, layer_norm=False, softmax=False), steps=300)
+
+
+@pytest.fixture
+def forgetful():
+    backend.forget_backends()
+    yield
+    backend.forget_backends()
+
+
+@needs_generated_code
+@pytest.mark.slow
+@pytest.mark.usefixtures("forgetful")
+def test_code_that_is_wrong_only_at_trained_weights_is_caught_and_its_runs_are_not_kept(monkeypatch, tmp_path, capsys):
+    def wrong_when_confident(x, right=translate.RULES["logistic"], **params):
+        return right(x, **params) + translate.RULES["max"](-x - 3.0, x * 0.0) * 0.01
+
+    monkeypatch.setitem(translate.RULES, "logistic", wrong_when_confident)
+    first_faults, first_fault = [], agreement.first_fault
+    monkeypatch.setattr(agreement, "first_fault", lambda kernel: first_faults.append(first_fault(kernel)) or "")
+    trainer = cpu_trainer(store=tmp_path)
+    trainer.train([CELL], range(8), "table")
+    assert not any(first_faults)
+    assert list(trainer.backends) == [f"xla: {agreement.MISMATCH}"]
+    assert "disagreed with XLA" in capsys.readouterr().err
+
+    monkeypatch.setenv("XORJAX_SIMD", "0")
+    stored, plain = (cpu_trainer(store=store).train([CELL], range(8), "table")[CELL.id] for store in (tmp_path, None))
+    np.testing.assert_allclose(stored.runs["curves"]["loss"], plain.runs["curves"]["loss"], rtol=1e-2, atol=1e-5)
+
+
+def test_a_difference_that_rounding_explains_is_no_disagreement():
+    def check(xla):
+        def both_ways(data, runs):
+            return np.zeros_like(runs.initial), np.full_like(runs.initial, 5), xla(runs.initial)
+
+        class Check(agreement._Check):
+            _both_ways = staticmethod(both_ways)
+
+        runs = agreement.Run(np.arange(4), np.ones((4, 8), np.float32), np.ones(4, bool), ())
+        return Check(None, (), 4, 4, 4).holds((), runs, 4)
+
+    assert check(lambda weights: 5 * weights)
+    assert not check(lambda weights: 4 * weights)
+    assert check(lambda weights: 4 + (weights > 1).astype(np.float32))
+
+
+def top_half(x):
+    return jnp.where(x > jnp.sort(x)[:, 3:4], x, 0)
+
+
+@needs_generated_code
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_training")
+def test_a_missing_rule_that_costs_much_time_is_told_before_the_training(capsys):
+    cells = transformer_cells({"activation": top_half, "norm": "none"}, {"steps": 5000})
+    with pytest.raises(AssertionError, match="training started"):
+        cpu_trainer().train(cells, range(32), "table")
+    assert "slower without generated code" in (said := capsys.readouterr().err)
+    assert "`sort`" in said
+
+
+@needs_generated_code
+@pytest.mark.parametrize("cause", ["a failed load", "the user's choice"])
+def test_a_failed_load_is_told_and_a_choice_is_not(cause, monkeypatch, capsys):
+    if cause == "a failed load":
+        monkeypatch.setattr(native, "_llvm", native._llvm.__wrapped__)
+        monkeypatch.setattr(effort, "this_cpu", native.this_cpu.__wrapped__)
+        monkeypatch.setitem(sys.modules, "llvmlite.binding", None)
+    else:
+        monkeypatch.setenv("XORJAX_SIMD", "0")
+    cpu_trainer().train([CELL], range(64), "table")
+    assert ("llvmlite does not load" if cause == "a failed load" else "") in (said := capsys.readouterr().err)
+    assert bool(said) == (cause == "a failed load")
+
+
+def test_brief_work_with_a_part_has_the_gradient_of_a_maximum():
+    def pooled(x, y):
+        return jnp.sin((jax.nn.standardize(x, 0) * y[:1] + y[1:2]).max(0)).sum()
+
+    group = group_of(transformer_cells(SMALL | {"attention": "linear"}), cpu_trainer().hardware)
+    options = compiler_options("cpu", jax.devices("cpu")[0], is_brief=True, has_parts=group.has_parts)
+    x, y = jax.device_put(list(np.random.default_rng(0).normal(size=(2, 16, 8, 8)).astype("f")), jax.devices("cpu")[0])
+    _, gradient = jax.jit(jax.vmap(jax.value_and_grad(pooled))).lower(x, y).compile(options)(x, y)
+    with jax.disable_jit():
+        np.testing.assert_allclose(gradient, jax.vmap(jax.grad(pooled))(x, y), atol=1e-4)
