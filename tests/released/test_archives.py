@@ -74,13 +74,22 @@ def expected(frozen, kind):
 
 def assert_holds(frame, path):
     """Checks that a table has every row and column of a released file. It may have gained columns."""
-    released = pd.read_csv(path)
+    released = with_possible_intervals(pd.read_csv(path))
     for name, column in released.items():
         if pd.api.types.is_float_dtype(column):
             values = frame[name].astype(float)
             np.testing.assert_allclose(values, column, rtol=1e-6, atol=1e-7, err_msg=f"{path}: {name}")
         else:
             assert as_texts(frame[name]) == as_texts(column), f"{path}: {name}"
+
+
+def with_possible_intervals(table):
+    """0.1.6 let the interval of a difference of shares pass 1, and that of an interaction 2."""
+    if not {"metric", "low", "high"} <= set(table) or table.empty:
+        return table
+    is_share = table.metric.str.contains("accuracy|exact_match|f1|probability|ece|share|sparsity")
+    limit = np.where(is_share, 1 + (table.get("kind") == "interaction"), np.inf)
+    return table.assign(low=np.clip(table.low, -limit, limit), high=np.clip(table.high, -limit, limit))
 
 
 def as_texts(column):
@@ -159,7 +168,8 @@ def test_fresh_runs_count_and_those_that_they_replaced_do_not(frozen, project):
 
 
 def headings(folder):
-    return set(re.findall("<h2>(.*?)</h2>", (folder / "report.html").read_text(encoding="utf-8")))
+    page = (folder / "report.html").read_text(encoding="utf-8").replace("Steps to solve", "Steps to the threshold")
+    return set(re.findall("<h2>(.*?)</h2>", page))
 
 
 def exports(folder):

@@ -60,7 +60,7 @@ def describe_plan(study: Study, out: Path, device: str | None, memory: int | Non
     ]
     backends = Counter(backend.description for program in programs for backend in expected_backends(program))
     lines += [f"backend of {counted(count, 'group')}, {description}" for description, count in backends.items()]
-    lines += [*outdated_warnings(plan.stored, cells), *dict.fromkeys(check for cell in cells for check in cell.checks)]
+    lines += [*outdated_warnings(plan.stored), *dict.fromkeys(check for cell in cells for check in cell.checks)]
     if study.tuning_seeds:
         own_seeds = counted(len(study.seeds), "seed")
         left = "that it does not rule out" if len(seeds) >= EXACT_SEEDS else "(so few seeds rule none out)"

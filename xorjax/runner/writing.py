@@ -172,5 +172,6 @@ def _write_report(
     from xorjax.report.page import report_files
 
     for name, content in report_files(data, model_views, metric, progress.warn).items():
+        (draft / name).parent.mkdir(exist_ok=True)
         with replacing(draft / name) as file:
             file.write(content)

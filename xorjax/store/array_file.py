@@ -47,6 +47,7 @@ class ArrayFile:
         return {name: np.concatenate(pieces) for name, pieces in found.items() if pieces}
 
     def save(self, arrays: Mapping[str, Any]) -> None:
+        self.path.parent.mkdir(exist_ok=True)
         with replacing(self.path) as file, warnings.catch_warnings():
             # A long header, or one with a name outside Latin-1, needs a format that NumPy before 1.17 cannot read.
             warnings.filterwarnings("ignore", "Stored array in format")

@@ -25,7 +25,6 @@ class Collected:
         self._kept: dict[str, Runs] = {}
         self.provenance: list[dict[str, Any]] = []
         self.damaged: list[Path] = []
-        self.outdated: list[str] = []
         self.retraining_reasons: Counter[str] = Counter()
         """Counts the runs that the store holds only in a form that an earlier release may have got wrong, by why."""
 

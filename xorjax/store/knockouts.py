@@ -39,6 +39,7 @@ def append_knockouts(store: Path, runs: pd.DataFrame, method: str, **tables: Map
     for name, columns in tables.items():
         rows = runs.merge(pd.DataFrame(columns, dtype=object), on=["cell", "seed"])
         content[name] = rows.drop(columns="cell").assign(method=method).to_dict("list")
+    (store / _FOLDER).mkdir(exist_ok=True)
     with replacing(store / _FOLDER / f"{unique_name()}.json") as file:
         file.write(json.dumps(content).encode())
 

@@ -33,6 +33,7 @@ def read_files(folder: Path) -> Files:
 
 def write_files(folder: Path, files: Files) -> None:
     for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         with replacing(folder / name) as file:
             file.write(content)
 

@@ -47,6 +47,10 @@ def run(
     if budget := parse_memory(memory):
         allocate_as_needed()
     with plain_interrupts(), computing_on(device):
+        if fresh:
+            from xorjax.engine.running import forget_all_code
+
+            forget_all_code()
         checked = load_study(study, settings, seeds=seeds, steps=steps, task=task)
         folder = None if out is None else as_folder(out)
 
