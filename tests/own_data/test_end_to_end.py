@@ -23,7 +23,7 @@ def test_pairs_give_predictions_whose_bleu_is_sacrebleus_and_a_model_that_reads_
     (tmp_path / "a.en").write_text("".join(" ".join(row) + "\n" for row in rows))
     (tmp_path / "a.de").write_text("".join(" ".join(map(WORDS.get, row)) + "\n" for row in rows), encoding="utf-8")
     task = {"name": "pairs", "train_file": [tmp_path / "a.en", tmp_path / "a.de"], "tokens": "subwords"}
-    task |= {"metric": "bleu", "buckets": 2, "max_length": 12, "vocabulary": 200}
+    task |= {"metric": "bleu", "buckets": 2, "max_length": 12, "too_long": "truncate", "vocabulary": 200}
     study = {"seeds": 1, "task": task, "model": SMALL, "train": {"steps": 500, "learning_rate": 0.02, "beam": 2}}
     results = xorjax.sweep.run(study, out=tmp_path / "out", quiet=True)
 

@@ -68,11 +68,9 @@ def test_an_edited_file_is_another_cell_and_a_resaved_one_is_not(tmp_path):
 @pytest.mark.parametrize(
     ("files", "task", "note"),
     [
-        ({"test": table([ROWS[0], ROWS[1], ("new", "a")])}, {"test_size": 1}, "test inputs are also in train"),
+        ({"test": table([ROWS[0], ROWS[1], ("new", "a")])}, {"test_size": 1}, "They are left out of train"),
         ({"train": table([*ROWS, (ROWS[0][0], "b")])}, {}, "line 2 and 'b' at"),
         ({"test": table([("new", "c")])}, {}, "never occur in training, such as 'c'"),
-        ({"train": table([*ROWS, ("new", "A")])}, {}, "count as different labels"),
-        ({"train": table([*ROWS, ("new", "a.")])}, {}, "count as different labels"),
         ({"train": table([*ROWS, ("", "a")])}, {}, "have an empty side"),
         ({}, {"max_length": 1, "too_long": "truncate"}, "They are truncated"),
         ({"train": table([*ROWS, ("a b c", "a")])}, {"max_length": 2, "too_long": "drop"}, "They are dropped"),
@@ -87,7 +85,9 @@ def test_nothing_misleading_or_lost_goes_untold(tmp_path, files, task, note):
 @pytest.mark.parametrize(
     ("files", "task", "message"),
     [
-        ({"train": table([*ROWS, ("a " * 600, "a")])}, {}, "line 42, with 600. Raise task.max_length"),
+        ({"train": table([*ROWS, ("a " * 600, "a")])}, {}, "line 42 has at least 600 tokens.*Raise that"),
+        ({"train": table([*ROWS, ("a! " * 300, "a")])}, {}, "line 42 has 600 tokens, and task.max_length is 512"),
+        ({"train": table([*ROWS, ("a " * 5000, "a")])}, {}, "the limit of 4,096, so set task.too_long"),
         ({"train": table([*ROWS, ("a", "")])}, {}, "line 42: the label is empty"),
         ({"train": table([(x, "a") for x, _ in ROWS])}, {}, "nothing to tell apart"),
         ({"train": table(ROWS[:2])}, {}, "too few to hold out"),

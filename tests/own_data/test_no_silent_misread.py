@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from tests.own_data.test_readers import read, reading_of, written
 from xorjax import InputError
 from xorjax.data.own.records import read_data, read_inputs
-from xorjax.data.text import Source
-from xorjax.runner.options import load_study
+from xorjax.data.text import FileFormat, Source
 
 PIECES = st.sampled_from([*'""",;|\t\n #-é결', "tea", "NA", "0", "1.10", "label"])
 VALUES = (
@@ -24,7 +23,7 @@ FORMS = st.fixed_dictionaries(
         "lineterminator": st.sampled_from(["\n", "\r\n"]),
     }
 )
-ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 
 
 def saved(rows, form, encoding):
@@ -45,18 +44,21 @@ def as_csv_reads(value):
 def test_a_random_table_comes_back_whole_or_with_a_message(tmp_path_factory, rows, form, encoding):
     content, (_, *rows) = saved([("source", "target"), *rows], form, encoding)
     reading = reading_of(name="pairs")
-    is_raw, is_tsv = form["quoting"] == csv.QUOTE_NONE, form["delimiter"] == "\t"
+    is_raw = form["quoting"] == csv.QUOTE_NONE
     try:
         found = read(tmp_path_factory.mktemp("data"), content, reading=reading)
     except InputError as error:
         found, reading.notes = None, [str(error)]
     if found == rows:
         return
-    # Only a quote can be ambiguous, and none is in a file that follows CSV's rules between commas.
+    # Only a quote can be ambiguous.
     assert any('"' in x + y or "\t" in x + y or "\n" in x + y for x, y in rows)
-    assert is_raw or is_tsv
-    is_told = any(("line" if found is None else "quoting") in note for note in reading.notes)
-    assert is_told or (is_raw and not is_tsv and found == [tuple(map(as_csv_reads, row)) for row in rows])
+    if found is None:
+        assert "line" in reading.notes[0] or "delimiter" in reading.notes[0]
+    else:
+        # Raw text whose quotes happen to follow CSV's rules is the same bytes as a quoted file.
+        assert is_raw
+        assert found == [tuple(map(as_csv_reads, row)) for row in rows]
 
 
 @settings(max_examples=200)
@@ -95,11 +97,26 @@ def test_stray_quotes_in_a_tsv_swallow_no_rows(tmp_path, lines):
     assert read(tmp_path, "\n".join(["label\ttext", *lines]), "a.tsv") == rows
 
 
-def test_stray_quotes_that_join_the_rows_of_a_csv_are_told(tmp_path):
-    content, reading = 'text,label\n"Come in,pos\ncold tea,neg\nsaid the cook",pos\n', reading_of()
-    assert len(read(tmp_path, content, reading=reading)) == 1
-    assert "take in 2 more line(s), from line 2" in reading.notes[0]
-    assert len(read(tmp_path, content, quoting=False)) == 3
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["text,label", '"Come in,pos', "cold tea,neg", 'said the cook",pos'],
+        ["text,label", '"Come in,pos', 'a nail of 5",neg'],
+        ["label;text", 'pos;"Come in', "", "neg;cold tea", 'pos;said the cook"', "neg;dry"],
+        ["text, label", '"Come in, pos', 'a nail of 5", neg', "fine, good"],
+    ],
+)
+def test_stray_quotes_join_no_rows_of_a_csv(tmp_path, lines):
+    with pytest.raises(InputError, match=r"line 2: a quote joins . lines.*quoting = false"):
+        read(tmp_path, "\n".join(lines))
+    assert len(read(tmp_path, "\n".join(lines), quoting=False)) == len(list(filter(None, lines))) - 1
+    assert "\n" in read(tmp_path, "\n".join(lines), quoting=True)[0][0]
+
+
+def test_prose_over_several_lines_is_one_value(tmp_path):
+    rows = [("Dear Ann, hello\nand goodbye", "pos"), ("Well, no.\n\nNever, I say.\nBob", "neg"), ("fine", "pos")]
+    reading = reading_of()
+    assert (read(tmp_path, written([("text", "label"), *rows]), reading=reading), reading.notes) == (rows, [])
 
 
 def test_the_quotes_of_a_tsv_stay_where_csv_would_not_have_written_them(tmp_path):
@@ -108,12 +125,13 @@ def test_the_quotes_of_a_tsv_stay_where_csv_would_not_have_written_them(tmp_path
     assert read(tmp_path, content, reading=reading_of(name="pairs")) == rows
 
 
-def test_where_they_may_be_csvs_the_changed_values_are_counted_and_the_key_stops_it(tmp_path):
-    content, reading = 'text\tlabel\n"a"\tx\nb\ty\n"c ""d"""\tx\n', reading_of()
-    assert [text for text, _ in read(tmp_path, content, reading=reading)] == ["a", "b", 'c "d"']
-    assert "has 2 value(s) that lose their quotes" in reading.notes[0]
-    assert "quoting = false" in reading.notes[0]
-    assert [text for text, _ in read(tmp_path, content, quoting=False)] == ['"a"', "b", '"c ""d"""']
+def test_quotes_between_tabs_that_no_program_would_have_needed_ask_for_the_key(tmp_path):
+    content = 'text\tlabel\n"a"\tx\nb\ty\n'
+    with pytest.raises(InputError, match=r'line 2: the quotes of "a" may be part of its text. Set quoting'):
+        read(tmp_path, content)
+    assert [read(tmp_path, content, quoting=flag)[0][0] for flag in (False, True)] == ['"a"', "a"]
+    assert read(tmp_path, content + '"c ""d"""\tx\n') == [("a", "x"), ("b", "y"), ('c "d"', "x")]
+    assert read(tmp_path, 'text\tlabel\n"a, as Excel has it"\tx\nb\ty\n')[0][0] == "a, as Excel has it"
 
 
 NOTES = [(f"note number {i}", ["keep", "bin", "ask"][i % 3]) for i in range(12)]
@@ -166,6 +184,7 @@ def test_a_file_without_columns_is_told_the_forms_that_are_read(tmp_path, conten
     [
         ("My notes\ntext,label\na,x\nb,y\n", "1 row(s) above the table (set skip_rows = 1"),
         ("text,label\na,x\ntext,label\nb,y\n", "1 row(s) with the header again, from line 3"),
+        ("text,label\na,x\nText,Label\nb,y\n", "1 row(s) with the header again, from line 3"),
         ("text,label\na,x\n---,---\nb,y\n", "1 row(s) of markup, from line 3"),
         ("text,label,\na,x,\nb,y,z\n", "values to the right of its last named column"),
         ("0,1\na,x\nb,y\n", "line 1 is read as the header"),
@@ -178,11 +197,52 @@ def test_whatever_is_skipped_or_changed_is_told(tmp_path, content, message):
     assert message in reading.notes[0]
 
 
-def test_two_delimiters_that_fit_equally_are_told(tmp_path):
-    content, reading = "a;b,x\nc;d,y\ne;f,x\n", reading_of(name="pairs")
-    assert read(tmp_path, content, reading=reading)[0] == ("a", "b,x")
-    assert "is split at ';'. If ',' is right, set delimiter" in reading.notes[0]
+def test_two_delimiters_that_fit_equally_ask_for_the_key(tmp_path):
+    content = "a;b,x\nc;d,y\ne;f,x\n"
+    with pytest.raises(InputError, match=r"may be split at ';' or at ','. Set delimiter"):
+        read(tmp_path, content)
     assert read(tmp_path, content, delimiter=",")[0] == ("a;b", "x")
+
+
+@pytest.mark.parametrize(
+    ("content", "task", "message", "keys", "first"),
+    [
+        ("en,de\nyes,ja\nno,nein\n", "pairs", "header = true", {"header": True}, ("yes", "ja")),
+        ("Go.,Geh.\nI see.,Ich sehe.\n", "pairs", "header = false", {"header": False}, ("Go.", "Geh.")),
+        (
+            "It was dire.,c\nok,a\nso so,b\nfine,a\n",
+            "classification",
+            "header",
+            {"header": False},
+            ("It was dire.", "c"),
+        ),
+        (
+            "why,answer\nquestion,answer\nhow,answer\n",
+            "classification",
+            "header = false",
+            {"header": False},
+            ("why", "answer"),
+        ),
+        (
+            "text,label,\na,x,\nb,c,y\nd,y,\n",
+            "classification",
+            "line 3.*task.input",
+            {"input": 1, "label": 2},
+            ("a", "x"),
+        ),
+        (
+            "context,question,answer\nit is red,what is it,red\nit is blue,is it red,no\n",
+            "pairs",
+            "Set task.input",
+            {"input": "context"},
+            ("it is red", "red"),
+        ),
+    ],
+)
+def test_a_guess_that_may_be_wrong_asks_for_its_key(tmp_path, content, task, message, keys, first):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, content, reading=reading_of(name=task))
+    assert read(tmp_path, content, reading=reading_of(name=task, **keys))[0] == first
 
 
 def test_skipped_lines_still_count_in_messages(tmp_path):
@@ -202,14 +262,38 @@ def test_predict_takes_the_same_keys(tmp_path, command, small_model):
     assert command("predict", model, "rows.txt")[0] == 2
 
 
-def test_an_empty_line_among_inputs_in_one_column_is_told():
-    source = Source("a.csv", is_data=True)
-    assert read_inputs("text\na\n\nb\n", source, "text") == ["a", "b"]
-    assert "has empty lines, which get no answer" in source.notes[0]
+def test_the_first_line_of_inputs_is_not_answered_if_it_may_be_a_header():
+    content = "comment\nit was fine\nit was dire\n"
+    with pytest.raises(InputError, match="--skip-rows 1 if it is a header"):
+        read_inputs(content, Source("a.csv", is_data=True), "tweet")
+    assert len(read_inputs(content, Source("a.csv", FileFormat(skip_rows=0), is_data=True), "tweet")) == 3
 
 
-def test_a_spreadsheets_total_does_not_become_a_class_in_silence(tmp_path):
-    rows = [(f"n {i}", "ab"[i % 2]) for i in range(80)]
-    (tmp_path / "a.csv").write_text(written([("text", "label"), *rows, ("Total", 80)]))
-    (cell,) = load_study({"task": {"name": "classification", "train_file": tmp_path / "a.csv"}}, None).cells
-    assert any("'80'" in note and "line 82" in note for note in cell.notes)
+WESTERN = ["café numéro {} était déçu", "não é ação {}", "hyvää päivää {}", "„Größe {}“ – süß…", "{} €", "it’s {}°C"]  # noqa: RUF001
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("text", WESTERN)
+def test_files_as_windows_saves_them(tmp_path, text, encoding):
+    rows = [(text.format(i), "ab"[i % 2]) for i in range(30)]
+    assert read(tmp_path, written([("text", "label"), *rows]).encode(encoding)) == rows
+
+
+@pytest.mark.parametrize("text", [*WESTERN, "¬p∧q {}", "결과 {}"])
+@pytest.mark.parametrize("count", [1, 60])
+def test_utf8_with_one_bad_byte_is_refused_however_few_its_accents(tmp_path, text, count):
+    rows = [("text", "label"), *((text.format(i) if i < count else f"note {i}", "ab"[i % 2]) for i in range(60))]
+    assert read(tmp_path, written(rows)) == rows[1:]
+    with pytest.raises(InputError, match="line 62 is not valid utf_8; mend it, or set encoding"):
+        read(tmp_path, written(rows).encode() + b"it\x92s,a\n")
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("очень хороший фильм", "cp1251"), ("とても良い", "shift_jis"), ("fine", "utf-16-le")]
+)
+def test_another_encoding_is_not_garbled_but_asked_for(tmp_path, text, encoding):
+    rows = [(f"{text} {i}", "ab"[i % 2]) for i in range(30)]
+    content = written([("text", "label"), *rows]).encode(encoding)
+    with pytest.raises(InputError, match="set encoding"):
+        read(tmp_path, content)
+    assert read(tmp_path, content, encoding=encoding) == rows

@@ -41,7 +41,7 @@ def written(rows, **dialect):
     st.sampled_from(",;\t|"),
     st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
     st.sampled_from(["\n", "\r\n", "\r"]),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
     st.sampled_from([("text", "label"), ("TEXT", " Label "), ("Review", "Sentiment"), ("words", "mood")]),
     st.sampled_from([[], [["My data"]], [["My data", ""], ["", ""]], [[]]]),
     st.booleans(),
@@ -168,7 +168,7 @@ def test_a_later_file_is_read_by_the_first_ones_names(tmp_path):
     ("name", "content", "trained_on", "expected"),
     [
         ("a.txt", "a, b\nc\n", None, ["a, b", "c"]),
-        ("a.csv", 'Text\n"a,\nb"\n""\nc, d\n', None, ["a,\nb", "", "c, d"]),
+        ("a.csv", 'Text\n"a,b"\n""\nc, d\n\ne\n\n', None, ["a,b", "", "c, d", "", "e"]),
         ("a.csv", "id;text\n1;a, b\n2;c\n", "review", ["a, b", "c"]),
         ("a.csv", "user,tweet\nann,a\nbob,c\n", "tweet", ["a", "c"]),
         ("a.csv", "tweet\na\n", "tweet", ["a"]),

@@ -57,9 +57,10 @@ def with_cell(line, column, value):
         ("a.csv", table(written=lambda number: f'"{number:,}"')),
         ("a.tsv", "Houses, by area\n\n" + table(delimiter="\t", written=lambda number: f"{number:E}")),
         ("a.csv", table([(i, *row) for i, row in enumerate(ROWS)], names=("", *NAMES))),
+        ("a.csv", table([(*row, "checked") for row in ROWS], names=(*NAMES, "Remarks"))),
         ("a.jsonl", "".join(json.dumps(dict(zip(NAMES, row, strict=True))) + "\n" for row in ROWS)),
     ],
-    ids=["plain", "german", "thousands", "title", "index", "json"],
+    ids=["plain", "german", "thousands", "title", "index", "remarks", "json"],
 )
 def test_however_a_table_is_saved_it_gives_the_same_numbers_and_the_same_cell(cells, file, text):
     (plain,), (cell,) = cells(table(), **COLUMNS), cells(text, file)
@@ -102,11 +103,51 @@ def test_rows_with_gaps_are_dropped_on_request_and_odd_values_are_pointed_out(ce
     (cell,) = cells(table(with_cell(9, 0, "n/a")), missing="drop")
     assert all_rows(cell) == ROWS[:7] + ROWS[8:]
     assert "line 9" in cell.notes[0]
-    (cell,) = cells(table(with_cell(9, 1, -9999)))
-    assert "line 9: 'year' is -9999" in cell.notes[0]
-    (cell,) = cells(table([*ROWS, np.sum(ROWS, 0).tolist()]))
-    assert "line 42 looks like the total" in cell.notes[0]
+    (cell,) = cells(table(with_cell(9, 1, 19500)))
+    assert "line 9: 'year' is 19500" in cell.notes[0]
     assert cells(table())[0].notes == []
+
+
+def test_a_code_for_no_value_is_not_taken_for_an_amount(cells):
+    rows = [(area, -999 if i in (7, 8) else year, price) for i, (area, year, price) in enumerate(ROWS)]
+    with pytest.raises(InputError, match=r"line 9: 'year' is -999, which may stand for no value.*missing = 'keep'"):
+        cells(table(rows))
+    assert all_rows(cells(table(rows), missing="drop")[0]) == ROWS[:7] + ROWS[9:]
+    assert all_rows(cells(table(rows), missing="keep")[0]) == rows
+    assert all_rows(cells(table(with_cell(9, 2, -999)))[0])[7][2] == -999
+
+
+@pytest.mark.parametrize("keys", [{}, {"input": ["first", "second"]}])
+def test_two_texts_are_told_the_limit_at_once(cells, keys):
+    text = table(
+        [(f"box {i} is red", f"box {i} is blue", i / 2) for i in range(40)], names=("first", "second", "score")
+    )
+    with pytest.raises(InputError, match=r"text in 'first' and 'second'. A regression reads one column of text, or"):
+        cells(text, output="score", **keys)
+    assert "the text in 'first'" in cells(text, output="score", input="first")[0].read_as
+
+
+def test_numbers_are_not_left_unused_for_a_column_that_only_has_a_usual_name(cells):
+    text = table([("agent", *row) for row in ROWS], names=("source", *NAMES))
+    with pytest.raises(InputError, match=r"set task\.input to say whether the input is 'source'"):
+        cells(text)
+
+
+def test_spaces_and_then_a_tab_part_four_columns(cells):
+    text = "".join(f'{price}   {area}   {year}\t"model a"\n' for area, year, price in ROWS)
+    assert all_rows(cells(text, "cars.data", delimiter="space", input=[2, 3], output=1)[0]) == ROWS
+
+
+def test_numbers_in_one_column_are_not_read_as_words(cells):
+    with pytest.raises(InputError, match=r"read as words.*delimiter = 'space'"):
+        cells("".join(f"{area} {year}\t{price}\n" for area, year, price in ROWS))
+
+
+def test_whole_numbers_that_may_be_amounts_need_the_task():
+    texts = [f"house {i}" for i in range(60)]
+    with pytest.raises(InputError, match="amounts or labels"):
+        in_memory(texts, [1000 * (i % 20) for i in range(60)], None)
+    assert in_memory(texts, [i % 20 for i in range(60)], None).__name__ == "classification"
 
 
 def test_null_in_json_is_a_gap(cells):
@@ -142,9 +183,8 @@ def test_a_large_offset_costs_no_precision_and_a_constant_column_is_zero(cells):
 
 def test_an_output_that_equals_the_mean_is_still_asked_for(cells, tmp_path):
     text = table([(i, i % 3 - 1) for i in range(30)], names=("x", "y"))
-    (cell,) = cells(text, validation_file=tmp_path / "a.csv", test_file=tmp_path / "a.csv")
+    (cell,) = cells(text, validation_file=tmp_path / "a.csv", test_file=tmp_path / "a.csv", split_overlap="keep")
     assert np.count_nonzero(cell.data.splits["train"][0].targets) == 30
-    assert "the splits overlap" in cell.notes[0]
 
 
 def test_copies_of_a_row_stay_in_one_split(cells):

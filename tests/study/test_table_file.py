@@ -3,8 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from xorjax import InputError
-from xorjax.data.table_file import load_table
-from xorjax.data.text import FileFormat
+from xorjax.data.table_file import TableFormat, load_table
 from xorjax.data.truth_table import named_table
 from xorjax.runner.options import load_study
 
@@ -16,17 +15,17 @@ CODES = (
 )
 
 
-def read(folder, content, label=None):
+def read(folder, content, label=None, **keys):
     path = folder / "table.csv"
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return load_table(path.name, label, folder, FileFormat())
+    return load_table(path.name, label, folder, TableFormat(**keys))
 
 
 @given(
     code=CODES,
     bits=st.sampled_from(BITS),
     delimiter=st.sampled_from([",", ";", "\t", ", ", " ", "|"]),
-    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
     end=st.sampled_from(["\n", "\r\n", "\r", "\n\n"]),
     above=st.sampled_from([[], ["My table é"], ["sep=;"], ["# note", ""], ["Table 1: the results"]]),
     has_header=st.booleans(),
@@ -41,7 +40,9 @@ def test_any_ordinary_file_reads_as_the_clean_one(
     random.shuffle(rows)
     header = [[*"ABC"[: table.num_inputs], "F"]] if has_header else []
     lines = [delimiter.join(quote + cell + quote for cell in row) for row in header + rows]
-    assert read(tmp_path_factory.mktemp("t"), end.join(above + lines).encode(encoding)) == table
+    # Three or four of eight rows may as well be a table of two inputs and two outputs.
+    keys = {"input": [1, 2, 3]} if table.num_inputs == 3 and len(rows) in (3, 4) else {}
+    assert read(tmp_path_factory.mktemp("t"), end.join(above + lines).encode(encoding), **keys) == table
 
 
 @pytest.mark.parametrize(
@@ -79,6 +80,7 @@ def test_a_bar_before_the_output_and_open_rows(tmp_path, content, code):
     ("content", "label"),
     [
         ("a,b,y,note\n0,0,0,same\n0,1,1,differ\n1,0,1,differ\n1,1,0,same\n", "y"),
+        ("a,b,y,note\n0,0,0,same\n0,1,1,\n1,0,1,\n1,1,0,same\n", None),
         ("note;a;b;y\nboth off;0;0;0\n;0;1;1\n;1;0;1\nboth on;1;1;0\n", None),
     ],
 )
@@ -90,17 +92,51 @@ def test_a_column_of_remarks_is_left_out_with_a_warning(tmp_path, content, label
 
 @pytest.mark.slow
 @pytest.mark.parametrize("study", ["xor-all", "xor-heads"])
-def test_the_screen_names_the_inputs_and_warns_of_those_that_others_fix(tmp_path, command, study):
+def test_a_table_with_several_outputs_trains_once_its_inputs_are_named(tmp_path, command, study):
     (tmp_path / "gates.csv").write_text("A,B,AND,OR,XOR\n0,0,0,0,0\n0,1,0,1,1\n1,0,0,1,1\n1,1,1,1,0\n")
-    status, screen, warnings = command("sweep", study, "--task", "gates.csv", "--label", "XOR", "--dry-run")
-    assert (status, "the inputs are 'A', 'B', 'AND', 'OR' and the label 'XOR'" in screen) == (0, True)
-    assert "inputs that the others fix: 'AND' and 'OR'" in warnings
+    sweep = ("sweep", study, "--task", "gates.csv", "--label", "XOR", "--dry-run")
+    status, _, error = command(*sweep)
+    assert (status, "determine 'AND' and 'OR', as they would a second output" in error) == (2, True)
+    status, screen, _ = command(*sweep, "--set", "input=A,B")
+    assert (status, "the inputs are 'A', 'B' and the label 'XOR'" in screen) == (0, True)
 
 
-def test_a_half_adders_other_output_is_told_and_a_plain_table_has_no_warning(tmp_path):
-    (note,) = read(tmp_path, "0 0 0 0\n0 1 1 0\n1 0 1 0\n1 1 0 1\n").notes
-    assert "the others fix: column 3." in note
-    assert read(tmp_path, "0 0 0\n0 1 1\n1 0 1\n").notes == ()
+@pytest.mark.parametrize(
+    ("content", "label", "inputs", "code"),
+    [
+        ("0 0 0 0\n0 1 1 0\n1 0 1 0\n1 1 0 1\n", None, [1, 2], "0001"),
+        ("a,b,sum,carry\n0,0,0,0\n0,1,1,0\n1,0,1,0\n1,1,0,1\n", "sum", ["a", "b"], "0110"),
+        ("sum,carry,a,b\n0,0,0,0\n1,0,0,1\n1,0,1,0\n0,1,1,1\n", "sum", ["a", "b"], "0110"),
+        ("#,a,b,p,q\n1,0,0,0,1\n2,0,1,1,1\n3,1,0,1,0\n4,1,1,0,-\n", None, [3, 2], "101-"),
+    ],
+)
+def test_a_second_output_is_not_taken_for_an_input(tmp_path, content, label, inputs, code):
+    with pytest.raises(InputError, match=r"second output. Name the inputs with the key input"):
+        read(tmp_path, content, label)
+    assert read(tmp_path, content, label, input=inputs).code == code
+
+
+@pytest.mark.parametrize(
+    ("content", "keys", "code"),
+    [
+        ("0 0 0\n1 1 1\n", {}, "0--1"),
+        ("0 0 0 0\n0 0 1 -\n0 1 1 1\n1 0 1 1\n1 1 0 0\n", {}, "0--1-10-"),
+        ("0 0 0 0\n0 1 1 1\n1 0 1 1\n1 1 0 0\n", {"input": [1, 2, 3]}, "0--1-10-"),
+    ],
+)
+def test_a_partial_table_keeps_its_inputs(tmp_path, content, keys, code):
+    assert read(tmp_path, content, **keys).code == code
+
+
+def test_an_input_in_other_words_than_bits_is_not_left_out(tmp_path):
+    with pytest.raises(InputError, match="'b' has no bits, but tells rows apart"):
+        read(tmp_path, "a,b,y\n0,L,0\n0,H,0\n1,L,1\n1,H,1\n")
+
+
+@pytest.mark.parametrize("inputs", [["a", "a"], ["a", "y"], [1, 9]])
+def test_inputs_that_are_named_wrongly_are_refused(tmp_path, inputs):
+    with pytest.raises(InputError, match=r"different columns|no column 9"):
+        read(tmp_path, "a,b,y\n0,0,0\n0,1,1\n", input=inputs)
 
 
 def test_the_keys_say_outright_how_a_table_is_read_and_do_not_change_its_cell(tmp_path):
@@ -114,14 +150,16 @@ def test_the_keys_say_outright_how_a_table_is_read_and_do_not_change_its_cell(tm
 
 
 @pytest.mark.parametrize("top", ["a,b,y\nO,O,O\n", "O,O,O\n", "a,b,y\nO,O,l\n"])
-def test_a_mistyped_first_row_that_passes_for_a_header_is_told(tmp_path, top):
-    (note,) = read(tmp_path, f"{top}0,1,1\n1,0,1\n1,1,0\n").notes
-    assert "read as its header" in note
+def test_a_mistyped_first_row_does_not_pass_for_a_header(tmp_path, top):
+    with pytest.raises(InputError, match=r"may be a mistyped row.*skip_rows"):
+        read(tmp_path, f"{top}0,1,1\n1,0,1\n1,1,0\n")
 
 
-def test_ditto_marks_that_join_rows_are_told(tmp_path):
-    table = read(tmp_path, 'a,b,y,note\n0,0,0,off\n0,1,1,one\n1,0,1,"\n1,1,0,"\n', "y")
-    assert "take in 1 more line(s), from line 4. Set quoting" in table.notes[0]
+def test_ditto_marks_join_no_rows(tmp_path):
+    content = 'a,b,y,note\n0,0,0,off\n0,1,1,one\n1,0,1,"\n1,1,0,"\n'
+    with pytest.raises(InputError, match=r"line 4: a quote joins 2 lines.*quoting = false"):
+        read(tmp_path, content, "y")
+    assert read(tmp_path, content, "y", quoting=False).code == "0110"
 
 
 def test_the_label_column_can_be_named(tmp_path):

@@ -9,6 +9,7 @@ import pytest
 
 import xorjax
 from tests.planted import TINY, planted_sweep
+from xorjax import InputError
 from xorjax.data.bleu import bleu_of
 from xorjax.families.sequences.scoring import token_f1, token_losses
 from xorjax.runner.options import load_study
@@ -125,44 +126,19 @@ def test_success_under_two_thresholds_is_not_compared():
     assert results.effects.set_index("metric").conclusion["solved"] == "not_comparable"
 
 
-def bleu_notes(folder, rows, **keys):
-    (cell,) = load_study({"task": pairs_task(folder, rows, metric="bleu", **keys)}, None).cells
-    return [note for note in cell.notes if "BLEU" in note]
+def bleu_cells(folder, rows, **keys):
+    return load_study({"task": pairs_task(folder, rows, metric="bleu", **keys)}, None).cells
 
 
-def test_references_too_short_for_bleu_are_told_before_training(tmp_path, counting):
-    (note,) = bleu_notes(tmp_path, counting)
-    assert "task.metric = 'exact_match'" in note
-    assert bleu_notes(tmp_path, [(x, f"{y} {y}") for x, y in counting]) == []
+def test_references_too_short_for_bleu_are_refused(tmp_path, counting):
+    with pytest.raises(InputError, match=r"task\.metric = 'exact_match'"):
+        bleu_cells(tmp_path, counting)
+    assert bleu_cells(tmp_path, [(x, f"{y} {y}") for x, y in counting])
 
 
-def test_references_in_a_script_that_bleu_does_not_split_are_told(tmp_path):
+def test_references_in_a_script_that_bleu_does_not_split_are_refused(tmp_path):
     rng = random.Random(0)
     rows = [(f"line {i}", "".join(rng.choices("天地山川日月水火", k=9))) for i in range(50)]
-    (note,) = bleu_notes(tmp_path, rows, tokens="characters")
-    assert "Set task.bleu_tokeniser to 'zh'" in note
-    assert bleu_notes(tmp_path, rows, tokens="characters", bleu_tokeniser="zh") == []
-
-
-def overlap_notes(task):
-    return [note for note in load_study({"task": task}, None).cells[0].notes if "the splits overlap" in note]
-
-
-@pytest.mark.parametrize("keys", [{"max_length": 3, "too_long": "truncate"}, {"vocabulary": 7}])
-def test_overlap_is_checked_on_what_the_model_sees(tmp_path, keys):
-    rows = "".join(f"topic{i % 5} alpha beta id{i // 5},L{i % 5}\n" for i in range(200))
-    (tmp_path / "data.csv").write_text(f"text,label\n{rows}")
-    task = {"name": "classification", "train_file": tmp_path / "data.csv"}
-    assert overlap_notes(task) == []
-    assert "20 of the 20 test inputs are also in train" in overlap_notes(task | keys)[1]
-
-
-def test_a_test_text_that_repeats_the_training_text_is_told(tmp_path):
-    rng = random.Random(0)
-    lines = [" ".join(rng.choices(FOODS, k=12)) + "\n" for _ in range(60)]
-    (tmp_path / "train.txt").write_text("".join(lines[:50]))
-    (tmp_path / "test.txt").write_text("".join(lines[50:]))
-    task = {"name": "text", "train_file": tmp_path / "train.txt", "test_file": tmp_path / "test.txt"}
-    assert overlap_notes(task) == []
-    (tmp_path / "test.txt").write_text("".join(lines[:3] + lines[53:]).upper())
-    assert "3 of the 10 long lines of the test text" in overlap_notes(task | {"lowercase": True})[0]
+    with pytest.raises(InputError, match=r"Set task\.bleu_tokeniser to 'zh'"):
+        bleu_cells(tmp_path, rows, tokens="characters")
+    assert bleu_cells(tmp_path, rows, tokens="characters", bleu_tokeniser="zh")

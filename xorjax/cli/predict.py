@@ -18,7 +18,7 @@ from xorjax.data.numbers import Mark, is_number
 from xorjax.data.own.number_rows import file_table, given_table
 from xorjax.data.own.records import read_inputs
 from xorjax.data.own.settings import DecimalMark
-from xorjax.data.table_file import input_rows, read_columns
+from xorjax.data.table_file import bit_rows, read_columns, without_remarks
 from xorjax.data.text import MAX_DATA_BYTES, FileFormat, Source, decode, read_text
 from xorjax.data.truth_table import Bits, all_rows
 from xorjax.minimal import load
@@ -164,11 +164,10 @@ def _rows(given: str, width: int, reading: Source) -> list[Bits]:
         text, source = _spaced_rows(text, source, width) or text, replace(source, is_data=False)
     if set(text) <= set("01\n"):
         text = "\n".join((source.keys.delimiter or ",").join(line) for line in text.split("\n"))
-    columns = read_columns(text, source)
-    columns, rows = input_rows(columns, list(columns[0].cells), source)
+    columns = without_remarks(read_columns(text, source), source)
     if len(columns) != width:
         raise InputError(f"{source.name} has {len(columns)} columns, but the model takes {width} inputs and no label")
-    return rows
+    return bit_rows(columns, list(columns[0].cells), source)
 
 
 def _spaced_rows(text: str, source: Source, width: int) -> str | None:

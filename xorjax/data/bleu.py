@@ -38,12 +38,12 @@ def check_bleu(task: Scored, origin: Origin) -> None:
     """Refuses a task that is judged by BLEU, if BLEU cannot score its test outputs."""
     if isinstance(task, OwnTask) and task.metric == "bleu":
         references = tuple(example.output for example in origin.shown)
-        if reason := bleu_warning(references, task.bleu_tokeniser):
+        if reason := _why_unscorable(references, task.bleu_tokeniser):
             doubt(reason)
 
 
 @functools.lru_cache(maxsize=16)
-def bleu_warning(references: tuple[str, ...], tokeniser: str) -> str | None:
+def _why_unscorable(references: tuple[str, ...], tokeniser: str) -> str | None:
     """Explains why BLEU cannot tell good answers to these references from bad ones, or gives None if it can."""
     split = list(map(_scorer(tokeniser, False).tokenizer, references))
     unsplit = sum(len(run) for text in split for run in _UNSPLIT.findall(text))

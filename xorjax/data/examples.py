@@ -1,9 +1,10 @@
 """Collects a task function's examples into splits that share no input."""
 
 import hashlib
-import itertools
+import math
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from xorjax.data.settings import MAX_LENGTH, MAX_LISTED, SequenceTask
 MAX_TOKENS = 50_000_000
 # A sampler that gives this many known inputs in a row has next to nothing new left.
 _PATIENCE = 2000
+# After this many inputs with next to no repeat, a sampler is sure to fill its splits, so their size can be foreseen.
+_SURE_AFTER = 400
 
 Token = str | int
 Input = tuple[Token, ...]
@@ -31,6 +34,10 @@ def sampled_splits(
 
     An input's split follows from its hash, so none can be in two.
     """
+    wanted = {"train": train, "validation": task.test_size, "test": task.test_size}
+    # The further test sets are drawn last, so one example of each shows now whether they are too long.
+    probes = [checked_example(sample(random.Random(0), length))[0] for length in task.test_lengths]
+    forecast = _Forecast(sum(wanted.values()), task.test_size * sum(map(len, probes)))
     seen, drawn_at = _Seen(), []
 
     def fill(wanted: Mapping[str, int], lengths: Sequence[int], split_of: Callable[[Input], str]) -> Splits:
@@ -41,14 +48,16 @@ def sampled_splits(
             length = rng.choice(lengths)
             example = checked_example(sample(rng, length))
             name = split_of(example[0])
-            is_used = len(splits[name]) < wanted[name] and seen.add(example)
+            has_room = len(splits[name]) < wanted[name]
+            is_used = has_room and seen.add(example)
+            if has_room and "train" in wanted:
+                forecast.add(len(example[0]), is_used)
             if is_used:
                 splits[name].append(example)
                 drawn_at.extend([length] if name == "train" else [])
             stale = 0 if is_used else stale + 1
         return splits
 
-    wanted = {"train": train, "validation": task.test_size, "test": task.test_size}
     splits = fill(wanted, lengths, lambda tokens: _split_at(hashed_place(tokens, task.data_seed), task.held_out))
     trained = {tokens for name in ("train", "validation") for tokens, _ in splits[name]}
     for length in task.test_lengths:
@@ -60,10 +69,13 @@ def sampled_splits(
 def listed_splits(listed: Iterable[Any], lengths: range, task: SequenceTask, fraction: float | None) -> Splits:
     """Splits a task that lists all its examples. It trains on that `fraction` of them, or else on all not held out."""
     seen = _Seen()
-    examples = [checked_example(item) for item in itertools.islice(listed, MAX_LISTED + 1)]
-    if len(examples) > MAX_LISTED:
-        raise InputError(f"it lists more than the limit of {MAX_LISTED:,} examples")
-    shuffled = sorted(filter(seen.add, examples), key=lambda example: hashed_place(example[0], task.data_seed))
+    examples = []
+    for count, item in enumerate(listed, 1):
+        if count > MAX_LISTED:
+            raise InputError(f"it lists more than the limit of {MAX_LISTED:,} examples")
+        if seen.add(example := checked_example(item)):
+            examples.append(example)
+    shuffled = sorted(examples, key=lambda example: hashed_place(example[0], task.data_seed))
     within = [example for example in shuffled if length_of(example) in lengths]
     held_out = task.held_out if fraction is None else (len(within) - round(fraction * len(within))) / (len(within) or 1)
     splits: Splits = {"train": [], "validation": [], "test": []}
@@ -86,6 +98,34 @@ def hashed_place(tokens: Input | str, seed: int) -> float:
 
 def _split_at(place: float, held_out: float) -> str:
     return "test" if place < held_out / 2 else "validation" if place < held_out else "train"
+
+
+@dataclass
+class _Forecast:
+    """Refuses a sampled task as soon as its first inputs show that all of them would pass the limit on tokens."""
+
+    wanted: int
+    further_tokens: int
+    """Those of the further test sets."""
+    count: int = 0
+    repeats: int = 0
+    tokens: int = 0
+    squares: int = 0
+
+    def add(self, length: int, is_new: bool) -> None:
+        if not is_new:
+            self.repeats += 1
+            return
+        self.count, self.tokens, self.squares = self.count + 1, self.tokens + length, self.squares + length**2
+        if self.count < _SURE_AFTER or 100 * self.repeats > self.count:
+            return
+        mean = self.tokens / self.count
+        standard_error = math.sqrt(max(0, self.squares / self.count - mean**2) / self.count)
+        if (mean - 5 * standard_error) * self.wanted + self.further_tokens > MAX_TOKENS:
+            raise InputError(
+                f"its examples would have about {mean * self.wanted + self.further_tokens:,.0f} tokens, past the "
+                f"limit of {MAX_TOKENS:,}. Lower train_size, test_size or the lengths"
+            )
 
 
 class _Seen:

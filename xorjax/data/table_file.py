@@ -3,14 +3,26 @@
 import dataclasses
 import re
 import unicodedata
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from xorjax.core.errors import InputError
 from xorjax.core.paths import is_file
-from xorjax.data.table import ColumnKeys, Row, cell_at, check_widths, named_column, read_rows
-from xorjax.data.text import FileFormat, Source, read_text
-from xorjax.data.truth_table import TruthTable, check_num_inputs, is_table_name, named_table, table_from_rows
+from xorjax.data.doubts import doubt
+from xorjax.data.table import (
+    REMARKS,
+    ColumnKey,
+    ColumnKeys,
+    Row,
+    cell_at,
+    check_widths,
+    folded,
+    named_column,
+    read_rows,
+)
+from xorjax.data.text import EncodingError, FileFormat, Source, read_text
+from xorjax.data.truth_table import Bits, TruthTable, check_num_inputs, is_table_name, named_table, table_from_rows
 
 _WORDS = {"true": 1, "false": 0, "yes": 1, "no": 0, "t": 1, "f": 0, "y": 1, "n": 0}
 _NUMBER = re.compile(r"([+-]?[01])(?:[.,]0*)?(?:e[+-]?0+)?")
@@ -42,40 +54,76 @@ def names_a_file(name: str, folder: Path) -> bool:
     return not is_table_name(name) and ("." in name or "/" in name or is_file(folder / name))
 
 
-def load_table(name: str, label: str | None, folder: Path, keys: FileFormat) -> TruthTable:
+def load_table(name: str, label: str | None, folder: Path, keys: TableFormat) -> TruthTable:
     """The truth table of that name, or the one in that file, whose label is in the column so named, or the last."""
     if not names_a_file(name, folder):
-        if label is not None and is_table_name(name):
-            raise InputError(f"label = {label!r} names a column of a file, but the task is {name!r}")
+        for key, column in {"label": label, "input": keys.input}.items():
+            if column is not None and is_table_name(name):
+                raise InputError(f"{key} = {column!r} names a column of a file, but the task is {name!r}")
         return named_table(name)
     path = folder / Path(name).expanduser()
     source = Source(str(path), keys)
     try:
-        return _file_table(path, label, source)
+        return _file_table(path, label, keys.input, source)
     except InputError as error:
-        if not is_file(path):
+        if isinstance(error, EncodingError) or not is_file(path):
             raise
         sentence = str(error) if str(error).endswith((".", "?")) else f"{error}."
         raise InputError(f"{sentence} {_OWN_DATA_HINT}") from None
 
 
-def _file_table(path: Path, label: str | None, source: Source) -> TruthTable:
+def _file_table(path: Path, label: str | None, wanted: ColumnKeys, source: Source) -> TruthTable:
     columns = read_columns(read_text(path, source), source)
     names = [column.name for column in columns]
     if label is not None and not names[-1]:
         raise InputError(f"{path} has no header, so no column is named {label!r}")
     label = label or next((own for own in reversed(names) if own.lower() in ("label", "output", "out", "target")), None)
-    output = columns.pop(named_column(names, label or len(names), str(path)))
+    last = len(names) - 1 if folded(names[-1]) in REMARKS and _has_no_bits(columns[-1]) else len(names)
+    output = columns.pop(named_column(names, label or last, str(path)))
     lines = [line for line, cell in output.cells.items() if cell != "-"]
     labels = _bits(output, lines, source, ", or - for an open row. Set label if another column holds the outputs")
-    inputs, rows = input_rows(columns, lines, source)
+    inputs = without_remarks(columns, source) if wanted is None else _named_inputs(columns, output, wanted, source)
+    rows = bit_rows(inputs, lines, source)
     check_num_inputs(len(inputs), f"{path}, beside its label,")
     entries = zip((f"line {line}" for line in lines), rows, labels, strict=True)
-    table = table_from_rows(entries, f"{path}, with {output} as its label")
-    if fixed := " and ".join(str(inputs[i]) for i in table.fixed_inputs):
-        source.warn(f"has inputs that the others fix: {fixed}. If they are outputs, delete their columns")
+    table = table_from_rows(entries, f"{path}, with {output} as its label (the key label names another)")
+    if wanted is None:
+        _check_guessed_inputs(inputs, columns, output, source)
     read_as = f"{path.name}, {len(lines)} rows: the inputs are {', '.join(map(str, inputs))} and the label {output}."
     return dataclasses.replace(table, name=path.name, read_as=read_as, notes=tuple(source.notes))
+
+
+def _named_inputs(columns: list[Column], output: Column, wanted: ColumnKeys, source: Source) -> list[Column]:
+    by_index = {column.number - 1: column for column in (*columns, output)}
+    names = [by_index[i].name if i in by_index else "" for i in range(max(by_index) + 1)]
+    keys: Sequence[ColumnKey] = wanted if isinstance(wanted, tuple) else [wanted or ""]
+    indices = [named_column(names, key, source.name) for key in keys]
+    if len(set(indices) & set(by_index) - {output.number - 1}) < len(indices):
+        raise InputError(f"{source.name}: input must name different columns of bits, and not the label {output}")
+    return [by_index[i] for i in indices]
+
+
+def _check_guessed_inputs(inputs: list[Column], columns: list[Column], output: Column, source: Source) -> None:
+    """Refuses a table in which an input may be a second output, or a column without bits an input."""
+    hint = "Name the inputs with the key input, as in input = ['A', 'B'] or [1, 2]"
+    rows = _count_rows(inputs)
+    if len(inputs) < len(columns) and rows < _count_rows(columns):
+        remark = next(column for column in columns if column not in inputs)
+        doubt(f"{source.name}: {remark} has no bits, but tells rows apart as an input would. {hint}")
+    # A table's outputs stand together, at one end.
+    free = inputs[::-1] if inputs[1:] and output.number < inputs[1].number else inputs
+    while len(free) > 2 and _count_rows(free[:-1]) == rows and _count_rows(free[-1:]) > 1:
+        free = free[:-1]
+    # In a few rows of a large table, some inputs follow from the others by chance.
+    if len(free) < len(inputs) and 2 * rows > 2 ** len(free):
+        fixed = " and ".join(str(column) for column in inputs if column not in free)
+        doubt(f"{source.name}: the other inputs determine {fixed}, as they would a second output. {hint}")
+
+
+def _count_rows(columns: list[Column]) -> int:
+    """How many different rows these columns have, open rows included."""
+    values = ([cell if _bit(cell) is None else _bit(cell) for cell in column.cells.values()] for column in columns)
+    return len(set(zip(*values, strict=True)))
 
 
 def read_columns(text: str, source: Source) -> list[Column]:
@@ -93,21 +141,31 @@ def read_columns(text: str, source: Source) -> list[Column]:
     check_widths(body, max([len(body[0][1]), *(i + 1 for i in names)]), source)
     names = names if len(names) > 1 and all(i in names for i in used[1:]) else {}
     headers = sum(len(names) == sum(map(bool, cells)) for _, cells in rows[:start])
-    if headers > 1 or len(set(names.values())) == 1:
-        source.warn(f"has line {rows[start - 1][0]} read as its header. If that is no mistyped row, set skip_rows")
+    different = set(names.values())
+    is_mistyped = len(different) < len(names) and (headers > 1 or len(different) == 1 or different <= set("OoIl"))
+    if is_mistyped and source.keys.skip_rows is None:
+        line = rows[start - 1][0]
+        doubt(f"{source.at(line)} may be a mistyped row. Mend it, or if it is the header set skip_rows = {line - 1}")
     # Empty margins are left out, and so are spacers that the header leaves unnamed.
     indices = sorted({*used, *names}) if names else range(used[0], used[-1] + 1)
     columns = [Column(i + 1, names.get(i, ""), {line: cell_at(row, i) for line, row in body}) for i in indices]
     return columns[1:] if len(columns) > 1 and _numbers_the_rows(columns[0], bool(names)) else columns
 
 
-def input_rows(columns: list[Column], lines: list[int], source: Source) -> tuple[list[Column], list[tuple[int, ...]]]:
-    """The columns that are inputs, and their bits on those lines. A named column with no bit in it holds remarks."""
-    remarks = [column for column in columns if column.name and all(_bit(c) is None for c in column.cells.values())]
+def without_remarks(columns: list[Column], source: Source) -> list[Column]:
+    """Leaves out the named columns that have no bit in them."""
+    remarks = [column for column in columns if column.name and _has_no_bits(column)]
     for column in remarks:
         source.warn(f"has no bits in its column {column}, which is unused")
-    inputs = [column for column in columns if column not in remarks]
-    return inputs, list(zip(*(_bits(column, lines, source) for column in inputs), strict=True))
+    return [column for column in columns if column not in remarks]
+
+
+def _has_no_bits(column: Column) -> bool:
+    return all(_bit(cell) is None for cell in column.cells.values())
+
+
+def bit_rows(columns: list[Column], lines: list[int], source: Source) -> list[Bits]:
+    return list(zip(*(_bits(column, lines, source) for column in columns), strict=True))
 
 
 def _bits(column: Column, lines: list[int], source: Source, hint: str = "") -> list[int]:

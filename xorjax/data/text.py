@@ -1,7 +1,5 @@
 """Reads a user's text file: as its keys say, or else however it was saved."""
 
-import math
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
@@ -14,13 +12,16 @@ from xorjax.core.errors import InputError
 
 MAX_BYTES = 2**20
 MAX_DATA_BYTES = 128 * 2**20
-_GUESSES = ["cp1252", "latin_1", "utf_16_le", "utf_16_be"]
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", *_GUESSES]  # in the order of preference
-# In the wrong encoding, UTF-8 shows its mark, and UTF-16 either has zeros or loses its commas, spaces and line ends.
-_READABLE = re.compile(r"(?!ï»¿)[^\0\t\n\r ,;|]*[\t\n\r ,;|][^\0]*")
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+# At the library's own limit of 0.2, it refuses Portuguese and prices in euros. Other scripts read as cp1252 pass 1.6.
+_MAX_CHAOS = 1.25
 _ARCHIVES = (b"\x1f\x8b", b"PAR1", b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _WORDS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "none": False, "true": True, "false": False}
 _IN_WORDS = BeforeValidator(lambda value: _WORDS.get(str(value).lower(), value))
+
+
+class EncodingError(InputError):
+    """A file's bytes are not text in the encoding that was given or found."""
 
 
 def _one_character(delimiter: str) -> str:
@@ -33,9 +34,10 @@ class FileFormat(Config):
     """How a file is read, be it a truth table or own data."""
 
     encoding: str | None = None
-    """Any of Python's, such as `shift_jis`. Unset: UTF-8; UTF-16 or UTF-32 with its mark; or else a guess."""
+    """Any of Python's, such as `shift_jis`. Unset: UTF-8, UTF-16 or UTF-32 with its mark, or Windows-1252."""
     delimiter: Annotated[str, _IN_WORDS, AfterValidator(_one_character)] | None = None
-    """One character, `tab` or `space`. Unset: a comma, semicolon, tab or bar, and for truth tables also spaces."""
+    """One character, `tab`, or `space` for any spaces and tabs. Unset: a comma, semicolon, tab or bar, and for truth
+    tables also spaces."""
     quoting: Annotated[bool, _IN_WORDS] | None = None
     """True for CSV's rules, and false to keep every quote as text. Unset: found from the file."""
     skip_rows: Annotated[int, Field(ge=0, le=1_000_000)] | None = None
@@ -77,26 +79,32 @@ def decode(data: bytes, source: Source) -> str:
         raise InputError(f"{source.name} is larger than the limit of {limit >> 20} MiB")
     if data.startswith(_ARCHIVES):
         raise InputError(f"{source.name} is compressed, Parquet or a workbook, not text; unpack it, or save it as CSV")
-    encoding = source.keys.encoding or _likeliest_encoding(data, source)
+    encoding = source.keys.encoding or _encoding_of(data, source)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{source.at(line)} is not valid {encoding}; mend it, or set another encoding") from None
+        raise EncodingError(f"{source.at(line)} is not valid {encoding}; mend it, or set encoding") from None
     except (LookupError, ValueError):
         raise InputError(f"unknown encoding {encoding!r}; give one such as utf-8, utf-16, cp1252 or gbk") from None
     if "\0" in text:
-        raise InputError(f"{source.name} is not a text file, or needs another encoding than {encoding}")
+        raise EncodingError(f"{source.name} is not text in {encoding}; if it is text, set encoding, such as utf-16-le")
     text = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
     skipped = source.first_line - 1
     return "".join(text.split("\n", skipped)[skipped:])
 
 
-def _likeliest_encoding(data: bytes, source: Source) -> str:
-    # The library's own ranking judges the language, and so takes some valid UTF-8 for Windows-1252.
-    matches = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
-    fitting = (match for match in matches if match.bom or _READABLE.fullmatch(str(match)))
-    encoding = min((match.encoding for match in fitting), key=_ENCODINGS.index, default="utf_8")
-    if encoding in _GUESSES:
-        source.warn(f"is not UTF-8, so it is read as {encoding}. If that garbles it, set encoding")
-    return encoding
+def _encoding_of(data: bytes, source: Source) -> str:
+    match = from_bytes(data, cp_isolation=_ENCODINGS, threshold=_MAX_CHAOS, preemptive_behaviour=False).best()
+    if match is None or (match.encoding == "cp1252" and _is_mostly_utf8(data)):
+        return "utf_8"
+    if match.encoding == "cp1252":
+        source.warn("is not UTF-8, so it is read as cp1252. If that garbles it, set encoding")
+    return match.encoding
+
+
+def _is_mostly_utf8(data: bytes) -> bool:
+    """Whether UTF-8's characters outweigh the bytes that are none. As cp1252, each of them would be garbled."""
+    text = data.decode("utf-8", errors="ignore")
+    valid = len(text.encode())
+    return 1.5 * (valid - len(text)) >= len(data) - valid

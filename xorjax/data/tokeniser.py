@@ -40,6 +40,10 @@ class Tokeniser:
         text = unicodedata.normalize("NFC", text.lower() if self.lowercase else text)
         return text if self.keeps_layout else " ".join(text.split())
 
+    def fewest_tokens(self, text: str) -> int:
+        """A lower bound on the tokens in normalised text, which is quick and needs no training."""
+        return len(text) if self.unit == "characters" else len(text.split())
+
     def split(self, text: str) -> tuple[str, ...]:
         text = self.normalised(text)
         tokens: Iterable[str] = text

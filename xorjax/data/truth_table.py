@@ -42,12 +42,6 @@ class TruthTable:
         return len(self.rows[0])
 
     @property
-    def fixed_inputs(self) -> list[int]:
-        """The inputs that follow from those before them, as an AND of two others does."""
-        patterns = [len({row[:count] for row in self.rows}) for count in range(self.num_inputs + 1)]
-        return [i for i in range(1, self.num_inputs) if patterns[i + 1] == patterns[i]]
-
-    @property
     def tokens(self) -> NDArray[np.float64]:
         """The rows as the block reads them: -1 for 0, +1 for 1."""
         return 2.0 * np.array(self.rows) - 1

@@ -1,12 +1,13 @@
 """Which columns of a file hold the input and the output."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 from xorjax.core.errors import InputError
+from xorjax.data.doubts import doubt
 from xorjax.data.own.settings import OwnTask
-from xorjax.data.table import SAMPLE_ROWS, Row, folded, named_column
+from xorjax.data.table import REMARKS, SAMPLE_ROWS, Row, cell_at, folded, named_column
 
 INPUTS = ("input", "text", "source", "src", "sentence", "review", "message", "question", "prompt", "x")
 _OUTPUTS = ("label", "output", "target", "tgt", "class", "category", "sentiment", "answer", "completion", "y")
@@ -23,6 +24,10 @@ class Record(NamedTuple):
     @property
     def place(self) -> str:
         return f"{self.source}, line {self.line}" if self.source != "X" else f"X[{self.line}]"
+
+
+Records = Mapping[str, Sequence[Record]]
+"""The records of each split."""
 
 
 @dataclass
@@ -60,10 +65,13 @@ class Reading:
         """The columns that the task names; else those with the usual names; else the only ones left."""
         role = "label" if self.task.name == "classification" else "output"
         hint = f"Name them with task.input and task.{role}"
+        limit = "The input is one column, so to read several, join them into one"
         found = self._found_by_name(names, place)
         rest = [i for i, name in enumerate(names) if i not in found and folded(name) not in ROW_NUMBERS]
         if None in found and len(rest) != found.count(None):
-            raise InputError(f"{place}: cannot tell which column is which, of {', '.join(names)[:300]}. {hint}")
+            raise InputError(
+                f"{place}: cannot tell which column is which, of {', '.join(names)[:300]}. {hint}. {limit}"
+            )
         if found == [None, None] and role == "label":
             # An input has one label, so the labels are the column with fewer values.
             first, second = (len({cells[i] for _, cells in rows if i < len(cells)}) for i in rest)
@@ -74,6 +82,9 @@ class Reading:
         if chosen[0] == chosen[1]:
             raise InputError(f"{place}: the input and the {role} are the same column, {names[chosen[0]]!r}")
         outcome = f"the input is {names[chosen[0]]!r} and the {role} {names[chosen[1]]!r}"
+        texts = [i for i in rest if may_be_an_input(names, i, rows)]
+        if texts and self.wanted(names)[0] is None:
+            doubt(f"{place}: the input may be {names[chosen[0]]!r} or {names[texts[0]]!r}. Set task.input. {limit}")
         if rest and None in self.wanted(names):
             self.notes.append(f"{place}: {outcome}; {', '.join(repr(names[i]) for i in rest)[:200]} unused. {hint}")
         if not self.columns:
@@ -92,6 +103,13 @@ class Reading:
             if found[side] is None and len(matches) == 1:
                 found[side] = matches[0]
         return found
+
+
+def may_be_an_input(names: Sequence[str], column: int, rows: Sequence[Row]) -> bool:
+    """Whether most rows have a sentence in this column, and its name does not call that a remark."""
+    cells = [cell_at(cells, column) for _, cells in rows[:SAMPLE_ROWS]]
+    sentences = [cell for cell in cells if len(cell.split()) > 2]
+    return 2 * len(sentences) > len(cells) and len(set(sentences)) > 1 and folded(names[column]) not in REMARKS
 
 
 def input_names(cells: Sequence[str], trained_on: str | int | None) -> list[str]:

@@ -1,13 +1,17 @@
 """Finds the header of a CSV or TSV file of own data, and reads the values below it."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from statistics import median
 
 from xorjax.core.errors import InputError
+from xorjax.data.doubts import doubt, is_strict
 from xorjax.data.numbers import is_missing, is_number
 from xorjax.data.own.columns import Reading, input_column, input_names
 from xorjax.data.own.number_columns import heads_numbers
+from xorjax.data.own.totals import without_totals
 from xorjax.data.table import SAMPLE_ROWS, Row, cell_at, check_widths, folded, named_column, read_rows, usual_width
 from xorjax.data.text import Source
 
@@ -17,6 +21,8 @@ _DELIMITERS = _UNSPLIT + "\t;|,"
 _TITLE_ROWS = 10
 _MARKUP = re.compile(r"(:?---+:?|sep=.?|```\w*)?")
 """The rule under a Markdown header, Excel's `sep=;`, and a code fence."""
+_NAME = re.compile(r"[^\W\d][\w()-]*( [\w()-]+)?")
+"""What a column is mostly called: one or two words, with no punctuation."""
 
 
 def delimited_rows(text: str, source: Source, reading: Reading) -> list[Row]:
@@ -33,11 +39,29 @@ def delimited_rows(text: str, source: Source, reading: Reading) -> list[Row]:
         return []
     used = [any(cell_at(cells, i) for _, cells in body) for i in range(len(first))]
     names = first if has_header else [f"column {i + 1}" if is_used else "" for i, is_used in enumerate(used)]
-    if any(is_used and not any(names[i:]) for i, is_used in enumerate(used)):
-        source.warn("has values to the right of its last named column, which are unused")
+    _check_margin(body, names, source, reading)
     if has_semicolons(text, body):
         reading.with_semicolons.add(source.name)
-    return _values(body, names, reading.choose(names, source.at(line), body, has_header), source)
+    columns = reading.choose(names, source.at(line), body, has_header)
+    return _values(without_totals(body, columns[-1], source, reading.task.totals), names, columns, source)
+
+
+def _check_margin(rows: list[Row], names: list[str], source: Source, reading: Reading) -> None:
+    """Refuses a few values to the right of the last named column, where a delimiter without quotes would push them."""
+    last = max((i for i, name in enumerate(names) if name), default=len(names))
+    spilt = {line: cells[last] for line, cells in rows if any(cells[last + 1 :])}
+    if not spilt:
+        return
+    usual = {cell_at(cells, last) for line, cells in rows if line not in spilt}
+    shifted = [line for line, cell in spilt.items() if cell not in usual]
+    if (
+        shifted
+        and 2 * len(spilt) < len(rows)
+        and None in (reading.task.input, reading.task.label or reading.task.output)
+    ):
+        hint = "Quote its values, or if that is a remark, name the columns with task.input and task.output"
+        doubt(f"{source.at(shifted[0])} has a value to the right of the last named column. {hint}")
+    source.warn("has values to the right of its last named column, which are unused")
 
 
 def delimited_inputs(text: str, source: Source, trained_on: str | int | None) -> list[Row]:
@@ -46,12 +70,21 @@ def delimited_inputs(text: str, source: Source, trained_on: str | int | None) ->
     rows, start = _rows(text, source, delimiters, lambda cells: len(input_names(cells, trained_on)))
     line, names = rows[start]
     column = input_column(names, trained_on, source.at(line))
-    body = _body(rows, start, bool(input_names(names, trained_on)), source)
+    has_header = bool(input_names(names, trained_on))
+    body = _body(rows, start, has_header, source)
+    inputs = _values(body, names, [column], source)
+    if not has_header and source.keys.skip_rows is None and _is_terse(inputs) and _NAME.fullmatch(names[column]):
+        hint = f"Set --skip-rows {line} if it is a header, or --skip-rows {line - 1} if it is an input"
+        doubt(f"{source.at(line)} does not name training's input column. {hint}")
     if names[column].lower() not in (str(trained_on).lower(), "text", "input"):
         source.warn(f"does not name training's input, so that is column {column + 1} of its last {len(body):,} row(s)")
-    if len(names) == 1 and "\n\n" in text.strip():
-        source.warn('has empty lines, which get no answer. Write an empty input as ""')
-    return _values(body, names, [column], source)
+    return sorted(inputs + [(line, [""]) for line in _empty_lines(inputs)]) if len(names) == 1 else inputs
+
+
+def _empty_lines(rows: list[Row]) -> list[int]:
+    """The lines between the rows of a single column. That is how a spreadsheet saves an empty cell."""
+    pairs = itertools.pairwise(rows)
+    return [gap for (line, cells), (below, _) in pairs for gap in range(line + 1 + cells[0].count("\n"), below)]
 
 
 def delimited_numbers(text: str, source: Source, columns: Sequence[str | int]) -> list[Row]:
@@ -65,8 +98,8 @@ def delimited_numbers(text: str, source: Source, columns: Sequence[str | int]) -
     is_named = not wanted.isdisjoint(map(folded, first))
     has_header = is_named or not any(is_number(cell) or is_missing(cell) for cell in first)
     body = _body(rows, start, has_header, source)
-    if is_one_column and "\n\n" in text.strip():
-        source.warn("has empty lines, which get no answer")
+    if is_one_column and (gaps := _empty_lines(body)):
+        raise InputError(f"{source.at(gaps[0])} is empty, and the model needs a number")
     if len(first) == len(columns) and not (wanted and has_header):
         return _values(body, first, list(range(len(first))), source)
     place = source.at(line) + ", which should be a header," * bool(wanted and not has_header)
@@ -99,10 +132,18 @@ def _rows(text: str, source: Source, delimiters: str, is_header: Callable[[list[
 def _body(rows: list[Row], start: int, has_header: bool, source: Source) -> list[Row]:
     """The rows of data in the table that starts at that index."""
     line, first = rows[start]
+    for above, cells in rows[:start]:
+        if len(cells) == len(first) and all(cells) and not _is_unique([(above, cells), *rows[start + 1 :]]):
+            hint = f"Set skip_rows = {line - 1} if the table starts at line {line}, or else header = false"
+            doubt(f"{source.at(above)} looks like data, but line {line} like the header. {hint}")
     rows = _without(rows, rows[:start], f"above the table (set skip_rows = {line - 1}, or 0 for data)", source)
     check_widths(rows, len(first), source)
     # Two appended exports repeat their header.
-    again = [row for row in rows[1:] if has_header and row[1] == first and len(first) > 1]
+    spelling = folded if is_strict() else str
+    header = list(map(spelling, first)) if has_header and len(first) > 1 else None
+    again = [
+        row for row in rows[1:] if header and spelling(row[1][0]) == header[0] and list(map(spelling, row[1])) == header
+    ]
     return _without(rows[has_header:], again, "with the header again", source)
 
 
@@ -143,9 +184,27 @@ def _find_header(rows: list[Row], start: int, source: Source, reading: Reading) 
     if is_labelled and has_header and task.skip_rows is None and _is_second_header(rows[start + 1 :]):
         start += 1
     if task.header is None and not is_named:
+        if not is_numbered and _may_be_misread(rows[start:], has_header, task.name):
+            doubt(f"{source.at(rows[start][0])} may be a header or an example. Set header = true or header = false")
         read, other = ("the header", "false") if has_header else ("data", "true")
         source.notes.append(f"{source.at(rows[start][0])} is read as {read}. If that is wrong, set header = {other}")
     return start, has_header
+
+
+def _may_be_misread(rows: list[Row], has_header: bool, task_name: str) -> bool:
+    """Whether the words of the first row speak against the guess that it is a header, or that it is none."""
+    first = [cell for cell in rows[0][1] if cell]
+    are_names = all(map(_NAME.fullmatch, first))
+    if task_name == "classification":
+        # A header's label is in no other row, and nor is a rare one.
+        columns = zip(*(cells for _, cells in rows[1:]), strict=False)
+        labels = min(map(Counter, columns), key=len, default=Counter())
+        return has_header and not are_names and 1 in labels.values()
+    if task_name == "pairs":
+        words = [len(" ".join(cells).split()) for _, cells in rows[:SAMPLE_ROWS]]
+        is_brief = words[0] == len(first) or words[0] < median(words)
+        return not are_names if has_header else are_names and is_brief and _is_unique(rows)
+    return False
 
 
 def _is_unique(rows: list[Row]) -> bool:

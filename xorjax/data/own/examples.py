@@ -11,11 +11,14 @@ from xorjax.core.config import digest
 from xorjax.core.errors import InputError
 from xorjax.data.corpus import Corpus, Origin, Shown, Truths
 from xorjax.data.examples import MAX_TOKENS, Example, Splits, Token, hashed_place
-from xorjax.data.own.checks import check_labels, contradictions, overlaps, text_overlaps
+from xorjax.data.own.checks import contradictions, with_outputs
 from xorjax.data.own.columns import Reading, Record
 from xorjax.data.own.in_memory import InMemory
+from xorjax.data.own.labels import check_labels, with_one_spelling
+from xorjax.data.own.overlap import check_copied_lines, kept, lookalikes, unshared, without_held_out_texts
 from xorjax.data.own.records import read_data, read_records
 from xorjax.data.own.settings import OwnTask
+from xorjax.data.settings import MAX_LENGTH
 from xorjax.data.tokeniser import RARE, Tokeniser
 
 HELD_OUT = ("validation", "test")
@@ -36,7 +39,7 @@ def own_corpus(task: OwnTask, folder: Path, given: InMemory | None) -> Corpus:
     notes = reading.notes
     if task.name == "text":
         texts = {name: read_data(files[0], reading) for name, files in paths.items()}
-        return _text_corpus(texts, task, notes)
+        return _text_corpus(without_held_out_texts(texts, task, notes), task, notes)
     records = {name: read_records(files, reading) for name, files in paths.items()}
     corpus = record_corpus({"train": list(given.records)} | records if given else records, task, notes)
     origin = dataclasses.replace(corpus.origin, input_column=next(iter(reading.columns), None), read_as=reading.read_as)
@@ -54,7 +57,12 @@ def record_corpus(records: dict[str, list[Record]], task: OwnTask, notes: list[s
             right = Tokeniser("words").normalised(record.output)
         return Record(record.source, record.line, left, right)
 
-    records = held_out({name: list(map(cleaned, split)) for name, split in records.items()}, task, notes, _uncased)
+    records = {name: with_outputs(list(map(cleaned, split)), task, notes) for name, split in records.items()}
+    if task.name == "classification":
+        records = with_one_spelling(records, task.similar_labels)
+    inputs = {name: list(map(_uncased, split)) for name, split in records.items()}
+    records = held_out(kept(records, unshared(records, inputs, task, notes)), task, notes, _uncased)
+    _check_limits_early(records, tokeniser, task)
     notes += check_labels(records) if task.name == "classification" else ()
     notes += contradictions(records) if task.name != "regression" else ()
     texts = [side for record in records["train"] for side in record[2 : 3 if is_labelled else 4]]
@@ -70,6 +78,9 @@ def record_corpus(records: dict[str, list[Record]], task: OwnTask, notes: list[s
         records[name], splits[name] = _within_length(name, split, examples, task, notes)
         total += sum(len(side) for example in splits[name] for side in example if isinstance(side, tuple))
         check_size(total)
+    # Inputs that differ as text may be the same once they are cut into tokens, and truncated.
+    stay = unshared(records, {name: [x for x, _ in split] for name, split in splits.items()}, task, notes)
+    records, splits = kept(records, stay), kept(splits, stay)
 
     def text(side: Any) -> str:
         return tokeniser.join(side) if isinstance(side, tuple) else str(side)
@@ -77,7 +88,7 @@ def record_corpus(records: dict[str, list[Record]], task: OwnTask, notes: list[s
     shown = [Shown(record.line, text(record.input), text(record.output)) for record in records["test"]]
     known = _vocabulary(splits, task, notes)
     seen = {name: [_or_rare(x, known) for x, _ in split] for name, split in splits.items()}
-    notes += overlaps(records, seen)
+    notes += lookalikes(records, seen)
 
     def truths(name: str) -> Truths:
         outputs = [text(output) for _, output in splits[name]]
@@ -117,6 +128,26 @@ def _uncased(record: Record) -> Any:
     return record.input.lower() if isinstance(record.input, str) else record.input
 
 
+def _check_limits_early(records: dict[str, list[Record]], tokeniser: Tokeniser, task: OwnTask) -> None:
+    """Refuses what is sure to be too long, before the slow work of learning subwords and cutting every text."""
+    total = 0
+    for record in itertools.chain.from_iterable(records.values()):
+        sides = record[2:] if task.name == "pairs" else [record.input]
+        lengths = [tokeniser.fewest_tokens(side) if isinstance(side, str) else len(side) for side in sides]
+        if max(lengths) <= task.max_length or task.too_long == "truncate":
+            total += sum(min(length, task.max_length) for length in lengths)
+            check_size(total)
+        elif task.too_long == "error":
+            raise _too_long(f"{record.place} has at least {max(lengths):,} tokens", max(lengths), task)
+
+
+def _too_long(found: str, length: int, task: OwnTask) -> InputError:
+    remedy = f"No sequence may pass the limit of {MAX_LENGTH:,}, so" if length > MAX_LENGTH else "Raise that, or"
+    return InputError(
+        f"{found}, and task.max_length is {task.max_length:,}. {remedy} set task.too_long to 'truncate' or 'drop'"
+    )
+
+
 def _within_length(
     name: str, records: list[Record], examples: list[Any], task: OwnTask, notes: list[str]
 ) -> tuple[list[Record], list[Example]]:
@@ -126,12 +157,12 @@ def _within_length(
     long = [i for i, length in enumerate(lengths) if length > task.max_length]
     if not long:
         return records, examples
+    if task.too_long == "error":
+        raise _too_long(f"{records[long[0]].place} has {lengths[long[0]]:,} tokens", lengths[long[0]], task)
     found = (
         f"{len(long):,} {name} example(s) are longer than max_length = {task.max_length} tokens; "
         f"the first is {records[long[0]].place}, with {lengths[long[0]]:,}"
     )
-    if task.too_long == "error":
-        raise InputError(f"{found}. Raise task.max_length, or set task.too_long to 'truncate' or 'drop'")
     if task.too_long == "truncate":
         notes.append(f"{found}. They are truncated")
         return records, [
@@ -140,8 +171,8 @@ def _within_length(
     if len(long) == len(examples):
         raise InputError(f"{found}. Dropping them leaves none")
     notes.append(f"{found}. They are dropped")
-    kept = [length <= task.max_length for length in lengths]
-    return list(itertools.compress(records, kept)), list(itertools.compress(examples, kept))
+    fits = [length <= task.max_length for length in lengths]
+    return list(itertools.compress(records, fits)), list(itertools.compress(examples, fits))
 
 
 def _text_corpus(texts: dict[str, str], task: OwnTask, notes: list[str]) -> Corpus:
@@ -150,9 +181,9 @@ def _text_corpus(texts: dict[str, str], task: OwnTask, notes: list[str]) -> Corp
     for name in ("test", "validation"):
         if name not in texts:
             texts["train"], texts[name] = texts["train"][:-size], texts["train"][-size:]
-    if task.tokens == "characters":
-        check_size(sum(map(len, texts.values())))
     tokeniser = Tokeniser(task.tokens, task.lowercase, keeps_layout=True)
+    if task.tokens == "characters" or not task.train_size:
+        check_size(sum(map(tokeniser.fewest_tokens, texts.values())))
     tokeniser = tokeniser.trained_on([texts["train"]], _vocabulary_size(task))
     streams = {name: tokeniser.split(texts[name]) for name in SPLITS}
     streams["train"] = streams["train"][: task.train_size]
@@ -162,7 +193,7 @@ def _text_corpus(texts: dict[str, str], task: OwnTask, notes: list[str]) -> Corp
             raise InputError(f"the {name} text has {len(stream):,} tokens, and needs at least {least}")
     known = _vocabulary({name: [(stream, "")] for name, stream in streams.items()}, task, notes)
     seen = {name: _or_rare(stream, known) for name, stream in streams.items()}
-    notes += text_overlaps({name: tokeniser.join(stream) for name, stream in seen.items()})
+    check_copied_lines({name: tokeniser.join(stream) for name, stream in streams.items()}, task, notes)
 
     def windows(name: str) -> list[Example]:
         inputs, targets = seen[name][:-1], streams[name][1:]

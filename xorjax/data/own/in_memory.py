@@ -43,6 +43,8 @@ def in_memory(X: Any, y: Any, name: str | None) -> InMemory:
         raise InputError(f"X has {len(inputs):,} entries, past the limit of {MAX_LISTED:,}")
     if name == "regression" or (name is None and are_amounts(outputs)):
         return _regression(X, inputs, outputs, getattr(y, "name", None))
+    if name is None and _may_be_whole_amounts(outputs):
+        raise InputError("y may hold amounts or labels. Say which: config={'task': 'regression'} or 'classification'")
     name = name or ("pairs" if hasattr(outputs[0], "__len__") and not isinstance(outputs[0], str) else "classification")
 
     def record(index: int) -> Record:
@@ -65,6 +67,12 @@ def are_amounts(outputs: Iterable[Any]) -> bool:
     """Whether there are fractions, and more values than labels with a slip among them would have."""
     numbers = {float(output) for output in outputs if isinstance(output, Real) and math.isfinite(output)}
     return len(numbers) > 3 and any(number % 1 for number in numbers)
+
+
+def _may_be_whole_amounts(outputs: list[Any]) -> bool:
+    """Whether there are many numbers, which hardly repeat or are too scattered to number classes."""
+    numbers = {float(output) for output in outputs if isinstance(output, Real) and math.isfinite(output)}
+    return len(numbers) > 10 and (2 * len(numbers) > len(outputs) or max(numbers) - min(numbers) > 2 * len(numbers))
 
 
 def cells_of(row: Any) -> tuple[str, ...]:

@@ -5,13 +5,15 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from xorjax.core.errors import InputError
+from xorjax.data.doubts import doubt
 from xorjax.data.numbers import are_mostly_numbers, is_missing, is_number
-from xorjax.data.own.columns import INPUTS, ROW_NUMBERS, Reading
-from xorjax.data.table import SAMPLE_ROWS, Row, cell_at, folded, named_column
+from xorjax.data.own.columns import INPUTS, ROW_NUMBERS, Reading, may_be_an_input
+from xorjax.data.table import REMARKS, SAMPLE_ROWS, Row, cell_at, folded, named_column
 
 _PLAINEST_OUTPUTS = ("output", "target", "label", "y")
 _OUTPUTS = (*_PLAINEST_OUTPUTS, "score", "rating", "value", "price")
 _HINT = "Name them with task.input and task.output"
+_LIMIT = "A regression reads one column of text, or else columns of numbers"
 
 
 @dataclass
@@ -22,6 +24,8 @@ class NumberReading(Reading):
     """What the user is told of `columns`."""
     first_copies: dict[int, int] = field(default_factory=dict)
     """For each line of the first file, the index of the first row that is the same in all but its row number."""
+    unused: dict[str, dict[int, str]] = field(default_factory=dict)
+    """The cells, by line, of each column that is neither read nor row numbers, in the file that was read last."""
 
     sampled_rows: ClassVar[int | None] = None
 
@@ -48,14 +52,27 @@ class NumberReading(Reading):
             output = _likely_output(names, [i for i in usable if i not in inputs], numeric, len(usable))
         others = [i for i in usable if i != output]
         found = _likely_inputs(names, others, numeric) if None in inputs else [i for i in inputs if i is not None]
+        texts = [repr(names[i]) for i in found or others if i not in numeric]
+        if output is not None and texts and len(found or others) > 1:
+            raise InputError(
+                f"{place} has text in {' and '.join(texts)[:200]}. {_LIMIT}. "
+                "Join the inputs into one column, or name those to read with task.input"
+            )
         if output is None or not found:
             listed = ", ".join(name + " (text)" * (i not in numeric) for i, name in enumerate(names))
             raise InputError(f"{place}: cannot tell which column is which, of {listed[:300]}. {_HINT}")
         chosen = [*found, output]
         if twice := [i for i in chosen if chosen.count(i) > 1]:
             raise InputError(f"{place}: the column {names[twice[0]]!r} is named twice among the inputs and the output")
-        if None in inputs and (unused := [repr(names[i]) for i in others if i not in found]):
-            self.notes.append(f"{place}: the input is {names[found[0]]!r}; {', '.join(unused)[:200]} unused. {_HINT}")
+        unused = [i for i in others if i not in found]
+        if None in inputs and unused:
+            used, left = (", ".join(repr(names[i]) for i in own)[:200] for own in (found, unused))
+            outcome = f"the input is {used}, with {left} unused"
+            is_plain = folded(names[found[0]]) in INPUTS[:2]
+            if any(may_be_an_input(names, i, rows) or (i in numeric and not is_plain) for i in unused):
+                doubt(f"{place}: set task.input to say whether {outcome}. {_LIMIT}")
+            self.notes.append(f"{place}: {outcome}. {_HINT}")
+        self.unused = {folded(names[i]): {line: cell_at(cells, i) for line, cells in rows} for i in unused}
         if not self.columns:
             self._remember(names, chosen, has_header)
             self.first_copies = _first_copies(rows, sorted({*usable, *chosen}))
@@ -88,7 +105,8 @@ def _likely_output(names: Sequence[str], free: Sequence[int], numeric: set[int],
 
 
 def _likely_inputs(names: Sequence[str], free: Sequence[int], numeric: set[int]) -> list[int]:
-    """All the other columns if they hold numbers or are only one, and otherwise the text with a usual name."""
+    """The other columns but remarks, if they hold numbers or are only one. Otherwise the text with a usual name."""
+    free = [i for i in free if i in numeric or folded(names[i]) not in REMARKS] or free
     if len(free) == 1 or numeric.issuperset(free):
         return list(free)
     texts = [i for i in free if i not in numeric and folded(names[i]) in INPUTS]

@@ -10,13 +10,15 @@ from xorjax.core.config import digest
 from xorjax.core.errors import InputError
 from xorjax.core.formatting import counted
 from xorjax.data.corpus import Corpus, Origin, Shown, Truths
+from xorjax.data.doubts import doubt
 from xorjax.data.numbers import LARGEST, Mark, are_mostly_numbers, read_numbers, shown_mark
-from xorjax.data.own.checks import overlaps, suspect_numbers
+from xorjax.data.own.checks import codes_for_no_value, outliers
 from xorjax.data.own.columns import Record
 from xorjax.data.own.examples import HELD_OUT, check_size, files_of, held_out, record_corpus
 from xorjax.data.own.in_memory import InMemory
 from xorjax.data.own.number_columns import NumberReading
 from xorjax.data.own.number_rows import row_text
+from xorjax.data.own.overlap import Keys, kept, lookalikes, unshared
 from xorjax.data.own.records import read_records
 from xorjax.data.own.settings import RegressionTask
 from xorjax.data.scaling import BINS, VALUE, Numbers, Scale, Scaling, Table
@@ -26,12 +28,18 @@ from xorjax.data.table import SAMPLE_ROWS, named_column
 def regression_corpus(task: RegressionTask, folder: Path, given: InMemory | None) -> Corpus:
     reading = NumberReading(task)
     records = {"train": _given_records(given, reading)} if given else {}
-    records |= {name: read_records(paths, reading) for name, paths in files_of(task, folder, given).items()}
+    unused = {"train": reading.unused}
+    for name, paths in files_of(task, folder, given).items():
+        reading.unused = {}
+        records[name] = read_records(paths, reading)
+        unused[name] = reading.unused
     is_numeric = bool(given.columns) if given else _are_numbers(records["train"], task)
     names = reading.names if is_numeric else reading.names[-1:]
     training_cells = [cell for record in records["train"][:SAMPLE_ROWS] for cell in _cells(record, is_numeric)]
     decimal = task.decimal or shown_mark(training_cells)
     read = {name: _with_numbers(split, names, is_numeric, reading, decimal) for name, split in records.items()}
+    if is_numeric:
+        read = kept(read, unshared(read, _whole_rows(read, unused), task, reading.notes))
     corpus = _of_columns(read, reading) if is_numeric else _of_text(read, reading)
 
     *inputs, output = map(repr, reading.names)
@@ -77,11 +85,22 @@ def _given_records(given: InMemory, reading: NumberReading) -> list[Record]:
     if not given.columns:
         return list(given.records)
     *wanted, _ = reading.wanted(())
-    kept = [named_column(given.columns, name, "X") for name in wanted if name] or range(len(given.columns))
-    reading.columns = reading.names = (*(given.columns[i] for i in kept), given.output)
+    chosen = [named_column(given.columns, name, "X") for name in wanted if name] or range(len(given.columns))
+    reading.columns = reading.names = (*(given.columns[i] for i in chosen), given.output)
     first: dict[tuple[object, ...], int] = {}
     reading.first_copies = {record.line: first.setdefault(record[2:], len(first)) for record in given.records}
-    return [record._replace(input=tuple(record.input[i] for i in kept)) for record in given.records]
+    return [record._replace(input=tuple(record.input[i] for i in chosen)) for record in given.records]
+
+
+def _whole_rows(records: Mapping[str, list[Record]], unused: Mapping[str, Mapping[str, Mapping[int, str]]]) -> Keys:
+    """Gives each record's numbers with its row's other cells, since a few columns are often equal by chance."""
+    shared = set.intersection(*map(set, unused.values()))
+    # A column with one value in a file, such as the split's name, says nothing of a row.
+    names = [name for name in shared if any(len(set(columns[name].values())) > 1 for columns in unused.values())]
+    return {
+        split: [(*record[2:], *(unused[split][name][record.line] for name in names)) for record in own]
+        for split, own in records.items()
+    }
 
 
 def _are_numbers(records: Sequence[Record], task: RegressionTask) -> bool:
@@ -107,6 +126,14 @@ def _with_numbers(
     usual = trained or (None if source in reading.with_semicolons else ".")
     table = read_numbers(columns, lambda index: records[index].place, task.decimal, usual)
 
+    if task.missing != "keep" and (codes := codes_for_no_value(table)).any():
+        row, column = np.argwhere(codes)[0]
+        if task.missing == "error":
+            doubt(
+                f"{records[row].place}: {names[column]!r} is {table[row, column]:.0f}, which may stand for no value. "
+                "Set missing = 'drop' to leave such rows out, or missing = 'keep' if it is an amount"
+            )
+        table = np.where(codes, np.nan, table)
     if (gaps := np.isnan(table).any(1)).any():
         row, column = np.argwhere(np.isnan(table))[0]
         cell = columns[names[column]][row]
@@ -114,11 +141,11 @@ def _with_numbers(
         if gaps.all():
             raise InputError(f"{found}, and no row has all its numbers")
         found += f", and a number is missing in {counted(int(gaps.sum()), 'row')}"
-        if task.missing == "error":
+        if task.missing != "drop":
             raise InputError(f"{found}. Fill in the gaps, or set missing = 'drop' to leave such rows out")
         reading.notes.append(f"{found}. Such rows are dropped")
     records, table = [records[row] for row in np.flatnonzero(~gaps).tolist()], table[~gaps]
-    reading.notes += suspect_numbers(table, names, records)
+    reading.notes += outliers(table, names, records)
     return [
         record._replace(input=tuple(inputs) if is_numeric else record.input, output=output)
         for record, (*inputs, output) in zip(records, table.tolist(), strict=True)
@@ -129,7 +156,10 @@ def _of_text(records: dict[str, list[Record]], reading: NumberReading) -> Corpus
     corpus = record_corpus(records, reading.task, reading.notes)
     words = [str(word) for tokens, _ in corpus.splits["train"][:SAMPLE_ROWS] for word in tokens]
     if reading.task.tokens == "words" and are_mostly_numbers(words) and any("." in word for word in words):
-        reading.notes.append("the input's numbers are read as words. Give each a column, and list those in task.input")
+        doubt(
+            "the input's numbers would be read as words. Give each a column, with delimiter = 'space' if spaces part "
+            "them, or set tokens = 'characters' to read them as text"
+        )
     outputs = {name: np.array([output for _, output in split]) for name, split in corpus.splits.items()}
     inputs = {name: np.zeros((len(split), 0)) for name, split in corpus.splits.items()}
     splits = {name: [(tokens, VALUE) for tokens, _ in split] for name, split in corpus.splits.items()}
@@ -147,7 +177,9 @@ def _of_columns(records: dict[str, list[Record]], reading: NumberReading) -> Cor
         records, task, reading.notes, lambda record: (reading.first_copies.get(record.line, record.line),)
     )
     if has_files:
-        reading.notes += overlaps(records, {name: [record[2:] for record in split] for name, split in records.items()})
+        reading.notes += lookalikes(
+            records, {name: [record[2:] for record in split] for name, split in records.items()}
+        )
 
     inputs = {name: np.array([record.input for record in split]) for name, split in records.items()}
     outputs = {name: np.array([record.output for record in split]) for name, split in records.items()}
@@ -164,9 +196,10 @@ def _scaled(inputs: Mapping[str, Table], outputs: Mapping[str, Table], reading: 
     if constant := [repr(scale.name) for scale in scales if not scale.spread]:
         reading.notes.append(f"the model ignores {', '.join(constant)[:200]}, with one value in all the training data")
     for name in (name for name in HELD_OUT if not np.ptp(outputs[name])):
-        reading.notes.append(
-            f"{output.name!r} has one value in all the {name} data, so its r2 is undefined, and shows 0"
-        )
+        found = f"{output.name!r} has one value in all the {name} data, so its r2 is undefined"
+        if reading.task.metric == "r2":
+            doubt(f"{found}. Set metric = 'rmse', or raise test_size")
+        reading.notes.append(f"{found}, and shows 0")
     return Numbers(Scaling(output, scales), inputs, outputs)
 
 

@@ -2,8 +2,6 @@
 
 from typing import Annotated, Any, Literal, Self
 
-import numpy as np
-from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field, model_validator
 
 from xorjax.core.metrics import BITS
@@ -23,11 +21,12 @@ _METRICS = {
     "pairs": ("exact_match", "accuracy", "token_f1", "nll", "perplexity", BITS),
     "text": ("nll", "perplexity", "accuracy", BITS),
 }
+_FOR_ROWS = ("input", "output", "label", "header", "delimiter", "quoting", "totals", "missing")
 _NOT_FOR = {
-    "regression": ("length", "bleu_tokeniser"),
+    "regression": ("length", "bleu_tokeniser", "similar_labels"),
     "classification": ("length",),
-    "pairs": ("length",),
-    "text": ("input", "output", "label", "header", "delimiter", "quoting", "max_length", "too_long", "buckets"),
+    "pairs": ("length", "similar_labels"),
+    "text": (*_FOR_ROWS, "similar_labels", "max_length", "too_long", "buckets"),
 }
 
 
@@ -67,6 +66,17 @@ class OwnTask(FileFormat, Scored):
     """Another name for `output`."""
     header: bool | None = None
     """Whether the first row names the columns. Unset: found from the file."""
+    totals: Literal["drop", "keep"] | None = None
+    """What becomes of rows that look like a spreadsheet's totals. Unset: one that is named so and adds up is dropped,
+    and any other is an error."""
+    missing: Literal["error", "drop", "keep"] = "error"
+    """What becomes of a row whose output is empty. In a regression, the same for any number that is empty, `NA` or a
+    code such as -999. `keep` takes an empty output of `pairs`, or such a code, as it is."""
+    similar_labels: Literal["error", "merge", "keep"] = "error"
+    """What becomes of labels that differ only in case or spacing. `merge` gives them their commonest spelling."""
+    split_overlap: Literal["drop", "keep"] | None = None
+    """What becomes of training examples that are also validation or test examples, and of validation examples that are
+    also test examples. Unset: they are dropped, but it is an error if they are most of their split."""
     tokens: Unit = "words"
     """`characters` by default for `text`. Subwords are SentencePiece's byte pairs, shared by inputs and outputs.
     Words end at spaces, and for `classification` and `regression` also shed the punctuation at their ends."""
@@ -131,8 +141,6 @@ class RegressionTask(OwnTask):
     """A column of text or of numbers, or a list of columns of numbers. Unset: found from the file."""
     decimal: DecimalMark = None
     """The decimal mark, which may also be written `point` or `comma`. Unset: found from each column's values."""
-    missing: Literal["error", "drop"] = "error"
-    """What becomes of a row in which a number is empty or `NA`. A warning counts those that are dropped."""
 
     @model_validator(mode="after")
     def _numbers_have_no_tokens(self) -> Self:
@@ -148,9 +156,3 @@ class RegressionTask(OwnTask):
         if self.threshold is not None and self.metric in ("rmse", "mae") and self.threshold < 0:
             raise ValueError(f"threshold = {self.threshold}: {self.metric} is at least 0")
         return self
-
-    def is_met_by(self, values: NDArray[np.float32]) -> NDArray[np.bool_]:
-        if self.threshold is not None and self.metric in ("rmse", "mae"):
-            # An allowance for rounding could exceed an error that is measured in small units.
-            return values <= self.threshold
-        return super().is_met_by(values)

@@ -67,7 +67,10 @@ def tokens_for(
     if context:
         inputs = [tokens[-context:] for tokens in inputs]
     elif tokeniser:
-        inputs = _truncated(inputs, min(task["settings"]["max_length"], room or task["settings"]["max_length"]))
+        settings = task["settings"]
+        # A label can be told from the start of a text, but an answer to its start is no answer to all of it.
+        may_cut = layout.form == "label" or settings["too_long"] == "truncate"
+        inputs = _truncated(inputs, min(settings["max_length"], room or settings["max_length"]), may_cut)
     for number, tokens in enumerate(inputs, 1):
         if room is not None and len(tokens) > room:
             raise InputError(f"input {number} is too long: the model has {positions} learned positions")
@@ -76,9 +79,12 @@ def tokens_for(
     return inputs
 
 
-def _truncated(inputs: list[Input], most: int) -> list[Input]:
+def _truncated(inputs: list[Input], most: int, may_cut: bool) -> list[Input]:
     """Cuts long inputs with a warning, so that one long line does not cost the answers to all the others."""
     if long := [number for number, tokens in enumerate(inputs, 1) if len(tokens) > most]:
+        if not may_cut:
+            found = f"input {long[0]:,} has {len(inputs[long[0] - 1]):,} tokens, and the model reads {most:,}"
+            raise InputError(f"{found}. Shorten it, or train with a larger max_length or too_long = 'truncate'")
         message = f"{len(long):,} input(s) are cut to their first {most:,} tokens; the first is input {long[0]:,}"
         warnings.warn(message, stacklevel=6)
     return [tokens[:most] for tokens in inputs]

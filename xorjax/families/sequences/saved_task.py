@@ -1,12 +1,14 @@
 """Makes again the data that a saved model was trained on, and checks that it is the same."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from xorjax.core.config import validated
 from xorjax.core.errors import CheckpointError, InputError
 from xorjax.core.whereabouts import Whereabouts, content_digest
+from xorjax.data.doubts import guessing
 from xorjax.data.encoding import Dataset, Layout, encode
 from xorjax.data.generated import TASKS
 from xorjax.data.own.in_memory import InMemory
@@ -15,9 +17,12 @@ from xorjax.data.own.settings import FILE_KEYS, OWN_TASKS
 from xorjax.data.scaling import Scaling
 from xorjax.data.settings import SCORING
 from xorjax.data.task_source import find_task
+from xorjax.data.text import EncodingError
 from xorjax.data.truth_table import is_table_name
 
 _HOW_TEXT_IS_CUT = ("tokens", "lowercase", "vocabulary", "length", "max_length", "too_long")
+_GUESSED_ENCODINGS = ("cp1252", "latin_1", "utf_16_le", "utf_16_be")
+"""What 0.1.6 and earlier took a file for that is now refused for its encoding."""
 
 
 def restored_dataset(description: Mapping[str, Any], where: Whereabouts) -> Dataset:
@@ -73,19 +78,38 @@ def _of_a_function(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _made(task: Mapping[str, Any], train: Mapping[str, Any], where: Whereabouts) -> Dataset:
-    settings, layout = located_task(task["settings"], task.get("files", {}), where), Layout.from_saved(task["layout"])
+    settings = located_task(task["settings"], task.get("files", {}), where)
+    faults: list[InputError] = []
+    for dataset in _readings(task, train, settings, faults):
+        if task["digest"] in (dataset.digest, dataset.former_digest):
+            return dataset
+    cause = f": {faults[0]}" if faults else ", and its examples are no longer those of the training"
+    raise CheckpointError(f"{_what_changed(task, settings)}{cause}")
+
+
+def _readings(
+    task: Mapping[str, Any], train: Mapping[str, Any], settings: Mapping[str, Any], faults: list[InputError]
+) -> Iterator[Dataset]:
+    """Yields the data as it is read now, and then as 0.1.6 and earlier read it. Notes what went wrong."""
     try:
-        source = find_task(settings["name"], Path())
-        kept = {key: value for key, value in settings.items() if key not in SCORING}
-        config: Any = validated(source.config_class, kept | {"name": source.name}, "task")
-        corpus = scaled_as(source.make(config), Scaling.from_saved(task["scaling"]) if "scaling" in task else None)
-        buckets = 1 if train["batch_size"] == "full" else config.buckets
-        dataset = encode(corpus, layout.kind, layout.mark_first, buckets, layout)
+        yield _dataset(task, train, settings)
     except InputError as error:
-        raise CheckpointError(f"{_what_changed(task, settings)}: {error}") from None
-    if task["digest"] not in (dataset.digest, dataset.former_digest):
-        raise CheckpointError(f"{_what_changed(task, settings)}, and its examples are no longer those of the training")
-    return dataset
+        faults.append(error)
+    is_undecoded = bool(faults) and isinstance(faults[0], EncodingError)
+    for keys in [{"encoding": name} for name in _GUESSED_ENCODINGS] if is_undecoded else [{}]:
+        with suppress(InputError):
+            with guessing():
+                dataset = _dataset(task, train, {**settings, **keys})
+            yield dataset
+
+
+def _dataset(task: Mapping[str, Any], train: Mapping[str, Any], settings: Mapping[str, Any]) -> Dataset:
+    source, layout = find_task(settings["name"], Path()), Layout.from_saved(task["layout"])
+    kept = {key: value for key, value in settings.items() if key not in SCORING}
+    config: Any = validated(source.config_class, kept | {"name": source.name}, "task")
+    corpus = scaled_as(source.make(config), Scaling.from_saved(task["scaling"]) if "scaling" in task else None)
+    buckets = 1 if train["batch_size"] == "full" else config.buckets
+    return encode(corpus, layout.kind, layout.mark_first, buckets, layout)
 
 
 def _what_changed(task: Mapping[str, Any], located: Mapping[str, Any]) -> str:
