@@ -58,9 +58,10 @@ def with_cell(line, column, value):
         ("a.tsv", "Houses, by area\n\n" + table(delimiter="\t", written=lambda number: f"{number:E}")),
         ("a.csv", table([(i, *row) for i, row in enumerate(ROWS)], names=("", *NAMES))),
         ("a.csv", table([(*row, "checked") for row in ROWS], names=(*NAMES, "Remarks"))),
+        ("a.json", pd.DataFrame(ROWS, columns=NAMES).to_json(orient="records")),
         ("a.jsonl", "".join(json.dumps(dict(zip(NAMES, row, strict=True))) + "\n" for row in ROWS)),
     ],
-    ids=["plain", "german", "thousands", "title", "index", "remarks", "json"],
+    ids=["plain", "german", "thousands", "title", "index", "remarks", "json on one line", "json"],
 )
 def test_however_a_table_is_saved_it_gives_the_same_numbers_and_the_same_cell(cells, file, text):
     (plain,), (cell,) = cells(table(), **COLUMNS), cells(text, file)

@@ -54,11 +54,8 @@ def _check_margin(rows: list[Row], names: list[str], source: Source, reading: Re
         return
     usual = {cell_at(cells, last) for line, cells in rows if line not in spilt}
     shifted = [line for line, cell in spilt.items() if cell not in usual]
-    if (
-        shifted
-        and 2 * len(spilt) < len(rows)
-        and None in (reading.task.input, reading.task.label or reading.task.output)
-    ):
+    task = reading.task
+    if shifted and 2 * len(spilt) < len(rows) and None in (task.input, task.label or task.output):
         hint = "Quote its values, or if that is a remark, name the columns with task.input and task.output"
         doubt(f"{source.at(shifted[0])} has a value to the right of the last named column. {hint}")
     source.warn("has values to the right of its last named column, which are unused")

@@ -52,7 +52,8 @@ class NumberReading(Reading):
             output = _likely_output(names, [i for i in usable if i not in inputs], numeric, len(usable))
         others = [i for i in usable if i != output]
         found = _likely_inputs(names, others, numeric) if None in inputs else [i for i in inputs if i is not None]
-        texts = [repr(names[i]) for i in found or others if i not in numeric]
+        filled = {i for _, cells in rows[:SAMPLE_ROWS] for i, cell in enumerate(cells) if not is_missing(cell)}
+        texts = [repr(names[i]) for i in found or others if i in filled - numeric]
         if output is not None and texts and len(found or others) > 1:
             raise InputError(
                 f"{place} has text in {' and '.join(texts)[:200]}. {_LIMIT}. "

@@ -98,6 +98,9 @@ def json_rows(
     """
     if not (items := list(_json_items(text, source))):
         return []
+    if items[0][0] == items[-1][0]:
+        # A row is known by its line, so an array on one line counts as a line for each object.
+        items = list(enumerate((item for _, item in items), items[0][0]))
     if has_gaps:
         items = [(line, {key: _gap_as_text(value) for key, value in item.items()}) for line, item in items]
     names = list(items[0][1])
