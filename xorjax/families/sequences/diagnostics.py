@@ -29,6 +29,11 @@ def diagnose(network: Network, split: Sequence[Arrays], team: int) -> Metrics:
 
     A regression has no confidence, and so only the figures on attention.
     """
+    return summed_diagnostics(diagnose_examples(network, split, team))
+
+
+def diagnose_examples(network: Network, split: Sequence[Arrays], team: int) -> list[Sums]:
+    """Gives each example's share of the diagnostics, bucket by bucket."""
 
     def measure(example: Arrays) -> Metrics:
         source, tokens, targets = map(jnp.asarray, example)
@@ -49,8 +54,12 @@ def diagnose(network: Network, split: Sequence[Arrays], team: int) -> Metrics:
         totals: Any = {name: sum(each[name] for each in sums if name in each) for name in set().union(*sums)}
         return dict(totals)
 
-    each = joined([for_each_example(measure, network, bucket, team, shows_attention=True) for bucket in split])
-    totals = {name: values.sum(0) for name, values in each.items()}
+    return [for_each_example(measure, network, bucket, team, shows_attention=True) for bucket in split]
+
+
+def summed_diagnostics(buckets: Sequence[Sums]) -> Metrics:
+    """Sums up what `diagnose_examples` gives."""
+    totals = {name: values.sum(0) for name, values in joined(buckets).items()}
     reliability = totals.pop("reliability", None)
     metrics = {name: total / jnp.maximum(weight, 1) for name, (total, weight) in totals.items()}
     if reliability is None:

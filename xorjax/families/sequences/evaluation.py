@@ -18,6 +18,9 @@ from xorjax.families.sequences.number_scoring import number_summary, score_numbe
 from xorjax.families.sequences.scoring import Measures, decode_example, score_example, summary
 from xorjax.families.sequences.ties import worse_way
 
+ExampleScores = dict[str, list[Metrics]]
+"""For each bucket of each split, scores with the examples on their first axis."""
+
 
 @dataclass(frozen=True)
 class Evaluation:
@@ -37,15 +40,24 @@ class Evaluation:
 
         On test data, the exact match and F1 of a sequence are those of the decoded output.
         """
-        dataset, form = self.dataset, self.dataset.layout.form
+        return self.summaries(*self.of_examples(splits, measures, beam, length_penalty), measures)
+
+    def of_examples(
+        self, splits: Buckets, measures: Measures, beam: int, length_penalty: Any
+    ) -> tuple[ExampleScores, ExampleScores]:
+        """Scores each example with its targets given, and each that is to be decoded without them."""
+        form = self.dataset.layout.form
         scores = of_like_buckets(partial(self._each, self._scorer(measures, everywhere=form != "label")), splits)
+        to_decode = sorted(splits.keys() - {"validation"}) if form == "sequence" else []
+        return scores, {name: self._decoded(name, splits[name], beam, length_penalty) for name in to_decode}
+
+    def summaries(self, scores: ExampleScores, decoded: ExampleScores, measures: Measures) -> dict[str, Metrics]:
+        """Sums up what `of_examples` gives."""
         scores = {name: self._settled(buckets) for name, buckets in scores.items()}
-        if form == "sequence":
-            for name in sorted(splits.keys() - {"validation"}):
-                decoded = self._decoded(name, splits[name], beam, length_penalty)
-                scores[name] = [given | own for given, own in zip(scores[name], decoded, strict=True)]
+        for name, buckets in decoded.items():
+            scores[name] = [given | own for given, own in zip(scores[name], buckets, strict=True)]
         metrics = {name: self._summary(buckets, measures) for name, buckets in scores.items()}
-        if kept := answers_shape(dataset)[0]:
+        if kept := answers_shape(self.dataset)[0]:
             said = jnp.concatenate([self._stored(own["answers"]) for own in scores["test"]])
             metrics["test"]["answers"] = said[:kept]
         return metrics

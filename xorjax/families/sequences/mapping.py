@@ -44,6 +44,22 @@ def for_each_example(
     return _in_batches(function, bucket, max(1, most), team)
 
 
+def slice_of(bucket: Arrays, index: Array, slices: int) -> Arrays:
+    """Gives one of so many equal slices of a bucket. The last are filled up with its first examples."""
+    count = len(bucket.tokens)
+    size = -(-count // slices)
+    rows = (index * size + jnp.arange(size)) % count
+    return jax.tree.map(lambda array: jnp.asarray(array)[rows], bucket)
+
+
+def unsliced(stacked: Sequence[Metrics], split: Sequence[Arrays]) -> list[Metrics]:
+    """Takes each bucket's scores with the leading axes (slices, examples), and gives those of its own examples."""
+    return [
+        {name: values.reshape(-1, *values.shape[2:])[: len(bucket.tokens)] for name, values in scores.items()}
+        for scores, bucket in zip(stacked, split, strict=True)
+    ]
+
+
 def joined(trees: Sequence[T]) -> T:
     """Puts the examples of several buckets, or their scores, one after another."""
     return cast(T, jax.tree.map(lambda *parts: jnp.concatenate(parts), *trees))

@@ -15,7 +15,7 @@ from jax import Array
 from numpy.typing import NDArray
 
 from xorjax.core.runs import Runs, checkpoint_steps, make_runs
-from xorjax.data.encoding import Dataset
+from xorjax.data.encoding import Buckets, Dataset
 from xorjax.engine import accelerator
 from xorjax.engine.group import Cost, Group, Metrics, Outputs, Params, Run, Tree
 from xorjax.families.sequences.answers import answers_shape
@@ -24,9 +24,10 @@ from xorjax.families.sequences.cell import SequenceCell
 from xorjax.families.sequences.config import CURVE_EXAMPLES, Stages
 from xorjax.families.sequences.curriculum import open_rows, stage_at
 from xorjax.families.sequences.curves import WATCHED_SPLITS, Scores, sample_sizes, samples, scores_of
-from xorjax.families.sequences.diagnostics import diagnose
-from xorjax.families.sequences.evaluation import Evaluation, by_column
+from xorjax.families.sequences.diagnostics import diagnose_examples, summed_diagnostics
+from xorjax.families.sequences.evaluation import Evaluation, ExampleScores, by_column
 from xorjax.families.sequences.labels import targets_of, with_targets
+from xorjax.families.sequences.mapping import slice_of, unsliced
 from xorjax.families.sequences.network import Network
 from xorjax.families.sequences.number_scoring import squared_errors
 from xorjax.families.sequences.own_metrics import DIAGNOSTICS, column_of
@@ -191,6 +192,7 @@ class SequenceGroup(Group):
             evaluation_seconds=self._evaluated_examples * forward_seconds,
             launches=self.steps * step_launches + self._passes(self._observed_examples) * step_launches // 3,
             evaluation_launches=self._evaluated_passes * step_launches // 3,
+            max_slices=max(dataset.count(split) for split in dataset.splits.keys() - {"train"}),
             compile_seconds=(2 + 2 * self.depth) * (1 + self.buckets) / 2,
             working_bytes=4 * (2 * max(activations // self.team, self.evaluation_elements) + 8 * self.size),
             param_bytes=4 * (self.size + answers // 4),
@@ -273,7 +275,7 @@ class SequenceGroup(Group):
         return self.diagnoses
 
     def for_training(self) -> Self:
-        return dataclasses.replace(self, diagnoses=False, metric_parts=(), beam=1)
+        return dataclasses.replace(self, diagnoses=False, metric_parts=(), beam=1, slices=1)
 
     def loss(self, params: Params, batch: Batch, run: Run) -> Array:
         network = self.network(params, run, batch)
@@ -304,7 +306,7 @@ class SequenceGroup(Group):
         self, params: Params, run: Run, data: Tree, splits: Sequence[str], measures: Measures
     ) -> list[Metrics]:
         """Gives the metrics of each of these splits, on the examples that the curves take from it."""
-        evaluation = Evaluation(self.network(params, run), self.dataset, self.team, self.in_lanes)
+        evaluation = self._evaluation(params, run)
         data = self._own_data(run, data)
         taken = data["curves"]
         if "both" not in taken:
@@ -318,15 +320,43 @@ class SequenceGroup(Group):
         return {column_of(own.name): partial(measure, own, run.settings["train"]) for own in self.metric_parts}
 
     def evaluate(self, params: Params, run: Run, data: Tree) -> Metrics:
-        network, measures = self.network(params, run), self._measures(run)
-        # The best checkpoint's figures are in the curves already.
-        names = [*(() if self.keeps_best else self.scores.validation), *measures]
-        splits = {name: split for name, split in self._own_data(run, data)["splits"].items() if name != "train"}
-        if not names:
-            del splits["validation"]
-        evaluation = Evaluation(network, self.dataset, self.team, self.in_lanes)
-        metrics = by_column(evaluation.final(splits, measures, self.beam, run.settings["length_penalty"]), names)
-        return metrics | (diagnose(network, splits["test"], self.team) if self.diagnoses else {})
+        return self._summaries(params, run, self._of_examples(params, run, self._evaluated_splits(run, data)))
+
+    def evaluate_slice(self, params: Params, run: Run, data: Tree, index: Array) -> Tree:
+        splits = self._evaluated_splits(run, data)
+        sliced = {name: tuple(slice_of(bucket, index, self.slices) for bucket in splits[name]) for name in splits}
+        return self._of_examples(params, run, sliced)
+
+    def join_slices(self, params: Params, run: Run, data: Tree, slices: Tree) -> Metrics:
+        splits = data["splits"]
+        found = [{name: unsliced(stacked, splits[name]) for name, stacked in kind.items()} for kind in slices]
+        return self._summaries(params, run, found)
+
+    @property
+    def _on_validation(self) -> list[str]:
+        """The final metrics on validation data. The best checkpoint's usual ones are in the curves already."""
+        usual = () if self.keeps_best else self.scores.validation
+        return [*usual, *(column_of(own.name) for own in self.metric_parts)]
+
+    def _evaluated_splits(self, run: Run, data: Tree) -> Buckets:
+        left_out = {"train"} if self._on_validation else {"train", "validation"}
+        return {name: split for name, split in self._own_data(run, data)["splits"].items() if name not in left_out}
+
+    def _evaluation(self, params: Params, run: Run) -> Evaluation:
+        return Evaluation(self.network(params, run), self.dataset, self.team, self.in_lanes)
+
+    def _of_examples(self, params: Params, run: Run, splits: Buckets) -> list[ExampleScores]:
+        """Gives each example's scores, those of its decoded answer, and its diagnostics."""
+        evaluation = self._evaluation(params, run)
+        scores = evaluation.of_examples(splits, self._measures(run), self.beam, run.settings["length_penalty"])
+        diagnosed = ["test"] if self.diagnoses else []
+        return [*scores, {name: diagnose_examples(evaluation.network, splits[name], self.team) for name in diagnosed}]
+
+    def _summaries(self, params: Params, run: Run, found: list[ExampleScores]) -> Metrics:
+        scores, decoded, diagnostics = found
+        splits = self._evaluation(params, run).summaries(scores, decoded, self._measures(run))
+        metrics = by_column(splits, self._on_validation)
+        return metrics | (summed_diagnostics(diagnostics["test"]) if self.diagnoses else {})
 
     def records(self, cell: SequenceCell, seeds: NDArray[np.uint32], outputs: Outputs) -> Runs:
         params, diverged = self.own_params(cell, outputs)
