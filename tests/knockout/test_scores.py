@@ -128,7 +128,7 @@ def test_the_mean_is_over_the_validation_tokens_without_padding_and_bleu_is_of_t
     words = [rng.choice(list("abcd"), rng.integers(3, 6)) for _ in range(90)]
     table = pd.DataFrame({"input": map(" ".join, words), "output": [" ".join(own[::-1]) for own in words]})
     splits = {"train": table[:70], "validation": table[70:80], "test": table[80:]}
-    task = {"name": "pairs", "metric": "bleu", "buckets": 1}
+    task = {"name": "pairs", "metric": "bleu", "buckets": 1, "split_overlap": "keep"}
     for name, split in splits.items():
         split.to_csv(task.setdefault(f"{name}_file", tmp_path / f"{name}.csv"), index=False)
     train = {"steps": 200, "warmup": 10, "learning_rate": 0.02}
