@@ -3,6 +3,7 @@
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -13,7 +14,9 @@ from tests.tiers import tiered
 from xorjax.core.progress import Progress
 from xorjax.core.runs import STEP_LOSS
 from xorjax.engine import accelerator, compiling, long_call, plan
+from xorjax.engine.lookups import sums_into_rows_as_products
 from xorjax.engine.plan import group_of
+from xorjax.engine.rewriting import call_rewritten
 from xorjax.engine.running import CompiledProgram, arguments
 from xorjax.families.trainer import Trainer
 from xorjax.models import BlockConfig
@@ -79,6 +82,36 @@ def test_a_transformers_steps_come_in_bursts_and_need_no_host_and_no_atomic_sums
     program, code = lowered(transformer_cells(MODELS[name], LONG_RUN), target)
     assert accelerator.burst_steps(program.shapes[0].group) in loop_limits(code.as_text())
     assert_runs_alone_and_repeats(code.as_text())
+
+
+def test_an_own_modules_embedding_needs_no_atomic_sums():
+    assert_runs_alone_and_repeats(lowered(module_cells(RunningMean), "cuda")[1].as_text())
+
+
+@pytest.mark.parametrize(
+    ("look_up", "is_replaced"),
+    [
+        (lambda table, tokens: table[tokens], True),
+        (lambda table, tokens: jnp.take(table, tokens, axis=1, mode="clip"), True),
+        (lambda table, tokens: jnp.take(table, tokens, axis=2, mode="fill", fill_value=0), True),
+        (lambda table, tokens: jax.lax.map(lambda row: table[:, 0, 0][row], tokens), True),
+        (lambda table, tokens: table[tokens, tokens], False),
+        (lambda table, tokens: table[tokens, :2], False),
+    ],
+)
+def test_the_gradient_of_a_lookup_is_the_same_as_a_product(look_up, is_replaced):
+    rng = np.random.default_rng(0)
+    table, tokens = jnp.asarray(rng.normal(size=(5, 6, 4)), jnp.float32), rng.integers(-2, 8, (3, 7))
+
+    def plain():
+        return jax.grad(lambda table: jnp.sin(look_up(table, tokens)).sum())(table)
+
+    def rewritten():
+        with jax.default_matmul_precision("highest"):
+            return call_rewritten(sums_into_rows_as_products, plain)
+
+    assert ("scatter-add" not in str(jax.make_jaxpr(rewritten)())) == is_replaced
+    np.testing.assert_allclose(jax.jit(rewritten)(), jax.jit(plain)(), atol=1e-5)
 
 
 def test_the_checks_of_a_program_fail_on_the_cpus_code():

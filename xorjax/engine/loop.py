@@ -19,7 +19,9 @@ from numpy.typing import NDArray
 from xorjax.core.runs import STEP_LOSS, checkpoint_steps
 from xorjax.engine.accelerator import burst_steps
 from xorjax.engine.group import TEAM, Group, Outputs, Run, Tree
+from xorjax.engine.lookups import sums_into_rows_as_products
 from xorjax.engine.precision import in_precision, rounded
+from xorjax.engine.rewriting import call_rewritten
 
 
 class Notes(NamedTuple):
@@ -215,7 +217,10 @@ class _Stages:
         if group.precision == "bfloat16":
             # The optimiser keeps the float32 weights. What does not train may be a table that has to stay exact.
             params = jnp.where(self.run.trains, rounded(params), params)
-        return in_precision(group.precision, group.platform, partial(self._on_batch, batch, params))
+        on_batch = partial(self._on_batch, batch, params)
+        if group.platform != "cpu":
+            on_batch = partial(call_rewritten, sums_into_rows_as_products, on_batch)
+        return in_precision(group.precision, group.platform, on_batch)
 
     def _on_batch(self, batch: Tree, params: Array) -> tuple[Array, Array]:
         pieces = self.group.pieces(batch) if self.group.platform == "cpu" else None
