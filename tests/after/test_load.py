@@ -236,7 +236,13 @@ STUDIES = {
         "train": {"average_last": 3, "curve_examples": 4},
     },
     "pairs of text": {
-        "task": {"name": "pairs", "train_file": str(RELEASED / "reviews.csv"), "metric": "bleu", "buckets": 1},
+        "task": {
+            "name": "pairs",
+            "train_file": str(RELEASED / "reviews.csv"),
+            "metric": "bleu",
+            "bleu_tokeniser": "char",
+            "buckets": 1,
+        },
         "model": TINY,
     },
 }

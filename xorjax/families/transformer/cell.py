@@ -52,7 +52,14 @@ class TransformerCell(SequenceCell):
             return "norm"
         if last == "b":
             return "bias"
-        return "matrix" if len(shape) == 2 and "conv" not in places else "other"
+        if len(shape) != 2 or "conv" in places:
+            return "other"
+        owner = self.part("logit_bias" if places[-1] == "bias" else places[-1])
+        if owner and not owner.part.is_built_in:
+            from xorjax.parts.optimisers.plug_in_matrices import matrices_of
+
+            return "matrix" if last in matrices_of(owner.bound, owner.numbers, owner.sizes) else "other"
+        return "matrix"
 
     @property
     def masks(self) -> dict[str, Any]:

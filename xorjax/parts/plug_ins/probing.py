@@ -9,7 +9,6 @@ import numpy as np
 
 from xorjax.core.formatting import counted
 from xorjax.core.tensors import Tensor
-from xorjax.parts.plug_ins.identity import program_digest as program_digest
 
 TOLERANCE = 1e-4
 """A relative change above this is no rounding."""
