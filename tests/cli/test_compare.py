@@ -206,7 +206,7 @@ def test_a_run_without_a_solved_step_is_censored(read):
         effect(runs)
     without = read(runs)
     assert ("solved_step" in without.runs.values, "Add --steps" in without.summary.warnings[0]) == (False, True)
-    with pytest.raises(InputError, match="line 2: the run solved after its last step"):
+    with pytest.raises(InputError, match="line 2: the run's solved_step is after its last step"):
         effect(runs, steps=400)
 
 

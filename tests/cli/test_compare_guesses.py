@@ -169,6 +169,12 @@ def test_an_incomplete_table_gives_no_effect_that_is_not_there_and_denies_none_t
         assert "No factor" not in findings(data)
 
 
+@pytest.mark.parametrize("name", ["params_d", "optimiser_name"])
+def test_a_setting_is_not_lost_by_its_title(read, name):
+    runs = screened(DESIGNS["half"], "d").rename(columns={"d": name})
+    assert list(read(runs).summary.design.factors) == ["a", "b", "c", name]
+
+
 def test_a_setting_that_the_user_leaves_out_is_named_with_the_effects(read):
     data = read(screened(DESIGNS["two go together"], "d"), factors=["a", "b", "c"])
     assert "so part of their effects: d." in findings(data)

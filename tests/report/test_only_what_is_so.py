@@ -11,7 +11,9 @@ import xorjax
 from tests.cli.conftest import read_file
 from tests.cli.test_compare import with_value
 from tests.planted import TINY, planted_sweep
+from xorjax.report.data import KnockoutData
 from xorjax.report.figures.lengths import length_pictures
+from xorjax.report.knockout_view import KnockoutView
 from xorjax.report.task_view import task_views
 
 pytestmark = pytest.mark.usefixtures("plain_figures")
@@ -37,6 +39,7 @@ def test_a_cell_never_shows_the_loss_of_another(tmp_path):
     table = results.comparisons.query("metric == 'nll'")
     assert table.conclusion.tolist() == ["not_finite", "undecided"]
     np.testing.assert_array_equal(table[["mean", "effect", "seeds"]], [[np.nan, np.nan, 0], [3, -774, 4]])
+    assert table.seeds_needed.isna().all()
     page = said((tmp_path / "report.html").read_text())
     assert "Mean nll of the runs that finished ranges from 3.000 (heads = 4) to inf (heads = 2)" in page
     assert "though the run did not diverge: exact_match in 6 runs; nll in 6 runs" in page
@@ -56,6 +59,19 @@ def test_a_band_stays_within_its_metrics_range(tmp_path, metric, low, high):
     (picture,) = length_pictures(task_views(read_file(tmp_path / "runs.csv", metric))[0])
     assert set(picture.numbers.low) == {low}
     assert 1 <= picture.numbers.high.max() <= high
+
+
+@pytest.mark.parametrize(
+    ("metric", "effects", "expected"),
+    [("exact_match", [-1, -1, -0.1], [-0.7, -1, 0.591]), ("nll", [1, 2, np.inf], [np.inf, np.nan, np.nan])],
+)
+def test_a_knock_outs_effect_keeps_to_its_range_and_hides_no_ruined_seed(metric, effects, expected):
+    data = planted_sweep(TINY | {"seeds": 3}, lambda cell, seeds: (1, 0.5))._report_data
+    shared = {"cell": 0, "status": "ok", "layer": "encoder.0.self", "metric": metric}
+    shared |= dict.fromkeys(["head", "rank", "in_set", "intact", "score", "validation_effect"])
+    parts = pd.DataFrame({"seed": range(3), "effect": effects} | shared).to_dict("list")
+    found = KnockoutView(data, KnockoutData("zero", parts, {}, [])).effects
+    np.testing.assert_allclose(found[["effect", "low", "high"]].to_numpy(float)[0], expected, atol=1e-3)
 
 
 @pytest.mark.slow

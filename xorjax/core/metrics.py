@@ -10,7 +10,7 @@ BITS = "bits_per_character"
 _HIGHER_IS_BETTER = ("_solved", "_accuracy", "_exact_match", "_f1", "_bleu", "_min_probability", "_r2")
 _LOWER_IS_BETTER = ("_nll", "_perplexity", f"_{BITS}", "_loss", "_ece", "_brier", "_rmse", "_mae", f"_{SOLVED_STEP}")
 _SHORT_FORMS = {"acc": "accuracy", "ppl": "perplexity", "mse": "rmse"}
-_RANGES = {
+_RANGES: dict[str, tuple[float, float]] = {
     f"{SOLVED_STEP}|{BITS}|nll|loss|brier|rmse|mae|entropy": (0, math.inf),
     f"{SOLVED}|accuracy|exact_match|f1|probability|ece|share|sparsity|auc|auroc|precision|recall": (0, 1),
     "bleu": (0, 100),

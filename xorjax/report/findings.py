@@ -276,6 +276,7 @@ def _undecided(task: TaskView, contrasts: pd.DataFrame, names: list[str], noun: 
     for row in contrasts[:1].to_dict("records"):
         low, high = (change_text(task.metric, row[side]) for side in ("low", "high"))
         aside = ", but not clear after the correction" if row["low"] * row["high"] > 0 else ""
+        aside = _finite_seeds(task, row["seeds"]) or aside
         interval = f" (95% interval {low} to {high}{aside})" if low else ""
         seeds = row["seeds_needed"]
         unranked = " More seeds would rank the tuned values, and may settle it." if is_in_doubt else ""
@@ -311,9 +312,14 @@ def _size(task: TaskView, row: Any) -> str:
     ends = [change_text(task.metric, end, "") for end in (low, high)]
     spread = f"95% interval {ends[0]} to {ends[1]}" if ends[0] else "the same for every seed"
     diverged = f", counting {counted(row.diverged_runs, 'diverged run')}" if row.diverged_runs else ""
-    if row.seeds < task.data.seeds:
-        diverged = f", in the {row.seeds:,} of {task.data.seeds:,} seeds that have a finite value on both sides"
-    return f"{change_text(task.metric, abs(row.effect), '')}{_unit(task)} ({spread}{diverged})"
+    size = change_text(task.metric, abs(row.effect), "")
+    return f"{size}{_unit(task)} ({spread}{_finite_seeds(task, row.seeds) or diverged})"
+
+
+def _finite_seeds(task: TaskView, seeds: int) -> str:
+    """Says how many seeds a contrast rests on, unless that is all of them."""
+    total = task.data.seeds
+    return f", in the {seeds:,} of {total:,} seeds that have a finite value on both sides" if seeds < total else ""
 
 
 def _unit(task: TaskView) -> str:

@@ -133,7 +133,7 @@ class Measurements:
         return self.direction(metric) > 0 and low == 0 and high < np.inf
 
     def is_censored(self, metric: str) -> bool:
-        """Whether the metric is the step of solving, of which a run that never solved gives only a lower bound."""
+        """Whether the metric is `solved_step`, of which a run that never got there gives only a lower bound."""
         return metric == SOLVED_STEP and metric not in self.directions and len(self.last_steps) > 0
 
     def lacks(self, metric: str, rows: Sequence[int]) -> NDArray[np.bool_]:

@@ -66,7 +66,9 @@ def paired_tests(
     p_adjusted = np.minimum(1, holm(p_value) * (ALPHA / alpha))
     outcomes = [~is_testable, is_tied, ~(p_adjusted <= ALPHA), own.effect > 0]
     conclusion = np.select(outcomes, ["too_few_seeds", "tied", "undecided", "higher"], "lower")
-    needed = np.where(conclusion == "undecided", np.maximum(needed, own.seeds + 1), np.nan)
+    # Where seeds failed, it is unknown how many more would, and so what more of them would show.
+    is_predictable = (conclusion == "undecided") & (own.seeds == differences.shape[1])
+    needed = np.where(is_predictable, np.maximum(needed, own.seeds + 1), np.nan)
     low, high = (np.where(is_testable, np.clip(end, -limit, limit), np.nan) for end in (low, high))
     results = low, high, p_value, p_adjusted, conclusion, own.seeds, needed
     return {"effect": own.effect} | dict(zip(COLUMNS, results, strict=True))

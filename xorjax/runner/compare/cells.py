@@ -12,7 +12,6 @@ import pandas as pd
 from xorjax.core.errors import InputError, suggestion
 from xorjax.core.family import CASE, TASK
 from xorjax.core.formatting import counted, listed, visible
-from xorjax.data.numbers import is_missing
 from xorjax.runner.compare.factors import cell_numbers, find_factors, follows, is_name, with_confounded
 from xorjax.runner.compare.table import RunTable, level_key
 from xorjax.stats.contrasts import Integers
@@ -20,7 +19,6 @@ from xorjax.stats.design import ABSENT, Design
 
 MAX_COMBINATIONS = 65_536
 _USUAL_BASELINES = ("baseline", "control")
-_SUMMARIES = re.compile(r"mean|avg|average|median|std\w*|sd|sem?|min|max|best|sum|total|all|overall", re.IGNORECASE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +38,6 @@ class Layout:
 def arrange(table: RunTable, given: Sequence[str], reserved: Collection[str]) -> Layout:
     """Takes the `given` columns as the factors, or else finds them among those that are not `reserved`."""
     seed = table.seed
-    _check_seeds(table)
     if seed in given:
         raise InputError(f"--factor {seed}: the seed pairs the runs, and cannot be a factor")
     task = table.find(TASK, "task")
@@ -57,14 +54,6 @@ def arrange(table: RunTable, given: Sequence[str], reserved: Collection[str]) ->
     runs = _paired_runs(table, labels, seed, keys)
     shared = [name for name in candidates if name not in keys and follows(labels, name, keys)]
     return Layout(seed, task, factors, labels.loc[runs[:, 0], [*keys, *shared]].reset_index(drop=True), runs)
-
-
-def _check_seeds(table: RunTable) -> None:
-    for run, seed in enumerate(table.columns[table.seed]):
-        if is_missing(seed):
-            raise InputError(f"{table.place(run)} has no seed")
-        if _SUMMARIES.fullmatch(seed):
-            raise InputError(f"{table.place(run)} has the seed {seed!r}, so it sums up other runs. Delete such rows")
 
 
 def _found_factors(

@@ -15,7 +15,7 @@ from xorjax.stats.contrasts import Integers
 
 _NAMES = re.compile(r"(\w+_)?(case|name|variant|config|configuration|experiment|group|id|run|trial)")
 _COSTS = re.compile(
-    r"(\w+_)?(param(eter)?s|param_count|[kmgt]?flops|memory|runtime|latency|throughput)(_[a-z]{1,2})?|(model_)?size"
+    r"(\w+_)?(param(eter)?s|param_count|[kmgt]?flops|(memory|runtime|latency|throughput)(_[a-z]+)?)|(model_)?size"
 )
 
 
@@ -66,10 +66,11 @@ def with_confounded(
     factors = [*names, *(name for name in settings if not follows(labels, name, [*tasks, *names]))]
     cells = _count(labels, found)
     # Names and costs go first, so that they do not hide a full grid.
-    for name in sorted(factors, key=is_description)[::-1]:
+    for name in sorted(factors, key=lambda name: is_name(name) or is_cost(name))[::-1]:
         others = _without(factors, name)
-        labels_a_grid = len(others) > 1 and _count(labels, [name]) == cells == _combinations(labels, others)
-        if name not in names and (is_description(name) or labels_a_grid) and follows(labels, name, [*tasks, *others]):
+        is_full_grid = len(others) > 1 and _combinations(labels, others) == cells
+        is_label = _count(labels, [name]) >= cells and (is_name(name) or is_full_grid)
+        if name not in names and (is_label or is_cost(name)) and follows(labels, name, [*tasks, *others]):
             factors = others
     return factors
 
@@ -78,9 +79,8 @@ def is_name(column: str) -> bool:
     return bool(_NAMES.fullmatch(plain_name(column)))
 
 
-def is_description(column: str) -> bool:
-    """Whether a column's title says that it is no setting, but a name or a cost."""
-    return is_name(column) or bool(_COSTS.fullmatch(plain_name(column)))
+def is_cost(column: str) -> bool:
+    return bool(_COSTS.fullmatch(plain_name(column)))
 
 
 def follows(labels: pd.DataFrame, name: str, columns: Sequence[str]) -> bool:

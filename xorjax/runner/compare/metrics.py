@@ -133,7 +133,7 @@ def _values(table: RunTable, layout: Layout, column: str, diverged: NDArray[np.b
 def read_steps(table: RunTable, column: str) -> Floats:
     """Reads the step at which each run solved, with infinity for one that never did."""
     values = table.numbers(column)
-    _check(table, column, _is_count(values), values, "a whole number of steps, or nothing if the run never solved")
+    _check(table, column, _is_count(values), values, "a whole number of steps, or nothing if the run never got there")
     return np.where(np.isnan(values), np.inf, values)
 
 
@@ -164,5 +164,5 @@ def last_steps(table: RunTable, layout: Layout, solved_steps: Floats, given: int
         return [int(solved_steps.max())] * len(solved_steps), ""
     if len(late := layout.runs[np.isfinite(solved_steps) & (solved_steps > steps[:, None])]):
         advice = f"--steps {given} is too low" if given else "Give the runs' --steps"
-        raise InputError(f"{table.place(late.min())}: the run solved after its last step. {advice}")
+        raise InputError(f"{table.place(late.min())}: the run's {SOLVED_STEP} is after its last step. {advice}")
     return steps.tolist(), origin

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from xorjax.core.errors import InputError
+from xorjax.core.family import CASE
 from xorjax.core.formatting import counted, listed, visible
 from xorjax.core.metrics import SOLVED, SOLVED_STEP
 from xorjax.report.data import ReportData, Summary, TaskNotes
 from xorjax.runner.compare.cells import Layout, arrange, design_of
-from xorjax.runner.compare.factors import follows, is_description, is_name
+from xorjax.runner.compare.factors import follows, is_cost, is_name
 from xorjax.runner.compare.metrics import (
     is_result,
     last_steps,
@@ -63,12 +64,10 @@ def report_data(path: Path, table: RunTable, question: Question) -> ReportData:
     design = design_of(layout, name, question.baseline, sweep.summary.design.baseline if sweep else None)
     runs = measure(table, layout, metric, other_metrics(table, layout, {metric, *states}), directions, diverged)
 
-    more_readings = []
+    added: dict[str, str] = {}
     if sweep:
         design, runs = with_sweep(design, runs, sweep)
-        more_readings += [
-            ("sweep", "its folder adds the baseline, the steps, the tuning and which cells are comparable")
-        ]
+        added["sweep"] = "its folder adds the baseline, the steps, the tuning and which cells are comparable"
     if SOLVED_STEP in runs.values and SOLVED_STEP not in runs.directions:
         if sweep and not question.steps:
             steps, origin = sweep.summary.last_steps, "in the sweep's steps"
@@ -76,11 +75,13 @@ def report_data(path: Path, table: RunTable, question: Question) -> ReportData:
             steps, origin = last_steps(table, layout, runs.values[SOLVED_STEP], question.steps)
         runs = dataclasses.replace(runs, last_steps=steps) if steps else _without_steps(table, runs, metric)
         if steps and np.isinf(runs.values[SOLVED_STEP]).any():
-            more_readings += [("censored", f"a run without a {SOLVED_STEP} did not reach the threshold {origin}")]
+            added["censored"] = f"a run without a {SOLVED_STEP} did not reach the threshold {origin}"
     elif question.steps:
         for column in (column for column in table.columns if metric_name(column) == SOLVED_STEP):
             read_steps(table, column)  # why it was left out would be the better message
-        raise InputError(f"--steps says how long runs had to solve, but {name} has no column {SOLVED_STEP} of steps")
+        raise InputError(
+            f"--steps says how long the runs were trained, but {name} has no column {SOLVED_STEP} of steps"
+        )
 
     goal = f"the column {SOLVED} says so" if SOLVED in runs.values else ""
     cautions = [] if sweep else _untested_settings(layout)
@@ -92,7 +93,7 @@ def report_data(path: Path, table: RunTable, question: Question) -> ReportData:
         tuned=sweep.summary.tuned if sweep else {},
         tuning=sweep.summary.tuning if sweep else [],
         tasks={task: TaskNotes(metric_name(metric), goal, [], [], None, cautions) for task in design.rows},
-        settings=[*_readings(table, layout, design, runs, metric, list(states)), *more_readings],
+        settings=[*_readings(table, layout, design, runs, metric, list(states)), *added.items()],
         tables={},
         has_units=True,
         directions=runs.directions,
@@ -116,8 +117,8 @@ def _untested_settings(layout: Layout) -> list[str]:
     """Names what changes from cell to cell and is no factor, so that no effect is taken for the factor's alone."""
     tasks = [layout.task] if layout.task else []
     varied = [name for name in layout.labels if not follows(layout.labels, name, tasks)]
-    names = [name for name in varied if name not in layout.factors and not is_description(name)]
-    if not names or any(map(is_name, layout.factors)):
+    names = [name for name in varied if name not in layout.factors and not (is_name(name) or is_cost(name))]
+    if not names or CASE in layout.factors:
         return []
     return [f"Changing with the factors, and so part of their effects: {listed(names, 8).replace(';', ',')}."]
 

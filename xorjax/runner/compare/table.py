@@ -25,6 +25,7 @@ _TITLE_ROWS = 20
 _NOT_FINITE = re.compile(r"[+-]?(nan|inf|infinity|\N{INFINITY})", re.IGNORECASE)
 _ASIDE = re.compile(r"(:?---+:?|```\w*)?")
 """A cell of the rule under a Markdown header, or of a code fence."""
+_SUMMARIES = re.compile(r"mean|avg|average|median|std\w*|sd|sem?|min|max|best|sum|total|all|overall", re.IGNORECASE)
 _SWITCHES = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 
 
@@ -136,7 +137,17 @@ def read_run_table(path: Path, keys: FileFormat, decimal: Mark | None, seed: str
     columns = {name: [unguarded(cell_at(cells, index)).strip() for _, cells in body] for index, name in names.items()}
     # Those who write semicolons mostly write decimal commas too, so there 1.200 is in doubt.
     usual: Mark | None = None if ";" in text.split("\n", header_line)[header_line - source.first_line] else "."
-    return RunTable(source, [line for line, _ in body], columns, decimal, usual, seed)
+    table = RunTable(source, [line for line, _ in body], columns, decimal, usual, seed)
+    _check_seeds(table)
+    return table
+
+
+def _check_seeds(table: RunTable) -> None:
+    for run, seed in enumerate(table.columns[table.seed]):
+        if is_missing(seed):
+            raise InputError(f"{table.place(run)} has no seed. If it is no run, delete it")
+        if _SUMMARIES.fullmatch(seed):
+            raise InputError(f"{table.place(run)} has the seed {seed!r}, so it sums up other runs. Delete such rows")
 
 
 def _header_index(rows: list[Row], seed: str) -> int | None:
