@@ -37,7 +37,7 @@ class Collected:
             if shard.provenance is None:
                 collected.damaged.append(shard.path)
                 continue
-            current = {}
+            current: dict[str, Runs] = {}
             for key, runs in shard.runs.items():
                 if key in by_id:
                     cell_id, new_runs = key, runs[~np.isin(runs["seed"], collected.seeds(key))]

@@ -64,7 +64,9 @@ def _publish(draft: Path, folder: Path, outdated: tuple[str, ...], warn: Callabl
     # The snapshot marks a study as finished, so it is the first to go and the last to come.
     if SNAPSHOT.startswith(outdated):
         (folder / SNAPSHOT).unlink(missing_ok=True)
-    _clear(folder, found, known, new, warn)
+    # An unedited file that is not outdated stays until its successor takes its place in one step.
+    in_the_way = {name: own for name, own in found.items() if name.startswith(outdated) or own != known.get(name)}
+    _clear(folder, in_the_way, known, new, warn)
     (draft / _LIST).replace(folder / STORE / _LIST)
     stored = sorted((draft / STORE).iterdir(), key=lambda path: path == draft / SNAPSHOT)
     for path in [*(path for name in new for path in _paths(draft, name)), *stored]:
