@@ -70,7 +70,7 @@ def with_numbers(function, *numbers):
 
 
 def divisions(x, y):
-    """XLA multiplies by the reciprocal of a shared divisor, unless it can divide while it compiles."""
+    """XLA may multiply by the reciprocal of a shared divisor, unless it can divide while it compiles."""
     multiples = like(x, 41 * np.arange(50))
     shared = [lax.div(x, like(x, 41)), lax.div(x, y[0]), lax.div(x[:40, None], y[None, :9])]
     return lax.div(x, y), shared, lax.div(multiples, like(x, 41)), lax.div(lax.iota(x.dtype, 99), like(x, 41))
@@ -93,7 +93,7 @@ def polynomials(x, y):
 
 
 ELEMENTWISE = {
-    **{name: (NUMBERS, getattr(lax, name)) for name in ("add", "sub", "mul")},
+    **{name: (NUMBERS, getattr(lax, name)) for name in ("add", "sub")},
     **{name: (ALL, getattr(lax, name)) for name in ("lt", "le", "gt", "ge", "eq", "ne")},
     **{f"{name}_to": (ALL, getattr(lax, f"{name}_to_p").bind) for name in ("lt", "le")},
     **{name: (BITS, getattr(lax, f"bitwise_{name}")) for name in ("and", "or", "xor")},
@@ -111,6 +111,7 @@ ELEMENTWISE = {
     "convert_element_type": (ALL, lambda x, _: [x.astype(dtype) for dtype in TYPES.values()]),
     "div": (NUMBERS, divisions),
     "integer_pow": (NUMBERS, powers),
+    "mul": (NUMBERS, lambda x, y: (lax.mul(x, y), lax.mul(like(x, 7), lax.mul(x, like(x, 3.3))))),
     "not": (BITS, unary(lax.bitwise_not)),
     "one_minus_square": (NUMBERS, lambda x, _: getattr(lax, "one_minus_square", lax.square)(low_digits(x))),
     "polynomial": (NUMBERS, polynomials),
@@ -267,6 +268,11 @@ def in_closed_call(x, *_):
     return jax.grad(lambda scale: looping(scale)[0])(2.0)
 
 
+def searches(x, y, _):
+    """The row is not sorted, so this also checks that the search takes the same steps."""
+    return [jnp.searchsorted(x[0, 0], y, side) for side in ("left", "right")]
+
+
 def first(function):
     return lambda x, *_: function(x)
 
@@ -285,7 +291,8 @@ ARRAYS = {
     **{f"scatter-{name}": (NUMBERS, scatters(getattr(lax, f"scatter_{name}"))) for name in ("add", "mul")},
     **{f"random_{name}": (ALL, draws) for name in _RANDOM},
     "broadcast_in_dim": (ALL, first(lambda x: lax.broadcast_in_dim(x[:1], (2, 2, *x.shape[1:]), (0, 2, 3)))),
-    "closed_call": (ALL, in_closed_call),
+    **dict.fromkeys(("closed_call", "eval_jaxpr"), (ALL, in_closed_call)),
+    "call_hi_primitive": (ALL, searches),
     "concatenate": (ALL, lambda x, y, _: lax.concatenate([x, y[:, :0], y], 1)),
     "cond": (ALL, branches),
     "conv_general_dilated": (ALL, convolutions),
@@ -316,7 +323,7 @@ ARRAYS = {
     "split": (ALL, first(lambda x: lax.split(x, (1, 0, x.shape[2] - 1), 2))),
     "squeeze": (ALL, first(lambda x: lax.squeeze(x[:1], (0,)))),
     "stack": (ALL, lambda x, y, _: jnp.stack([x, y], 2)),
-    "stop_gradient": (ALL, first(lax.stop_gradient)),
+    "stop_gradient": (ALL, first(primitives.stop_gradient_p.bind)),
     "tile": (ALL, first(lambda x: jnp.tile(x, (2, 1, 3)))),
     "transpose": (ALL, first(lambda x: lax.transpose(x, (1, 2, 0)))),
     "unstack": (ALL, first(lambda x: jnp.unstack(x, axis=2))),

@@ -6,6 +6,7 @@ import re
 import sys
 from pathlib import Path
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -103,6 +104,38 @@ def test_real_studies_get_generated_code_and_learn_as_on_xla(name, monkeypatch):
     assert [description.partition(":")[0] for description in backends] == ["simd"]
     np.testing.assert_allclose(ours["loss"], theirs["loss"], rtol=5e-3)
     np.testing.assert_allclose(ours["validation_nll"], theirs["validation_nll"], rtol=5e-3)
+
+
+class Neighbours(nn.Module):
+    """Mixes the tokens that are near. Its masks switch on during training, so a check of the first step misses them."""
+
+    vocabulary: int
+
+    @nn.compact
+    def __call__(self, tokens):
+        x, strength = nn.Embed(self.vocabulary, 4)(tokens), self.param("strength", nn.initializers.zeros, ())
+        places = jnp.arange(len(tokens), dtype=float)
+        distance = places[:, None] - places[None, :]
+        edges = (distance >= 0) & (distance**2.0 <= 25) & (jnp.abs(strength) > 1e-6)
+        pooled = nn.max_pool(x, (2,), padding=[(1, 0)])
+        mixed = (edges @ edges) @ x / 4 + edges @ ((pooled + 25) % 50 - 25) / 4
+        return nn.Dense(self.vocabulary)(x + mixed) * (1 + strength)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("always_generated")
+def test_a_module_with_boolean_products_powers_remainders_and_pools_learns_as_on_xla(monkeypatch):
+    study = {
+        "seeds": 4,
+        "task": {"name": "copy", "length": 5, "symbols": 4, "test_size": 20},
+        "model": {"kind": Neighbours},
+        "train": {"steps": 30, "warmup": 2, "learning_rate": 0.02, "batch_size": 8},
+    }
+    ours = xorjax.sweep.run(study, quiet=True)
+    monkeypatch.setenv("XORJAX_SIMD", "0")
+    theirs = xorjax.sweep.run(study, quiet=True)
+    assert (ours.manifest["backend"], theirs.manifest["backend"]) == ("simd", "xla")
+    np.testing.assert_allclose(ours.runs.loss, theirs.runs.loss, rtol=1e-3)
 
 
 @pytest.mark.release
@@ -316,7 +349,7 @@ def test_a_second_process_finds_the_code_in_the_cache_and_neither_needs_a_c_comp
 )
 def test_code_for_other_cpus_calls_no_library(triple, cpu, count, registers):
     def everything(x):
-        return jnp.floor(x) + jnp.round(x) + jnp.ceil(x) + jnp.sqrt(x) + jnp.sin(x) + x**x + x.astype(int) // 3
+        return jnp.floor(x) + jnp.round(x) + jnp.ceil(x) + jnp.sqrt(x) + jnp.sin(x) + x**x + x.astype(int) // 3 + x % 3
 
     llvm = native._llvm()
     llvm.initialize_all_targets()

@@ -29,17 +29,37 @@ from xorjax.engine.simd.graph import (
     view,
     where,
 )
+from xorjax.engine.simd.rewrites import xla_rewrites
+
+
+def _multiply(x: Node, y: Node, **_: Any) -> Node:
+    """Merges known factors that follow each other, if XLA does. Seven times a mean of seven is then their sum."""
+    x, y = (y, x) if x.is_known else (x, y)
+    if y.is_known and not x.is_known and (x.op, x.detail) == ("map", "mul"):
+        rest, factor = sorted(x.operands, key=lambda operand: operand.is_known)
+        if factor.is_known and xla_rewrites().merges_factors:
+            return spread(rest, np.broadcast_shapes(x.shape, y.shape)) * (_as_scalar(factor) * _as_scalar(y))
+    return x * y
+
+
+def _as_scalar(x: Node) -> Node:
+    """Undoes the broadcasting of one number, and leaves other arrays as they are."""
+    if x.op == "constant":
+        return constant(x.detail, x.dtype)
+    return x.operands[0] if x.op == "view" and not x.operands[0].shape else x
 
 
 def _divide(x: Node, y: Node, **_: Any) -> Node:
     if x.dtype != FLOAT:
         return where(equal(y, 0), -1, _of_integers("div", x, y))
-    if x.is_known and y.is_known:
+    # XLA divides what is known while it compiles.
+    divides = x.is_known if y.is_known else not xla_rewrites().takes_reciprocals
+    if divides:
         return x / y
     # Division is slow. Where many elements share a divisor, they are multiplied by its reciprocal, as XLA has it.
     if y.op == "view" and y.operands[0].size < y.size:
-        return x * view(1 / y.operands[0], y.shape, y.detail)
-    return x * (1 / y) if y.size < x.size or y.op == "constant" else x / y
+        return _multiply(x, view(1 / y.operands[0], y.shape, y.detail))
+    return _multiply(x, 1 / y) if y.size < x.size or y.op == "constant" else x / y
 
 
 def _remainder(x: Node, y: Node) -> Node:
@@ -181,7 +201,7 @@ def _plain(function: Callable[..., Node]) -> Callable[..., Node]:
     return lambda *operands, **_: function(*operands)
 
 
-_INSTRUCTIONS = ("add", "sub", "mul", "and", "or", "xor", "lt", "le", "eq", "ne", "sqrt", "floor", "ceil")
+_INSTRUCTIONS = ("add", "sub", "and", "or", "xor", "lt", "le", "eq", "ne", "sqrt", "floor", "ceil")
 _FUNCTIONS = ("exp", "expm1", "log1p", "logistic", "tanh", "erf", "erfc")
 _PRECISE = ("log", "log2", "exp2", "cbrt", "sin", "cos", "tan", "atan2", "sinh", "cosh")
 _SHIFTS = ("shift_left", "shift_right_logical", "shift_right_arithmetic")
@@ -209,6 +229,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "gt": lambda x, y: x > y,
     "integer_pow": _integer_power,
     "is_finite": lambda x: abs(x) < math.inf,
+    "mul": _multiply,
     "neg": lambda x: -x,
     "not": lambda x: apply("xor", x, -1),
     "one_minus_square": _plain(lambda x: apply("fma", -x, x, 1)),

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
+
 from xorjax.engine.simd.arithmetic import RULES as ARITHMETIC
 from xorjax.engine.simd.graph import (
     BOOL,
@@ -115,5 +117,20 @@ def _inline(call: Call, scope: Scope, *operands: Node, **parameters: Any) -> lis
     return call(parameters.get("jaxpr") or parameters["call_jaxpr"], operands, scope)
 
 
-_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2")
-RULES: dict[str, Callable[..., Any]] = {"while": _while, "scan": _scan, "cond": _cond, **dict.fromkeys(_CALLS, _inline)}
+def _expand(call: Call, scope: Scope, *operands: Node, _prim: Any) -> list[Node]:
+    """Newer releases of JAX keep some functions, such as `searchsorted`, whole until they are compiled."""
+
+    def expanded(*arguments: Any) -> Any:
+        return _prim.expand(*jax.tree.unflatten(_prim.in_tree, arguments))
+
+    return call(jax.make_jaxpr(expanded)(*_prim.in_avals_flat), operands, scope)
+
+
+_CALLS = ("jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "remat2")
+RULES: dict[str, Callable[..., Any]] = {
+    "while": _while,
+    "scan": _scan,
+    "cond": _cond,
+    "call_hi_primitive": _expand,
+    **dict.fromkeys(_CALLS, _inline),
+}
