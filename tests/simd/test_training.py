@@ -16,7 +16,7 @@ import xorjax
 from tests.helpers import block_cell, cpu_trainer, module_cells, python, transformer_cells
 from tests.simd.lanes import kernel_of, needs_generated_code
 from tests.tiers import tiered
-from xorjax.engine import backend, cache, effort, running
+from xorjax.engine import agreement, backend, cache, effort, running
 from xorjax.engine.devices import Hardware
 from xorjax.engine.effort import Lanes
 from xorjax.engine.plan import Job, make_plan
@@ -162,7 +162,7 @@ def test_a_wrong_rule_is_caught_and_the_study_finishes_on_xla(primitive, wrong, 
     monkeypatch.setitem(translate.RULES, primitive, wrong)
     found = xorjax.sweep.run(SMALL_TABLE, quiet=True)
     assert "disagreed with XLA" in capsys.readouterr().err
-    assert (found.manifest["backend"], [*found.manifest["backend_groups"]]) == ("xla", [f"xla: {backend.MISMATCH}"])
+    assert (found.manifest["backend"], [*found.manifest["backend_groups"]]) == ("xla", [f"xla: {agreement.MISMATCH}"])
     monkeypatch.setenv("XORJAX_SIMD", "0")
     np.testing.assert_allclose(found.runs.loss, xorjax.sweep.run(SMALL_TABLE, quiet=True).runs.loss, rtol=1e-3)
 
@@ -174,8 +174,8 @@ LABELS = {"name": "parity", "length": 8, "buckets": 2, "test_size": 60, "test_le
 @pytest.mark.usefixtures("always_generated", "forgetful")
 def test_labels_are_evaluated_by_generated_code_too_and_that_is_checked(monkeypatch):
     cells = transformer_cells({}, {"average_last": 2}, LABELS, softmax=[True, False])
-    stages, check = [], backend._start_check
-    monkeypatch.setattr(backend, "_start_check", lambda *given: stages.append(given[0]) or check(*given))
+    stages, check = [], agreement.start_check
+    monkeypatch.setattr(agreement, "start_check", lambda *given: stages.append(given[0]) or check(*given))
     with monkeypatch.context() as patch:
         (ours, theirs), _ = trained_both_ways(cells, [0, 1, 2], patch)
     assert stages == ["advance", "finish"]
@@ -191,7 +191,7 @@ def test_labels_are_evaluated_by_generated_code_too_and_that_is_checked(monkeypa
     backend.forget_backends()
     trainer = cpu_trainer()
     trainer.train(cells, [0, 1, 2], "table")
-    assert list(trainer.backends) == [f"xla: {backend.MISMATCH}"]
+    assert list(trainer.backends) == [f"xla: {agreement.MISMATCH}"]
 
 
 @pytest.mark.slow
