@@ -34,20 +34,20 @@ class _Check(NamedTuple):
     """A compiled comparison of one kernel with XLA."""
 
     program: Future[Callable[[Tree, Run], tuple[Tree, Tree, Tree]]]
-    """Gives the state before, the generated code's result and XLA's, for a vector of `count` distinct runs."""
+    """Gives the state before, the generated code's result and XLA's, for a vector of a few `distinct` runs."""
     numbers: tuple[np.int32, ...]
     """What the stage takes beside its state."""
     lanes: int
-    count: int
+    distinct: int
     trained_count: int
     """How many of the trained runs of a call are compared."""
 
     def holds(self, data: Tree, runs: Run, most: int) -> bool:
         """Compares up to so many runs, from the first to the last, so that all their switches are met."""
         spread = np.unique(np.linspace(0, len(runs.seed) - 1, most).astype(int))
-        rounds = (spread[start : start + self.count] for start in range(0, len(spread), self.count))
+        rounds = (spread[start : start + self.distinct] for start in range(0, len(spread), self.distinct))
         # Every lane has one of the runs.
-        lanes = (np.resize(np.resize(chosen, self.count), self.lanes) for chosen in rounds)
+        lanes = (np.resize(np.resize(chosen, self.distinct), self.lanes) for chosen in rounds)
         return all(self._holds_for_vector(data, _rows(runs, chosen)) for chosen in lanes)
 
     def _holds_for_vector(self, data: Tree, runs: Run) -> bool:

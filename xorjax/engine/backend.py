@@ -33,7 +33,8 @@ class Backend(NamedTuple):
     @property
     def kernels(self) -> dict[str, Kernel]:
         """The generated code, by stage."""
-        return dict(filter(None, [self.kernel and ("advance", self.kernel), self.evaluator]))
+        kernels = {"advance": self.kernel} if self.kernel else {}
+        return kernels | dict([self.evaluator] if self.evaluator else [])
 
     @property
     def description(self) -> str:

@@ -45,7 +45,8 @@ def _flops_of(equation: JaxprEqn) -> float:
 def _jaxprs_in(params: dict[str, Any]) -> list[Jaxpr]:
     """Finds the bodies of a loop, a branch or a call."""
     leaves = jax.tree.leaves(list(params.values()))
-    return [getattr(leaf, "jaxpr", leaf) for leaf in leaves if isinstance(leaf, Jaxpr | ClosedJaxpr)]
+    opened = [leaf.jaxpr if isinstance(leaf, ClosedJaxpr) else leaf for leaf in leaves]
+    return [leaf for leaf in opened if isinstance(leaf, Jaxpr)]
 
 
 def _floats(array: Any) -> int:

@@ -272,7 +272,7 @@ def library_versions() -> dict[str, str]:
     return {"xorjax": __version__, "python": platform.python_version()} | libraries
 
 
-def outdated_warnings(stored: Collected, cells: Sequence[Cell] = ()) -> list[str]:
+def outdated_warnings(stored: Collected) -> list[str]:
     """Says why stored runs are trained again though the study has not changed."""
     reasons = sorted(stored.retraining_reasons.items())
     return [f"training {counted(count, 'stored run')} again: {why}" for why, count in reasons]

@@ -54,7 +54,8 @@ def _outputs(program: Any, inputs: Sequence[str], effects: list[str]) -> list[st
     digests |= {variable: _constant(value) for variable, value in zip(jaxpr.constvars, constants, strict=False)}
 
     def read(variable: Any) -> str:
-        return _constant(variable.val, variable.aval.dtype) if isinstance(variable, Literal) else digests[variable]
+        is_literal = isinstance(variable, Literal)
+        return _constant(variable.val, variable.aval.dtype) if is_literal else digests[variable]
 
     for equation in jaxpr.eqns:
         name, operands = equation.primitive.name, [read(variable) for variable in equation.invars]

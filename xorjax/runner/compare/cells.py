@@ -74,7 +74,7 @@ def _found_factors(
     found += [name for name in likeliest if name not in found and looks_like_a_factor(name)][:1]
 
     def names_cells(name: str) -> bool:
-        has_baseline = labels[name].str.casefold().isin(_USUAL_BASELINES).any()
+        has_baseline = bool(labels[name].str.casefold().isin(_USUAL_BASELINES).any())
         return name == CASE or has_baseline or (is_name(name) and not table.is_numeric(name))
 
     names = [name for name in found if names_cells(name)]

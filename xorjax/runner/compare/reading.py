@@ -116,7 +116,7 @@ def _without_steps(table: RunTable, runs: Measurements, metric: str) -> Measurem
 def _untested_settings(layout: Layout) -> list[str]:
     """Names what changes from cell to cell and is no factor, so that no effect is taken for the factor's alone."""
     tasks = [layout.task] if layout.task else []
-    varied = [name for name in layout.labels if not follows(layout.labels, name, tasks)]
+    varied = [name for name in layout.labels.columns if not follows(layout.labels, name, tasks)]
     names = [name for name in varied if name not in layout.factors and not (is_name(name) or is_cost(name))]
     if not names or CASE in layout.factors:
         return []
