@@ -2,6 +2,7 @@
 
 import flax.linen as nn
 import jax.numpy as jnp
+from flax import nnx
 
 
 class Attending(nn.Module):
@@ -28,23 +29,14 @@ class Attending(nn.Module):
         return nn.Dense(self.vocabulary)(x * signs.value[None])
 
 
-try:
-    from flax import nnx
-except ImportError:
-    # The newest NNX does not always load with the newest JAX. Linen modules must work all the same.
-    Summing = None
-else:
+class Summing(nnx.Module):
+    def __init__(self, vocabulary: int, rngs: nnx.Rngs, width: int = 8, dropout: float = 0.1, batch_norm: bool = False):
+        self.embed = nnx.Embed(vocabulary, width, rngs=rngs)
+        self.norm = (nnx.BatchNorm if batch_norm else nnx.LayerNorm)(width, rngs=rngs)
+        self.drop = nnx.Dropout(dropout, rngs=rngs)
+        self.hidden = nnx.Linear(width, width, rngs=rngs)
+        self.out = nnx.Linear(width, vocabulary, rngs=rngs)
 
-    class Summing(nnx.Module):
-        def __init__(
-            self, vocabulary: int, rngs: nnx.Rngs, width: int = 8, dropout: float = 0.1, batch_norm: bool = False
-        ):
-            self.embed = nnx.Embed(vocabulary, width, rngs=rngs)
-            self.norm = (nnx.BatchNorm if batch_norm else nnx.LayerNorm)(width, rngs=rngs)
-            self.drop = nnx.Dropout(dropout, rngs=rngs)
-            self.hidden = nnx.Linear(width, width, rngs=rngs)
-            self.out = nnx.Linear(width, vocabulary, rngs=rngs)
-
-        def __call__(self, tokens):
-            x = self.embed(tokens)
-            return self.out(x + self.drop(nnx.tanh(self.hidden(self.norm(x.cumsum(0))))))
+    def __call__(self, tokens):
+        x = self.embed(tokens)
+        return self.out(x + self.drop(nnx.tanh(self.hidden(self.norm(x.cumsum(0))))))

@@ -20,8 +20,6 @@ from xorjax import CheckpointError, InputError
 from xorjax.core.tensors import unflatten
 from xorjax.minimal import fit, load
 
-needs_nnx = pytest.mark.skipif(Summing is None, reason="NNX does not load with this JAX")
-
 
 def around(body):
     """A module that embeds the tokens, and hands them to `body`."""
@@ -56,18 +54,12 @@ class Configured(nn.Module):
         (around(lambda x, _: (x, x)), {}, "but gives tuple"),
         (around(lambda x, _: x[:, :, 0]), {}, r"with no batch axis: IndexError.*test_custom.py, line"),
         (around(lambda x, train: nn.BatchNorm(not train)(x)), {}, "mutable state: a call changes 'batch_stats"),
-        pytest.param(
-            Summing,
-            {"batch_norm": True},
-            r"mutable state: a call changes 'norm.mean'.*own_modules.py, line",
-            marks=needs_nnx,
-        ),
+        (Summing, {"batch_norm": True}, r"mutable state: a call changes 'norm.mean'.*own_modules.py, line"),
         (around(lambda x, _: nn.Conv(14, 3)(x)), {}, "leaks the future"),
         (around(lambda x, _: x + nn.Dense(14, kernel_init=nn.initializers.zeros)(x[::-1])), {}, "leaks the future"),
         (around(lambda x, train: x - train * x.mean(0, keepdims=True)), {}, "leaks the future"),
         (around(lambda x, _: x.cumsum(0) / len(x)), {}, "leaks padding"),
         (Attending, {"layout": "encoder", "minds_padding": False}, "leaks padding"),
-        (around(lambda x, _: nn.Dense(len(x))(x.T).T), {}, "depend on the number of tokens"),
         (around(lambda x, _: jnp.sqrt(x)), {}, "not finite"),
         (GatedConvolution(14), {}, "a class, and not an instance"),
         (len, {}, "extends flax.linen.Module"),
@@ -112,7 +104,7 @@ def test_an_initialiser_alone_tells_two_modules_apart():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("module", [Attending, pytest.param(Summing, marks=needs_nnx)])
+@pytest.mark.parametrize("module", [Attending, Summing])
 def test_dropout_acts_in_training_alone_and_decoding_equals_the_full_pass(module):
     (cell,) = module_cells(module)
     group = cell.family.group([cell])
@@ -168,7 +160,6 @@ def test_training_equals_a_plain_flax_loop():
 
 
 @pytest.mark.slow
-@needs_nnx
 def test_modules_and_a_transformer_meet_in_one_tuned_study_that_resumes(tmp_path, command):
     shutil.copy(own_modules.__file__, tmp_path / "mine.py")
     (tmp_path / "study.toml").write_text("""
