@@ -72,6 +72,21 @@ def test_an_optimiser_of_optax_works_as_it_is():
         np.testing.assert_allclose(step, expected[name], atol=1e-6)
 
 
+@pytest.mark.slow
+def test_a_table_of_a_plug_in_is_no_matrix():
+    def by_distance(x, q, param):
+        at, projected = np.arange(len(x)), x @ param("projection", (x.shape[1], 2), spread=1)
+        return param("table", (len(q), 3))[:, np.abs(at[:, None] - at).clip(max=2)] + (projected @ projected.T)[None]
+
+    def with_rates(scores, v, visible, param):
+        rates = jax.nn.sigmoid(param("rates", (len(v), v.shape[2])))
+        return jax.nn.softmax(jax.numpy.where(visible[None], scores, -1e30)) @ v * rates[:, None]
+
+    (cell,) = transformer_cells({"logit_bias": by_distance, "attention": with_rates})
+    kinds = {name.rpartition(".")[2]: cell.kind_of(name, tensor.shape) for name, tensor in cell.tensors.items()}
+    assert [kinds[name] for name in ("projection", "table", "rates", "w")] == ["matrix", "other", "other", "matrix"]
+
+
 def test_wsd_rises_stays_and_falls():
     rates = make_schedule({"wsd": True}, 1.0, 10.0, 109)(np.arange(109))
     np.testing.assert_allclose(rates, [*np.arange(1, 11) / 10, *np.ones(80), *np.arange(19, 0, -1) / 20], atol=1e-5)

@@ -145,7 +145,7 @@ class FlatModule:
         return jax.eval_shape(lambda: self.create(jax.random.key(0), self.example_numbers, length, **other_sizes))
 
     def _program(self, length: int) -> Any:
-        tokens = np.ones(length, np.int32)
+        tokens: Any = np.ones(length, np.int32)
         return jax.make_jaxpr(lambda tensors: self.call(tensors, self.example_numbers, tokens)[0])(self.stand_ins)
 
 

@@ -73,8 +73,8 @@ def _check_default_steps(cell: "SequenceCell") -> None:
 def _check_tensor_names(cells: Sequence["SequenceCell"]) -> None:
     candidates: dict[tuple[str, str], set[str]] = {}
     for cell in cells:
-        for key, name, tensors in _tensor_names(cell):
-            candidates.setdefault((key, name), set()).update(tensors)
+        for key, name, of_cell in _tensor_names(cell):
+            candidates.setdefault((key, name), set()).update(of_cell)
     for (key, name), tensors in candidates.items():
         if name not in TENSOR_KINDS and not any(is_chosen(tensor, "", [name]) for tensor in tensors):
             known = [*TENSOR_KINDS, *sorted({*tensors, *(word for tensor in tensors for word in tensor.split("."))})]

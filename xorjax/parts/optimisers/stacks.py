@@ -15,6 +15,8 @@ def layer_by_layer(
     optimiser: optax.GradientTransformation, stacks: Stacks, constants: Collection[str] = ()
 ) -> optax.GradientTransformation:
     """Hands the optimiser each stack as a list of its layers, and none of the constants."""
+    if not (stacks or constants):
+        return optimiser
 
     def shown(tensors: Mapping[str, Array]) -> dict[str, Any]:
         trained = {name: tensor for name, tensor in tensors.items() if name not in constants}
@@ -25,7 +27,7 @@ def layer_by_layer(
         restacked = {name: _stacked(updates[name], axes, params[name].shape) for name, axes in stacks}
         return {name: jnp.zeros_like(params[name]) for name in constants} | updates | restacked, opt_state
 
-    return optax.GradientTransformation(lambda params: optimiser.init(shown(params)), update)  # type: ignore[arg-type]
+    return optax.GradientTransformation(lambda params: optimiser.init(shown(params)), update)
 
 
 def _unstacked(stack: Array, axes: Sequence[int]) -> list[Array]:
