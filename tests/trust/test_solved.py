@@ -13,6 +13,7 @@ import pytest
 import xorjax
 from tests.after.untrained import untrained
 from tests.helpers import block_cell
+from tests.tiers import tiered
 from xorjax.core.runs import best_run, make_runs
 from xorjax.core.solving import meets
 from xorjax.data.encoding import END, MARK, PAD, Arrays
@@ -82,25 +83,26 @@ class Lookup(nn.Module):
         return jnp.tile(logits, (len(tokens), 1))
 
 
-@pytest.mark.parametrize(
-    ("task", "module", "accuracy"),
-    [
-        ("table:0010", {"leads": "-5 -1e-7 1e-7 -5"}, 0.75),
-        ("table:0010", {"leads": "-5 -1e-3 1e-3 -5"}, 1),
-        ("table:0010", {"leads": "-5 -1e-3 1e-3 -5", "offset": 1000.0}, 0.75),
-        ("table:0010", {"leads": "-5 -0.008 0.008 -5", "dtype": "bfloat16"}, 0.75),
-        ("table:0010", {"leads": "-5 -1 1 -5", "dtype": "bfloat16"}, 1),
-        # `argmax` gives the first label for equal logits and for NaN.
-        ("table:0010", {"leads": "0 0 5 0"}, 0.25),
-        ("table:1101", {"leads": "5 5 0 5"}, 0.75),
-    ],
-    ids=str,
-)
-def test_a_tie_is_settled_the_worse_way(task, module, accuracy):
+TIES = [
+    ("table:0010", {"leads": "-5 -1e-7 1e-7 -5"}, 0.75),
+    ("table:0010", {"leads": "-5 -1e-3 1e-3 -5"}, 1),
+    ("table:0010", {"leads": "-5 -1e-3 1e-3 -5", "offset": 1000.0}, 0.75),
+    ("table:0010", {"leads": "-5 -0.008 0.008 -5", "dtype": "bfloat16"}, 0.75),
+    ("table:0010", {"leads": "-5 -1 1 -5", "dtype": "bfloat16"}, 1),
+    # `argmax` gives the first label for equal logits and for NaN.
+    ("table:0010", {"leads": "0 0 5 0"}, 0.25),
+    ("table:1101", {"leads": "5 5 0 5"}, 0.75),
+]
+
+
+@pytest.mark.parametrize("case", tiered(TIES, quick=TIES[:1]), ids=str)
+def test_a_tie_is_settled_the_worse_way(case):
+    task, module, accuracy = case
     found = untrained(task, {"kind": Lookup, "layout": "encoder"} | module).evaluate()
     assert found["accuracy"] == found["exact_match"] == accuracy
 
 
+@pytest.mark.slow
 def test_an_answer_of_nan_is_not_the_first_label():
     model = untrained("table:0010", ENCODER).intervene({"logits": lambda logits: logits * jnp.nan})
     assert model.evaluate(ROWS[:2], [0, 0])["accuracy"] == 0
@@ -212,6 +214,7 @@ def test_older_runs_on_sequences_are_trained_again_only_if_their_weights_score_d
     assert_trains_again(tmp_path, study, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("lead", "is_solved"), [(1e-7, False), (0.1, True)])
 def test_an_older_checkpoint_is_solved_only_if_its_answers_lead(lead, is_solved, tmp_path, monkeypatch):
     model = untrained("table:0010", {"kind": Lookup, "layout": "encoder", "leads": f"-9 -{lead} {lead} -9"})
