@@ -7,12 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.engine.test_waiting import SMALL
+from tests.accelerators import planned
 from tests.helpers import block_cell, cpu_trainer, transformer_cells
 from tests.simd.lanes import needs_generated_code
 from xorjax.engine import agreement, backend, effort
-from xorjax.engine.compiling import compiler_options
-from xorjax.engine.plan import group_of
 from xorjax.engine.simd import native, translate
 from xorjax.models import BlockConfig
 
@@ -92,13 +90,21 @@ def test_a_failed_load_is_told_and_a_choice_is_not(cause, monkeypatch, capsys):
     assert bool(said) == (cause == "a failed load")
 
 
-def test_brief_work_with_a_part_has_the_gradient_of_a_maximum():
-    def pooled(x, y):
-        return jnp.sin((jax.nn.standardize(x, 0) * y[:1] + y[1:2]).max(0)).sum()
+def pooled(x):
+    return x - (jax.nn.standardize(x, 1) * x[:, :1] + x[:, 1:2]).max(1, keepdims=True)
 
-    group = group_of(transformer_cells(SMALL | {"attention": "linear"}), cpu_trainer().hardware)
-    options = compiler_options("cpu", jax.devices("cpu")[0], is_brief=True, has_parts=group.has_parts)
-    x, y = jax.device_put(list(np.random.default_rng(0).normal(size=(2, 16, 8, 8)).astype("f")), jax.devices("cpu")[0])
-    _, gradient = jax.jit(jax.vmap(jax.value_and_grad(pooled))).lower(x, y).compile(options)(x, y)
-    with jax.disable_jit():
-        np.testing.assert_allclose(gradient, jax.vmap(jax.grad(pooled))(x, y), atol=1e-4)
+
+@pytest.mark.usefixtures("optimised")
+def test_only_a_plain_model_is_compiled_hastily():
+    def brief_stages(**model):
+        return planned(transformer_cells(model), cpu_trainer().hardware, seeds=2)[0].shapes[0].brief_stages
+
+    assert brief_stages() == ("start", "advance", "finish")
+    assert brief_stages(attention="linear") == ()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("optimised")
+def test_a_brief_training_has_the_gradient_of_a_maximum():
+    (cell,) = transformer_cells({"activation": pooled})
+    assert not cpu_trainer().train([cell], range(4), "table")[cell.id].runs["diverged"].any()

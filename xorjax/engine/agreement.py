@@ -17,7 +17,7 @@ from xorjax.engine.group import Run, Tree
 from xorjax.engine.loop import State, stage_of_run, usual_arguments
 from xorjax.engine.plan import Shape
 from xorjax.engine.simd.kernel import Kernel
-from xorjax.engine.workers import accepted, hasty_options, in_background
+from xorjax.engine.workers import HASTY_OPTIONS, accepted, in_background
 
 MISMATCH = "the generated code disagreed with XLA"
 # Rounding can tip a ReLU or a tie the other way, so agreement to the last digits cannot be asked for.
@@ -94,7 +94,7 @@ def start_check(stage: str, kernel: Kernel, shape: Shape, data: Tree, runs: Run)
     cpu = jax.local_devices(backend="cpu")[0]
     with jax.default_device(cpu):
         lowered = jax.jit(both_ways).lower((data, numbers), _rows(runs, 0))
-    options = accepted(hasty_options(group.has_parts), cpu)
+    options = {} if group.has_parts else accepted(HASTY_OPTIONS, cpu)
 
     def compiled() -> Any:
         loading.result()

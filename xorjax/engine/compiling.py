@@ -17,7 +17,7 @@ from xorjax.engine.loop import Stage, stage_of_run, usual_arguments, whole_stret
 from xorjax.engine.plan import Shape
 from xorjax.engine.precision import FULL
 from xorjax.engine.simd.kernel import Kernel
-from xorjax.engine.workers import accepted, hasty_options, in_background
+from xorjax.engine.workers import HASTY_OPTIONS, accepted, in_background
 
 _CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_prefer_vector_width": 512,
@@ -151,9 +151,9 @@ def compile_stages(
     return stages
 
 
-def compiler_options(platform: str, device: Any, is_brief: bool = False, has_parts: bool = True) -> dict[str, Any]:
+def compiler_options(platform: str, device: Any, is_brief: bool = False) -> dict[str, Any]:
     """Gives XLA's options for a platform's code. Code that runs only briefly is not worth optimising for a CPU."""
-    cpu_options = _CPU_OPTIONS | (hasty_options(has_parts) if is_brief else {})
+    cpu_options = _CPU_OPTIONS | (HASTY_OPTIONS if is_brief else {})
     wanted: dict[str, dict[str, Any]] = {"cpu": cpu_options, "gpu": GPU_OPTIONS}
     return accepted(wanted.get(platform, {}), jax.local_devices(backend=device.platform)[0])
 
@@ -193,8 +193,7 @@ def _compile(
 ) -> Compiling:
     """Traces a stage, and hands it to the compiler. It is kept, so that a repeated `fit` does not compile."""
     lowered = sharded_training(shapes, devices, stage, kernels).lower(*types.tree)
-    group = shapes[0].group
-    options = compiler_options(group.platform, devices[0], stage in shapes[0].brief_stages, group.has_parts)
+    options = compiler_options(shapes[0].group.platform, devices[0], is_brief=stage in shapes[0].brief_stages)
 
     def compiled() -> Any:
         for kernel in filter(None, kernels):

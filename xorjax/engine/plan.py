@@ -139,8 +139,12 @@ class _Load:
 def group_of(cells: Sequence[Cell], hardware: Hardware) -> Group:
     """Makes the group that trains these cells on this hardware."""
     group: Group = cells[0].family.group(cells)
-    group = dataclasses.replace(group, precision=cells[0].precision, has_parts=bool(cells[0].parts))
+    group = dataclasses.replace(group, precision=cells[0].precision, has_parts=has_parts(cells[0]))
     return group.on_platform(hardware.platform)
+
+
+def has_parts(cell: Cell) -> bool:
+    return bool(cell.parts)
 
 
 def make_plan(
@@ -258,7 +262,9 @@ def _with_slices(shape: Shape) -> Shape:
 
 
 def _with_brief_stages(shape: Shape, runs_per_device: float) -> Shape:
-    """Marks the stages that have too little work to repay XLA's optimisations."""
+    """Marks the stages that have too little work to repay XLA's optimisations, which only a plain model can skip."""
+    if shape.group.has_parts:
+        return shape
     cost = shape.group.cost
     # The time of an unoptimised step would say little about the model.
     training = math.inf if shape.group.is_timed else cost.seconds

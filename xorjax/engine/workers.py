@@ -19,8 +19,11 @@ HASTY_OPTIONS = {
     "xla_cpu_use_fusion_emitters": False,
     "xla_cpu_parallel_codegen_split_count": 1,
 }
-"""With these, XLA compiles for a CPU about four times faster, and its code runs four to six times slower."""
-_WITHOUT_FUSION = {"xla_disable_hlo_passes": "transpose-folding,fusion"}
+"""With these, XLA compiles for a CPU about four times faster, and its code runs four to six times slower.
+
+They are only for the plain models, which the tests compare with references under them. Such code may round two copies
+of one value differently. In a part, `x == x.max()` could then hold nowhere, and the gradient of a maximum be NaN.
+"""
 # Each compile in flight holds memory of its own.
 _MAX_THREADS = 4
 
@@ -48,15 +51,6 @@ def drop_waiting_work() -> None:
     _pool.cache_clear()
 
 
-def hasty_options(has_parts: bool = True) -> dict[str, Any]:
-    """Gives the options for brief work on a CPU, which are only the quickest for a plain model.
-
-    Fusion computes one value in several places, and unoptimised code rounds those copies differently. Then
-    `x == x.max()` may hold nowhere, and the gradient of a maximum is NaN. A part may do that, so it goes unfused.
-    """
-    return HASTY_OPTIONS | (_WITHOUT_FUSION if has_parts else {})
-
-
 def jitted(function: Callable[..., Any], static: int, is_brief: bool = False) -> Any:
     """Gives `jax.jit` of a function with so many static arguments first, for the device that is in use.
 
@@ -68,7 +62,7 @@ def jitted(function: Callable[..., Any], static: int, is_brief: bool = False) ->
 @functools.cache
 def _jitted(function: Callable[..., Any], static: int, is_brief: bool, platform: str) -> Any:
     is_hasty = is_brief and platform == "cpu"
-    options = accepted(hasty_options(), jax.local_devices(backend="cpu")[0]) if is_hasty else {}
+    options = accepted(HASTY_OPTIONS, jax.local_devices(backend="cpu")[0]) if is_hasty else {}
     return jax.jit(function, static_argnums=range(static), compiler_options=options)
 
 

@@ -34,6 +34,11 @@ class Network(abc.ABC):
     def output_ids(self) -> range: ...
 
     @property
+    def is_plain(self) -> bool:
+        """Whether it calls no plug-in, and no built-in attention or bias that is written as one."""
+        return False
+
+    @property
     def ignores_padding(self) -> bool:
         return True
 

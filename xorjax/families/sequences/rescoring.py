@@ -57,7 +57,8 @@ def rescored(
         size = sample_sizes(dataset, train.get("curve_examples", CURVE_EXAMPLES), keeps_best=False)["train"]
         sample = spread_sample(dataset, "train", size)
     tokens = sum(bucket.tokens.size for split in splits.values() for bucket in split)
-    is_brief = tokens * scorer.beam * sum(tensor.size for tensor in network.params.values()) < _BRIEF_PRODUCTS
+    products = tokens * scorer.beam * sum(tensor.size for tensor in network.params.values())
+    is_brief = products < _BRIEF_PRODUCTS and network.is_plain and not metric_parts
     found = jax.device_get(
         jitted(_figures, 1, is_brief)(scorer, network.params, splits, sample, train["length_penalty"])
     )

@@ -37,6 +37,10 @@ class TransformerNetwork(Network):
         return context._replace(taps=replace(self.taps, in_a_batch=True)) if self.taps else context
 
     @property
+    def is_plain(self) -> bool:
+        return bool(self.module.sizes.parts.are_plain)
+
+    @property
     def output_ids(self) -> range:
         return self.module.sizes.output_ids
 

@@ -27,6 +27,10 @@ class Parts(NamedTuple):
     norm_type: Bound | None = None
 
     @property
+    def are_plain(self) -> bool:
+        return self.activation.part.is_built_in and not any(self[1:])
+
+    @property
     def take_max_length(self) -> bool:
         return any(bound and "max_length" in bound.part.kind.given and bound.part.takes("max_length") for bound in self)
 

@@ -38,7 +38,9 @@ class Program:
         lanes, self._trials = lanes_within(group, memory_of_a_device, math.ceil(runs / len(devices)))
         self.runs_at_once = lanes * len(devices)
         self._mesh = Mesh(np.array(devices), ("runs",), axis_types=(AxisType.Auto,))
-        self._options = compiler_options(group.platform, devices[0], is_brief=runs * group.run_work < _BRIEF_WORK)
+        is_plain = group.static.module.sizes.parts.are_plain and not group.static.metric_parts
+        is_brief = is_plain and runs * group.run_work < _BRIEF_WORK
+        self._options = compiler_options(group.platform, devices[0], is_brief)
         self._data = placed(group.data, self._mesh, is_split=False)
 
         chunk = self._stacked([example])
