@@ -185,8 +185,8 @@ def test_labels_are_evaluated_by_generated_code_too_and_that_is_checked(monkeypa
         np.testing.assert_allclose(ours[name], theirs[name], atol=0.04)
 
     # A fault in the evaluation alone.
-    final = Evaluation.final
-    monkeypatch.setattr(Evaluation, "final", lambda self, *given: jax.tree.map(jnp.tanh, final(self, *given)))
+    summaries = Evaluation.summaries
+    monkeypatch.setattr(Evaluation, "summaries", lambda *given: jax.tree.map(jnp.tanh, summaries(*given)))
     monkeypatch.setitem(translate.RULES, "tanh", lambda x, **_: x)
     backend.forget_backends()
     trainer = cpu_trainer()
