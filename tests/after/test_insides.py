@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from scipy.special import log_softmax, softmax
 
 import xorjax
@@ -292,8 +293,6 @@ class Linen(nn.Module):
 
 
 def nnx_class():
-    nnx = pytest.importorskip("flax.nnx", exc_type=Exception)
-
     class Nnx(nnx.Module):
         def __init__(self, vocabulary, rngs):
             self.embed = nnx.Embed(vocabulary, 4, rngs=rngs)

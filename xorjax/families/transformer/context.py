@@ -62,8 +62,6 @@ class Context(NamedTuple):
     """In decoding, how many positions the cache holds."""
     depth: int = 0
     """How many modules lie above the Transformer. Their names must not change its dropout."""
-    platform: str = "cpu"
-    """What the call is traced for."""
     may_fuse: bool = False
     """Whether attention to a long input may be cuDNN's. It promises that no real token comes after padding."""
     shown: int | None = None

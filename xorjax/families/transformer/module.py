@@ -118,7 +118,7 @@ class Transformer(nn.Module):
         table = param(self, "embedding", Tensor((sizes.vocabulary, width), spread=spread, trains=trains))
 
         def run(stack: str, tokens: Tokens, context: Context, memory: Memory | None = None) -> States:
-            rows = table[tokens] if context.platform == "cpu" else _rows_of(table, tokens)
+            rows = table[tokens]
             if self.value_positions and memory is None:
                 slopes = param(self, "slopes", Tensor((len(self.value_positions), width), spread=spread, trains=trains))
                 rows = _with_values(rows, context.values, slopes, self.value_positions)
@@ -202,21 +202,6 @@ class Layer(nn.Module):
         if memory is not None:
             x = CrossAttention(self.sizes, name="cross")(x, context, memory)
         return switch(context.masks.feed_forward, lambda x: FeedForward(self.sizes, name="ff")(x, context), x)
-
-
-@jax.custom_jvp
-def _rows_of(table: Array, tokens: Tokens) -> States:
-    """Gives `table[tokens]`, with a matrix product as its gradient.
-
-    The usual gradient adds to a row once for each of its tokens, which a GPU does in no fixed order.
-    """
-    return table[tokens]
-
-
-@_rows_of.defjvp
-def _rows_of_jvp(primals: tuple[Array, Tokens], tangents: tuple[Array, Any]) -> tuple[States, States]:
-    table, tokens = primals
-    return table[tokens], jax.nn.one_hot(tokens, len(table), dtype=table.dtype) @ tangents[0]
 
 
 def _with_values(rows: States, values: Float[Array, "batch values"], slopes: Array, positions: range) -> States:

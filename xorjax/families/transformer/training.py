@@ -44,7 +44,7 @@ class TransformerGroup(SequenceGroup):
 
     def network(self, params: Params, run: Run, batch: Batch | None = None) -> TransformerNetwork:
         settings = resolved(self.variation, run.settings)
-        context = masked_context(self.module, settings, settings["model"])._replace(platform=self.platform)
+        context = masked_context(self.module, settings, settings["model"])
         if batch is not None:
             context = context._replace(stream=batch.stream, part=batch.part, is_padded=self.dataset.is_padded)
             context = context._replace(may_fuse=self.may_fuse)

@@ -201,5 +201,5 @@ class Group:
 
     def _network(self, run: Run, taps: Mapping[str, Any]) -> TransformerNetwork:
         module, settings = self.static.module, resolved(self.variation, run.settings)
-        context = masked_context(module, settings, settings["model"])._replace(platform=self.platform, taps=taps)
+        context = masked_context(module, settings, settings["model"])._replace(taps=taps)
         return TransformerNetwork(module, run.params, context, platform=self.platform)
