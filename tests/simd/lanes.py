@@ -4,20 +4,11 @@ import jax
 import numpy as np
 import pytest
 
-from xorjax.engine.simd.graph import UnsupportedError
+from xorjax.engine.effort import widest_lanes
 from xorjax.engine.simd.kernel import Kernel
-from xorjax.engine.simd.native import this_cpu
 
-
-def _why_not():
-    try:
-        this_cpu()
-    except UnsupportedError as error:
-        return str(error)
-    return ""
-
-
-needs_generated_code = pytest.mark.skipif(bool(_why_not()), reason=_why_not())
+_LANES = widest_lanes()
+needs_generated_code = pytest.mark.skipif(not _LANES.width and not _LANES.is_fault, reason=_LANES.why_none)
 
 
 def kernel_of(function, *own, shared=()):

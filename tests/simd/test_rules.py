@@ -133,7 +133,7 @@ ARRAYS = {
         nn.avg_pool(y, (3,), (2,), "SAME", count_include_pad=False),
     ),
     "functions": lambda x, y, _: (
-        (x % 0.7, jnp.fmod(x, y), abs(x) ** y, x**2.0, jnp.cbrt(x)),
+        (x % 0.7, jnp.fmod(x, y), abs(x[:, :1]) ** y, x**2.0, jnp.cbrt(x)),
         (jnp.tan(jnp.tanh(x)), jnp.arctan(x), jnp.arctan2(x, y), jnp.sinh(x), jnp.cosh(y)),
     ),
     "searches": lambda x, y, _: (

@@ -123,7 +123,7 @@ class Neighbours(nn.Module):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("always_generated")
+@pytest.mark.usefixtures("always_generated", "optimised")
 def test_a_module_with_boolean_products_powers_remainders_and_pools_learns_as_on_xla(monkeypatch):
     study = {
         "seeds": 4,

@@ -57,10 +57,9 @@ def _select_and_scatter_add(
     chosen, source = (
         _windows(part, 0, window_dimensions, ones, margins, window_strides, ones) for part in (chosen, source)
     )
-    tap = -counter(position(axes(2 * rank)[rank:], window_dimensions), chosen.shape) + (
-        math.prod(window_dimensions) - 1
-    )
-    return fold("add", [where(equal(chosen, tap), source, 0)], tap_axes)
+    taps_met = counter(position(axes(2 * rank)[rank:], window_dimensions), chosen.shape)
+    is_chosen = equal(chosen + taps_met, math.prod(window_dimensions) - 1)
+    return fold("add", [where(is_chosen, source, 0)], tap_axes)
 
 
 RULES: dict[str, Callable[..., Any]] = {
