@@ -96,7 +96,7 @@ def test_a_process_takes_all_its_gpus_unless_others_share_them(environment, owns
 def test_process_0_leads_and_is_heard_whatever_the_topology_calls_it(process_id, monkeypatch):
     sources = []
     monkeypatch.setattr(cluster._membership, "is_joined", True)
-    monkeypatch.setattr(cluster, "global_state", SimpleNamespace(process_id=process_id))
+    monkeypatch.setattr(cluster, "_distributed", lambda: SimpleNamespace(process_id=process_id))
     monkeypatch.setattr(jax, "process_index", lambda: 1 - process_id)
     monkeypatch.setattr(
         cluster.multihost_utils, "broadcast_one_to_all", lambda x, is_source: sources.append(is_source) or x

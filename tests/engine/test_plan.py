@@ -45,9 +45,10 @@ def test_a_plan_holds_each_run_once_within_the_budget(platform, devices, log_mem
     assert sorted(planned) == sorted((job.cell.id, seed) for job in wanted for seed in job.seeds)
 
 
-def test_more_runs_get_more_specialised_code_in_the_same_single_call():
-    (few,), (many,) = make_plan(jobs(64), hardware()), make_plan(jobs(2048), hardware())
-    assert (len(few.shapes), few.calls, len(many.shapes), many.calls) == (2, 1, 8, 1)
+def test_the_table_is_one_call_and_more_runs_get_more_specialised_code():
+    (few,), many = make_plan(jobs(64), hardware()), make_plan(jobs(2048), hardware())
+    assert (len(few.shapes), few.calls) == (2, 1)
+    assert sum(len(program.shapes) for program in many) == 8
 
 
 def test_cores_stay_idle_where_memory_cannot_hold_a_run_for_each():
