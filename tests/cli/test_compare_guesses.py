@@ -38,6 +38,7 @@ def with_states(column, finished, other):
         ("exit_code", 0, 137, "137"),
         ("sys/failed", False, True, "failed"),
         ("finished", True, False, "unfinished"),
+        ("error", None, "CUDA out of memory", "failed"),
     ],
 )
 def test_runs_that_did_not_finish_are_refused_until_the_user_says_what_they_are(read, column, finished, other, state):
@@ -122,6 +123,11 @@ def test_levels_are_text_as_it_was_typed(command, tmp_path):
     assert command("compare", "runs.csv", "--metric", "accuracy", "--baseline", "1.10", "--out", "out")[0] == 0
     assert pd.read_csv("out/tables/cells.csv", dtype=str).optimiser.tolist() == ["1.1", "1.10"]
     assert set(pd.read_csv("out/comparisons.csv").baseline) == {"optimiser = 1.10"}
+
+
+def test_a_number_with_an_exponent_is_no_level_of_its_own(read):
+    rate = np.where(RUNS.decay == 0, np.where(RUNS.optimiser == "adam", "0.001", "1e-03"), "0.01")
+    assert set(read(RUNS.assign(decay=rate)).cells.decay.astype(str)) == {"0.001", "0.01"}
 
 
 def test_an_infinite_perplexity_is_a_value_and_leaves_the_accuracy_as_it_is(read):

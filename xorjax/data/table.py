@@ -79,11 +79,13 @@ def _check_joined_rows(text: str, rows: list[Row], delimiter: str, source: Sourc
     ends = {cell for _, cells in whole for cell in (cells[0], cells[-1]) if cell}
     unquoted = [lines[line] for line, _ in whole if '"' not in lines[line]]
     has_spaces = any(f"{delimiter} " in line for line in unquoted[-SAMPLE_ROWS:])
+    always_ends_in_a_value = all(cells[-1] for _, cells in whole)
 
     def is_row(line: str) -> bool:
         cells = [cell.strip() for cell in line.split(delimiter)]
-        # A space follows each comma in prose, and in most files none follows a delimiter.
+        # A space or the line's end follows each comma in prose, and in most files neither follows a delimiter.
         is_prose = f"{delimiter} " in line and not has_spaces and ends.isdisjoint((cells[0], cells[-1]))
+        is_prose |= not cells[-1] and always_ends_in_a_value
         return len(cells) >= width and not is_prose
 
     for line, cells in rows:

@@ -1,5 +1,6 @@
 """Which columns of a file hold the input and the output."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
@@ -12,6 +13,8 @@ from xorjax.data.table import REMARKS, SAMPLE_ROWS, Row, cell_at, folded, named_
 INPUTS = ("input", "text", "source", "src", "sentence", "review", "message", "question", "prompt", "x")
 _OUTPUTS = ("label", "output", "target", "tgt", "class", "category", "sentiment", "answer", "completion", "y")
 ROW_NUMBERS = ("", "id", "index", "idx", "#", "no.", "unnamed: 0")
+_TIME = re.compile(r"^.{0,24}\d:\d\d.{0,16}$")
+"""A date with its time of day, which has several words and is no sentence."""
 
 
 class Record(NamedTuple):
@@ -82,7 +85,7 @@ class Reading:
         if chosen[0] == chosen[1]:
             raise InputError(f"{place}: the input and the {role} are the same column, {names[chosen[0]]!r}")
         outcome = f"the input is {names[chosen[0]]!r} and the {role} {names[chosen[1]]!r}"
-        texts = [i for i in rest if may_be_an_input(names, i, rows)]
+        texts = [i for i in rest if may_be_an_input(names, i, rows) and not _spells_out(rows, i, chosen[1])]
         if texts and self.wanted(names)[0] is None:
             doubt(f"{place}: the input may be {names[chosen[0]]!r} or {names[texts[0]]!r}. Set task.input. {limit}")
         if rest and None in self.wanted(names):
@@ -108,8 +111,15 @@ class Reading:
 def may_be_an_input(names: Sequence[str], column: int, rows: Sequence[Row]) -> bool:
     """Whether most rows have a sentence in this column, and its name does not call that a remark."""
     cells = [cell_at(cells, column) for _, cells in rows[:SAMPLE_ROWS]]
-    sentences = [cell for cell in cells if len(cell.split()) > 2]
+    sentences = [cell for cell in cells if len(cell.split()) > 2 and not _TIME.search(cell)]
     return 2 * len(sentences) > len(cells) and len(set(sentences)) > 1 and folded(names[column]) not in REMARKS
+
+
+def _spells_out(rows: Sequence[Row], column: int, label: int) -> bool:
+    """Whether a column only gives each of a few labels another name."""
+    pairs = {(cell_at(cells, column), cell_at(cells, label)) for _, cells in rows}
+    names, labels = map(set, zip(*pairs, strict=True))
+    return len(pairs) == len(names) == len(labels) <= len(rows) / 4
 
 
 def input_names(cells: Sequence[str], trained_on: str | int | None) -> list[str]:

@@ -205,9 +205,10 @@ def _may_be_misread(rows: list[Row], has_header: bool, task_name: str) -> bool:
 
 
 def _is_unique(rows: list[Row]) -> bool:
-    """Whether no value of the first row recurs in its column, but in copies of that row."""
+    """Whether no value of the first row recurs in its column, but in copies of that row. An empty cell has none."""
     first = rows[0][1]
-    return not any(a == b for _, cells in rows if cells != first for a, b in zip(first, cells, strict=False))
+    columns = [i for i, cell in enumerate(first) if cell or not is_strict()]
+    return not any(cells[i : i + 1] == [first[i]] for _, cells in rows if cells != first for i in columns)
 
 
 def _is_second_header(rows: list[Row]) -> bool:

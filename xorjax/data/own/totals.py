@@ -26,7 +26,7 @@ def without_totals(rows: list[Row], output: int, source: Source, choice: str | N
     # A name that many rows have is a value, or a subtotal's.
     sure = {line for line, cells in named.items() if len(named) < _FEW_ROWS and _is_total(cells, data)}
     totals = sure | _subtotals(rows, named) | _odd_last_rows(rows, named, data)
-    if len(data) > _FEW_ROWS and _adds_up(data[-1], data[:-1], output, tolerance=1e-6):
+    if len(data) > _FEW_ROWS and _is_unnamed_total(data[-1], data[:-1], output):
         totals.add(max(line for line, _ in rows if line not in named))
     if totals != sure and choice is None:
         hint = "Set totals = 'drop' to leave such rows out, or totals = 'keep' if they are data"
@@ -70,6 +70,11 @@ def _odd_last_rows(rows: list[Row], named: dict[int, list[str]], data: Sequence[
 def _is_total(cells: list[str], others: Sequence[list[str]]) -> bool:
     # A spreadsheet saves its numbers as it shows them, rounded.
     return any(_adds_up(cells, others, column, tolerance=1e-3) for column in range(len(cells)))
+
+
+def _is_unnamed_total(cells: list[str], others: Sequence[list[str]], output: int) -> bool:
+    # Whole numbers must add up exactly, since a power of two is within 1 of the sum of those before it.
+    return _adds_up(cells, others, output, tolerance=1e-15 if cell_at(cells, output).isdigit() else 1e-6)
 
 
 def _adds_up(cells: list[str], others: Sequence[list[str]], column: int, tolerance: float) -> bool:

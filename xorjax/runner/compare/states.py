@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from xorjax.core.errors import InputError
 from xorjax.core.formatting import counted, listed, visible
 from xorjax.core.metrics import plain_name
+from xorjax.data.numbers import is_missing
 from xorjax.runner.compare.table import RunTable
 
 _FINISHED = {"ok", "finished", "complete", "completed", "done", "success", "succeeded", "successful", "0"}
@@ -17,6 +18,7 @@ _UNFINISHED = {"crashed", "failed", "fail", "failure", "error", "killed", "prune
 _UNFINISHED |= {"aborted", "cancelled", "canceled", "stopped", "timeout", "oom", "running", "pending", "waiting"}
 _KNOWN = {*_FINISHED, *_UNFINISHED, "diverged"} - {"0"}
 _ALWAYS_A_STATE = re.compile(r"(\w+_)?(status|(exit|return)_?code)")
+_ERROR_MESSAGE = re.compile(r"(err|error|exception|traceback|failure)s?(_(message|msg|reason|type))?")
 _SWITCHES = ("finished", "completed", "diverged", "failed", "crashed", "killed")
 """The states that may be the name of a true-or-false column."""
 
@@ -34,6 +36,8 @@ def _states_in(table: RunTable, column: str) -> list[str]:
     if last_word in _SWITCHES and words <= {"true", "false", "yes", "no", "1", "0", ""}:
         otherwise = "unfinished" if last_word in _FINISHED else "finished"
         return [last_word if _state(cell) in ("true", "yes", "1") else otherwise for cell in cells]
+    if _ERROR_MESSAGE.fullmatch(name) and not table.is_numeric(column) and any(map(is_missing, cells)):
+        return ["finished" if is_missing(cell) else "failed" for cell in cells]
     is_named = _ALWAYS_A_STATE.fullmatch(name) or (name == "state" and not table.is_numeric(column))
     is_shown = words & _KNOWN if last_word == "state" else words <= _KNOWN and words & _FINISHED
     return list(map(_state, cells)) if words != {""} and (is_named or is_shown) else []

@@ -85,7 +85,7 @@ class RunTable:
     def labels(self, name: str) -> list[str]:
         """Reads a column as levels, which are text as it was typed: the versions 1.1 and 1.10 are two.
 
-        But a level has every seed. A spelling that lacks some, such as 0.250 in a few rows, joins an equal number.
+        But a version has no exponent, and a level has every seed. So 1e-3, or 0.250 in a few rows, joins an equal one.
         """
         cells = self.columns[name]
         has_decimal_comma = (self.decimal or shown_mark(cells) or self._shared_mark) == ","
@@ -95,13 +95,14 @@ class RunTable:
         seed_count = len(set().union(*seeds_of.values()))
         first_spelling: dict[str | float, str] = {}
         label_of = {}
-        for cell in sorted(seeds_of, key=lambda cell: len(seeds_of[cell]) < seed_count):
+        may_join = {cell: len(seeds) < seed_count or "e" in cell.lower() for cell, seeds in seeds_of.items()}
+        for cell in sorted(may_join, key=may_join.__getitem__):
             label = cell.replace(",", ".") if has_decimal_comma and is_number(cell) and "." not in cell else cell
             label = (
                 label.lower() if label.lower() in ("true", "false") else visible(unicodedata.normalize("NFC", label))
             )
             first = first_spelling.setdefault(level_key(label), label)
-            label_of[cell] = label if len(seeds_of[cell]) == seed_count else first
+            label_of[cell] = first if may_join[cell] else label
         return [label_of[cell] for cell in cells]
 
     @cached_property
