@@ -127,7 +127,8 @@ def test_levels_are_text_as_it_was_typed(command, tmp_path):
 
 def test_a_number_with_an_exponent_is_no_level_of_its_own(read):
     rate = np.where(RUNS.decay == 0, np.where(RUNS.optimiser == "adam", "0.001", "1e-03"), "0.01")
-    assert set(read(RUNS.assign(decay=rate)).cells.decay.astype(str)) == {"0.001", "0.01"}
+    assert len(effects := read(RUNS.assign(decay=rate)).effects) == len(read(RUNS).effects)
+    assert "not_estimated" not in set(effects.conclusion)
 
 
 def test_an_infinite_perplexity_is_a_value_and_leaves_the_accuracy_as_it_is(read):

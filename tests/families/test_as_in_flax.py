@@ -8,7 +8,7 @@ import optax
 import pytest
 from flax import nnx
 
-from tests.helpers import module_cells, one_run
+from tests.helpers import module_cells, one_run, transformer_cells
 from tests.parts.test_optimisers import RATE, updates
 from tests.tiers import tiered
 from xorjax import InputError
@@ -342,3 +342,30 @@ def test_what_fails_only_on_a_batch_is_refused_before_training():
 
     with pytest.raises(InputError, match="vmap_method"):
         module_cells(around(on_the_host))
+
+
+@pytest.mark.slow
+def test_streams_of_any_name_give_their_own_random_numbers_in_training():
+    class Noisy(nn.Module):
+        vocabulary: int
+
+        @nn.compact
+        def __call__(self, tokens, train=False):
+            logits = nn.Embed(self.vocabulary, self.vocabulary)(tokens)
+            if not train:
+                return logits
+            first, second = (jax.random.uniform(self.make_rng(name), logits.shape) for name in ("dropout", "gating"))
+            return logits + first - second
+
+    (cell,) = module_cells(Noisy)
+    tensors, tokens = cell.module.initial(0, {}), jnp.ones(4, int)
+    plain, noisy = (cell.module.call(tensors, {}, tokens, jax.random.key(0), train)[0] for train in (False, True))
+    assert (plain != noisy).all()
+
+
+def test_one_name_is_a_list_of_one_to_muon():
+    def options(names):
+        (cell,) = transformer_cells(train={"optimiser": "muon", "no_muon": names})
+        return cell.part("optimiser").options
+
+    assert options("ff") == options(["ff"])

@@ -115,7 +115,7 @@ class Part:
                 continue
             is_list = isinstance(default, tuple) or typing.get_origin(parameter.annotation) in (tuple, Sequence)
             if is_list and self.kind.takes_lists:
-                fields[name] = (Annotated[tuple[Any, ...], BeforeValidator(with_tuples)], default)
+                fields[name] = (Annotated[tuple[Any, ...], BeforeValidator(_as_tuple)], default)
             else:
                 types = filter(_is_plain, (parameter.annotation, type(default)))
                 fields[name] = (next(types, _ANY_PLAIN), default)
@@ -160,6 +160,11 @@ def name_for(value: Any) -> Any:
 def name_of(kind: str) -> BeforeValidator:
     """Validates a field that names a part. Its `PartKind`, at `module:NAME`, is imported only for that."""
     return BeforeValidator(partial(_checked_name, kind))
+
+
+def _as_tuple(value: Any) -> Any:
+    """Takes a single name for a list of one."""
+    return (value,) if isinstance(value, str) else with_tuples(value)
 
 
 def with_tuples(value: Any) -> Any:

@@ -58,6 +58,16 @@ class Shape:
         return max(size for size in range(1, most + 1) if self.lanes % size == 0)
 
     @property
+    def training_share(self) -> float:
+        """About what share of a chunk's time goes to training, and not to the evaluation."""
+        cost = self.group.cost
+        if not math.isfinite(cost.evaluation_seconds):
+            return 1.0
+        is_only_training_generated = not self.why_xla and not self.generates_finish
+        training = vector_seconds(cost, self.lanes) / self.lanes if is_only_training_generated else cost.seconds
+        return training / (training + cost.evaluation_seconds)
+
+    @property
     def evaluation_stage(self) -> str:
         """Names the stage that does the work of the evaluation."""
         return "evaluate_slice" if self.group.slices > 1 else "finish"

@@ -140,12 +140,15 @@ class CompiledProgram:
                 resumed_steps += shape.group.steps
             else:
                 report_chunk = functools.partial(report_share, report, number, chunks)
-                state, step = self._trained(data, chunk, saved, f"state {number}", report_chunk)
+                report_training = functools.partial(_report_between, report_chunk, 0, shape.training_share)
+                report_evaluation = functools.partial(_report_between, report_chunk, shape.training_share, 1)
+                state, step = self._trained(data, chunk, saved, f"state {number}", report_training)
                 resumed_steps += step
                 trained = self._in_parts((chunk, state), lanes)
-                for name, (own, state) in zip(names, trained, strict=False):
-                    if name not in saved:
-                        self._evaluate(data, own, state, saved, name)
+                for part, (own, state) in zip(range(parts), trained, strict=False):
+                    if names[part] not in saved:
+                        report_part = functools.partial(report_share, report_evaluation, part, parts)
+                        self._evaluate(data, own, state, saved, names[part], report_part)
                 saved.drop(f"state {number}")
             outputs += [saved.get(name, like=self._stages["finish"].results) for name in names]
         return jax.tree.map(lambda *parts: np.concatenate(parts), *outputs), resumed_steps
@@ -166,24 +169,30 @@ class CompiledProgram:
         for number in range(shape.lanes // lanes):
             yield placed(self._chunk(narrow, number), self._mesh, is_split=True)
 
-    def _evaluate(self, data: Tree, runs: Tree, state: Tree, saved: SavedWork, name: str) -> None:
+    def _evaluate(self, data: Tree, runs: Tree, state: Tree, saved: SavedWork, name: str, report: Report) -> None:
         """Evaluates trained runs, slice by slice if that takes long, and keeps their outputs under that name."""
         count = self.program.shapes[0].group.slices
         names = [f"{name} slice {index}" for index in range(count) if count > 1]
         for index, slice_name in enumerate(names):
             if slice_name not in saved:
                 saved.keep(slice_name, to_host(self._run("evaluate_slice", data, runs, state, (np.int32(index),))))
+                report((index + 1) / count)
         if names:
             slices = [saved.get(own, like=self._stages["evaluate_slice"].results[0]) for own in names]
             stacked = jax.tree.map(lambda *arrays: np.stack(arrays, axis=2), *slices)
             state = (state[0]._replace(slices=placed(stacked, self._mesh, is_split=True)),)
         saved.keep(name, to_host(self._run("finish", data, runs, state)))
         saved.drop(*names)
+        report(1)
 
 
 def report_share(report: Report, done: int, count: int, share: float) -> None:
     """Reports the progress of some equal pieces of work, from that of the one under way."""
-    report((done + share) / count)
+    _report_between(report, done / count, (done + 1) / count, share)
+
+
+def _report_between(report: Report, start: float, end: float, share: float) -> None:
+    report(start + share * (end - start))
 
 
 @contextmanager

@@ -1,11 +1,12 @@
 """Which columns of a file hold a regression's inputs and its output."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
 from xorjax.core.errors import InputError
-from xorjax.data.doubts import doubt
+from xorjax.data.doubts import doubt, is_strict
 from xorjax.data.numbers import are_mostly_numbers, is_missing, is_number
 from xorjax.data.own.columns import INPUTS, ROW_NUMBERS, Reading, may_be_an_input
 from xorjax.data.table import REMARKS, SAMPLE_ROWS, Row, cell_at, folded, named_column
@@ -76,7 +77,10 @@ class NumberReading(Reading):
         self.unused = {folded(names[i]): {line: cell_at(cells, i) for line, cells in rows} for i in unused}
         if not self.columns:
             self._remember(names, chosen, has_header)
-            self.first_copies = _first_copies(rows, sorted({*usable, *chosen}))
+            others = sorted({*usable, *chosen} - {chosen[-1]})
+            self.first_copies = first_copies(
+                {line: (tuple(cell_at(cells, i) for i in others), cell_at(cells, chosen[-1])) for line, cells in rows}
+            )
         return chosen
 
     def _remember(self, names: Sequence[str], chosen: Sequence[int], has_header: bool) -> None:
@@ -114,6 +118,13 @@ def _likely_inputs(names: Sequence[str], free: Sequence[int], numeric: set[int])
     return texts if len(texts) == 1 else []
 
 
-def _first_copies(rows: Sequence[Row], columns: Sequence[int]) -> dict[int, int]:
-    first: dict[tuple[str, ...], int] = {}
-    return {line: first.setdefault(tuple(cell_at(cells, i) for i in columns), len(first)) for line, cells in rows}
+def first_copies(rows: Mapping[int, tuple[Hashable, Hashable]]) -> dict[int, int]:
+    """Gives the copies of a row one number. Each row is given by its line, as its other cells and its output.
+
+    Where the same cells have several outputs, equal rows are chance. To keep those together would leave only the other
+    outputs to learn from.
+    """
+    outputs = Counter(cells for cells, _ in set(rows.values()))
+    keys = {line: line if outputs[row[0]] > 1 and is_strict() else row for line, row in rows.items()}
+    first: dict[Hashable, int] = {}
+    return {line: first.setdefault(key, len(first)) for line, key in keys.items()}

@@ -53,6 +53,18 @@ def unshared(records: Records, keys: Keys, task: OwnTask, notes: list[str]) -> d
     return stay
 
 
+def check_copies(records: Records, inputs: Keys, stay: Mapping[str, Sequence[bool]], task: OwnTask) -> None:
+    """Refuses to drop a row while its `inputs` stay with another output, which would teach the wrong answer."""
+    for name, split in records.items() if task.split_overlap is None else ():
+        staying = set(itertools.compress(inputs[name], stay[name]))
+        for record, given, stays in zip(split, inputs[name], stay[name], strict=True):
+            if not stays and given in staying:
+                doubt(
+                    f"{record.place} is in the held-out data too. Its inputs recur with other outputs, so that may be "
+                    "chance. Set split_overlap = 'keep' if it is, or split_overlap = 'drop' if such rows are copies"
+                )
+
+
 def kept(splits: Mapping[str, Sequence[T]], stay: Mapping[str, Sequence[bool]]) -> dict[str, list[T]]:
     return {name: list(itertools.compress(split, stay[name])) for name, split in splits.items()}
 

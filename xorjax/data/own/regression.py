@@ -16,9 +16,9 @@ from xorjax.data.own.checks import codes_for_no_value, outliers
 from xorjax.data.own.columns import Record
 from xorjax.data.own.examples import HELD_OUT, check_size, files_of, held_out, record_corpus
 from xorjax.data.own.in_memory import InMemory
-from xorjax.data.own.number_columns import NumberReading
+from xorjax.data.own.number_columns import NumberReading, first_copies
 from xorjax.data.own.number_rows import row_text
-from xorjax.data.own.overlap import Keys, kept, lookalikes, unshared
+from xorjax.data.own.overlap import check_copies, kept, lookalikes, unshared
 from xorjax.data.own.records import read_records
 from xorjax.data.own.settings import RegressionTask
 from xorjax.data.scaling import BINS, VALUE, Numbers, Scale, Scaling, Table
@@ -39,7 +39,10 @@ def regression_corpus(task: RegressionTask, folder: Path, given: InMemory | None
     decimal = task.decimal or shown_mark(training_cells)
     read = {name: _with_numbers(split, names, is_numeric, reading, decimal) for name, split in records.items()}
     if is_numeric:
-        read = kept(read, unshared(read, _whole_rows(read, unused), task, reading.notes))
+        rows = _whole_rows(read, unused)
+        stay = unshared(read, rows, task, reading.notes)
+        check_copies(read, {name: [given for given, _ in own] for name, own in rows.items()}, stay, task)
+        read = kept(read, stay)
     corpus = _of_columns(read, reading) if is_numeric else _of_text(read, reading)
 
     *inputs, output = map(repr, reading.names)
@@ -87,18 +90,19 @@ def _given_records(given: InMemory, reading: NumberReading) -> list[Record]:
     *wanted, _ = reading.wanted(())
     chosen = [named_column(given.columns, name, "X") for name in wanted if name] or range(len(given.columns))
     reading.columns = reading.names = (*(given.columns[i] for i in chosen), given.output)
-    first: dict[tuple[object, ...], int] = {}
-    reading.first_copies = {record.line: first.setdefault(record[2:], len(first)) for record in given.records}
+    reading.first_copies = first_copies({record.line: (record.input, record.output) for record in given.records})
     return [record._replace(input=tuple(record.input[i] for i in chosen)) for record in given.records]
 
 
-def _whole_rows(records: Mapping[str, list[Record]], unused: Mapping[str, Mapping[str, Mapping[int, str]]]) -> Keys:
-    """Gives each record's numbers with its row's other cells, since a few columns are often equal by chance."""
+def _whole_rows(
+    records: Mapping[str, list[Record]], unused: Mapping[str, Mapping[str, Mapping[int, str]]]
+) -> dict[str, list[tuple[object, object]]]:
+    """Pairs each record's inputs and other cells with its output. A few columns alone are often equal by chance."""
     shared = set.intersection(*map(set, unused.values()))
     # A column with one value in a file, such as the split's name, says nothing of a row.
     names = [name for name in shared if any(len(set(columns[name].values())) > 1 for columns in unused.values())]
     return {
-        split: [(*record[2:], *(unused[split][name][record.line] for name in names)) for record in own]
+        split: [((row.input, *(unused[split][name][row.line] for name in names)), row.output) for row in own]
         for split, own in records.items()
     }
 

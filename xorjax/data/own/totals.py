@@ -39,7 +39,7 @@ def without_totals(rows: list[Row], output: int, source: Source, choice: str | N
 def _is_named(cells: list[str]) -> bool:
     """Whether a row has nothing but a word such as "Total" and numbers."""
     names = [cell for cell in cells if _NAME.fullmatch(cell.lower())]
-    return bool(names) and all(cell in names or is_number(cell) or is_missing(cell) for cell in cells)
+    return 0 < len(names) < len(cells) and all(cell in names or is_number(cell) or is_missing(cell) for cell in cells)
 
 
 def _subtotals(rows: list[Row], named: dict[int, list[str]]) -> set[int]:

@@ -61,7 +61,9 @@ class Linen:
     ) -> tuple[Any, State]:
         """Gives the output, and the variables that a call could change, as it leaves them."""
         module, mode = built(bound, sizes, numbers, is_training, parent=None), mode_of(is_training)
-        variables, rngs = {"params": state.params, **state.others}, {"dropout": key} if is_training else None
+        variables = {"params": state.params, **state.others}
+        # Flax serves a stream of any other name from that of "params".
+        rngs = {"dropout": key, "params": jax.random.fold_in(key, 1)} if is_training else None
         with nn.intercept_methods(partial(_intercepted, tap)) if tap else nullcontext():
             arguments = taken_by_call(bound, mode)
             output, others = module.apply(variables, tokens, **arguments, rngs=rngs, mutable=list(state.others))

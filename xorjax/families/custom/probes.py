@@ -21,7 +21,7 @@ _SHORTER_LENGTHS = 8
 _TOLERANCE_IN_HALF_PRECISION = 0.03
 _NOT_FINITE = (
     "its logits or gradients are not finite for {} random tokens. Guard each norm, root and division, and size each "
-    "table by `vocabulary` or `max_length`, since a row past its end is NaN"
+    "table by `vocabulary` or `max_length`, since a row past its end is NaN. Mask with -1e9, and not with -inf"
 )
 
 
