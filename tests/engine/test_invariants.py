@@ -7,7 +7,7 @@ import pytest
 from tests import block_reference
 from tests.helpers import XOR_LABELS, XOR_TOKENS, all_configs, block_cell, cpu_trainer
 from xorjax.core.tensors import unflatten
-from xorjax.engine import compiling
+from xorjax.engine import compiling, running
 from xorjax.families.block.config import NEUTRAL
 from xorjax.families.block.training import BlockGroup
 from xorjax.models import BlockConfig
@@ -118,16 +118,16 @@ def test_a_nan_stays_in_its_run(table):
 
 @pytest.mark.slow
 def test_the_whole_table_is_one_compile_and_one_call(monkeypatch):
-    # Generated code is checked once, by small programs of its own.
+    # Generated code is checked by small programs of its own, which are compiled once.
     cpu_trainer().train(CELLS, [0], "table")
     compiling.forget_programs()
-    compiles, calls, call = [], [], jax.stages.Compiled.__call__
+    compiles, calls, call = [], [], running.CompiledProgram._run
 
     def listen(event, seconds, **details):
         compiles.extend([event] if event.endswith("backend_compile_duration") else [])
 
     jax.monitoring.register_event_duration_secs_listener(listen)
-    monkeypatch.setattr(jax.stages.Compiled, "__call__", lambda *args: calls.append(1) or call(*args))
+    monkeypatch.setattr(running.CompiledProgram, "_run", lambda *args: calls.append(1) or call(*args))
     results = cpu_trainer().train(CELLS, range(64), "table")
     assert (len(compiles), len(calls)) == (1, 1)
     assert all(trained.runs["seed"].tolist() == list(range(64)) for trained in results.values())

@@ -6,6 +6,7 @@ import pytest
 from tests.accelerators import planned
 from tests.engine.test_waiting import SMALL
 from tests.helpers import block_cell, cpu_trainer, transformer_cells
+from tests.tiers import tiered
 from xorjax.core.runs import STEP_LOSS
 from xorjax.engine import effort, long_call, plan, running
 from xorjax.models import BlockConfig
@@ -68,7 +69,7 @@ class Executions:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stop", ["Ctrl-C", "a kill"])
+@pytest.mark.parametrize("stop", tiered(["Ctrl-C", "a kill"], slow=["a kill"]))
 def test_wherever_a_call_of_several_chunks_stops_no_execution_is_repeated(stop, tmp_path, monkeypatch):
     (cell,) = transformer_cells(SMALL, {"steps": 3, "warmup": 1})
     monkeypatch.setattr("xorjax.families.sequences.training._CACHED_ACTIVATIONS", 1)

@@ -99,9 +99,9 @@ def test_a_smaller_vocabulary_buys_no_better_score_or_likelihood(foods):
 @pytest.mark.slow
 def test_an_output_with_an_unknown_word_is_never_right(tmp_path):
     """Each output is one word of its own, so all a model can learn is to say the unknown token."""
-    task = pairs_task(tmp_path, [(f"say {i}", f"w{i} w{i}") for i in range(200)], vocabulary=2, metric="bleu")
+    task = pairs_task(tmp_path, [(f"say the word {i}", f"w{i} " * 4) for i in range(200)], vocabulary=2, metric="bleu")
     results = sweep(task, seeds=1, model=SMALL["model"] | {"kind": "encoder"})
-    assert set(results.predictions.prediction) == {"<unk> <unk>"}
+    assert set(results.predictions.prediction) == {"<unk> <unk> <unk> <unk>"}
     assert results.runs[["accuracy", "exact_match", "token_f1", "bleu"]].to_numpy().max() == 0
 
 
