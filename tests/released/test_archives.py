@@ -39,6 +39,11 @@ def in_every_release(study):
     return [f"{version}/{study}" for version in EXPECTED]
 
 
+def mostly_oldest(cases, quick):
+    """Leaves to the release tier the later releases' studies, but for the one with the most kinds of file."""
+    return tiered(cases, quick, slow=[case for case in cases if case.startswith("0.1.6/") or case.endswith("/tuned")])
+
+
 @pytest.fixture(scope="module")
 def unpacked(tmp_path_factory):
     """Each release's project, in a folder named for its version. Opening them must write nothing."""
@@ -176,7 +181,7 @@ def exports(folder):
     return {path.relative_to(folder) for kind in ("figures", "tables") for path in (folder / kind).iterdir()}
 
 
-@pytest.mark.parametrize("case", tiered(SWEEPS + in_every_release("compare"), quick=["0.1.6/compare"]))
+@pytest.mark.parametrize("case", mostly_oldest(SWEEPS + in_every_release("compare"), quick=["0.1.6/compare"]))
 def test_the_report_is_written_again_with_all_its_sections_and_numbers(frozen, project, command, study):
     released, folder = frozen / "results" / study, project / "results" / study
     # These must be made again from the store. The other tables must be left as they are.
@@ -217,7 +222,7 @@ def test_the_same_sweep_keeps_the_knock_outs_and_loses_no_edit(frozen, project, 
 
 
 @pytest.mark.usefixtures("no_training", "plain_figures")
-@pytest.mark.parametrize("case", tiered(WITH_BUILT_IN_PARTS, quick=["0.1.6/block"]))
+@pytest.mark.parametrize("case", mostly_oldest(WITH_BUILT_IN_PARTS, quick=["0.1.6/block"]))
 def test_the_same_sweep_reuses_every_run(frozen, project, command, study):
     released, folder = frozen / "results" / study, project / "results" / study
     tables = json.loads((released / "manifest.json").read_text(encoding="utf-8"))["tables"]
