@@ -41,7 +41,8 @@ def in_every_release(study):
 
 def mostly_oldest(cases, quick):
     """Leaves to the release tier the later releases' studies, but for the one with the most kinds of file."""
-    return tiered(cases, quick, slow=[case for case in cases if case.startswith("0.1.6/") or case.endswith("/tuned")])
+    slow = [case for case in cases if case.startswith("0.1.6/") or case.endswith("/tuned")]
+    return tiered(cases, quick=quick, slow=slow)
 
 
 @pytest.fixture(scope="module")
