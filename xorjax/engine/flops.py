@@ -3,9 +3,10 @@
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn
+
+from xorjax.core.tracing import bodies
 
 # These only move, select or label numbers.
 _NO_ARITHMETIC = {
@@ -35,18 +36,11 @@ def _flops_of(equation: JaxprEqn) -> float:
         return 2 * results[0].size * kernel.size / kernel.shape[params["dimension_numbers"].rhs_spec[0]]
     if name.startswith("scatter") and name not in _NO_ARITHMETIC:
         return _floats(operands[-1])
-    if inner := [count_flops(jaxpr) for jaxpr in _jaxprs_in(params)]:
+    if inner := [count_flops(jaxpr) for jaxpr in bodies(equation)]:
         if name == "while":
             return math.nan if sum(inner) else 0
         return max(inner) if name == "cond" else params.get("length", 1) * sum(inner)
     return 0 if name in _NO_ARITHMETIC else max(map(_floats, operands + results), default=0)
-
-
-def _jaxprs_in(params: dict[str, Any]) -> list[Jaxpr]:
-    """Finds the bodies of a loop, a branch or a call."""
-    leaves = jax.tree.leaves(list(params.values()))
-    opened = [leaf.jaxpr if isinstance(leaf, ClosedJaxpr) else leaf for leaf in leaves]
-    return [leaf for leaf in opened if isinstance(leaf, Jaxpr)]
 
 
 def _floats(array: Any) -> int:

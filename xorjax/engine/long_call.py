@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from xorjax.core.tracing import is_key, with_key_as_bits
 from xorjax.engine.cluster import from_leader, is_joined, to_host
 from xorjax.engine.compiling import placed
 from xorjax.engine.group import Tree
@@ -66,7 +67,7 @@ class SavedWork:
 
     def _save(self) -> None:
         arrays = {f"{name}.{i}": leaf for name, leaves in self._leaves.items() for i, leaf in enumerate(leaves)}
-        on_device = {key: _bits_of(leaf) for key, leaf in arrays.items() if isinstance(leaf, jax.Array)}
+        on_device = {key: with_key_as_bits(leaf) for key, leaf in arrays.items() if isinstance(leaf, jax.Array)}
         arrays |= to_host(on_device)
         if self._file:
             self._file.save(arrays)
@@ -105,16 +106,7 @@ class Driver:
         return state, first
 
     def _restored(self, like: Any, array: Any) -> Any:
-        if _is_key(like):
+        if is_key(like):
             return jax.random.wrap_key_data(placed(array, self.mesh, is_split=True), impl=jax.random.key_impl(like))
         # A file gives a type that NumPy lacks, such as bfloat16, as plain bytes.
         return placed(array.view(like.dtype), self.mesh, is_split=True)
-
-
-def _is_key(leaf: Any) -> bool:
-    """Whether it is a random key, such as an optimiser may keep. A file holds its bits."""
-    return bool(jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key))
-
-
-def _bits_of(leaf: Any) -> Any:
-    return jax.random.key_data(leaf) if _is_key(leaf) else leaf

@@ -12,6 +12,7 @@ from jax import Array
 from jax.sharding import AbstractMesh, use_abstract_mesh
 
 from xorjax.core.tensors import Tensor, packed_shape
+from xorjax.core.tracing import is_key, with_key_as_bits
 from xorjax.families.custom.cell import Sizes
 from xorjax.families.custom.frameworks import State, framework_of, named_leaves
 from xorjax.families.custom.roles import Role, roles_of
@@ -133,7 +134,7 @@ class FlatModule:
 
     def _state(self, tensors: Tensors) -> Any:
         def variable(name: str, like: Any) -> Array:
-            if _is_key(like):
+            if is_key(like):
                 impl = jax.random.key_impl(jnp.zeros((), like.dtype))
                 return jax.random.wrap_key_data(jnp.asarray(tensors[name]).astype(np.uint32), impl=impl)
             return jnp.asarray(tensors[name]).astype(like.dtype) if like.size else jnp.zeros(like.shape, like.dtype)
@@ -149,14 +150,10 @@ class FlatModule:
         return jax.make_jaxpr(lambda tensors: self.call(tensors, self.example_numbers, tokens)[0])(self.stand_ins)
 
 
-def _is_key(array: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))
-
-
 def _arrays(state: State) -> dict[str, Array]:
     """Gives the variables by name, with a key's bits in its place. It leaves out empty ones, which Orbax refuses."""
     arrays = {name: jnp.asarray(leaf) for name, leaf in named_leaves(state).items() if np.size(leaf)}
-    return {name: jax.random.key_data(array) if _is_key(array) else array for name, array in arrays.items()}
+    return {name: with_key_as_bits(array) for name, array in arrays.items()}
 
 
 def initial_tensors(module: FlatModule, seed: Array, numbers: Numbers) -> dict[str, Array]:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from xorjax.core.tracing import is_key
 from xorjax.families.custom.cell import Sizes
 from xorjax.families.custom.frameworks import State, built, mode_of, taken_by_call
 from xorjax.families.custom.submodules import SubmoduleTap
@@ -94,7 +95,7 @@ def _reseeded(generators: Any, key: Array) -> Any:
     leaves, structure = jax.tree.flatten(generators)
 
     def fresh(index: int, leaf: Any) -> Array:
-        if not jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        if not is_key(leaf):
             return jnp.zeros(leaf.shape, leaf.dtype)
         return jax.random.split(jax.random.fold_in(key, index), leaf.size).reshape(leaf.shape)
 

@@ -4,7 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import Literal
+
+from xorjax.core.tracing import bodies
 
 TOKENS = ""
 """Stands among the tensors' names for the program's input."""
@@ -56,7 +58,7 @@ def _follow(jaxpr: Any, inputs: Sequence[Sources], found: dict[str, Matrix]) -> 
             if TOKENS not in operands[index]:
                 found.update({name: matrix for name in operands[index] if name not in found})
         results = [_passed_on(equation, operands, variable) for variable in equation.outvars]
-        for body in _bodies(equation):
+        for body in bodies(equation):
             of_body = _follow(body, operands, found)
             results = of_body if len(of_body) == len(results) else results
         sources.update(zip(equation.outvars, results, strict=True))
@@ -73,13 +75,6 @@ def _passed_on(equation: Any, operands: Sequence[Sources], result: Any) -> Sourc
 
 def _size(variable: Any) -> int:
     return math.prod(getattr(variable.aval, "shape", ()))
-
-
-def _bodies(equation: Any) -> Iterator[Any]:
-    for setting in equation.params.values():
-        for item in setting if isinstance(setting, tuple) else [setting]:
-            if isinstance(item, ClosedJaxpr | Jaxpr):
-                yield getattr(item, "jaxpr", item)
 
 
 def _matrix_operands(equation: Any) -> Iterator[tuple[int, Matrix]]:

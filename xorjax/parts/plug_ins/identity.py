@@ -17,6 +17,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from xorjax import __version__
+from xorjax.core.tracing import is_key
 
 # These only call a jaxpr. A custom rule for the gradient shows when the gradient is traced.
 _CALLS = {"jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
@@ -76,7 +77,7 @@ def _type(variable: Any) -> str:
 
 
 def _constant(value: Any, dtype: Any = None) -> str:
-    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+    if isinstance(value, jax.Array) and is_key(value):
         return _digest(str(value.dtype), _constant(jax.random.key_data(value)))
     array = np.asarray(value, dtype)
     return _digest(str(array.dtype), array.shape, hashlib.sha256(array.tobytes()).hexdigest())
