@@ -5,9 +5,9 @@ Usage: python -m benchmarks.ascender_step. Run nothing else meanwhile.
 
 import statistics
 
+from xorjax.analyses.tables import step_flops
 from xorjax.engine.devices import find_hardware
 from xorjax.engine.step_cost import step_seconds
-from xorjax.families.sequences.tables import step_flops
 from xorjax.runner.options import load_study
 
 ROUNDS = 5

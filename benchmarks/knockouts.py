@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 import xorjax
-from xorjax.families.transformer.knockout import tables
+from xorjax.analyses.knockouts import tables
 
 SEEDS = 32
 INTERVENED_SEEDS = 1

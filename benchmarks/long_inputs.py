@@ -14,7 +14,7 @@ from jax.flatten_util import ravel_pytree
 
 from benchmarks.attention import cells
 from benchmarks.processes import sweep
-from xorjax.families.transformer import attention
+from xorjax.models.transformer import attention
 
 ROUNDS = 5
 LENGTHS = (256, 512, 1024, 2048, 4096)

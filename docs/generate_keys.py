@@ -10,13 +10,13 @@ from functools import partial
 from pathlib import Path
 
 from xorjax.core.config import TRACED, Config
-from xorjax.data.own.settings import OwnTask, RegressionTask
-from xorjax.data.settings import SequenceTask
-from xorjax.data.text import FileFormat
-from xorjax.families.block.config import BlockConfig, BlockTrain, TableTask
-from xorjax.families.custom.builder import CustomConfig
-from xorjax.families.sequences.config import SequenceTrain
-from xorjax.families.transformer.config import TransformerConfig
+from xorjax.models.block.config import BlockConfig, BlockTrain, TableTask
+from xorjax.models.transformer.config import TransformerConfig
+from xorjax.study.custom import CustomConfig
+from xorjax.study.train_config import SequenceTrain
+from xorjax.tasks.files.settings import OwnTask, RegressionTask
+from xorjax.tasks.files.text import FileFormat
+from xorjax.tasks.settings import SequenceTask
 
 PAGE = Path(__file__).parent / "reference" / "keys.md"
 OPENING = """\

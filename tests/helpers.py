@@ -7,14 +7,14 @@ import jax
 import numpy as np
 
 from xorjax.core.progress import Progress
-from xorjax.data.truth_table import named_table
 from xorjax.engine.devices import Hardware
-from xorjax.families.block import BLOCK
-from xorjax.families.block.cell import BlockCell
-from xorjax.families.block.config import SWITCHES, BlockTrain, TableTask
-from xorjax.families.trainer import Trainer
 from xorjax.models import BlockConfig
+from xorjax.models.block.config import SWITCHES, BlockTrain, TableTask
 from xorjax.runner.options import load_study
+from xorjax.runner.trainer import Trainer
+from xorjax.study.block import BlockCell
+from xorjax.study.family_block import BLOCK
+from xorjax.tasks.truth_table import named_table
 
 RELEASED = Path(__file__).parent / "data" / "format-1"
 XOR_TOKENS = np.array([[-1, -1], [-1, 1], [1, -1], [1, 1]], np.float64)

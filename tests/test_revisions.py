@@ -1,7 +1,7 @@
 """Pins what each revision of a built-in part computes.
 
 If one of these fails, stores hold runs that the code would no longer give. Raise the part's number in
-xorjax/core/revisions.py, and pin the new values under it.
+xorjax/plugins/revisions.py, and pin the new values under it.
 """
 
 import dataclasses
@@ -13,10 +13,10 @@ import pytest
 
 from tests.helpers import block_cell, cpu_trainer, module_cells, transformer_cells
 from tests.models.networks import EVERY_OPTION
-from xorjax.core.revisions import REVISIONS
 from xorjax.models import BlockConfig
 from xorjax.parts.attention import ATTENTIONS
 from xorjax.parts.biases import LOGIT_BIASES
+from xorjax.plugins.revisions import REVISIONS
 
 TRAIN = {"steps": 8, "learning_rate": 0.05}
 FAR = {"distance": "position", "neighbourhood": "hybrid", "radius": 2.0, "heading": "value", "standardize": True}

@@ -10,12 +10,12 @@ from xorjax.core.interrupts import plain_interrupts
 from xorjax.core.paths import PathLike, as_folder, is_file
 from xorjax.core.platforms import computing_on
 from xorjax.core.progress import Progress
-from xorjax.core.whereabouts import Whereabouts
-from xorjax.families.model import Model, saved_parts
+from xorjax.plugins.locator import Whereabouts
 from xorjax.runner.fine_tuning import going_on
 from xorjax.runner.options import check_settings, parse_budget
 from xorjax.runner.request import Request, config_settings, given_study, is_study, search_request, task_study
 from xorjax.store.checkpoint import INDEX, check_destination, load_checkpoint
+from xorjax.trained.model import Model, saved_parts
 
 __all__ = ["Model", "fit", "load", "save"]
 
@@ -167,7 +167,7 @@ def load(
         noun = "logit bias" if spare[0] == "logit_bias" else f"plug-in under {spare[0]!r}"
         raise InputError(f"the model at {path} has no {noun}")
 
-    from xorjax.families.saved import saved_model
+    from xorjax.trained.saved import saved_model
 
     where = Whereabouts.of(as_folder(path), files, plug_ins, given)
     return saved_model(description, arrays, by_key, dataclasses.replace(where, allows_changes=allow_changed_code))

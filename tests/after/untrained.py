@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from xorjax.analyses.selection import at_hand, model_of_run
 from xorjax.core.runs import make_runs
-from xorjax.families.selection import at_hand, model_of_run
 from xorjax.runner.request import task_study
 from xorjax.store.catalogue import Entry
 

@@ -1,9 +1,9 @@
 import pandas as pd
 import pytest
 
-from xorjax.data.text import FileFormat
-from xorjax.runner.compare.reading import Question, report_data
-from xorjax.runner.compare.table import read_run_table
+from xorjax.analyses.compare.reading import Question, report_data
+from xorjax.analyses.compare.table import read_run_table
+from xorjax.tasks.files.text import FileFormat
 
 
 def read_file(path, metric, **flags):

@@ -54,7 +54,7 @@ def test_it_lists_what_a_bug_report_needs_and_checks_every_family(command):
 @pytest.mark.release
 def test_an_accelerator_is_also_checked_on_long_inputs_in_bfloat16(command, with_a_gpu, monkeypatch):
     monkeypatch.setattr(doctor, "TRIALS", [LONG])
-    monkeypatch.setattr("xorjax.families.transformer.training.fused_kernel_fault", lambda width: "too old")
+    monkeypatch.setattr("xorjax.training.transformer.fused_kernel_fault", lambda width: "too old")
     # The CPU that stands in has no products of bfloat16.
     monkeypatch.setattr(loop, "in_precision", lambda precision, _, step: in_precision(precision, "cpu", step))
     status, out, _ = command("doctor")

@@ -18,10 +18,10 @@ from xorjax.engine.lookups import sums_into_rows_as_products
 from xorjax.engine.plan import group_of
 from xorjax.engine.rewriting import call_rewritten
 from xorjax.engine.running import CompiledProgram, arguments
-from xorjax.families.trainer import Trainer
 from xorjax.models import BlockConfig
 from xorjax.runner.doctor import RunningMean
 from xorjax.runner.options import load_study
+from xorjax.runner.trainer import Trainer
 
 TARGETS = pytest.mark.parametrize("target", tiered(["cuda", "tpu"], quick=["cuda"]))
 LONG_RUN = {"steps": 740}

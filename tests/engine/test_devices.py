@@ -13,8 +13,8 @@ import pytest
 import xorjax
 from tests.helpers import python, transformer_cells
 from tests.planted import TINY
+from xorjax.analyses.tables import step_flops
 from xorjax.engine import cache, cluster, compiling, devices
-from xorjax.families.sequences.tables import step_flops
 
 
 @pytest.fixture

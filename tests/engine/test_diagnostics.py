@@ -9,10 +9,10 @@ from scipy.spatial import distance
 
 from tests.helpers import transformer_cells
 from tests.models.networks import random_network
-from xorjax.data.encoding import Arrays, padded
+from xorjax.analyses.tables import step_flops
 from xorjax.engine.flops import count_flops
-from xorjax.families.sequences.diagnostics import _with_noise, diagnose
-from xorjax.families.sequences.tables import step_flops
+from xorjax.tasks.encoding import Arrays, padded
+from xorjax.training.diagnostics import _with_noise, diagnose
 
 
 def test_each_figure_matches_its_definition_on_unpadded_examples():

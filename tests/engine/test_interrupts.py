@@ -9,11 +9,11 @@ import z3
 
 from tests.engine.test_waiting import SMALL, noisy
 from tests.helpers import block_cell, cpu_trainer, transformer_cells
+from xorjax.analyses.proofs.block import prove, solving
 from xorjax.core.interrupts import interruptibly, plain_interrupts
-from xorjax.data.truth_table import named_table
 from xorjax.engine import long_call, plan, running
-from xorjax.families.block.prover import prove, solving
 from xorjax.models import BlockConfig
+from xorjax.tasks.truth_table import named_table
 
 pytestmark = pytest.mark.usefixtures("heeding_ctrl_c")
 

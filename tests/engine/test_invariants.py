@@ -8,9 +8,9 @@ from tests import block_reference
 from tests.helpers import XOR_LABELS, XOR_TOKENS, all_configs, block_cell, cpu_trainer
 from xorjax.core.tensors import unflatten
 from xorjax.engine import compiling, running
-from xorjax.families.block.config import NEUTRAL
-from xorjax.families.block.training import BlockGroup
 from xorjax.models import BlockConfig
+from xorjax.models.block.config import NEUTRAL
+from xorjax.training.block import BlockGroup
 
 SEEDS = list(range(16))
 CELLS = [block_cell(config) for config in all_configs()]

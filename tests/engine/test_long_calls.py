@@ -72,7 +72,7 @@ class Executions:
 @pytest.mark.parametrize("stop", tiered(["Ctrl-C", "a kill"], slow=["a kill"]))
 def test_wherever_a_call_of_several_chunks_stops_no_execution_is_repeated(stop, tmp_path, monkeypatch):
     (cell,) = transformer_cells(SMALL, {"steps": 3, "warmup": 1})
-    monkeypatch.setattr("xorjax.families.sequences.training._CACHED_ACTIVATIONS", 1)
+    monkeypatch.setattr("xorjax.training.sequences._CACHED_ACTIVATIONS", 1)
     monkeypatch.setattr(plan, "_with_slices", in_slices(2))
     monkeypatch.setattr(long_call, "_STRETCH_SECONDS", 0)
     if stop == "a kill":
@@ -128,7 +128,7 @@ def test_no_execution_that_cannot_be_saved_is_planned_to_take_over_three_seconds
 
 @pytest.mark.slow
 def test_devices_that_share_a_run_draw_the_same_batches_and_dropout_as_one(monkeypatch):
-    monkeypatch.setattr("xorjax.families.sequences.training._SHARED_STEP_SECONDS", 1e-9)
+    monkeypatch.setattr("xorjax.training.sequences._SHARED_STEP_SECONDS", 1e-9)
     cell = transformer(checkpoint="best")
     trainers = [cpu_trainer(devices, every_step=True) for devices in (1, 2)]
     assert [t.plan([cell], [0]).programs[0][0].shapes[0].group.team for t in trainers] == [1, 2]

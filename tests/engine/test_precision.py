@@ -10,8 +10,8 @@ import xorjax
 from tests.helpers import block_cell, cpu_trainer, module_cells, transformer_cells
 from tests.tiers import tiered
 from xorjax.engine.precision import in_precision
-from xorjax.families.block import float64
 from xorjax.models import BlockConfig
+from xorjax.models.block import float64
 from xorjax.runner.doctor import RunningMean
 
 A, B = np.random.default_rng(0).normal(size=(2, 16, 16)).astype(np.float32)

@@ -11,13 +11,13 @@ from xorjax.core.runs import STEP_LOSS
 from xorjax.core.tensors import unflatten
 from xorjax.engine.compiling import compiler_options
 from xorjax.engine.workers import jitted
-from xorjax.families.sequences.scoring import token_f1, token_losses
-from xorjax.families.transformer.context import Masks
-from xorjax.families.transformer.training import TransformerGroup
+from xorjax.models.transformer.context import Masks
 from xorjax.parts.optimisers import OPTIMISERS
 from xorjax.parts.optimisers.contract import Trained, make_optimiser
-from xorjax.parts.plug_ins.binding import with_options
 from xorjax.parts.schedules import make_schedule
+from xorjax.plugins.binding import with_options
+from xorjax.training.scoring import token_f1, token_losses
+from xorjax.training.transformer import TransformerGroup
 
 SEEDS = np.arange(2, dtype=np.uint32)
 # Between them, these turn every traced switch both ways.

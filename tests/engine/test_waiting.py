@@ -26,7 +26,7 @@ def test_the_tuning_the_table_and_the_costs_share_the_training_code(traced_stage
     study = TINY | {"seeds": 2, "tuning_seeds": 2, "tuned": ["learning_rate"], "train": train}
     with pytest.MonkeyPatch.context() as patch:
         # One run at a time, as for all but the tiniest models.
-        patch.setattr("xorjax.families.sequences.training._CACHED_ACTIVATIONS", 1)
+        patch.setattr("xorjax.training.sequences._CACHED_ACTIVATIONS", 1)
         # A step that is timed is always optimised, and so is that of any tuning but the briefest.
         patch.setattr("xorjax.engine.plan.is_brief", lambda seconds, cost: seconds == 0)
         xorjax.sweep.run(study | {"grid": {"learning_rate": [0.001, 0.01, 0.1]}}, out=tmp_path, quiet=True)
@@ -46,7 +46,7 @@ def test_runs_are_stored_before_the_last_group_compiles_and_an_interruption_leav
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("xorjax.families.trainer.Trainer._note_code", stop)
+        patch.setattr("xorjax.runner.trainer.Trainer._note_code", stop)
         with pytest.raises(KeyboardInterrupt):
             cpu_trainer(store=tmp_path).train(cells, [0, 1], "table")
     assert traced_stages.count("advance") == 2

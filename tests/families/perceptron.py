@@ -10,14 +10,14 @@ import numpy as np
 import optax
 
 from xorjax.core.config import TRACED, Config
-from xorjax.core.family import Cell, Family
 from xorjax.core.runs import make_runs
 from xorjax.core.tensors import Tensor
-from xorjax.data.truth_table import TruthTable, named_table
 from xorjax.engine.group import Group
-from xorjax.families.model import Model
-from xorjax.parts.parameters import param
+from xorjax.plugins.parameters import param
 from xorjax.study.builder import CellBuilder
+from xorjax.study.spec import Cell, Family
+from xorjax.tasks.truth_table import TruthTable, named_table
+from xorjax.trained.model import Model
 
 
 class Task(Config):

@@ -6,7 +6,7 @@ import pytest
 import xorjax
 from tests.families.perceptron import PERCEPTRON
 from xorjax import CheckpointError, InputError
-from xorjax.families import FAMILIES
+from xorjax.study.families import FAMILIES
 
 STUDY = {
     "seeds": 8,
@@ -45,7 +45,7 @@ def test_its_checkpoint_predicts(results, command):
 
 
 def test_its_checkpoint_is_refused_where_the_family_is_unknown(results, monkeypatch):
-    monkeypatch.setattr("xorjax.families.FAMILIES", FAMILIES[:-1])
+    monkeypatch.setattr("xorjax.study.families.FAMILIES", FAMILIES[:-1])
     with pytest.raises(CheckpointError, match="kind 'perceptron', which no family here has"):
         xorjax.minimal.load(next((results.out / "models").iterdir()))
 

@@ -13,7 +13,7 @@ import numpy as np
 
 import xorjax
 from xorjax.models import AttentionBlock, BlockConfig, LogitBias, Transformer, TransformerConfig
-from xorjax.sweep import load_study
+from xorjax.runner.options import load_study
 
 HERE = Path(__file__).parent
 RELEASED = HERE.parent / "data" / "format-1"

@@ -14,14 +14,14 @@ from tests.helpers import cpu_trainer
 from tests.manual.pages import blocks
 from tests.parts import own_parts
 from tests.tiers import tiered
+from xorjax.analyses.proofs.heads import certificates, proofs, scope
+from xorjax.analyses.proofs.heads.certificates import disjoint_certificates, is_valid, monomials
+from xorjax.analyses.proofs.heads.proofs import Argument, prove
 from xorjax.core.tensors import unflatten
-from xorjax.data.truth_table import all_rows, named_table
-from xorjax.families.transformer.heads import certificates, proofs, scope
-from xorjax.families.transformer.heads.certificates import disjoint_certificates, is_valid, monomials
-from xorjax.families.transformer.heads.proofs import Argument, prove
 from xorjax.models import TransformerConfig
 from xorjax.runner.options import load_study
 from xorjax.study.document import read_document
+from xorjax.tasks.truth_table import all_rows, named_table
 
 
 def test_the_bounds_of_all_three_bit_functions():

@@ -10,17 +10,17 @@ from tests.families.own_modules import Attending
 from tests.heads.cells import COVERED, PLAIN, flax_leads, random_weights, study, table_cell
 from tests.helpers import cpu_trainer
 from tests.tiers import tiered
+from xorjax.analyses.proofs.heads import judging, witness
+from xorjax.analyses.proofs.heads.float64 import Float64Model
+from xorjax.analyses.proofs.heads.witness import find_witness
 from xorjax.core.errors import SoundnessError
 from xorjax.core.runs import make_runs
 from xorjax.core.tensors import Start, unflatten
-from xorjax.data.truth_table import named_table
-from xorjax.families.transformer.heads import judging, witness
-from xorjax.families.transformer.heads.float64 import Float64Model
-from xorjax.families.transformer.heads.witness import find_witness
 from xorjax.minimal import fit, load
 from xorjax.runner.options import load_study
 from xorjax.stats.verdicts import Proof, TrainedCell
 from xorjax.study.document import read_document
+from xorjax.tasks.truth_table import named_table
 
 
 def untrained(cell, seeds=1):

@@ -10,9 +10,9 @@ import pytest
 import xorjax
 from tests.parts.own_parts import margin, tempered
 from tests.tiers import tiered
-from xorjax.families.transformer.knockout.group import Group, Member
-from xorjax.families.transformer.knockout.metrics import Judging
-from xorjax.families.transformer.knockout.program import lanes_within
+from xorjax.analyses.knockouts.group import Group, Member
+from xorjax.analyses.knockouts.metrics import Judging
+from xorjax.analyses.knockouts.program import lanes_within
 from xorjax.runner.results import Results
 
 SMALL = {"layers": 1, "d_model": 8, "heads": 2, "d_ff": 8}

@@ -6,7 +6,7 @@ import pytest
 
 from tests.helpers import all_configs, block_cell
 from xorjax import InputError
-from xorjax.families.block import float64
+from xorjax.models.block import float64
 from xorjax.report.model_view import SURFACE_AXIS
 
 

@@ -11,8 +11,8 @@ import pytest
 from tests.planted import planted_training
 from tests.tiers import tiered
 from xorjax import InputError, NoModelFound
-from xorjax.families.transformer.search import sizes
-from xorjax.families.transformer.search.candidates import in_order, smaller_than
+from xorjax.analyses.search import sizes
+from xorjax.analyses.search.candidates import in_order, smaller_than
 from xorjax.minimal import fit, load
 from xorjax.runner.options import parse_budget
 from xorjax.runner.request import search_request

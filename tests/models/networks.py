@@ -1,9 +1,9 @@
 import jax
 import numpy as np
 
-from xorjax.families.transformer.names import tensors_of
-from xorjax.families.transformer.network import TransformerNetwork
 from xorjax.models import Transformer, TransformerConfig
+from xorjax.models.transformer.names import tensors_of
+from xorjax.models.transformer.network import TransformerNetwork
 
 VOCABULARY = 9
 EVERY_OPTION = {"qk_norm": True, "output_gate": True, "sink": True, "kv_heads": 1, "window": 3, "short_conv": 3}

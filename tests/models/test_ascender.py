@@ -11,14 +11,14 @@ from tests.models import ascender_reference as reference
 from tests.tiers import tiered
 from xorjax import InputError
 from xorjax.core.runs import STEP_LOSS
-from xorjax.families.transformer.training import TransformerGroup
 from xorjax.models import LogitBias
 from xorjax.parts.attention.scores import dense
 from xorjax.parts.biases import LOGIT_BIASES
 from xorjax.parts.biases.ascender import TERMS
-from xorjax.parts.plug_ins import layer_checks, layer_probes
-from xorjax.parts.plug_ins.binding import with_options
-from xorjax.parts.plug_ins.layer_probes import Sizes
+from xorjax.plugins import layer_checks, layer_probes
+from xorjax.plugins.binding import with_options
+from xorjax.plugins.layer_probes import Sizes
+from xorjax.training.transformer import TransformerGroup
 
 SIZES = Sizes(d_model=12, heads=2, d_k=6, d_v=6, max_length=32)
 TOKENS = 10

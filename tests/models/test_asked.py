@@ -7,7 +7,7 @@ import pytest
 from tests.helpers import one_run, transformer_cells
 from tests.tiers import tiered
 from xorjax.engine.step_cost import gradient_flops
-from xorjax.families.sequences import asked
+from xorjax.tasks import asked
 
 FIXED, VARIED = {"length": 6, "min_length": 6}, {"length": 6, "min_length": 2}
 CASES = {

@@ -11,7 +11,7 @@ from xorjax import InputError
 from xorjax.models import Transformer, TransformerConfig
 from xorjax.parts.attention import ATTENTIONS
 from xorjax.parts.attention.softpick import softpick
-from xorjax.parts.plug_ins.layer_probes import Sizes, probe_inputs
+from xorjax.plugins.layer_probes import Sizes, probe_inputs
 
 BARE = {"norm": "none", "feed_forward": False, "positions": "none", "scale_embeddings": False, "heads": 4, "d_k": 4}
 SHARED = {"qk_norm": True, "output_gate": True, "kv_heads": 2, "short_conv": 3, "positions": "rope", "rope_base": 7.0}

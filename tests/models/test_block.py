@@ -8,9 +8,9 @@ import pytest
 
 from tests import block_reference
 from tests.helpers import XOR_LABELS, XOR_TOKENS, all_configs
-from xorjax.families.block import float64
-from xorjax.families.block.config import NEUTRAL
 from xorjax.models import AttentionBlock, BlockConfig, ComponentMasks
+from xorjax.models.block import float64
+from xorjax.models.block.config import NEUTRAL
 
 
 def loss_and_logits(module, params, masks=None):

@@ -12,8 +12,9 @@ from tests.helpers import one_run, transformer_cells
 from tests.models.networks import EVERY_OPTION, random_network
 from tests.parts import own_parts
 from tests.tiers import tiered
-from xorjax.families.transformer import attention, training
+from xorjax.models.transformer import attention
 from xorjax.parts.attention import TAKE_ONE_QUERY, blockwise, fused
+from xorjax.training import transformer as training
 
 CASES = {
     "encoder": {},

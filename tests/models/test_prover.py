@@ -6,12 +6,13 @@ import pytest
 
 from tests import block_reference
 from tests.helpers import FIVE_PARAMETERS, all_configs, block_cell, cpu_trainer
+from xorjax.analyses.proofs import block as prover
+from xorjax.analyses.proofs.block import algebra, solving, structure
 from xorjax.core.tensors import unflatten
-from xorjax.data.truth_table import TruthTable, all_rows, named_table
-from xorjax.families.block import float64, prover
-from xorjax.families.block.config import NEUTRAL
-from xorjax.families.block.prover import algebra, solving, structure
 from xorjax.models import BlockConfig
+from xorjax.models.block import float64
+from xorjax.models.block.config import NEUTRAL
+from xorjax.tasks.truth_table import TruthTable, all_rows, named_table
 
 MARGIN = 1e-6
 

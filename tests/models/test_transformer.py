@@ -10,14 +10,14 @@ import pytest
 from tests.models.networks import random_network, stepwise_logits
 from tests.tiers import tiered
 from xorjax.core.tensors import count_params
-from xorjax.data.encoding import END, MARK
-from xorjax.families.sequences.decoding import decode
-from xorjax.families.transformer.context import Context, Masks
-from xorjax.families.transformer.module import Normalisation
-from xorjax.families.transformer.network import TransformerNetwork
 from xorjax.models import Transformer, TransformerConfig
+from xorjax.models.transformer.context import Context, Masks
+from xorjax.models.transformer.module import Normalisation
+from xorjax.models.transformer.network import TransformerNetwork
 from xorjax.parts import noise, positions
 from xorjax.parts.attention.scores import SCORE_SCALES, attention_weights
+from xorjax.tasks.encoding import END, MARK
+from xorjax.training.decoding import decode
 
 SOURCE = np.array([4, 5, 6, 3])
 VARIANTS = [

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from xorjax import CheckpointError, InputError
-from xorjax.core.whereabouts import Whereabouts
-from xorjax.data import examples
-from xorjax.data.doubts import guessing
-from xorjax.data.task_source import find_task
-from xorjax.families.sequences.saved_task import restored_dataset
+from xorjax.plugins.locator import Whereabouts
 from xorjax.runner.options import load_study
+from xorjax.study.saved_task import restored_dataset
+from xorjax.tasks import examples
+from xorjax.tasks.files.doubts import guessing
+from xorjax.tasks.source import find_task
 
 ROWS = [(f"note {i}", ["keep", "bin"][i % 2]) for i in range(40)]
 BITS = [(text, i % 2) for i, (text, _) in enumerate(ROWS)]

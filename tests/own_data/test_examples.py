@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from xorjax import InputError
-from xorjax.data import buckets
-from xorjax.data.tokeniser import Tokeniser
-from xorjax.families.sequences.batches import batch_shapes, bucket_at, draw_batch
-from xorjax.families.sequences.text_metrics import macro_f1
+from xorjax.metrics.text_metrics import macro_f1
 from xorjax.runner.options import load_study
+from xorjax.tasks import buckets
+from xorjax.tasks.tokeniser import Tokeniser
+from xorjax.training.batches import batch_shapes, bucket_at, draw_batch
 
 TEXTS = ["Ein Mädchen springt über  den Zaun.", "결과 =1+1 <b>", "springt und springt", "x"]
 

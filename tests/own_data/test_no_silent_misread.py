@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from tests.own_data.test_readers import read, reading_of, written
 from xorjax import InputError
-from xorjax.data.own.records import read_data, read_inputs
-from xorjax.data.text import FileFormat, Source
+from xorjax.tasks.files.records import read_data, read_inputs
+from xorjax.tasks.files.text import FileFormat, Source
 
 PIECES = st.sampled_from([*'""",;|\t\n #-é결', "tea", "NA", "0", "1.10", "label"])
 VALUES = (

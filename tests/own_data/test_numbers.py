@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from xorjax import InputError
-from xorjax.data.numbers import read_numbers
+from xorjax.tasks.files.numbers import read_numbers
 
 
 def read(cells, beside=None, **options):

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from xorjax import InputError
-from xorjax.data.own.columns import Reading
-from xorjax.data.own.records import read_inputs, read_records
-from xorjax.data.own.settings import OwnTask
-from xorjax.data.text import MAX_DATA_BYTES, Source
+from xorjax.tasks.files.columns import Reading
+from xorjax.tasks.files.records import read_inputs, read_records
+from xorjax.tasks.files.settings import OwnTask
+from xorjax.tasks.files.text import MAX_DATA_BYTES, Source
 
 ROWS = [
     ("good, very good", "pos"),

@@ -7,11 +7,11 @@ import pandas as pd
 import pytest
 
 from xorjax import InputError
-from xorjax.data.own.in_memory import in_memory
-from xorjax.data.own.number_rows import file_table, given_table
-from xorjax.data.text import Source
 from xorjax.runner.options import load_study
 from xorjax.study.document import parse_assignment
+from xorjax.tasks.files.in_memory import in_memory
+from xorjax.tasks.files.number_rows import file_table, given_table
+from xorjax.tasks.files.text import Source
 
 ROWS = [(30.5 + 7 * i, 1950 + i * 13 % 70, 1200.25 - 90.5 * i) for i in range(40)]
 NAMES = ("area", "year", "price")

@@ -13,10 +13,10 @@ from tests.helpers import one_run, transformer_cells
 from tests.models.networks import EVERY_OPTION, stepwise_logits
 from tests.parts import own_parts
 from tests.tiers import tiered
-from xorjax.data.encoding import FIRST_TOKEN, PAD
-from xorjax.families.transformer.training import TransformerGroup
 from xorjax.minimal import load
 from xorjax.parts.attention import ATTENTIONS
+from xorjax.tasks.encoding import FIRST_TOKEN, PAD
+from xorjax.training.transformer import TransformerGroup
 
 PLUG_INS = {"attention": own_parts.tempered, "positions": own_parts.stretched, "norm_type": own_parts.dynamic_tanh}
 PLUG_INS |= {"activation": own_parts.leaky_gate, "heat": 2.0}

@@ -7,8 +7,8 @@ from examples.my_optimiser import cautious
 from tests.helpers import cpu_trainer, one_run, transformer_cells
 from tests.tiers import tiered
 from xorjax import InputError
-from xorjax.families.transformer.training import TransformerGroup
 from xorjax.parts.schedules import make_schedule
+from xorjax.training.transformer import TransformerGroup
 
 RATE = 0.02
 

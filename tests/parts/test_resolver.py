@@ -5,9 +5,9 @@ import pytest
 from tests.helpers import transformer_cells
 from tests.models.networks import random_network
 from xorjax import InputError
-from xorjax.core.parts import PartKind
 from xorjax.parts.activations import ACTIVATIONS
 from xorjax.parts.schedules import SCHEDULES
+from xorjax.plugins.finding import PartKind
 
 
 @pytest.mark.parametrize(

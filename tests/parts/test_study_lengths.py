@@ -8,9 +8,9 @@ import xorjax
 from tests.helpers import cpu_trainer, transformer_cells
 from tests.tiers import tiered
 from xorjax import InputError
-from xorjax.families.sequences.lengths import source_lengths, token_lengths
-from xorjax.parts.plug_ins.probing import cuts
+from xorjax.plugins.probing import cuts
 from xorjax.runner.options import load_study
+from xorjax.tasks.lengths import source_lengths, token_lengths
 
 FEW = {"train_size": 40, "test_size": 4}
 LABELS = FEW | {"name": "first", "min_length": 4, "length": 4}

@@ -10,12 +10,12 @@ import pytest
 import xorjax
 from tests.helpers import transformer_cells
 from tests.planted import planted_training
-from xorjax.families.sequences.answers import answer_columns
 from xorjax.report.figures.curves import curves_pictures
 from xorjax.report.figures.lengths import length_pictures
 from xorjax.report.mistakes import confusion_sheet, find_mistakes
 from xorjax.report.task_view import task_views
 from xorjax.runner.options import load_study
+from xorjax.tasks.answers import answer_columns
 
 LABELS = ["<b>", "=1+1", "c"]
 

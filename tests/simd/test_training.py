@@ -22,8 +22,8 @@ from xorjax.engine.effort import Lanes
 from xorjax.engine.plan import Job, make_plan
 from xorjax.engine.simd import native, translate
 from xorjax.engine.simd.module import write_module
-from xorjax.families.sequences.evaluation import Evaluation
 from xorjax.models import BlockConfig
+from xorjax.training.evaluation import Evaluation
 
 pytestmark = [needs_generated_code, pytest.mark.usefixtures("plain_figures")]
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from tests.tiers import tiered
-from xorjax.core.metrics import direction
+from xorjax.metrics.names import direction
 from xorjax.stats.design import Design, Measurements
 from xorjax.stats.effects import comparisons_frame, effects_frame
 from xorjax.stats.paired import holm, paired_tests

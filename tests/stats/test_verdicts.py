@@ -3,9 +3,9 @@ import pytest
 from scipy.stats import binomtest
 
 from tests.helpers import all_configs, block_cell
+from xorjax.analyses.proofs.block.judging import retry_seeds
 from xorjax.core.errors import SoundnessError
 from xorjax.core.runs import best_run, make_runs
-from xorjax.families.block.judging import retry_seeds
 from xorjax.stats.minimality import minimality
 from xorjax.stats.verdicts import JudgedCell, Proof, TrainedCell, success_interval
 

@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from xorjax import InputError
-from xorjax.data.table_file import TableFormat, load_table
-from xorjax.data.truth_table import named_table
 from xorjax.runner.options import load_study
+from xorjax.tasks.files.table_file import TableFormat, load_table
+from xorjax.tasks.truth_table import named_table
 
 # Not symmetric, so that a swapped or dropped column shows.
 IMPLIES = named_table("table:1101")

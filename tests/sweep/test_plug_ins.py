@@ -8,9 +8,9 @@ import pytest
 from tests.helpers import transformer_cells
 from tests.models.networks import stepwise_logits
 from xorjax import CheckpointError, InputError
-from xorjax.families.transformer.context import Context, Masks
-from xorjax.families.transformer.network import TransformerNetwork
 from xorjax.minimal import fit, load
+from xorjax.models.transformer.context import Context, Masks
+from xorjax.models.transformer.network import TransformerNetwork
 
 DECAY = """
 import jax.numpy as jnp

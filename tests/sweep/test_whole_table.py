@@ -4,7 +4,7 @@ import pandas as pd
 
 import xorjax
 from tests.helpers import FIVE_PARAMETERS, XOR_LABELS, XOR_TOKENS
-from xorjax.families.block.config import SWITCHES
+from xorjax.models.block.config import SWITCHES
 
 
 def test_every_cell_is_decided(xor_all):

@@ -6,8 +6,8 @@ import pytest
 
 from tests.helpers import one_run, transformer_cells
 from xorjax.core.errors import InputError
-from xorjax.data.encoding import PAD
 from xorjax.runner.options import load_study
+from xorjax.tasks.encoding import PAD
 
 FULL = {"batch_size": "full"}
 WIDE = {"name": "copy", "min_length": 1, "length": 40, "train_size": 3000, "buckets": 4}

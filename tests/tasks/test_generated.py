@@ -8,9 +8,9 @@ import pytest
 
 from tests.helpers import transformer_cells
 from xorjax import InputError
-from xorjax.data.corpus import Corpus
-from xorjax.data.encoding import encode
-from xorjax.data.generated import TASKS
+from xorjax.tasks.corpus import Corpus
+from xorjax.tasks.encoding import encode
+from xorjax.tasks.generated import TASKS
 
 SAMPLED = [name for name in TASKS.built_in if name not in ("scan", "modular_addition")]
 

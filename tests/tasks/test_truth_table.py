@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from xorjax import InputError
-from xorjax.data.truth_table import named_table, table_from_arrays
+from xorjax.tasks.truth_table import named_table, table_from_arrays
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ from tests.helpers import module_cells, transformer_cells
 from xorjax import CheckpointError, InputError
 from xorjax.core.progress import Progress
 from xorjax.minimal import load
-from xorjax.parts.plug_ins import layer_probes, saved
-from xorjax.parts.plug_ins.identity import program_digest
+from xorjax.plugins import layer_probes, saved
+from xorjax.plugins.identity import program_digest
 from xorjax.runner.options import load_study
 from xorjax.runner.sweeping import _tell_changes
 

@@ -16,12 +16,12 @@ from tests.helpers import block_cell
 from tests.tiers import tiered
 from xorjax.core.runs import best_run, make_runs
 from xorjax.core.solving import meets
-from xorjax.data.encoding import END, MARK, PAD, Arrays
-from xorjax.families.block.config import TableTask
-from xorjax.families.sequences.scoring import decode_example
+from xorjax.models.block.config import TableTask
 from xorjax.runner.options import load_study
 from xorjax.store import checkpoint
 from xorjax.store.shards import append_shard, read_shards
+from xorjax.tasks.encoding import END, MARK, PAD, Arrays
+from xorjax.training.scoring import decode_example
 
 ROWS = [[0, 0], [0, 1], [1, 0], [1, 1]]
 ENCODER = {"kind": "encoder", "layers": 1, "d_model": 8, "heads": 1}

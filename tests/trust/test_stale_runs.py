@@ -11,10 +11,10 @@ import xorjax
 from tests.helpers import transformer_cells
 from tests.tiers import tiered
 from xorjax import InputError
-from xorjax.families.block.training import BlockGroup
-from xorjax.families.trainer import Trainer
 from xorjax.minimal import load
 from xorjax.runner.options import load_study
+from xorjax.runner.trainer import Trainer
+from xorjax.training.block import BlockGroup
 
 pytestmark = pytest.mark.usefixtures("plain_figures")
 

@@ -10,9 +10,9 @@ import pytest
 import xorjax
 from tests.planted import TINY, planted_sweep
 from xorjax import InputError
-from xorjax.data.bleu import bleu_of
-from xorjax.families.sequences.scoring import token_f1, token_losses
 from xorjax.runner.options import load_study
+from xorjax.tasks.bleu import bleu_of
+from xorjax.training.scoring import token_f1, token_losses
 
 FOODS = ["apple", "berry", "cider", "dough", "elder", "flour", "grape", "honey"]
 NUMBERS = {"one": "uno", "two": "dos", "three": "tres", "four": "cuatro", "five": "cinco", "six": "seis"}

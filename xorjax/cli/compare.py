@@ -10,7 +10,7 @@ from xorjax.cli.options import Quiet
 from xorjax.core.config import validated
 from xorjax.core.paths import as_folder
 from xorjax.core.progress import Progress
-from xorjax.data.text import FileFormat
+from xorjax.tasks.files.text import FileFormat
 
 Better = StrEnum("Better", ["higher", "lower"])
 Decimal = StrEnum("Decimal", ["point", "comma"])
@@ -48,8 +48,8 @@ def compare(
     keys = validated(FileFormat, {"encoding": encoding, "delimiter": delimiter, "quoting": quoting}, "compare")
     folder = as_folder(f"results/compare-{runs.stem}" if out is None else out)
 
-    from xorjax.runner.compare.command import compare_runs
-    from xorjax.runner.compare.reading import Question
+    from xorjax.analyses.compare.command import compare_runs
+    from xorjax.analyses.compare.reading import Question
 
     sign = {"higher": 1, "lower": -1, "": 0}[better or ""]
     question = Question(metric, sign, factor or (), baseline or (), steps, seed, finished or (), diverged or ())

@@ -14,15 +14,15 @@ from xorjax.core.config import Config, validated
 from xorjax.core.errors import InputError
 from xorjax.core.formatting import printable
 from xorjax.core.paths import is_file
-from xorjax.data.numbers import Mark, is_number
-from xorjax.data.own.number_rows import file_table, given_table
-from xorjax.data.own.records import read_inputs
-from xorjax.data.own.settings import DecimalMark
-from xorjax.data.table_file import bit_rows, read_columns, without_remarks
-from xorjax.data.text import MAX_DATA_BYTES, FileFormat, Source, decode, read_text
-from xorjax.data.truth_table import Bits, all_rows
 from xorjax.minimal import load
 from xorjax.store.checkpoint import INDEX
+from xorjax.tasks.files.number_rows import file_table, given_table
+from xorjax.tasks.files.numbers import Mark, is_number
+from xorjax.tasks.files.records import read_inputs
+from xorjax.tasks.files.settings import DecimalMark
+from xorjax.tasks.files.table_file import bit_rows, read_columns, without_remarks
+from xorjax.tasks.files.text import MAX_DATA_BYTES, FileFormat, Source, decode, read_text
+from xorjax.tasks.truth_table import Bits, all_rows
 
 _PlugIn = Annotated[
     str | None, Option(metavar="FILE.py:NAME", help="The model's plug-in under this key, if its file moved or changed.")

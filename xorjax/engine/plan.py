@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xorjax.core.errors import InputError
-from xorjax.core.family import Cell
 from xorjax.engine import accelerator
 from xorjax.engine.cluster import is_joined
 from xorjax.engine.devices import Hardware
 from xorjax.engine.effort import Lanes, choose_lanes, generates_finish, is_brief, scratch_allowance, vector_seconds
 from xorjax.engine.group import Group
+from xorjax.study.spec import Cell
 
 # By the families' estimates. Runs are stored when their call ends.
 _CALL_SECONDS = 30

@@ -6,11 +6,11 @@ import functools
 import jax
 import numpy as np
 
-from xorjax.core.family import Cell
 from xorjax.engine.devices import Hardware
 from xorjax.engine.flops import count_flops
 from xorjax.engine.plan import Job, Program, Shape, group_of
 from xorjax.engine.running import CompiledProgram
+from xorjax.study.spec import Cell
 
 
 def gradient_flops(cell: Cell, bucket: int) -> float:

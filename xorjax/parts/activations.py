@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from xorjax.parts.plug_ins.layer_part import TokenWise
+from xorjax.plugins.layer_part import TokenWise
 
 
 @jax.custom_jvp

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 from jax import Array
 
-from xorjax.parts.plug_ins.layer_part import TokenWise
+from xorjax.plugins.layer_part import TokenWise
 
 _EPSILON = 1e-5
 

@@ -8,11 +8,11 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from numpy.typing import NDArray
 
-from xorjax.core.parts import Part
-from xorjax.parts.plug_ins.binding import Bound, Fault
-from xorjax.parts.plug_ins.layer_part import Arguments, LayerPart, of_shape
-from xorjax.parts.plug_ins.layer_probes import Inputs, Place
 from xorjax.parts.switching import may_be_on
+from xorjax.plugins.binding import Bound, Fault
+from xorjax.plugins.finding import Part
+from xorjax.plugins.layer_part import Arguments, LayerPart, of_shape
+from xorjax.plugins.layer_probes import Inputs, Place
 
 USUAL_BASE = 10_000.0
 

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from xorjax.core.parts import PartKind
 from xorjax.parts.switching import Choice, choose
+from xorjax.plugins.finding import PartKind
 
 _WSD_DECAY_SHARE = 0.2
 

@@ -7,12 +7,12 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from xorjax.core.family import CASE
 from xorjax.core.formatting import DIVERGED_NOTE, MAX_ROWS, aligned, amount, counted, label_text, number, wrapped
-from xorjax.core.metrics import SOLVED
+from xorjax.metrics.names import SOLVED
 from xorjax.report.data import ReportData
 from xorjax.report.outcome import Outcome
 from xorjax.stats.verdicts import JudgedCell
+from xorjax.study.spec import CASE
 from xorjax.study.study import Study
 
 _SECOND_TRY = "A * marks a cell that only the second try solved."

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from xorjax.core.formatting import sentences
-from xorjax.core.metrics import SOLVED
+from xorjax.metrics.names import SOLVED
 from xorjax.report import diagnostics
 from xorjax.report.data import MAX_DRAWN_TASKS, ReportData
 from xorjax.report.figures.curves import curves_pictures

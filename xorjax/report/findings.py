@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from xorjax.core.formatting import DIVERGED_NOTE, counted, listed, number
-from xorjax.core.metrics import BITS, SOLVED, SOLVED_STEP
+from xorjax.metrics.names import BITS, SOLVED, SOLVED_STEP
 from xorjax.report.data import TEXT_TASKS, ReportData, Summary
 from xorjax.report.solving_findings import solving_cells, solving_outcome, steps_apart, threshold_text
 from xorjax.report.task_view import TaskView, change_text, effect_names, largest, level_text, term_text

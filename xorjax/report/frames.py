@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from xorjax.core.family import Variant
 from xorjax.core.formatting import flat_text
-from xorjax.core.metrics import SOLVED_STEP
+from xorjax.metrics.names import SOLVED_STEP
 from xorjax.report.outcome import Outcome
 from xorjax.stats.tuning import Tuned
 from xorjax.stats.verdicts import JudgedCell
+from xorjax.study.spec import Variant
 from xorjax.study.study import Study
 
 

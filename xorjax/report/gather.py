@@ -9,9 +9,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from xorjax.core.family import TASK, Cell, Variant
 from xorjax.core.formatting import counted, listed, number, visible
-from xorjax.core.metrics import SOLVED, SOLVED_STEP, direction, is_share
+from xorjax.metrics.names import SOLVED, SOLVED_STEP, direction, is_share
 from xorjax.report import question
 from xorjax.report.data import (
     MAX_CURVE_POINTS,
@@ -30,6 +29,7 @@ from xorjax.stats.design import ABSENT, Design, Measurements, numbered
 from xorjax.stats.minimality import Minimality
 from xorjax.stats.tuning import Tuned
 from xorjax.stats.verdicts import JudgedCell, TrainedCell
+from xorjax.study.spec import TASK, Cell, Variant
 from xorjax.study.study import Study
 
 _ALL_CURVES = 20

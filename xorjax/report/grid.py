@@ -7,10 +7,10 @@ from typing import Any
 
 import pandas as pd
 
-from xorjax.core.family import CASE
 from xorjax.core.formatting import counted
-from xorjax.core.metrics import SOLVED
+from xorjax.metrics.names import SOLVED
 from xorjax.report.task_view import TaskView, level_text
+from xorjax.study.spec import CASE
 
 MAX_COLUMNS = 32
 MAX_GRID_ROWS = 64

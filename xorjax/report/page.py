@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 
 from xorjax.core.formatting import counted
-from xorjax.core.metrics import SOLVED
+from xorjax.metrics.names import SOLVED
 from xorjax.report.contents import report_sections
 from xorjax.report.data import MAX_DRAWN_TASKS, ReportData
 from xorjax.report.figures.canvas import COLUMN, rendered

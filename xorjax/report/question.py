@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from xorjax.core.family import SECTIONS, Cell
 from xorjax.core.formatting import counted, label_text, visible
-from xorjax.core.parts import with_tuples
+from xorjax.plugins.finding import with_tuples
+from xorjax.study.spec import SECTIONS, Cell
 from xorjax.study.study import Study
 
 _MOST_VERSIONS = 3

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from xorjax.core.formatting import DIVERGED_NOTE, counted, number, rate_interval, sentences
-from xorjax.core.metrics import SOLVED, SOLVED_STEP
+from xorjax.metrics.names import SOLVED, SOLVED_STEP
 from xorjax.report.data import ReportData
 from xorjax.report.solving_findings import NOT_REACHED
 from xorjax.report.task_view import change_text, effect_names, largest, level_text

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from xorjax.core.formatting import counted, sentences
-from xorjax.core.metrics import SOLVED_STEP
+from xorjax.metrics.names import SOLVED_STEP
 from xorjax.report.figures.series import line_groups, part_caption
 from xorjax.report.figures.solving import Staircase, solving_figure
 from xorjax.report.picture import Picture, part_name, subject

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from xorjax.core.formatting import counted
-from xorjax.core.metrics import SOLVED_STEP
+from xorjax.metrics.names import SOLVED_STEP
 from xorjax.report.task_view import TaskView, level_text
 from xorjax.stats.censored import median_interval, median_step
 from xorjax.stats.effects import common_horizons

@@ -8,7 +8,7 @@ import pandas as pd
 
 from xorjax.core.errors import InputError, suggestion
 from xorjax.core.formatting import number
-from xorjax.core.metrics import SOLVED, SOLVED_STEP
+from xorjax.metrics.names import SOLVED, SOLVED_STEP
 from xorjax.report.data import MAX_TASKS, ReportData, TaskNotes
 from xorjax.stats.design import Design
 from xorjax.stats.paired import DECIDED

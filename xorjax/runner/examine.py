@@ -3,13 +3,13 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from xorjax.core.family import Cell
 from xorjax.engine.plan import Job
-from xorjax.families.trainer import MAIN_RUNS, Trainer
 from xorjax.report.gather import edge_warnings
 from xorjax.report.outcome import Outcome
+from xorjax.runner.trainer import MAIN_RUNS, Trainer
 from xorjax.stats.tuning import choose_values, shortlist
 from xorjax.stats.verdicts import JudgedCell, TrainedCell
+from xorjax.study.spec import Cell
 from xorjax.study.study import Study
 
 

@@ -5,14 +5,14 @@ import time
 from collections import defaultdict
 from typing import Any
 
+from xorjax.analyses.selection import at_hand, chosen_model
 from xorjax.engine.backend import backend_name
-from xorjax.families.selection import at_hand, chosen_model
-from xorjax.families.trainer import Trainer
 from xorjax.report.frames import cells_frame, curves_frame, labelled, runs_frame, tuning_frame
 from xorjax.report.gather import gather
 from xorjax.report.screen import sweep_screen
 from xorjax.runner.examine import examine_study
 from xorjax.runner.made import Made
+from xorjax.runner.trainer import Trainer
 from xorjax.store.catalogue import Entry
 from xorjax.store.files import FORMAT_VERSION
 from xorjax.study.study import Study

@@ -8,16 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xorjax.core.errors import InputError, suggestion
-from xorjax.core.family import Cell
-from xorjax.core.parts import name_for
 from xorjax.core.tensors import Start, Tensor, packed
-from xorjax.families.model import Model, saved_parts
-from xorjax.families.sequences.config import SequenceTrain, fitted_warmup
-from xorjax.families.sequences.stated import OPTAX_NAMES, UNUSED
+from xorjax.plugins.finding import name_for
 from xorjax.runner.request import task_setting, task_study
 from xorjax.study.document import Document
 from xorjax.study.keys import flatten
+from xorjax.study.spec import Cell
+from xorjax.study.stated import OPTAX_NAMES, UNUSED
 from xorjax.study.study import Study
+from xorjax.study.train_config import SequenceTrain, fitted_warmup
+from xorjax.trained.model import Model, saved_parts
 
 _TASKS_ON_EXAMPLES = ("classification", "regression", "pairs")
 

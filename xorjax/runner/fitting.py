@@ -11,17 +11,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from xorjax.analyses.selection import chosen_model, model_of, nothing_found
 from xorjax.core.errors import CheckpointError
-from xorjax.core.family import Cell, SizeSearch
 from xorjax.core.formatting import wrapped
 from xorjax.core.progress import Progress
 from xorjax.engine.devices import find_hardware
-from xorjax.families.model import Model
-from xorjax.families.selection import chosen_model, model_of, nothing_found
-from xorjax.families.trainer import Trainer
 from xorjax.report.screen import file_lines
 from xorjax.runner.examine import examine, examine_study
 from xorjax.runner.request import Request
+from xorjax.runner.trainer import Trainer
 from xorjax.stats.minimality import minimality
 from xorjax.stats.verdicts import JudgedCell
 from xorjax.store.checkpoint import checkpoint_paths, load_checkpoint
@@ -29,7 +27,9 @@ from xorjax.store.derived import drafting
 from xorjax.store.files import set_aside
 from xorjax.store.folder import SEARCH_TABLE, STORE, claimed
 from xorjax.store.tables import write_csv
+from xorjax.study.spec import Cell, SizeSearch
 from xorjax.study.study import Study
+from xorjax.trained.model import Model
 
 DEFAULT_BUDGET_SECONDS = 1800
 _SEARCH_FOLDER = "search"

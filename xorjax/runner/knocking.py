@@ -16,7 +16,6 @@ from xorjax.core.errors import InputError
 from xorjax.core.formatting import printable, sentences
 from xorjax.core.progress import Progress
 from xorjax.engine.devices import find_hardware
-from xorjax.families import family_of
 from xorjax.report.data import KnockoutData
 from xorjax.report.knockout_view import METHODS, KnockoutView
 from xorjax.runner.knockout_tables import (
@@ -34,6 +33,7 @@ from xorjax.store.folder import KNOCKOUT_FILES, STORE, claimed
 from xorjax.store.knockouts import has_knockouts
 from xorjax.store.releases import has_truth_table
 from xorjax.store.snapshot import check_snapshot
+from xorjax.study.families import family_of
 
 Row = Mapping[str, Any]
 

@@ -11,19 +11,19 @@ import pandas as pd
 from xorjax.core.errors import InputError
 from xorjax.core.formatting import printable
 from xorjax.core.paths import PathLike
-from xorjax.core.whereabouts import Whereabouts
-from xorjax.families.model import Model
-from xorjax.families.saved import saved_model, stored_model
+from xorjax.plugins.locator import Whereabouts
 from xorjax.report.data import ReportData
-from xorjax.runner.older_folders import OlderFolder
 from xorjax.runner.results import Results
 from xorjax.runner.writing import findings_lines, stored_report_data, warning_lines
 from xorjax.store.catalogue import CELLS_COPY, manifest_digest, read_entry, read_head, read_ids
 from xorjax.store.checkpoint import load_checkpoint
 from xorjax.store.folder import MANIFEST, MODELS, STORE, check_release, read_manifest
+from xorjax.store.older_folders import OlderFolder
 from xorjax.store.shards import stored_run
 from xorjax.store.snapshot import check_snapshot
 from xorjax.store.tables import read_csv, text_columns
+from xorjax.trained.model import Model
+from xorjax.trained.saved import saved_model, stored_model
 
 _TEXTS_OF_OLDER_FOLDERS = {"predictions.csv": ("input", "truth", "prediction")}
 

@@ -7,10 +7,10 @@ from typing import Any
 import pandas as pd
 
 from xorjax.core.runs import Runs
-from xorjax.families.model import Model
-from xorjax.families.saved import stored_model
 from xorjax.report.data import ReportData
 from xorjax.store.catalogue import Entry
+from xorjax.trained.model import Model
+from xorjax.trained.saved import stored_model
 
 
 @dataclass(frozen=True, eq=False)

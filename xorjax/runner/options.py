@@ -7,8 +7,8 @@ from typing import Any
 
 from xorjax.core.errors import InputError
 from xorjax.core.paths import PathLike
-from xorjax.families import FAMILIES
 from xorjax.study.document import Document, read_document
+from xorjax.study.families import FAMILIES
 from xorjax.study.study import Study, build_study, plain
 
 

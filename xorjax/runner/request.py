@@ -12,19 +12,19 @@ import numpy as np
 
 from xorjax.core.config import Config
 from xorjax.core.errors import InputError
-from xorjax.core.family import TASK, Cell, SizeSearch
 from xorjax.core.paths import is_file
-from xorjax.data.examples import as_rows
-from xorjax.data.generated import TASKS
-from xorjax.data.own.in_memory import InMemory, are_amounts, in_memory
-from xorjax.data.text import read_text
-from xorjax.data.truth_table import is_table_name, table_from_arrays
-from xorjax.families import FAMILIES
 from xorjax.runner.options import load_study
 from xorjax.study.builder import Settings
 from xorjax.study.document import Document, bundled_studies, read_document
+from xorjax.study.families import FAMILIES
 from xorjax.study.keys import flatten
+from xorjax.study.spec import TASK, Cell, SizeSearch
 from xorjax.study.study import Study, build_study, plain
+from xorjax.tasks.examples import as_rows
+from xorjax.tasks.files.in_memory import InMemory, are_amounts, in_memory
+from xorjax.tasks.files.text import read_text
+from xorjax.tasks.generated import TASKS
+from xorjax.tasks.truth_table import is_table_name, table_from_arrays
 
 _RUNGS = [{"layers": 1, "d_model": 8, "heads": 2}, {"layers": 1, "d_model": 32}, {"layers": 2, "d_model": 32}]
 _LADDER = Document("fit", "fit", {"model": {"norm": "pre"}, "case": _RUNGS})

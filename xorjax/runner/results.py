@@ -14,9 +14,9 @@ from xorjax.core.platforms import computing_on
 if TYPE_CHECKING:
     import pandas as pd
 
-    from xorjax.families.model import Model
     from xorjax.report.data import ReportData
     from xorjax.runner.knocking import Knockouts
+    from xorjax.trained.model import Model
 
 
 class Contents(Protocol):

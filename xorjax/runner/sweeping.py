@@ -11,12 +11,12 @@ from xorjax.core.progress import Progress
 from xorjax.engine.devices import find_hardware
 from xorjax.engine.plan import Job, make_plan
 from xorjax.engine.running import expected_backends
-from xorjax.families.trainer import Trainer, outdated_warnings
 from xorjax.report.screen import file_lines
 from xorjax.runner.examine import first_runs
 from xorjax.runner.execute import execute
 from xorjax.runner.knocking import adopt_older_knockouts
 from xorjax.runner.results import Results
+from xorjax.runner.trainer import Trainer, outdated_warnings
 from xorjax.runner.writing import write
 from xorjax.stats.paired import EXACT_SEEDS
 from xorjax.store.folder import STORE, check_folder, claimed

@@ -12,7 +12,6 @@ from pydantic import TypeAdapter, ValidationError
 from xorjax.core.errors import InputError
 from xorjax.core.formatting import counted, printable, wrapped
 from xorjax.core.progress import Progress
-from xorjax.families.model import Model
 from xorjax.report.data import ReportData
 from xorjax.report.findings import cautions, task_findings
 from xorjax.report.model_view import ModelView
@@ -28,6 +27,7 @@ from xorjax.store.folder import FIGURES, MANIFEST, MODELS, REPORT, TABLES, claim
 from xorjax.store.releases import release_warnings
 from xorjax.store.snapshot import SNAPSHOT, check_snapshot, read_snapshot, write_snapshot
 from xorjax.store.tables import column_types, write_csv
+from xorjax.trained.model import Model
 
 _VIEWS = "exhibits"  # their key in format 1
 _REPORT_NAMES = (REPORT, f"{FIGURES}/", f"{TABLES}/")

@@ -9,8 +9,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from xorjax.core.family import CASE
-from xorjax.core.metrics import SOLVED_STEP, direction, value_range
+from xorjax.metrics.names import SOLVED_STEP, direction, value_range
+from xorjax.study.spec import CASE
 
 ABSENT = "n/a"
 """The label of a cell that does not take a factor, as a plain model does not take a bias's options."""

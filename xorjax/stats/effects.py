@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from xorjax.core.metrics import SOLVED
+from xorjax.metrics.names import SOLVED
 from xorjax.stats.censored import restricted_mean_test
 from xorjax.stats.contrasts import LACKING, TERM_COLUMNS, Contrasts, Integers, comparisons, effects
 from xorjax.stats.design import Design, Measurements

@@ -8,10 +8,10 @@ from functools import reduce
 import numpy as np
 import pandas as pd
 
-from xorjax.core.family import CASE
-from xorjax.core.metrics import SOLVED
+from xorjax.metrics.names import SOLVED
 from xorjax.stats.design import Design, Measurements, numbered
 from xorjax.stats.paired import paired_tests
+from xorjax.study.spec import CASE
 
 # Adam's beta1 and beta2 are no such betas.
 _BETA = re.compile(r"(model\.)?beta(_\w+)?")

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from xorjax.core.family import Variant
 from xorjax.stats.paired import ALPHA, EXACT_SEEDS, Floats, paired_tests, sign_test
 from xorjax.stats.verdicts import TrainedCell
+from xorjax.study.spec import Variant
 
 
 @dataclass(frozen=True, eq=False)

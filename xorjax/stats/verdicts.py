@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from scipy.special import betaincinv
 
 from xorjax.core.errors import SoundnessError
-from xorjax.core.family import Cell
 from xorjax.core.formatting import rate_interval
 from xorjax.core.runs import Runs, best_run, best_solved_run
 from xorjax.stats.paired import MIN_SEEDS
+from xorjax.study.spec import Cell
 
 Verdict = Literal["solved", "impossible", "not_found"]
 

@@ -14,9 +14,9 @@ from typing import Any, Self
 
 from xorjax.core.config import digest
 from xorjax.core.errors import CheckpointError
-from xorjax.core.family import Cell
 from xorjax.store.files import replacing
 from xorjax.store.folder import STORE
+from xorjax.study.spec import Cell
 
 _NAME = "cells.jsonl.gz"
 CELLS_COPY = f"{STORE}/cells.copy"

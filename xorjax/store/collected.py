@@ -8,11 +8,11 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from xorjax.core.family import Cell
 from xorjax.core.runs import STEP_LOSS, Runs, columns_of, make_runs, merge_runs, runs_to_keep
 from xorjax.stats.verdicts import TrainedCell
 from xorjax.store.releases import TIES, WRONG_SUMS, has_wrong_sums, may_have_ties
 from xorjax.store.shards import read_shards
+from xorjax.study.spec import Cell
 
 _KEPT_PARAM_BYTES = 4096
 

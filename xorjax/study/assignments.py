@@ -8,11 +8,11 @@ from typing import Any
 
 from xorjax.core.config import shown
 from xorjax.core.errors import InputError
-from xorjax.core.family import CASE, SECTIONS, TASK, Variant
 from xorjax.study.builder import CellBuilder
 from xorjax.study.document import Misfit
 from xorjax.study.keys import Keys
 from xorjax.study.seeds import MAX_RUNS
+from xorjax.study.spec import CASE, SECTIONS, TASK, Variant
 
 MAX_CELLS = 2**16
 

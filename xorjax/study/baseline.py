@@ -5,9 +5,9 @@ from typing import Any
 
 from xorjax.core.config import shown
 from xorjax.core.errors import InputError, suggestion
-from xorjax.core.family import CASE, TASK
-from xorjax.core.parts import name_for
+from xorjax.plugins.finding import name_for
 from xorjax.study.keys import Keys, flatten
+from xorjax.study.spec import CASE, TASK
 
 
 def tuned_keys(given: Any, grid: Collection[str], keys: Keys) -> list[str]:

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from xorjax.core.config import Config, validated
-from xorjax.core.family import SECTIONS, TASK, Cell, Family
-from xorjax.data.generated import TASKS
-from xorjax.data.own.in_memory import InMemory
-from xorjax.data.own.settings import FILE_KEYS, OWN_TASKS
-from xorjax.data.table_file import names_a_file
 from xorjax.study.keys import ALIASES
+from xorjax.study.spec import SECTIONS, TASK, Cell, Family
+from xorjax.tasks.files.in_memory import InMemory
+from xorjax.tasks.files.settings import FILE_KEYS, OWN_TASKS
+from xorjax.tasks.files.table_file import names_a_file
+from xorjax.tasks.generated import TASKS
 
 T = TypeVar("T")
 

@@ -7,10 +7,10 @@ from pydantic import create_model
 
 from xorjax.core.config import Config
 from xorjax.core.errors import InputError, suggestion
-from xorjax.core.family import SECTIONS, Cell, Family
-from xorjax.core.parts import is_plug_in
-from xorjax.data.own.settings import FILE_KEYS, OWN_TASKS
+from xorjax.plugins.finding import is_plug_in
 from xorjax.study.builder import CellBuilder, Settings
+from xorjax.study.spec import SECTIONS, Cell, Family
+from xorjax.tasks.files.settings import FILE_KEYS, OWN_TASKS
 
 
 def builder_for(settings: Settings, families: Sequence[Family]) -> CellBuilder:

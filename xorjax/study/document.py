@@ -10,7 +10,7 @@ from typing import Any
 
 from xorjax.core.errors import InputError, suggestion
 from xorjax.core.paths import is_file
-from xorjax.data.text import read_text
+from xorjax.tasks.files.text import read_text
 
 _PIECES = re.compile(r"""\B"[^"]*"|\B'[^']*'|.""", re.DOTALL)
 """A quoted text, or any one character."""

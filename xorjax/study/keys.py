@@ -9,7 +9,7 @@ from typing import Any, Union, get_args, get_origin
 
 from xorjax.core.config import Config
 from xorjax.core.errors import InputError, suggestion
-from xorjax.core.family import SECTIONS
+from xorjax.study.spec import SECTIONS
 
 ALIASES = {
     "task": "task.name",

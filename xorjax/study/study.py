@@ -8,11 +8,7 @@ from typing import Any
 
 from xorjax.core.config import shown
 from xorjax.core.errors import InputError, suggestion
-from xorjax.core.family import CASE, SECTIONS, TASK, Cell, Family, Variant
-from xorjax.core.parts import name_for
-from xorjax.data.generated import TASKS
-from xorjax.data.own.settings import OWN_TASKS
-from xorjax.data.truth_table import is_table_name
+from xorjax.plugins.finding import name_for
 from xorjax.study.assignments import Assignments
 from xorjax.study.baseline import baseline_labels, tuned_keys
 from xorjax.study.builder import CellBuilder, Settings, from_working_folder
@@ -20,6 +16,10 @@ from xorjax.study.choice import builder_for, owner_of
 from xorjax.study.document import Document
 from xorjax.study.keys import Keys, flatten
 from xorjax.study.seeds import MAX_RUNS, read_seeds, read_tuning_seeds
+from xorjax.study.spec import CASE, SECTIONS, TASK, Cell, Family, Variant
+from xorjax.tasks.files.settings import OWN_TASKS
+from xorjax.tasks.generated import TASKS
+from xorjax.tasks.truth_table import is_table_name
 
 DEFAULT_SEEDS = 32
 _OPTIONS = ("seeds", "second_try", "baseline", "tuned", "tuning_seeds")

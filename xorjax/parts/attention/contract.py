@@ -5,9 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from xorjax.parts.plug_ins.binding import Bound, Numbers
-from xorjax.parts.plug_ins.layer_part import Arguments, LayerPart, Lookup, Maps, of_shape
-from xorjax.parts.plug_ins.layer_probes import Inputs, Place
+from xorjax.plugins.binding import Bound, Numbers
+from xorjax.plugins.layer_part import Arguments, LayerPart, Lookup, Maps, of_shape
+from xorjax.plugins.layer_probes import Inputs, Place
 
 SCORES = ("scores", "half_scores")
 GIVEN = (*Inputs._fields, *SCORES, "real", "causal", "layer", "max_length", "sink", "dropout", "param", "show")

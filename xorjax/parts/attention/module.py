@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from xorjax.parts.plug_ins.binding import Numbers
-from xorjax.parts.plug_ins.layer_part import Arguments
-from xorjax.parts.plug_ins.module import on_each_example
+from xorjax.plugins.binding import Numbers
+from xorjax.plugins.layer_part import Arguments
+from xorjax.plugins.module import on_each_example
 
 
 class AttentionPart(nn.Module):

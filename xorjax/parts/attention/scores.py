@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from xorjax.core.parts import PartKind
 from xorjax.parts.switching import switch
+from xorjax.plugins.finding import PartKind
 
 Term = Array | tuple[Array, Array]
 """A term of the logits: (heads, queries, keys), or factors (heads, tokens, rank) that stand for `left @ right.mT`."""

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 from pydantic import Field
 
-from xorjax.core.parts import Switch
 from xorjax.parts.activations import relu
 from xorjax.parts.attention.scores import Term, dense, product
 from xorjax.parts.biases.neighbours import nearest
+from xorjax.plugins.finding import Switch
 
 TERMS = ("alignment", "separation", "cohesion")
 _BETAS = {"flock": (0.1, 0.1, 0.1), "positional": (0.2, 0.15, 0.1)}

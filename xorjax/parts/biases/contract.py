@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from xorjax.core.parts import Part
 from xorjax.parts.attention.scores import Term, dense
-from xorjax.parts.plug_ins.binding import Bound, Fault
-from xorjax.parts.plug_ins.layer_part import Arguments, LayerPart, broadcast
-from xorjax.parts.plug_ins.layer_probes import Inputs, Place
+from xorjax.plugins.binding import Bound, Fault
+from xorjax.plugins.finding import Part
+from xorjax.plugins.layer_part import Arguments, LayerPart, broadcast
+from xorjax.plugins.layer_probes import Inputs, Place
 
 GIVEN = (*Inputs._fields, "param", "show")
 

@@ -11,10 +11,10 @@ from jaxtyping import Array, Bool, Float
 
 from xorjax.parts.biases import LOGIT_BIASES
 from xorjax.parts.biases.contract import total
-from xorjax.parts.plug_ins.binding import with_options
-from xorjax.parts.plug_ins.checking import blaming
-from xorjax.parts.plug_ins.layer_probes import Inputs
-from xorjax.parts.plug_ins.module import on_each_example
+from xorjax.plugins.binding import with_options
+from xorjax.plugins.checking import blaming
+from xorjax.plugins.layer_probes import Inputs
+from xorjax.plugins.module import on_each_example
 
 
 class LogitBias(nn.Module):

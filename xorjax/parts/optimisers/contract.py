@@ -9,14 +9,14 @@ import numpy as np
 import optax
 from jax import Array
 
-from xorjax.core.parts import Part
 from xorjax.core.tensors import is_chosen
 from xorjax.parts.optimisers.stacks import Stacks, layer_by_layer
-from xorjax.parts.plug_ins.binding import Bound, Contract, Fault, Numbers
-from xorjax.parts.plug_ins.identity import program_digest
-from xorjax.parts.plug_ins.probing import are_finite, trying
 from xorjax.parts.schedules import make_schedule
 from xorjax.parts.switching import may_be_on
+from xorjax.plugins.binding import Bound, Contract, Fault, Numbers
+from xorjax.plugins.finding import Part
+from xorjax.plugins.identity import program_digest
+from xorjax.plugins.probing import are_finite, trying
 
 SETTINGS = ("beta1", "beta2", "epsilon", "weight_decay")
 GIVEN = ("learning_rate", *SETTINGS, "mask", "kinds", "input_axes", "steps")

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 
 from xorjax.parts.optimisers.matrices import TOKENS, matrices
-from xorjax.parts.plug_ins import layer_probes
-from xorjax.parts.plug_ins.binding import Bound
+from xorjax.plugins import layer_probes
+from xorjax.plugins.binding import Bound
 
 
 @functools.lru_cache(maxsize=256)

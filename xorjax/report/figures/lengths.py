@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator, NullLocator, ScalarFormatter
 from scipy.special import stdtrit
 
 from xorjax.core.formatting import DIVERGED_NOTE, sentences, span
-from xorjax.core.metrics import SOLVED, SOLVED_STEP
+from xorjax.metrics.names import SOLVED, SOLVED_STEP
 from xorjax.report.figures.canvas import COLUMN, MUTED
 from xorjax.report.figures.series import Line, line_groups, panels_figure, part_caption
 from xorjax.report.picture import Picture, has_intervals, part_name, subject

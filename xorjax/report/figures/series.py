@@ -8,10 +8,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from xorjax.core.family import CASE
 from xorjax.report.figures.canvas import INK, SERIES, legend_below, panel
 from xorjax.report.task_view import TaskView
 from xorjax.stats.design import ABSENT
+from xorjax.study.spec import CASE
 
 # Inches: beside a panel for its ticks, under it for those and a label, and over it for its title.
 _LEFT, _BELOW, _ABOVE = 0.52, 0.4, 0.2

@@ -11,7 +11,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator, PercentFormatter
 
-from xorjax.core.metrics import SOLVED
+from xorjax.metrics.names import SOLVED
 from xorjax.report.figures.canvas import (
     BLUE,
     COLUMN,

@@ -1,0 +1,1 @@
+"""What is worked out from trained runs: proofs, searches, knock-outs, diagnostics and comparisons."""

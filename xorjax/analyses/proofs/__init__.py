@@ -1,0 +1,1 @@
+"""Proofs that no weights make a model solve a truth table."""

@@ -1,0 +1,1 @@
+"""The block: one attention on a truth table, small enough to prove things about."""

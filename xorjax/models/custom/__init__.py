@@ -1,0 +1,1 @@
+"""A Flax module of the user's own, Linen or NNX."""

@@ -1,0 +1,72 @@
+"""BLEU, as sacreBLEU computes it, and a check that it can score a task's references at all."""
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from xorjax.tasks.corpus import Origin
+from xorjax.tasks.files.doubts import doubt
+from xorjax.tasks.files.settings import OwnTask
+from xorjax.tasks.settings import Scored
+from xorjax.tasks.tokeniser import RARE, text_library
+
+_LONGEST_N_GRAM = 4
+# Runs too long for one word, in the scripts that are written without spaces.
+_UNSPLIT = re.compile(
+    "[\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff]{5,}"  # Chinese and Japanese
+    "|[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff]{12,}"  # Thai, Lao, Tibetan, Burmese and Khmer
+)
+
+
+def bleu_of(answers: list[str], references: list[str], tokeniser: str, lowercase: bool, has_unknown: bool) -> float:
+    """Corpus BLEU, from 0 to 100. With `has_unknown`, an unknown token in an answer is one token that matches none."""
+    if has_unknown:
+        # sacreBLEU would cut "<unk>" into pieces, which could match and would lengthen the answer.
+        answers = [answer.replace(RARE, "\N{OBJECT REPLACEMENT CHARACTER}") for answer in answers]
+    return float(_scorer(tokeniser, lowercase).corpus_score(answers, [references]).score)
+
+
+def bleu_signature(tokeniser: str, lowercase: bool) -> str:
+    """The line that lets others compute BLEU in the same way."""
+    scorer = _scorer(tokeniser, lowercase)
+    scorer.corpus_score([""], [[""]])
+    return str(scorer.get_signature())
+
+
+def check_bleu(task: Scored, origin: Origin) -> None:
+    """Refuses a task that is judged by BLEU, if BLEU cannot score its test outputs."""
+    if isinstance(task, OwnTask) and task.metric == "bleu":
+        references = tuple(example.output for example in origin.shown)
+        if reason := _why_unscorable(references, task.bleu_tokeniser):
+            doubt(reason)
+
+
+@functools.lru_cache(maxsize=16)
+def _why_unscorable(references: tuple[str, ...], tokeniser: str) -> str | None:
+    """Explains why BLEU cannot tell good answers to these references from bad ones, or gives None if it can."""
+    split = list(map(_scorer(tokeniser, False).tokenizer, references))
+    unsplit = sum(len(run) for text in split for run in _UNSPLIT.findall(text))
+    if unsplit > len("".join(references)) / 3:
+        return (
+            f"BLEU cannot score these references: they are in a script without spaces, which bleu_tokeniser = "
+            f"{tokeniser!r} does not split. Set task.bleu_tokeniser to 'zh' for Chinese, or else to 'char'"
+        )
+    long_enough = _count_long_enough(split)
+    if long_enough >= len(references) / 10:
+        return None
+    helps = _count_long_enough([" ".join(text) for text in references]) >= len(references) / 10
+    return (
+        f"BLEU cannot score these references: it counts runs of {_LONGEST_N_GRAM} tokens, and {long_enough or 'none'} "
+        f"of the {len(references):,} test outputs are that long, so even right answers may get 0. "
+        "Set task.metric = 'exact_match'" + (", or task.bleu_tokeniser = 'char'" if helps else "")
+    )
+
+
+def _count_long_enough(split: Sequence[str]) -> int:
+    return sum(len(text.split()) >= _LONGEST_N_GRAM for text in split)
+
+
+def _scorer(tokeniser: str, lowercase: bool) -> Any:
+    # `force` silences advice on tokenised text, which `bleu_tokeniser` is there for.
+    return text_library("sacrebleu", "BLEU").BLEU(lowercase=lowercase, tokenize=tokeniser, force=True)

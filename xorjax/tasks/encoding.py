@@ -1,0 +1,354 @@
+"""Lays examples out as padded arrays of token ids, in the way that each kind of model reads them."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xorjax.core.errors import InputError
+from xorjax.core.formatting import counted, listed
+from xorjax.plugins.finding import with_tuples
+from xorjax.tasks.buckets import bucket_of_each
+from xorjax.tasks.corpus import Corpus, Origin
+from xorjax.tasks.examples import Example, Input, Output, Token, length_of
+from xorjax.tasks.scaling import Numbers, Scaling
+from xorjax.tasks.tokeniser import RARE, Tokeniser
+
+PAD, UNKNOWN, MARK, END = range(4)
+"""MARK is where a label is read, and where a generated output starts."""
+FIRST_TOKEN = 4
+
+Form = Literal["label", "tags", "sequence"]
+Prompt = tuple[Any, list[int]]
+"""The source as in `Arrays`, and the tokens up to where the model first answers."""
+
+# The share of the padded tokens that a further bucket must save. Evaluation happens seldom, so it asks more.
+_TRAINING_SAVING, _EVALUATION_SAVING = 0.04, 0.45
+_ALMOST_ZERO = 1e-15
+
+
+class Arrays(NamedTuple):
+    """`targets[i, t]` is what the model should say at position t of `tokens[i]`, or PAD where nothing counts.
+
+    A target that the vocabulary lacks is negative, so no answer equals it: -n if it takes n bytes to spell.
+    A regression's targets are floats: its standardised outputs.
+    """
+
+    source: NDArray[Any]
+    """What the encoder of an encoder-decoder reads. Otherwise it has no columns.
+
+    With numeric columns, which every example has in one order, it holds their standardised values instead.
+    """
+    tokens: NDArray[np.int32]
+    targets: NDArray[Any]
+
+
+Buckets = dict[str, tuple[Arrays, ...]]
+"""Each split, in buckets of similar length."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How tokens become ids. The tokens that occur in outputs come first, so they are one slice of the ids."""
+
+    kind: str
+    form: Form
+    mark_first: bool
+    outputs: tuple[Token, ...]
+    other_inputs: tuple[Token, ...]
+
+    @classmethod
+    def from_saved(cls, saved: Mapping[str, Any]) -> "Layout":
+        return cls(**{name: with_tuples(value) for name, value in saved.items()})
+
+    @property
+    def vocabulary_size(self) -> int:
+        return FIRST_TOKEN + len(self.outputs) + len(self.other_inputs)
+
+    @property
+    def output_ids(self) -> range:
+        return range(END if self.form == "sequence" else FIRST_TOKEN, FIRST_TOKEN + len(self.outputs))
+
+    @cached_property
+    def ids(self) -> dict[str, int]:
+        """The id of each token. The keys are text, so that a typed "7" is the task's 7."""
+        return {str(token): i for i, token in enumerate(self.outputs + self.other_inputs, FIRST_TOKEN)}
+
+    def value_positions(self, scaling: Scaling | None) -> range:
+        """The places in the input of the tokens that come with a number."""
+        start = int(self.mark_first)
+        return range(start, start + scaling.value_count) if scaling else range(0)
+
+    def names(self, ids: Iterable[int]) -> list[str]:
+        known = ["<pad>", "<unknown>", "<mark>", "<end>", *self.ids]
+        return [known[i] for i in ids]
+
+    def within(self, trained: "Layout") -> "Layout":
+        """Gives this layout with the ids of a trained model, which must have all its tokens."""
+        sayable = set(map(str, trained.outputs))
+        unknown = [token for token in self.ids if token not in trained.ids]
+        unsayable = [str(token) for token in self.outputs if str(token) not in sayable]
+        for lacking, verb in ((unknown, "does not know"), (unsayable, "reads but cannot give")):
+            if lacking:
+                tokens = f"{counted(len(lacking), 'token')} that the model {verb}"
+                raise InputError(f"its vocabulary has {tokens}: {listed(list(map(repr, lacking)), 10)}")
+        return dataclasses.replace(self, outputs=trained.outputs, other_inputs=trained.other_inputs)
+
+    def prompt(self, tokens: Input) -> Prompt:
+        ids = [self.ids.get(str(token), UNKNOWN) for token in tokens]
+        if self.kind == "encoder_decoder":
+            return [*ids, END], [MARK]
+        if self.form == "tags":
+            return [], ids
+        return [], [MARK, *ids] if self.mark_first else [*ids, MARK]
+
+    def row(self, tokens: Input, output: Output) -> tuple[list[int], list[int], list[int]]:
+        """Encodes one example as its source, its tokens and its targets."""
+        source, prompt = self.prompt(tokens)
+        answer = [self._target(token) for token in (output if isinstance(output, tuple) else [output])]
+        unasked = [PAD] * (len(prompt) - 1)
+        if self.form == "tags":
+            return source, prompt, answer
+        if self.form == "label":
+            return source, prompt, answer + unasked if self.mark_first else unasked + answer
+        answer = [target for target in answer if target != PAD]
+        read_back = [target if target > 0 else self.ids[RARE] for target in answer]
+        return source, prompt + read_back, [*unasked, *answer, END]
+
+    def _target(self, token: Token | None) -> int:
+        if token is None:
+            return PAD
+        token_id = self.ids.get(str(token), UNKNOWN)
+        if FIRST_TOKEN <= token_id < FIRST_TOKEN + len(self.outputs):
+            return token_id
+        return _unknown(token)
+
+
+def _unknown(token: Token) -> int:
+    """The target for a token that the model cannot say: minus its bytes, and one more that says where it ends."""
+    return -(len(str(token).encode(errors="replace")) + 1)
+
+
+def padded(rows: Sequence[Sequence[Any]], width: int = 0) -> NDArray[Any]:
+    """Stacks lists of ids, or arrays of any one type."""
+    array = np.full((len(rows), max(width, *map(len, rows))), PAD, getattr(rows[0], "dtype", np.int32))
+    for target, row in zip(array, rows, strict=True):
+        target[: len(row)] = row
+    return array
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    """A corpus as arrays of ids. Its first three fields identify it."""
+
+    digest: str
+    table_inputs: int | None
+    """The number of inputs, if the task is a truth table."""
+    window: int | None
+    former_digest: str = dataclasses.field(compare=False, repr=False)
+    """The digest up to 0.1.1, which took every unknown target for one ordinary token."""
+    layout: Layout = dataclasses.field(compare=False, repr=False)
+    splits: Buckets = dataclasses.field(compare=False, repr=False)
+    test_order: NDArray[np.int64] = dataclasses.field(compare=False, repr=False)
+    """For each test example, its place among the rows of the buckets."""
+    origin: Origin = dataclasses.field(compare=False, repr=False)
+    train_lengths: tuple[NDArray[np.int64], ...] = dataclasses.field(compare=False, repr=False)
+    """For each bucket, the lengths of its training examples, counted as the task's `length` counts."""
+    is_drawn_by_length: bool = dataclasses.field(compare=False, repr=False)
+    numbers: Numbers | None = dataclasses.field(compare=False, repr=False)
+
+    @property
+    def value_positions(self) -> range:
+        return self.layout.value_positions(self.numbers.scaling if self.numbers else None)
+
+    @cached_property
+    def rare_id(self) -> int | None:
+        """The id that stands for the unknown targets, or None if there are none."""
+        return self.layout.ids[RARE] if _has_unknown_targets(self.splits) else None
+
+    @cached_property
+    def validation_tokens(self) -> int:
+        """How many tokens the validation data asks for."""
+        return self.count_targets("validation")
+
+    @cached_property
+    def tokens_per_character(self) -> float:
+        """How many tokens the test data asks for, for each character of its text."""
+        return self.count_targets("test") / self.origin.truths["test"].characters
+
+    def are_right(self, answers: Sequence[str]) -> list[bool]:
+        """Marks the answers that equal the test's outputs. One that holds the unknown token is never right."""
+        pairs = zip(answers, self.origin.shown, strict=True)
+        return [answer == shown.output and (self.rare_id is None or RARE not in answer) for answer, shown in pairs]
+
+    def count_targets(self, split: str) -> int:
+        return sum(int(np.count_nonzero(bucket.targets)) for bucket in self.splits[split])
+
+    @property
+    def longest(self) -> int:
+        return self.window or max(x.shape[1] for split in self.splits.values() for bucket in split for x in bucket)
+
+    @cached_property
+    def is_padded(self) -> bool:
+        arrays = (array for bucket in self.splits["train"] for array in bucket[:2])
+        return not (self.value_positions or all(array.all() for array in arrays))
+
+    @cached_property
+    def asked_span(self) -> tuple[int | None, int]:
+        """Where the examples start to ask, if all agree, and the longest span that one asks for.
+
+        Outputs of several tokens are decoded in the tests, so for them only training and validation count.
+        """
+        starts, most = set[int](), 1
+        names = self.splits if self.layout.form == "label" else ("train", "validation")
+        for bucket in (bucket for name in names for bucket in self.splits[name]):
+            is_asked = bucket.targets != PAD
+            first, after_last = is_asked.argmax(1), is_asked.shape[1] - is_asked[:, ::-1].argmax(1)
+            starts |= {int(first.min()), int(first.max())}
+            most = max(most, int((after_last - first).max()))
+        return starts.pop() if len(starts) == 1 else None, most
+
+    def count(self, split: str) -> int:
+        if self.window and split == "train":
+            return self.splits[split][0].tokens.shape[1] // self.window
+        return sum(len(bucket.tokens) for bucket in self.splits[split])
+
+    def answers(self, said: NDArray[np.int32]) -> list[str]:
+        """Turns one run's answers to the test into text, in the order of `origin.shown`."""
+        outputs, tokeniser = self.layout.outputs, self.origin.tokeniser or Tokeniser("words")
+        rows = ([str(outputs[i - FIRST_TOKEN]) for i in row if i > END] for row in said[self.test_order].tolist())
+        return list(map("".join if self.layout.form == "label" else tokeniser.join, rows))
+
+
+def spread_sample(dataset: Dataset, split: str, count: int) -> Arrays:
+    """Takes examples from all through a split, since a file may be sorted."""
+    buckets, rows = dataset.splits[split], np.arange(count) * dataset.count(split) // count
+    if dataset.window and split == "train":
+        at = rows[:, None] * dataset.window + np.arange(dataset.window)[None]
+        return Arrays(np.zeros((count, 0), np.int32), buckets[0].tokens[0][at], buckets[0].targets[0][at])
+    starts = np.cumsum([0, *(len(bucket.tokens) for bucket in buckets)])
+    homes = np.searchsorted(starts, rows, side="right") - 1
+    chosen = ([array[row - starts[home]] for array in buckets[home]] for row, home in zip(rows, homes, strict=True))
+    return Arrays(*map(padded, zip(*chosen, strict=True)))
+
+
+def encode(corpus: Corpus, kind: str, mark_first: bool, buckets: int = 1, trained: Layout | None = None) -> Dataset:
+    """Lays a corpus out for a kind of model. For a model that is `trained` already, tokens keep that one's ids."""
+    layout = _layout(corpus, kind, mark_first)
+    return encode_as(corpus, layout.within(trained) if trained else layout, buckets)
+
+
+def encode_as(corpus: Corpus, layout: Layout, buckets: int) -> Dataset:
+    splits, orders = {}, {}
+    for name, examples in corpus.splits.items():
+        rows = [layout.row(*example) for example in examples]
+        lengths = np.array([(len(source), len(tokens)) for source, tokens, _ in rows])
+        saving = _TRAINING_SAVING if name == "train" else _EVALUATION_SAVING
+        homes = bucket_of_each(lengths.max(1), lengths, buckets, saving)
+        members = ([rows[i] for i in np.flatnonzero(homes == home)] for home in range(homes.max() + 1))
+        splits[name] = tuple(Arrays(*map(padded, zip(*own, strict=True))) for own in members)
+        if corpus.numbers:
+            splits[name] = _with_numbers(splits[name], homes, corpus.numbers, name)
+        orders[name] = np.argsort(np.argsort(homes, kind="stable"))
+    if _has_unknown_targets({"train": splits["train"]}):
+        splits = _with_written_unknowns(splits, layout)
+    digest = _digest(corpus, layout, splits)
+    train_lengths = np.array(corpus.drawn_at or list(map(length_of, corpus.splits["train"])))
+    bucket_ends = np.cumsum([len(bucket.tokens) for bucket in splits["train"]])
+    return Dataset(
+        digest=digest,
+        table_inputs=len(corpus.splits["train"][0][0]) if corpus.is_table else None,
+        window=corpus.window,
+        former_digest=_digest(corpus, layout, _as_before(splits, layout)) if _has_unknown_targets(splits) else digest,
+        layout=layout,
+        splits=splits,
+        test_order=orders.get("test", orders["train"]),
+        origin=corpus.origin,
+        numbers=corpus.numbers,
+        train_lengths=tuple(np.split(train_lengths[np.argsort(orders["train"])], bucket_ends[:-1])),
+        is_drawn_by_length=bool(corpus.drawn_at),
+    )
+
+
+def _with_numbers(
+    buckets: Sequence[Arrays], homes: NDArray[np.int64], numbers: Numbers, split: str
+) -> tuple[Arrays, ...]:
+    """Puts a split's standardised outputs in the place of its labels, and any numeric inputs in its source."""
+    values = numbers.scaling.values(numbers.inputs[split])
+    outputs = numbers.scaling.output.standardised(numbers.outputs[split]).astype(np.float32)
+    # A target of exactly 0 would be PAD, and so not be asked for.
+    outputs[np.abs(outputs) < _ALMOST_ZERO] = _ALMOST_ZERO
+
+    def filled(home: int, bucket: Arrays) -> Arrays:
+        targets = np.where(bucket.targets != PAD, outputs[homes == home, None], np.float32(PAD))
+        return Arrays(values[homes == home] if values.size else bucket.source, bucket.tokens, targets)
+
+    return tuple(map(filled, range(len(buckets)), buckets))
+
+
+def _digest(corpus: Corpus, layout: Layout, splits: Buckets) -> str:
+    digest = hashlib.sha256(repr((dataclasses.astuple(layout), corpus.window)).encode())
+    digest.update(repr([example.output for example in corpus.origin.shown]).encode())
+    digest.update(repr(corpus.numbers.scaling).encode() if corpus.numbers else b"")
+    for name, split in splits.items():
+        for array in (array for bucket in split for array in bucket):
+            digest.update(repr((name, array.shape)).encode() + array.astype(f"<{array.dtype.kind}4").tobytes())
+    return digest.hexdigest()[:24]
+
+
+def _has_unknown_targets(splits: Buckets) -> bool:
+    targets = (bucket.targets for split in splits.values() for bucket in split)
+    return any(own.dtype.kind == "i" and (own < 0).any() for own in targets)
+
+
+def _with_written_unknowns(splits: Buckets, layout: Layout) -> Buckets:
+    """Marks each "<unk>" in the data as unknown too. Or a model that says it for the tokens it lacks would score."""
+    return _with_targets(splits, lambda targets: np.where(targets == layout.ids[RARE], _unknown(RARE), targets))
+
+
+def _as_before(splits: Buckets, layout: Layout) -> Buckets:
+    return _with_targets(splits, lambda targets: np.where(targets < 0, layout.ids[RARE], targets))
+
+
+def _with_targets(splits: Buckets, change: Callable[[NDArray[np.int32]], NDArray[np.int32]]) -> Buckets:
+    return {name: tuple(b._replace(targets=change(b.targets)) for b in split) for name, split in splits.items()}
+
+
+def _layout(corpus: Corpus, kind: str, mark_first: bool) -> Layout:
+    examples = [example for split in corpus.splits.values() for example in split]
+    if corpus.window and kind != "decoder":
+        raise InputError("predicting running text needs kind = 'decoder'")
+    form = "tags" if corpus.window else _form(examples, kind)
+    answers = {token for _, output in examples for token in (output if isinstance(output, tuple) else [output])}
+    if corpus.known_outputs is not None:
+        answers &= corpus.known_outputs
+    # The unknown token is added even if the test data have none, so that they have no say in the model.
+    answers |= {RARE} if corpus.origin.tokeniser and form != "label" else set()
+    outputs = _vocabulary(token for token in answers if token is not None)
+    inputs = (token for tokens, _ in examples for token in tokens) if corpus.known is None else corpus.known
+    others = tuple(token for text, token in _vocabulary(inputs).items() if text not in outputs)
+    return Layout(kind, form, mark_first and kind == "encoder" and form == "label", tuple(outputs.values()), others)
+
+
+def _vocabulary(tokens: Iterable[Token]) -> dict[str, Token]:
+    return {str(token): token for token in sorted(set(tokens), key=lambda token: (isinstance(token, str), token))}
+
+
+def _form(examples: Sequence[Example], kind: str) -> Form:
+    pairs = [(tokens, output) for tokens, output in examples if isinstance(output, tuple)]
+    if not pairs:
+        return "label"
+    if len(pairs) < len(examples):
+        raise InputError("some of its outputs are labels and others are lists; give one or the other")
+    if kind == "encoder_decoder" or (kind == "decoder" and not any(None in output for _, output in pairs)):
+        return "sequence"
+    if any(len(tokens) != len(output) or not tokens for tokens, output in pairs):
+        raise InputError(
+            "an encoder, or an output with None, gives one entry for each input token, but its inputs and outputs "
+            "differ in length; use kind = 'encoder_decoder'"
+        )
+    return "tags"

@@ -1,0 +1,199 @@
+"""Collects a task function's examples into splits that share no input."""
+
+import hashlib
+import math
+import random
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from xorjax.core.errors import InputError
+from xorjax.tasks.settings import MAX_LENGTH, MAX_LISTED, SequenceTask
+
+MAX_TOKENS = 50_000_000
+# A sampler that gives this many known inputs in a row has next to nothing new left.
+_PATIENCE = 2000
+# After this many inputs with next to no repeat, a sampler is sure to fill its splits, so their size can be foreseen.
+_SURE_AFTER = 400
+
+Token = str | int
+Input = tuple[Token, ...]
+Output = Token | tuple[Token | None, ...]
+"""A label; or a sequence; or, if it holds None, one entry for each input token, with None where nothing is asked."""
+Example = tuple[Input, Output]
+Splits = dict[str, list[Example]]
+"""`train`, `validation`, `test`, and `at_N` for each test length N."""
+
+
+def sampled_splits(
+    sample: Callable[[random.Random, int], Any], lengths: range, task: SequenceTask, train: int
+) -> tuple[Splits, list[int]]:
+    """Samples until each split is full, and gives the splits and the length that each training example was drawn at.
+
+    An input's split follows from its hash, so none can be in two.
+    """
+    wanted = {"train": train, "validation": task.test_size, "test": task.test_size}
+    # The further test sets are drawn last, so one example of each shows now whether they are too long.
+    probes = [checked_example(sample(random.Random(0), length))[0] for length in task.test_lengths]
+    forecast = _Forecast(sum(wanted.values()), task.test_size * sum(map(len, probes)))
+    seen, drawn_at = _Seen(), []
+
+    def fill(wanted: Mapping[str, int], lengths: Sequence[int], split_of: Callable[[Input], str]) -> Splits:
+        rng = random.Random(f"{task.data_seed} {list(wanted)}")
+        splits: Splits = {name: [] for name in wanted}
+        stale = 0
+        while stale < _PATIENCE and any(len(splits[name]) < size for name, size in wanted.items()):
+            length = rng.choice(lengths)
+            example = checked_example(sample(rng, length))
+            name = split_of(example[0])
+            has_room = len(splits[name]) < wanted[name]
+            is_used = has_room and seen.add(example)
+            if has_room and "train" in wanted:
+                forecast.add(len(example[0]), is_used)
+            if is_used:
+                splits[name].append(example)
+                drawn_at.extend([length] if name == "train" else [])
+            stale = 0 if is_used else stale + 1
+        return splits
+
+    splits = fill(wanted, lengths, lambda tokens: _split_at(hashed_place(tokens, task.data_seed), task.held_out))
+    trained = {tokens for name in ("train", "validation") for tokens, _ in splits[name]}
+    for length in task.test_lengths:
+        seen.keep_only(trained)
+        splits |= fill({f"at_{length}": task.test_size}, [length], lambda _, name=f"at_{length}": name)  # type: ignore[misc]
+    return splits, drawn_at
+
+
+def listed_splits(listed: Iterable[Any], lengths: range, task: SequenceTask, fraction: float | None) -> Splits:
+    """Splits a task that lists all its examples. It trains on that `fraction` of them, or else on all not held out."""
+    seen = _Seen()
+    examples = []
+    for count, item in enumerate(listed, 1):
+        if count > MAX_LISTED:
+            raise InputError(f"it lists more than the limit of {MAX_LISTED:,} examples")
+        if seen.add(example := checked_example(item)):
+            examples.append(example)
+    shuffled = sorted(examples, key=lambda example: hashed_place(example[0], task.data_seed))
+    within = [example for example in shuffled if length_of(example) in lengths]
+    held_out = task.held_out if fraction is None else (len(within) - round(fraction * len(within))) / (len(within) or 1)
+    splits: Splits = {"train": [], "validation": [], "test": []}
+    for rank, example in enumerate(within):
+        splits[_split_at(rank / len(within), held_out)].append(example)
+    unused = splits["test"] + [example for example in shuffled if length_of(example) not in lengths]
+    for size in task.test_lengths:
+        splits[f"at_{size}"] = [example for example in unused if length_of(example) == size]
+    return {name: split[: task.train_size if name == "train" else task.test_size] for name, split in splits.items()}
+
+
+def length_of(example: Example) -> int:
+    """The length of an example that was not drawn at one: its output's, or for a label its input's."""
+    return len(example[1] if isinstance(example[1], tuple) else example[0])
+
+
+def hashed_place(tokens: Input | str, seed: int) -> float:
+    return int.from_bytes(hashlib.blake2b(repr((seed, tokens)).encode(), digest_size=6).digest()) / 2**48
+
+
+def _split_at(place: float, held_out: float) -> str:
+    return "test" if place < held_out / 2 else "validation" if place < held_out else "train"
+
+
+@dataclass
+class _Forecast:
+    """Refuses a sampled task as soon as its first inputs show that all of them would pass the limit on tokens."""
+
+    wanted: int
+    further_tokens: int
+    """Those of the further test sets."""
+    count: int = 0
+    repeats: int = 0
+    tokens: int = 0
+    squares: int = 0
+
+    def add(self, length: int, is_new: bool) -> None:
+        if not is_new:
+            self.repeats += 1
+            return
+        self.count, self.tokens, self.squares = self.count + 1, self.tokens + length, self.squares + length**2
+        if self.count < _SURE_AFTER or 100 * self.repeats > self.count:
+            return
+        mean = self.tokens / self.count
+        standard_error = math.sqrt(max(0, self.squares / self.count - mean**2) / self.count)
+        if (mean - 5 * standard_error) * self.wanted + self.further_tokens > MAX_TOKENS:
+            raise InputError(
+                f"its examples would have about {mean * self.wanted + self.further_tokens:,.0f} tokens, past the "
+                f"limit of {MAX_TOKENS:,}. Lower train_size, test_size or the lengths"
+            )
+
+
+class _Seen:
+    def __init__(self) -> None:
+        self._outputs: dict[Input, Output] = {}
+        self._tokens = 0
+
+    def add(self, example: Example) -> bool:
+        """Whether the input is new."""
+        tokens, output = example
+        is_new = tokens not in self._outputs
+        if self._outputs.setdefault(tokens, output) != output:
+            raise InputError(f"the input {list(tokens)} has two outputs: {self._outputs[tokens]!r} and {output!r}")
+        self._tokens += is_new * len(tokens)
+        if self._tokens > MAX_TOKENS:
+            raise InputError(f"its examples are past the limit of {MAX_TOKENS:,} tokens")
+        return is_new
+
+    def keep_only(self, inputs: set[Input]) -> None:
+        self._outputs = {tokens: self._outputs[tokens] for tokens in inputs}
+
+
+def checked_example(item: Any) -> Example:
+    if not (isinstance(item, tuple | list) and len(item) == 2):
+        raise InputError(f"an example must be a pair (input, output), not {repr(item)[:80]}")
+    tokens, output = as_tokens(item[0]), _plain(item[1])
+    if not isinstance(output, list | tuple):
+        return tokens, _token(output)
+    outputs = tuple(None if token is None else _token(token) for token in output)
+    if None in outputs and (len(outputs) != len(tokens) or set(outputs) == {None}):
+        raise InputError(f"an output with None needs an entry for each input token, not all None: {repr(item)[:200]}")
+    _check_length(outputs)
+    return tokens, outputs
+
+
+def as_rows(values: Iterable[Any]) -> list[Any]:
+    """The rows of a list, an array or a pandas object. A frame with one column of text is that column."""
+    rows = [_as_numpy(row) for row in _as_numpy(values)]
+    is_column = getattr(values, "shape", ())[1:] == (1,) and all(isinstance(row[0], str) for row in rows)
+    return [row[0] for row in rows] if is_column else rows
+
+
+def _as_numpy(value: Any) -> Any:
+    """Converts any library's array to NumPy's, and one without axes to its number. Anything else stays as it is."""
+    return np.asarray(value)[()] if hasattr(value, "__array__") else value
+
+
+def as_tokens(value: Any) -> Input:
+    """A list of tokens, or text with spaces between them."""
+    value = value.split() if isinstance(value, str) else _plain(value)
+    if not isinstance(value, list | tuple):
+        raise InputError(f"an input must be a list of tokens, not {repr(value)[:80]}")
+    _check_length(value)
+    return tuple(map(_token, value))
+
+
+def _check_length(tokens: Sequence[Any]) -> None:
+    if len(tokens) > MAX_LENGTH:
+        raise InputError(f"a sequence of {len(tokens):,} tokens is past the limit of {MAX_LENGTH:,}")
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _token(value: Any) -> Token:
+    if type(value) in (int, str):
+        return value
+    if isinstance(value := _plain(value), int | str):
+        return value if isinstance(value, str) else int(value)
+    raise InputError(f"a token must be text or a whole number, not {repr(value)[:80]}")

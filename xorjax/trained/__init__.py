@@ -1,0 +1,1 @@
+"""Trained models, as `fit`, `load` and `Results.model` give them."""

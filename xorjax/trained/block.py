@@ -1,0 +1,187 @@
+"""A trained block."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.experimental
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy.special import expit
+
+from xorjax.core.errors import InputError
+from xorjax.core.formatting import visible
+from xorjax.core.platforms import computing_on
+from xorjax.engine.devices import host_device
+from xorjax.engine.workers import jitted
+from xorjax.models.block import float64
+from xorjax.models.block.config import BlockConfig, TableTask
+from xorjax.models.block.module import AttentionBlock
+from xorjax.models.taps import Taps
+from xorjax.report.model_view import MAX_SHOWN_TOKENS, SURFACE_AXIS, Attention, AttentionMaps, ModelView, Surface
+from xorjax.study.document import Document
+from xorjax.tasks.truth_table import TruthTable, as_bits, is_table_name, named_table, row_text
+from xorjax.trained.block_explanation import describe, equation_lines, prediction_lines, weight_lines
+from xorjax.trained.model import Model, given_examples
+
+# It is under `jax.experimental` until JAX 0.8, and Colab has 0.7.
+_enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
+
+
+def _logits(block: AttentionBlock, params: dict[str, Any], tokens: NDArray[np.float64]) -> Any:
+    return jax.vmap(lambda row: jnp.asarray(block.apply({"params": params}, row[None]))[0])(tokens)
+
+
+def _activations(block: AttentionBlock, params: dict[str, Any], row: NDArray[np.float64]) -> Any:
+    return block._taps.recorded(lambda taps: block.clone(_taps=taps).apply({"params": params}, row))
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class BlockModel(Model):
+    def __post_init__(self) -> None:
+        # A checkpoint gives the tensors in the order of their names.
+        names = (name for name in self._config.tensors if name in self.params)
+        object.__setattr__(self, "params", {name: np.asarray(self.params[name]) for name in names})
+
+    @functools.cached_property
+    def _config(self) -> BlockConfig:
+        return BlockConfig(**self._description["config"])
+
+    @functools.cached_property
+    def _table(self) -> TruthTable:
+        return named_table(f"table:{self._task['table']}")
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self._config.model_dump(mode="json", exclude={"kind"} if self._config.frozen else {"kind", "frozen"})
+
+    @property
+    def num_params(self) -> int:
+        return int(self._task.get("num_params", self._config.num_params))
+
+    @property
+    def num_inputs(self) -> int:
+        return self._table.num_inputs
+
+    def predict_proba(self, X: ArrayLike) -> NDArray[np.float64]:
+        """P(label 1) for each row of bits, which may be 0/1, -1/1 or booleans."""
+        probabilities: NDArray[np.float64] = expit(self.logits(_checked_rows(X, self.num_inputs)))
+        return probabilities
+
+    def predict(self, X: ArrayLike) -> NDArray[np.int64]:
+        """The likelier label, 0 or 1, for each row."""
+        return (self.predict_proba(X) > 0.5).astype(np.int64)
+
+    def logits(self, X: Any) -> NDArray[np.float64]:
+        if isinstance(X, str):
+            return np.asarray(self.logits(self.encode(X))[0])
+        tokens = 2.0 * _checked_rows(X, self.num_inputs) - 1
+        if host_device() is None and not self._replacements:
+            return float64.logits(self._config, self.params, tokens)
+        return np.array(self._computed(_logits, tokens), np.float64)
+
+    def encode(self, x: Any, y: Any = None) -> NDArray[np.float32]:
+        """Gives a row of bits as a table of one row of -1 and +1."""
+        bits = as_bits(_split(x), "x")
+        if bits.shape not in ((self.num_inputs,), (1, self.num_inputs)):
+            raise InputError(f"expected x of shape ({self.num_inputs},), got {bits.shape}")
+        return (2 * bits.reshape(1, -1) - 1).astype(np.float32)
+
+    def evaluate(self, X: Any = None, y: Any = None) -> dict[str, float]:
+        rows, labels = (self._table.rows, self._table.labels) if X is None and y is None else given_examples(X, y)
+        if (bits := as_bits(labels, "y")).ndim != 1:
+            raise InputError(f"expected y of shape (rows,), got {bits.shape}")
+        margins = self.logits(rows) * (2 * bits - 1)
+        return {name: float(value) for name, value in float64.metrics(margins).items()}
+
+    def activations(self, x: Any = None, y: Any = None) -> dict[str, NDArray[Any]]:
+        found = self._computed(_activations, self.encode(self._table.rows[0] if x is None else x))
+        return {name: np.array(array) for name, array in found.items()}
+
+    def attention(self, x: ArrayLike | None = None) -> dict[str, Attention]:
+        """Its one attention, named "block", on a row of bits, or with none on the table's first row.
+
+        Only the first token asks. Under `featurewise` scoring each feature has weights of its own, and so is a head.
+        """
+        config, tokens = self._config, self.encode(self._table.rows[0] if x is None else x)
+        with np.errstate(all="ignore"):
+            arrays = [array[0] for array in float64.attention(config, self.params, tokens)]
+            if self._replacements:
+                found = self.activations(tokens)
+                arrays = [np.atleast_2d(found[f"block.{name}"]) for name in ("q", "k", "v", "weights")]
+            q, k, v, a = (array.astype(np.float32) for array in arrays)
+        q, k, v = (array[None] if config.scoring == "dot" else array.T[:, :, None] for array in (q, k, v))
+        names = [str(int(token > 0)) for token in tokens[0]]
+        return {"block": Attention(names[:1], names, q, k, v, a.T[:, None])}
+
+    def _computed(self, function: Any, tokens: NDArray[Any]) -> Any:
+        """Calls the module in float64, like the check that gave the verdict. The host does it, since a TPU cannot."""
+        reads_all, cpu = self._config.training_only(self._config.tensors), host_device()
+        block = AttentionBlock(reads_all, _taps=Taps(self._replacements), parent=None)
+        with _enable_x64(cpu is not None), computing_on("cpu" if cpu else None):
+            params = {name: tensor.astype(np.float64) for name, tensor in self.params.items()}
+            return jax.device_get(jitted(function, 1)(block, params, tokens))
+
+    def _as_flax(self) -> tuple[AttentionBlock, Any]:
+        params = {name: jnp.array(self.params[name]) for name in self._config.trained}
+        return AttentionBlock(self._config, parent=None), {"params": params}
+
+    def _figures_that_miss(self) -> dict[str, float] | None:
+        task = TableTask(confidence=self._task["confidence"])
+        return None if task.is_met_by(self.metrics["min_probability"]) else self.metrics
+
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: self._config.shape(name) for name in self._config.tensors}
+
+    def _as_study(self, task: Any, has_new_files: bool) -> Document:
+        name = self._task["name"] if is_table_name(self._task["name"]) else f"table:{self._task['table']}"
+        content = {"task": {"name": name, "confidence": self._task["confidence"]}, "model": self.config}
+        return Document("fit", "fit", content | {"train": self._description["train"]})
+
+    def _view(self) -> ModelView:
+        config, table = self._config, self._table
+        rows = table.rows[:MAX_SHOWN_TOKENS]
+        each = [self.attention(row)["block"] for row in rows]
+        stacked = dataclasses.replace(
+            each[0],
+            queries=list(map(row_text, rows)),
+            keys=[f"x_{j + 1}" for j in range(self.num_inputs)],
+            weights=np.concatenate([attention.weights for attention in each], 1),
+        )
+        maps = AttentionMaps.of("attention weights a_j", stacked)
+        note = "Each row is one input, and each column the weight that the first token gives to a token of it."
+        note += " Each feature has weights of its own, shown as a head." * (config.scoring == "featurewise")
+        note += " Capped at the first rows and features." * (maps.is_cut or len(rows) < len(table.rows))
+        surface = None
+        if self.num_inputs == 2:
+            points = np.stack(np.meshgrid(SURFACE_AXIS, SURFACE_AXIS), -1)
+            with np.errstate(all="ignore"):
+                ones = float64.probabilities(config, self.params, points.reshape(-1, 2)).reshape(points.shape[:2])
+            marks = [(x_1, x_2, label) for (x_1, x_2), label in zip(table.tokens.tolist(), table.labels, strict=True)]
+            surface = Surface([row.tolist() for row in ones.round(4)], marks)
+        return ModelView(visible(self._headline()), self.explain(), [maps], note, surface)
+
+    def _sections(self) -> dict[str, list[str]]:
+        config = self._config
+        with np.errstate(invalid="ignore"):
+            return {
+                "Weights": weight_lines(config, self.params),
+                "Equation": equation_lines(config, self.params),
+                "Predictions": prediction_lines(config, self.params, self._table),
+            }
+
+    def _summary(self) -> tuple[str, str]:
+        return "block", describe(self._config)
+
+
+def _checked_rows(X: Any, width: int) -> NDArray[np.int8]:
+    bits = as_bits(list(map(_split, X)) if isinstance(X, list) else X, "X")
+    if bits.ndim != 2 or bits.shape[1] != width:
+        raise InputError(f"expected X of shape (rows, {width}), got {bits.shape}")
+    return bits
+
+
+def _split(row: Any) -> Any:
+    return row.split() if isinstance(row, str) else row

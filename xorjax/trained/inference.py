@@ -1,0 +1,111 @@
+"""Runs a trained model on new inputs."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from xorjax.engine.precision import FULL
+from xorjax.engine.workers import jitted
+from xorjax.models.network import Network
+from xorjax.models.taps import Taps
+from xorjax.tasks.encoding import Prompt, padded
+from xorjax.training.decoding import decode
+
+_BATCH_TOKENS = 4096
+
+
+def probabilities(network: Network, prompts: Sequence[Prompt]) -> Iterator[NDArray[np.float32]]:
+    """Yields each prompt's distribution over the outputs, at each of its positions."""
+    for (_, tokens), result in zip(prompts, _each(network, prompts, 0, None), strict=True):
+        yield result[: len(tokens)]
+
+
+def logits(network: Network, prompts: Sequence[Prompt]) -> list[NDArray[np.float32]]:
+    """Gives each prompt's logits, at each of its positions."""
+    results = _each(network, prompts, 0, None, as_shares=False)
+    return [result[: len(tokens)] for (_, tokens), result in zip(prompts, results, strict=True)]
+
+
+def predictions(network: Network, prompts: Sequence[Prompt], mark_first: bool) -> list[float]:
+    """Gives a regression's standardised prediction for each prompt: its logit at the mark."""
+    return [result[0 if mark_first else -1, 0] for result in logits(network, prompts)]
+
+
+def continuations(
+    network: Network, prompts: Sequence[Prompt], room: int, beam: tuple[int, float]
+) -> Iterator[NDArray[Any]]:
+    """Yields the ids that each prompt decodes to, at most `room` of them. `beam` is (width, length penalty)."""
+    for (_, tokens), result in zip(prompts, _each(network, prompts, room, beam), strict=True):
+        yield result[len(tokens) - 1 :][:room]
+
+
+def attentions(network: Network, source: Any, tokens: list[int], queries: int | None) -> dict[str, dict[str, Any]]:
+    """Gives each attention's arrays on one example. Those of a long one may stop after so many `queries`."""
+    static = dataclasses.replace(network, params=None), queries
+    return dict(jax.device_get(jitted(_attentions, 2)(*static, network.params, *as_arrays((source, tokens)))))
+
+
+def _attentions(network: Network, queries: int | None, params: Any, source: Any, tokens: Any) -> Any:
+    with jax.default_matmul_precision(FULL):
+        return dataclasses.replace(network, params=params).attentions(source, tokens, queries)[1]
+
+
+def activations(network: Network, prompt: Prompt) -> dict[str, NDArray[np.float32]]:
+    """Gives every activation on one example."""
+    found = jitted(_activations, 1)(dataclasses.replace(network, params=None), network.params, *as_arrays(prompt))
+    return {name: np.array(array) for name, array in found.items()}
+
+
+def activation_names(network: Network, prompt: Prompt) -> list[str]:
+    plain = dataclasses.replace(network, params=None, taps=Taps())
+    return list(jitted(_activations, 1).eval_shape(plain, network.params, *as_arrays(prompt)))
+
+
+def as_arrays(prompt: Prompt) -> tuple[NDArray[Any], NDArray[Any]]:
+    return padded([prompt[0]])[0], padded([prompt[1]])[0]
+
+
+def _activations(network: Network, params: Any, source: Any, tokens: Any) -> dict[str, Any]:
+    def run(taps: Taps) -> Any:
+        return dataclasses.replace(network, params=params, taps=taps).logits(source, tokens)
+
+    with jax.default_matmul_precision(FULL):
+        return network.taps.recorded(run)
+
+
+def _each(
+    network: Network, prompts: Sequence[Prompt], room: int, beam: tuple[int, float] | None, as_shares: bool = True
+) -> list[Any]:
+    """Runs the prompts in batches of like length, so that one long one does not pad all the others."""
+    groups, may_pad = collections.defaultdict(list), network.ignores_padding and not network.taps
+    for index, prompt in enumerate(prompts):
+        lengths = tuple(map(len, prompt))
+        groups[(max(sum(lengths), 64) - 1).bit_length() if may_pad else lengths].append(index)
+    results: dict[int, Any] = {}
+    run = functools.partial(jitted(_run, 3), dataclasses.replace(network, params=None), beam, as_shares, network.params)
+    for indices in groups.values():
+        sources, tokens = (padded([prompts[i][side] for i in indices], width=side) for side in (0, 1))
+        tokens = np.pad(tokens, ((0, 0), (0, max(room - 1, 0))))
+        width = (sources.shape[1] + tokens.shape[1]) * (beam[0] if beam else 1)
+        size = min(len(indices), max(1, _BATCH_TOKENS // width))
+        for start in range(0, len(indices), size):
+            # The last batch wraps round, so that it needs no compile of its own.
+            rows = np.arange(start, start + size) % len(indices)
+            batch = run(sources[rows], tokens[rows])
+            results.update(zip(indices[start : start + size], np.asarray(batch), strict=False))
+    return [results[index] for index in range(len(prompts))]
+
+
+def _run(network: Network, beam: Any, as_shares: bool, params: Any, sources: Any, tokens: Any) -> Any:
+    network = dataclasses.replace(network, params=params)
+    with jax.default_matmul_precision(FULL):
+        if beam is None:
+            logits = network.logits(sources, tokens)
+            return jax.nn.softmax(logits) if as_shares else logits
+        return jax.vmap(lambda source, prompt: decode(network, source, prompt, *beam))(sources, tokens)
