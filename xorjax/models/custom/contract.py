@@ -10,12 +10,11 @@ from flax.errors import ScopeParamShapeError
 
 from xorjax.models.custom import probes
 from xorjax.models.custom.frameworks import MODES, Linen, framework_of
-from xorjax.models.custom.module import FlatModule, initial_tensors
+from xorjax.models.custom.module import FlatModule, ModuleSizes, initial_tensors
 from xorjax.plugins.binding import Bound, Contract, Fault, Numbers
 from xorjax.plugins.finding import Part
 from xorjax.plugins.identity import program_digest
 from xorjax.plugins.probing import trying, trying_tokens
-from xorjax.study.custom_cell import Sizes
 
 GIVEN = ("vocabulary", "max_length", "layout", "rngs", "parent", "name", *MODES)
 
@@ -40,7 +39,7 @@ class ModuleContract(Contract):
         # An NNX module keeps its fields in its structure, which is static.
         return framework_of(part.function) is Linen
 
-    def programs(self, bound: Bound, numbers: Numbers, sizes: Sizes) -> list[Any]:
+    def programs(self, bound: Bound, numbers: Numbers, sizes: ModuleSizes) -> list[Any]:
         module, numbers = FlatModule(bound, sizes, numbers), dict(numbers)
         with trying(_ONE_EXAMPLE):
             start = program_digest(functools.partial(initial_tensors, module), np.uint32(0), numbers)
@@ -51,12 +50,12 @@ class ModuleContract(Contract):
                 digests.append(_digest_at(module, length))
         return digests
 
-    def check(self, bound: Bound, numbers: Numbers, sizes: Sizes) -> str:
+    def check(self, bound: Bound, numbers: Numbers, sizes: ModuleSizes) -> str:
         probes.check(FlatModule(bound, sizes, numbers))
         leaks = ", no leak of the future" if sizes.layout == "decoder" else ", no leak of padding" * sizes.meets_padding
         return f"right shape, no mutable state, finite gradients{leaks}"
 
-    def sample(self, bound: Bound, numbers: Numbers, sizes: Sizes) -> Any:
+    def sample(self, bound: Bound, numbers: Numbers, sizes: ModuleSizes) -> Any:
         module = FlatModule(bound, sizes, numbers)
         params = probes.moved({name: np.zeros(module.stand_ins[name].shape, np.float32) for name in module.param_names})
         # Flax's initialisers may draw otherwise in another release, so only the constants come from them.

@@ -14,7 +14,6 @@ from jax.tree_util import GetAttrKey, keystr
 
 from xorjax.models.custom.submodules import SubmoduleTap
 from xorjax.plugins.binding import Bound, Numbers
-from xorjax.study.custom_cell import Sizes
 
 MODES = ("train", "training", "is_training", "deterministic")
 
@@ -39,7 +38,7 @@ def mode_of(is_training: bool) -> dict[str, bool]:
     return {name: is_training != (name == "deterministic") for name in MODES}
 
 
-def built(bound: Bound, sizes: Sizes, numbers: Numbers, is_training: bool, **more: Any) -> Any:
+def built(bound: Bound, sizes: Any, numbers: Numbers, is_training: bool, **more: Any) -> Any:
     return bound(sizes._asdict() | mode_of(is_training) | more, numbers)
 
 
@@ -50,14 +49,14 @@ def taken_by_call(bound: Bound, offered: dict[str, Any]) -> dict[str, Any]:
 
 class Linen:
     @staticmethod
-    def create(bound: Bound, sizes: Sizes, numbers: Numbers, key: Array, length: int) -> State:
+    def create(bound: Bound, sizes: Any, numbers: Numbers, key: Array, length: int) -> State:
         module = built(bound, sizes, numbers, False, parent=None)
         variables = nn.unbox(module.init(key, jnp.ones(length, jnp.int32), **taken_by_call(bound, mode_of(False))))
         return State(variables.get("params", {}), {name: own for name, own in variables.items() if name != "params"})
 
     @staticmethod
     def call(
-        bound: Bound, sizes: Sizes, numbers: Numbers, state: State, tokens: Array, key: Any, is_training: bool, tap: Any
+        bound: Bound, sizes: Any, numbers: Numbers, state: State, tokens: Array, key: Any, is_training: bool, tap: Any
     ) -> tuple[Any, State]:
         """Gives the output, and the variables that a call could change, as it leaves them."""
         module, mode = built(bound, sizes, numbers, is_training, parent=None), mode_of(is_training)
@@ -74,7 +73,7 @@ class Linen:
         return submodule.variables.get("params", {})
 
     @staticmethod
-    def unwrapped(bound: Bound, sizes: Sizes, state: State) -> tuple[Any, Any]:
+    def unwrapped(bound: Bound, sizes: Any, state: State) -> tuple[Any, Any]:
         return built(bound, sizes, {}, False, parent=None), {"params": state.params, **state.others}
 
 

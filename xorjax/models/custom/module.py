@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +17,21 @@ from xorjax.models.custom.frameworks import State, framework_of, named_leaves
 from xorjax.models.custom.roles import Role, roles_of
 from xorjax.models.custom.submodules import SubmoduleTap
 from xorjax.plugins.binding import Bound, Fault, Numbers
-from xorjax.study.custom_cell import Sizes
 
 Tensors = Mapping[str, Any]
+
+
+class ModuleSizes(NamedTuple):
+    """What a module is told of its task, and what it will meet there."""
+
+    vocabulary: int
+    max_length: int
+    layout: str
+    meets_padding: bool
+    lengths: tuple[int, ...] = ()
+    """These are all the numbers of tokens that the study calls it on, shortest first."""
+    trained_lengths: tuple[int, ...] = ()
+    """These are the lengths that occur in training."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +39,7 @@ class FlatModule:
     """A module with its static fields. `numbers` are the fields that are traced."""
 
     bound: Bound
-    sizes: Sizes
+    sizes: ModuleSizes
     example_numbers: Numbers = field(compare=False, repr=False)
     """Any cell's, since no shape depends on them."""
 

@@ -13,18 +13,17 @@ from xorjax.core.tracing import is_key
 from xorjax.models.custom.frameworks import State, built, mode_of, taken_by_call
 from xorjax.models.custom.submodules import SubmoduleTap
 from xorjax.plugins.binding import Bound, Numbers
-from xorjax.study.custom_cell import Sizes
 
 
 class Nnx:
     @staticmethod
-    def create(bound: Bound, sizes: Sizes, numbers: Numbers, key: Array, length: int) -> State:
+    def create(bound: Bound, sizes: Any, numbers: Numbers, key: Array, length: int) -> State:
         with _unsharded():
             return _state_of(built(bound, sizes, numbers, False, rngs=nnx.Rngs(key)))
 
     @staticmethod
     def call(
-        bound: Bound, sizes: Sizes, numbers: Numbers, state: State, tokens: Array, key: Any, is_training: bool, tap: Any
+        bound: Bound, sizes: Any, numbers: Numbers, state: State, tokens: Array, key: Any, is_training: bool, tap: Any
     ) -> tuple[Any, State]:
         key = jax.random.key(0) if key is None else key
         module = _merged(bound, sizes, state, key, is_training)
@@ -38,7 +37,7 @@ class Nnx:
         return nnx.state(submodule, nnx.Param)
 
     @staticmethod
-    def unwrapped(bound: Bound, sizes: Sizes, state: State) -> tuple[Any, Any]:
+    def unwrapped(bound: Bound, sizes: Any, state: State) -> tuple[Any, Any]:
         module = _merged(bound, sizes, state, jax.random.key(0), is_training=False)
         return module, nnx.state(module)
 
@@ -48,7 +47,7 @@ def _unsharded() -> AbstractContextManager[Any]:
     return nnx.use_eager_sharding(False) if hasattr(nnx, "use_eager_sharding") else nullcontext()
 
 
-def _merged(bound: Bound, sizes: Sizes, state: State, key: Array, is_training: bool) -> Any:
+def _merged(bound: Bound, sizes: Any, state: State, key: Array, is_training: bool) -> Any:
     graph, generators = _structure(bound, sizes, is_training)
     module = nnx.merge(graph, state.params, _reseeded(generators, key), state.others)
     module.train() if is_training else module.eval()
@@ -82,7 +81,7 @@ def _state_of(module: Any) -> State:
 
 
 @functools.lru_cache(maxsize=256)
-def _structure(bound: Bound, sizes: Sizes, is_training: bool) -> tuple[Any, Any]:
+def _structure(bound: Bound, sizes: Any, is_training: bool) -> tuple[Any, Any]:
     """Gives an NNX module without its weights, and the shapes of its random generators."""
     with _unsharded():
         module = nnx.eval_shape(lambda: built(bound, sizes, {}, is_training, rngs=nnx.Rngs(0)))

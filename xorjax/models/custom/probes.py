@@ -10,10 +10,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from xorjax.models.custom.module import FlatModule, Tensors
+from xorjax.models.custom.module import FlatModule, ModuleSizes, Tensors
 from xorjax.plugins.binding import Fault, Numbers
 from xorjax.plugins.probing import TOLERANCE, are_finite, change, cuts, trying_tokens
-from xorjax.study.custom_cell import Sizes
 from xorjax.tasks.encoding import PAD
 
 _KEYS = 16
@@ -25,7 +24,7 @@ _NOT_FINITE = (
 )
 
 
-def random_tokens(sizes: Sizes) -> Any:
+def random_tokens(sizes: ModuleSizes) -> Any:
     # Checkpoints hold numbers that follow from these draws, and only RandomState promises never to change them.
     return np.random.RandomState(0).randint(1, sizes.vocabulary, sizes.max_length, np.int32)
 
