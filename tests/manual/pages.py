@@ -40,7 +40,7 @@ def first_line_not_printed(shown, printed, varies=()):
         found = re.search(_pattern_of(lines, varies), printed)
         if not found:
             beginnings = (lines[:count] for count in range(1, len(lines) + 1))
-            return next(own[-1] for own in beginnings if not re.search(_pattern_of(own, varies), printed))
+            return next(start[-1] for start in beginnings if not re.search(_pattern_of(start, varies), printed))
         printed = printed[found.end() :]
     return None
 
@@ -48,7 +48,7 @@ def first_line_not_printed(shown, printed, varies=()):
 def _pattern_of(lines, varies):
     """Gives a pattern for these lines: their own text, with each piece that varies replaced by its pattern."""
     text = " ".join(" ".join(lines).split())
-    any_varying = "|".join(f"(?P<p{index}>{own})" for index, own in enumerate(varies)) or "(?!)"
+    any_varying = "|".join(f"(?P<p{index}>{piece})" for index, piece in enumerate(varies)) or "(?!)"
     pattern, end = "", 0
     for match in re.finditer(any_varying, text):
         varying = varies[int(match.lastgroup.removeprefix("p"))]

@@ -30,7 +30,7 @@ TUTORIAL = "docs/tutorial.md"
 CIRCUITS, OWN_DATA, OWN_PART = (f"docs/how-to/{name}.md" for name in ("circuits", "own-data", "own-part"))
 
 # Training amplifies rounding, so these differ between CPUs and between releases of JAX.
-FIGURE = r"[-+]?\d+\.\d+"
+DECIMAL = r"[-+]?\d+\.\d+"
 SOLVED_SEEDS = r"\d+/\d+(?: \d+-\d+%)?"
 VARIES = {
     TUTORIAL: [
@@ -44,23 +44,22 @@ VARIES = {
     ],
     CIRCUITS: [
         r"decoder\.1\.ff \S+(?: \S+ to \S+)?",
-        FIGURE,
+        DECIMAL,
         r"\d to \d of 4 heads \(median [\d.]+\)",
         r"1[4-6] of the 1[4-6] seeds",
         r"(?<=\} )1[4-6]",
     ],
-    OWN_DATA: [FIGURE, r"about \d+ seeds"],
+    OWN_DATA: [DECIMAL, r"about \d+ seeds"],
     "docs/how-to/dynamics.md": [
         r"(?<=by step )\d+",
         r"\d+ of (?:16|8)\b",
         r"about \d+ steps(?: or more)?",
         r"\d+ to \d+",
     ],
-    "docs/how-to/regression.md": [FIGURE, r"\d+ \(\d+\)", r"(?<=area, rmse )\d+", r"by \d+", r"\d+ to \d+"],
+    "docs/how-to/regression.md": [DECIMAL, r"\d+ \(\d+\)", r"(?<=area, rmse )\d+", r"by \d+", r"\d+ to \d+"],
     "docs/how-to/scale.md": [r"\d+ (?:programs|calls|groups|lanes|x cpu)", r"[\d,.]+ MiB (?:of|for)"],
-    "docs/how-to/tune.md": [r"[-+]?\d\.\d{3}\b"],
-    "docs/how-to/write-a-study.md": [FIGURE],
-    "docs/how-to/write-a-task.md": [FIGURE, SOLVED_SEEDS],
+    "docs/how-to/write-a-study.md": [r"[-+]?\d\.\d{3}\b", r"\d+\.\d\b"],
+    "docs/how-to/write-a-task.md": [DECIMAL, SOLVED_SEEDS],
 }
 
 
@@ -150,7 +149,10 @@ def test_the_worked_parts_reach_a_comparison():
 
 
 OTHER_PAGES = [page for page in PAGES if blocks(page, "sh", "python") and page not in (TUTORIAL, OWN_DATA, OWN_PART)]
-SHORT_PAGES = [f"docs/how-to/{name}.md" for name in ("compare", "python", "resume", "write-a-task")]
+SHORT_PAGES = [
+    "docs/reference/python.md",
+    *(f"docs/how-to/{name}.md" for name in ("compare", "resume", "write-a-task")),
+]
 
 
 @pytest.mark.parametrize("page", tiered(OTHER_PAGES, quick=["docs/results/adder.md"], slow=SHORT_PAGES))

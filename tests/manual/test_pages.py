@@ -24,7 +24,7 @@ def test_no_block_escapes_the_tests_by_its_fence(page):
     assert {block.language for block in blocks(page)} <= {"sh", "python", "toml", "console", "text"}
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md"])
 def test_links_lead_somewhere(page):
     for target, anchor in links(page):
         assert target.exists(), target
@@ -72,7 +72,7 @@ PRINTED = "3 cells x 6 seeds\nTrained in 2.5 s\n\nparams  loss\n 3,504  0.348\nW
         ("Better: none, by 0.652.\n", "Better: none, by 0.652."),
         ("3 cells x 6 seed\n", "3 cells x 6 seed"),
     ],
-    ids=["all", "other figures", "a gap", "another order", "another size", "another word", "part of a word"],
+    ids=["all", "other numbers", "a gap", "another order", "another size", "another word", "part of a word"],
 )
 def test_shown_output_may_differ_only_in_spaces_and_in_what_varies(shown, wrong_line):
     assert first_line_not_printed(shown, PRINTED, varies=[r"\d\.\d+"]) == wrong_line
