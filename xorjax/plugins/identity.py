@@ -34,7 +34,7 @@ def program_digest(function: Callable[..., Any], *arguments: Any) -> str:
     with jax.default_matmul_precision(None):
         traced, results = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*arguments)
     keys = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path((arguments, results))]
-    return _digest(keys, _described(traced))[:24]
+    return _digest(keys, _describe(traced))[:24]
 
 
 @functools.cache
@@ -64,7 +64,7 @@ def _outputs(program: Any, inputs: Sequence[str], effects: list[str]) -> list[st
             called = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
             digests.update(zip(equation.outvars, _outputs(called, operands, effects), strict=True))
         elif name not in _PRINTS:
-            settings = _answers(equation) if name in _CALLBACKS else _described(equation.params)
+            settings = _callback_results(equation) if name in _CALLBACKS else _describe(equation.params)
             operation = _digest(name, settings, operands, effects[-1:] if equation.effects else [])
             if equation.effects:
                 effects.append(operation)
@@ -83,7 +83,7 @@ def _constant(value: Any, dtype: Any = None) -> str:
     return _digest(str(array.dtype), array.shape, hashlib.sha256(array.tobytes()).hexdigest())
 
 
-def _described(setting: Any) -> Any:
+def _describe(setting: Any) -> Any:
     """Describes an operation's settings in a way that is the same in every process."""
     if isinstance(setting, ClosedJaxpr | Jaxpr):
         variables = (setting.jaxpr if isinstance(setting, ClosedJaxpr) else setting).invars
@@ -91,20 +91,20 @@ def _described(setting: Any) -> Any:
         outputs = _outputs(setting, [_digest(i, _type(variable)) for i, variable in enumerate(variables)], effects)
         return _digest(outputs, effects)
     if isinstance(setting, Mapping):
-        return [(str(key), _described(setting[key])) for key in sorted(setting, key=str) if setting[key] is not None]
+        return [(str(key), _describe(setting[key])) for key in sorted(setting, key=str) if setting[key] is not None]
     if isinstance(setting, tuple | list):
-        return [_described(item) for item in setting]
+        return [_describe(item) for item in setting]
     if isinstance(setting, np.ndarray | np.generic | jax.Array):
         return _constant(setting)
     if dataclasses.is_dataclass(setting) and not isinstance(setting, type):
-        return _described({field.name: getattr(setting, field.name) for field in dataclasses.fields(setting)})
+        return _describe({field.name: getattr(setting, field.name) for field in dataclasses.fields(setting)})
     # A function among the settings comes with its jaxpr, and so only its name would be new.
     if callable(setting) and not isinstance(setting, type):
         return "a function"
     return re.sub(r" at 0x\w+", "", repr(setting))
 
 
-def _answers(callback: Any) -> list[str]:
+def _callback_results(callback: Any) -> list[str]:
     """Identifies a callback, which is Python that JAX cannot see into, by what it gives for fixed random inputs."""
     rng = np.random.RandomState(0)
     inputs = [np.asarray(rng.uniform(0, 2, given.aval.shape), given.aval.dtype) for given in callback.invars]

@@ -1,5 +1,8 @@
 """Calls a part of a layer as a model would, at the study's sizes, to learn what it computes."""
 
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,11 +13,10 @@ from jaxtyping import Array, Bool, Float
 from xorjax.core.tensors import Tensor
 from xorjax.plugins.binding import Bound, Numbers
 from xorjax.plugins.identity import program_digest
-from xorjax.plugins.parameters import with_plain_start
-from xorjax.plugins.probing import moved_params, trying_tokens
+from xorjax.plugins.probing import ParamGetter, probed_on, trace_params
 
 
-class Inputs(NamedTuple):
+class LayerInputs(NamedTuple):
     """One example in one layer. Every kind of part is probed on arguments that are made from these."""
 
     x: Float[Array, "tokens d_model"]
@@ -24,17 +26,16 @@ class Inputs(NamedTuple):
     visible: Bool[Array, "tokens tokens"]
 
 
-class Place(NamedTuple):
-    """Where in a model a part is called."""
+class CallSite(NamedTuple):
+    """Says where in a model a part is called. `start` is the position of the first token."""
 
     causal: bool = True
     layer: int = 0
     max_length: int = 0
     start: Any = 0
-    """The position of the first token."""
 
 
-class Sizes(NamedTuple):
+class LayerSizes(NamedTuple):
     """What a probe needs to know of a model and its data."""
 
     d_model: int
@@ -43,120 +44,155 @@ class Sizes(NamedTuple):
     d_v: int
     max_length: int
     causal: tuple[bool, ...] = (True, False)
-    """For each of its stacks, whether that hides the future."""
+    """Says for each stack whether it hides the future."""
     layers: int = 1
     has_window: bool = False
     lengths: tuple[tuple[int, ...], ...] = ()
-    """For each of its stacks, the lengths that it meets, shortest first. By default, only `max_length`."""
+    """Lists for each stack the lengths that it meets, shortest first. By default it meets only `max_length`."""
     longest_trained: int = 0
     fewest_tokens: int = 1
-    """How many tokens the shortest input has before its padding."""
+    """Says how many tokens the shortest input has before its padding."""
 
-    def lengths_at(self, place: Place) -> tuple[int, ...]:
-        return self.lengths[self.causal.index(place.causal)] if self.lengths else (self.max_length,)
+    def lengths_at(self, site: CallSite) -> tuple[int, ...]:
+        return self.lengths[self.causal.index(site.causal)] if self.lengths else (self.max_length,)
 
 
-def probe_inputs(sizes: Sizes, tokens: int, seed: int = 0) -> Any:
-    # Checkpoints hold figures that follow from these draws, and only RandomState promises never to change them.
+def probe_inputs(sizes: LayerSizes, tokens: int, seed: int = 0) -> Any:
+    # Checkpoints hold numbers that follow from these draws, and only RandomState promises never to change them.
     rng = np.random.RandomState(seed)
     shapes = ((tokens, sizes.d_model), *((sizes.heads, tokens, d) for d in (sizes.d_k, sizes.d_k, sizes.d_v)))
-    arrays: Any = [*(rng.normal(size=shape).astype(np.float32) for shape in shapes), np.ones((tokens, tokens), bool)]
-    return Inputs(*arrays)
+    arrays: Any = [rng.normal(size=shape).astype(np.float32) for shape in shapes]
+    return LayerInputs._make([*arrays, np.ones((tokens, tokens), bool)])
 
 
-def places(bound: Bound, sizes: Sizes) -> list[Place]:
-    """Lists the model's stacks, with each layer if the part can tell those apart."""
-    layers = range(max(sizes.layers, 1) if bound.part.takes("layer") else 1)
-    return [Place(causal, layer, sizes.max_length) for causal in sizes.causal for layer in layers]
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class PartCall:
+    """A part at one call site. As a pytree, it is compiled once for all the values of its traced options."""
 
+    bound: Bound = field(metadata={"static": True})
+    site: CallSite = field(metadata={"static": True})
+    numbers: Numbers
+    params: Any = None
 
-def meets_single_tokens(bound: Bound, place: Place) -> bool:
-    """Whether a model may give the part some tokens alone: in decoding, or in its last layer the asked ones."""
-    return bool(bound.part.kind.is_token_wise and (place.causal or bound.part.kind.key != "positions"))
+    @property
+    def meets_single_tokens(self) -> bool:
+        """Whether a model may give the part some tokens alone: in decoding, or in its last layer the asked ones."""
+        kind = self.bound.part.kind
+        return bool(kind.is_token_wise and (self.site.causal or kind.key != "positions"))
 
+    def tensors(self, inputs: LayerInputs) -> dict[str, Tensor]:
+        """Gives the parameters that the part declares for these inputs."""
+        return trace_params(self._apply, inputs)[0]
 
-def values(bound: Bound, place: Place, params: Any, inputs: Inputs, numbers: Numbers) -> Array:
-    kind = bound.part.kind
-    return kind.as_array(kind.call(bound, kind.arguments(inputs, place), numbers, lambda name, _: params[name]), inputs)
+    def with_random_params(self, inputs: LayerInputs) -> "PartCall":
+        """Draws parameters away from their start, since one that starts at zero hides whatever it multiplies."""
+        rng, params = np.random.RandomState(2), {}
+        for name, (shape, centre, spread, _) in self.tensors(inputs).items():
+            signs = rng.choice([1] if centre > 0 else [-1, 1], shape)
+            params[name] = np.float32(centre + (spread or 0.1) * signs * rng.uniform(0.5, 1, shape))
+        return replace(self, params=params)
 
+    def values(self, inputs: LayerInputs) -> Array:
+        return self.bound.part.kind.as_array(self._apply(lambda name, _: self.params[name], inputs), inputs)
 
-def declared_tensors(bound: Bound, numbers: Numbers, inputs: Inputs, place: Place) -> dict[str, Tensor]:
-    kind, tensors = bound.part.kind, dict[str, Tensor]()
+    def rows(self, inputs: LayerInputs) -> Float[Array, "tokens n"]:
+        """Gives the part's values with a row for each token. A term of the logits is reduced to a few sums."""
+        values, tokens = self._visible_values(inputs), len(inputs.x)
+        if self.bound.part.kind.is_square:
+            # Squashed, so that a mask's -1e9 does not drown the rest.
+            squashed = jnp.sign(values) * jnp.log1p(jnp.abs(values))
+            values = squashed @ np.random.RandomState(4).normal(size=(1, tokens, 2)).astype(np.float32)
+        return jnp.moveaxis(values, -2, 0).reshape(tokens, -1)
 
-    def declare(name: str, tensor: Tensor) -> Array:
-        tensors[name] = with_plain_start(name, tensor)
-        return jnp.zeros(tensor.shape)
+    def decoded_rows(self, inputs: LayerInputs) -> Float[Array, "tokens n"]:
+        """Gives the `rows` as decoding computes them, from each token alone."""
 
-    jax.eval_shape(lambda inputs: kind.call(bound, kind.arguments(inputs, place), numbers, declare), inputs)
-    return tensors
+        def row(at: Array) -> Array:
+            token = [array[..., at, None, :] for array in inputs[:4]]
+            call = replace(self, site=self.site._replace(start=at))
+            return call.rows(LayerInputs._make([*token, inputs.visible[:1, :1]]))[0]
 
+        return jax.vmap(row)(jnp.arange(len(inputs.x)))
 
-def programs(bound: Bound, numbers: Numbers, sizes: Sizes) -> list[Any]:
-    """Digests what the part computes in each place and at each length."""
-    # The model builds more around a part that takes one of these, even if the part ignores it.
-    digests: list[Any] = [bound.part.takes("gate"), bound.part.takes("half_scores")]
-    for place in places(bound, sizes):
-        single = [1] if meets_single_tokens(bound, place) else []
-        for tokens in [*reversed(sizes.lengths_at(place)), *single]:
-            with trying_tokens(tokens):
-                digests.append(_program(bound, dict(numbers), probe_inputs(sizes, tokens), place))
-    return digests
+    def mean_and_gradients(self, inputs: LayerInputs) -> Any:
+        def mean(params: Any, arrays: Any) -> Array:
+            values = replace(self, params=params)._visible_values(LayerInputs._make([*arrays, inputs.visible]))
+            # Dividing first keeps masks near the least float from overflowing.
+            return (values / values.size).sum()
 
+        return jax.value_and_grad(mean, (0, 1))(self.params, inputs[:4])
 
-def _program(bound: Bound, numbers: Numbers, inputs: Inputs, place: Place) -> list[Any]:
-    """Digests the part's values, their gradient, the weights that it shows, and how its parameters start."""
-    kind, tensors = bound.part.kind, declared_tensors(bound, numbers, inputs, place)
-    params = {name: jax.ShapeDtypeStruct(tensor.shape, np.float32) for name, tensor in tensors.items()}
-    # Each argument is an input of its own, since a model does not derive one from another as a probe does.
-    arguments = jax.eval_shape(lambda inputs: kind.arguments(inputs, place), inputs)
-    floats = {name: array for name, array in arguments.items() if array.dtype == np.float32}
-    others = {name: array for name, array in arguments.items() if name not in floats}
+    def program(self, inputs: LayerInputs) -> list[Any]:
+        """Digests the part's values, their gradient, the weights that it shows, and how its parameters start."""
+        kind, tensors = self.bound.part.kind, self.tensors(inputs)
+        params = {name: jax.ShapeDtypeStruct(tensor.shape, np.float32) for name, tensor in tensors.items()}
+        # Each argument is an input of its own, since a model does not derive one from another as a probe does.
+        arguments = jax.eval_shape(lambda inputs: kind.arguments(inputs, self.site), inputs)
+        floats = {name: array for name, array in arguments.items() if array.dtype == np.float32}
+        others = {name: array for name, array in arguments.items() if name not in floats}
 
-    def outcome(params: Any, floats: Any, others: Any, numbers: Numbers) -> Any:
-        def call(params: Any, floats: Any) -> tuple[Array, Any]:
+        def forward(others: Any, numbers: Numbers, params: Any, floats: Any) -> tuple[Array, Any]:
             starts, maps = dict[str, Any](), dict[str, Array]()
 
-            def lookup(name: str, tensor: Tensor) -> Any:
+            def get_param(name: str, tensor: Tensor) -> Any:
                 starts[name] = tensor.centre, tensor.spread, tensor.trains
                 return params[name]
 
-            result = kind.call(bound, floats | others | place._asdict(), numbers, lookup, maps)
+            result = kind.call(self.bound, floats | others | self.site._asdict(), numbers, get_param, maps)
             return kind.as_array(result, inputs), (starts, maps.get("weights"))
 
-        result, pull_back, besides = jax.vjp(call, params, floats, has_aux=True)
-        return result, pull_back(jax.lax.optimization_barrier(result)), besides
+        def forward_and_backward(params: Any, floats: Any, others: Any, numbers: Numbers) -> Any:
+            values, pull_back, aux = jax.vjp(partial(forward, others, numbers), params, floats, has_aux=True)
+            return values, pull_back(jax.lax.optimization_barrier(values)), aux
 
-    # A run stores the parameters in the order in which they are declared.
-    return [list(tensors), program_digest(outcome, params, floats, others, numbers)]
+        # A run stores the parameters in the order in which they are declared.
+        return [list(tensors), program_digest(forward_and_backward, params, floats, others, self.numbers)]
 
+    def _apply(self, get_param: ParamGetter, inputs: LayerInputs) -> Any:
+        kind = self.bound.part.kind
+        return kind.call(self.bound, kind.arguments(inputs, self.site), self.numbers, get_param)
 
-def by_token(bound: Bound, place: Place, params: Any, inputs: Inputs, numbers: Numbers) -> Float[Array, "tokens n"]:
-    """Gives the part's values with a row for each token. A term of the logits is reduced to a few sums."""
-    result = values(bound, place, params, inputs, numbers)
-    if bound.part.kind.is_square:
-        seen = jnp.where(inputs.visible[None], result, 0)
-        # Squashed, so that a mask's -1e9 does not drown the rest.
-        squashed = jnp.sign(seen) * jnp.log1p(jnp.abs(seen))
-        result = squashed @ np.random.RandomState(4).normal(size=(1, len(inputs.x), 2)).astype(np.float32)
-    return jnp.moveaxis(result, -2, 0).reshape(len(inputs.x), -1)
+    def _visible_values(self, inputs: LayerInputs) -> Array:
+        values = self.values(inputs)
+        return jnp.where(inputs.visible[None], values, 0) if self.bound.part.kind.is_square else values
 
 
-def sample(bound: Bound, numbers: Numbers, sizes: Sizes) -> Any:
-    """Gives the part's values on fixed tokens, in each place at its greatest length."""
+def part_calls(bound: Bound, numbers: Numbers, sizes: LayerSizes) -> list[PartCall]:
+    """Places the part in each of the model's stacks, and in each layer if the part can tell those apart."""
+    layers = range(max(sizes.layers, 1) if bound.part.takes("layer") else 1)
+    sites = [CallSite(causal, layer, sizes.max_length) for causal in sizes.causal for layer in layers]
+    return [PartCall(bound, site, dict(numbers)) for site in sites]
+
+
+def programs(bound: Bound, numbers: Numbers, sizes: LayerSizes) -> list[Any]:
+    """Digests what the part computes at each call site and each length."""
+    # The model builds more around a part that takes one of these, even if the part ignores it.
+    digests: list[Any] = [bound.part.takes("gate"), bound.part.takes("half_scores")]
+    for call in part_calls(bound, numbers, sizes):
+        for tokens in [*reversed(sizes.lengths_at(call.site)), *([1] if call.meets_single_tokens else [])]:
+            with probed_on(tokens):
+                digests.append(call.program(probe_inputs(sizes, tokens)))
+    return digests
+
+
+def sample(bound: Bound, numbers: Numbers, sizes: LayerSizes) -> Any:
+    """Gives the part's values on fixed tokens, at each call site at its greatest length."""
+
+    def sampled(method: Callable[..., Array], call: PartCall, tokens: int, causal: bool) -> Any:
+        inputs = probe_inputs(sizes, tokens)
+        inputs = inputs._replace(visible=np.tri(tokens, dtype=bool)) if causal else inputs
+        with probed_on(tokens):
+            return np.ravel(jax.jit(method)(call.with_random_params(inputs), inputs))
+
+    calls = part_calls(bound, numbers, sizes)
     if not sizes.lengths:
-        # This is the sample that checkpoints of 0.1.6 and earlier describe, which record no lengths.
-        place = places(bound, sizes)[-1]
-        return _sampled(values, bound, numbers, probe_inputs(sizes, min(sizes.max_length, 1024)), place)
-    samples = []
-    for place in places(bound, sizes):
-        inputs = probe_inputs(sizes, tokens := sizes.lengths_at(place)[-1])
-        if place.causal:
-            inputs = inputs._replace(visible=np.tri(tokens, dtype=bool))
-        samples.append(np.ravel(_sampled(by_token, bound, numbers, inputs, place)))
+        # A checkpoint that records no lengths describes this sample.
+        return sampled(PartCall.values, calls[-1], min(sizes.max_length, 1024), causal=False)
+    samples = [sampled(PartCall.rows, call, sizes.lengths_at(call.site)[-1], call.site.causal) for call in calls]
     return np.concatenate(samples)
 
 
-def _sampled(function: Any, bound: Bound, numbers: Numbers, inputs: Inputs, place: Place) -> Any:
-    with trying_tokens(len(inputs.x)):
-        params = moved_params(declared_tensors(bound, numbers, inputs, place))
-        return jax.jit(function, static_argnums=(0, 1))(bound, place, params, inputs, dict(numbers))
+Inputs = LayerInputs  # FORWARD
+Place = CallSite  # FORWARD
+Sizes = LayerSizes  # FORWARD

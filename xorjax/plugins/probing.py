@@ -1,50 +1,66 @@
 """Tools for learning about a plug-in by calling it."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from xorjax.core.formatting import counted
 from xorjax.core.tensors import Tensor
 
 TOLERANCE = 1e-4
-"""A relative change above this is no rounding."""
+"""A relative difference above this is no rounding."""
+
+ParamGetter = Callable[[str, Tensor], Array]
+"""Gives the value of the parameter that a part asks for."""
 
 _FEWEST_CUTS, _WORK_OF_ALL_CUTS = 8, 2**27
 
 
-def moved_params(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-    """Moves parameters away from their start, since one that starts at zero hides whatever it multiplies."""
-    # Checkpoints hold figures that follow from these draws, and only RandomState promises never to change them.
-    rng = np.random.RandomState(2)
+@contextmanager
+def probed_on(inputs: str | int) -> Iterator[None]:
+    """Computes in full precision, and notes on an error what the plug-in was given: words, or a number of tokens."""
+    try:
+        with jax.default_matmul_precision("highest"):
+            yield
+    except Exception as error:
+        error.add_note(f"on {inputs if isinstance(inputs, str) else counted(inputs, 'token')}")
+        raise
 
-    def moved(t: Tensor) -> Any:
-        signs = rng.choice([1] if t.centre > 0 else [-1, 1], t.shape)
-        return np.float32(t.centre + (t.spread or 0.1) * signs * rng.uniform(0.5, 1, t.shape))
 
-    return {name: moved(tensor) for name, tensor in tensors.items()}
+def trace_params(function: Callable[[ParamGetter, Any], Any], inputs: Any) -> tuple[dict[str, Tensor], Any]:
+    """Traces a function, and gives the parameters that it asks for and the shapes of its results."""
+    tensors: dict[str, Tensor] = {}
+
+    def declare(name: str, tensor: Tensor) -> Array:
+        # The host draws the initial values.
+        if not all(isinstance(value, int | float | np.number) for value in (tensor.centre, tensor.spread)):
+            raise TypeError(
+                f"the parameter {name!r} needs plain numbers as init and spread; add any array to it afterwards"
+            )
+        tensors[name] = tensor._replace(centre=float(tensor.centre), spread=float(tensor.spread))
+        return jnp.zeros(tensor.shape)
+
+    return tensors, jax.eval_shape(lambda inputs: function(declare, inputs), inputs)
 
 
 def are_finite(tree: Any) -> bool:
     return all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(tree))
 
 
-def changes(before: Any, after: Any) -> Any:
-    """The differences between two arrays, each against the size of its entry and of a typical one."""
+def relative_difference(before: Any, after: Any, axis: int | None = None) -> Any:
+    """Gives the largest difference between two arrays, against the size of its entry and of a typical one."""
     before, after = np.asarray(before, np.float64), np.asarray(after, np.float64)
     with np.errstate(invalid="ignore"):
         scale = 1 + np.abs(before) + np.median(np.abs(before))
-        return np.nan_to_num(np.abs(before - after) / scale)
+        return np.nan_to_num(np.abs(before - after) / scale).max(axis)
 
 
-def change(before: Any, after: Any) -> float:
-    return float(changes(before, after).max())
-
-
-def cuts(tokens: int, work: int) -> list[int]:
+def cut_points(tokens: int, work: int) -> list[int]:
     """Lists the places at which to cut a sequence when looking for a leak. `work` is the numbers that a call computes.
 
     A leak shows only at a cut that it crosses. So all are tried while that is cheap, and otherwise the likeliest:
@@ -56,16 +72,20 @@ def cuts(tokens: int, work: int) -> list[int]:
     return [cut for cut in in_order if 0 < cut < tokens][: max(_FEWEST_CUTS, _WORK_OF_ALL_CUTS // work)]
 
 
-@contextmanager
-def trying(inputs: str) -> Iterator[None]:
-    """Computes in full precision, and notes on an error what the plug-in was given."""
-    try:
-        with jax.default_matmul_precision("highest"):
-            yield
-    except Exception as error:
-        error.add_note(f"on {inputs}")
-        raise
+def find_leak(run: Callable[[slice], Any], cuts: Iterable[int], window: int = 0) -> tuple[int, float]:
+    """Finds the first cut at which changing later tokens moves earlier results, and by how much. Zeros mean none.
+
+    `run` gives a row for each token, with a slice of the tokens changed. With a `window`, the earlier tokens are
+    changed, and the results whose window holds none of them are watched.
+    """
+    before = run(slice(0))
+    for cut in cuts:
+        changed, watched = (slice(cut), slice(cut + window - 1, None)) if window else (slice(cut, None), slice(cut))
+        if (by := relative_difference(before[watched], run(changed)[watched])) > TOLERANCE:
+            return cut, by
+    return 0, 0.0
 
 
-def trying_tokens(count: int) -> AbstractContextManager[None]:
-    return trying(counted(count, "token"))
+trying_tokens = probed_on  # FORWARD
+change = relative_difference  # FORWARD
+cuts = cut_points  # FORWARD

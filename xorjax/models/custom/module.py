@@ -1,8 +1,11 @@
 """The user's module as the engine sees it: pure functions of one flat dict of arrays."""
 
-import functools
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -10,13 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import AbstractMesh, use_abstract_mesh
+from jax.tree_util import GetAttrKey, keystr
 
 from xorjax.core.tensors import Tensor, packed_shape
 from xorjax.core.tracing import is_key, with_key_as_bits
-from xorjax.models.custom.frameworks import State, framework_of, named_leaves
-from xorjax.models.custom.roles import Role, roles_of
-from xorjax.models.custom.submodules import SubmoduleTap
+from xorjax.models.custom.frameworks import Framework, SubmoduleTap, Variables, framework_of
 from xorjax.plugins.binding import Bound, Fault, Numbers
+from xorjax.plugins.matrices import MatrixUse, find_matrices
 
 Tensors = Mapping[str, Any]
 
@@ -29,9 +32,19 @@ class ModuleSizes(NamedTuple):
     layout: str
     meets_padding: bool
     lengths: tuple[int, ...] = ()
-    """These are all the numbers of tokens that the study calls it on, shortest first."""
+    """Lists every number of tokens that the study calls it on, shortest first."""
     trained_lengths: tuple[int, ...] = ()
-    """These are the lengths that occur in training."""
+    """Lists the lengths that occur in training."""
+
+
+class TensorRole(NamedTuple):
+    """What an optimiser must know of a tensor."""
+
+    kind: str
+    stack_axes: tuple[int, ...]
+    """Lists the axes along which it holds several layers."""
+    input_axes: int
+    """Says how many of one layer's axes come before those of its outputs."""
 
 
 @dataclass(frozen=True)
@@ -41,15 +54,15 @@ class FlatModule:
     bound: Bound
     sizes: ModuleSizes
     example_numbers: Numbers = field(compare=False, repr=False)
-    """Any cell's, since no shape depends on them."""
+    """Those of any cell will do, since no shape depends on them."""
 
-    def create(self, key: Array, numbers: Numbers, length: int = 0, **other_sizes: int) -> State:
-        sizes = self.sizes._replace(**other_sizes)  # type: ignore[arg-type]
-        return self.framework.create(self.bound, sizes, numbers, key, length or sizes.max_length)
+    def init(self, seed: Any, numbers: Numbers) -> dict[str, Array]:
+        """Runs the module's own initialisers. The seed may be traced."""
+        return _flatten(self._framework.init(jax.random.key(seed), numbers))
 
     def initial(self, seed: Any, numbers: Numbers) -> dict[str, Any]:
-        """Runs the module's own initialisers."""
-        return jax.device_get(_initial(self, np.uint32(seed), dict(numbers)))
+        """Compiles `init`, and gives NumPy's arrays."""
+        return jax.device_get(_compiled_init(self, np.uint32(seed), dict(numbers)))
 
     def call(
         self,
@@ -63,113 +76,175 @@ class FlatModule:
         """Gives one example's logits, and the variables that a call could change, as it leaves them."""
         # A run lies on one device. Flax would apply the module's partitioning to the engine's mesh, if it saw that.
         with use_abstract_mesh(AbstractMesh((), ())):
-            state = self._state(tensors)
-            logits, after = self.framework.call(self.bound, self.sizes, numbers, state, tokens, key, is_training, tap)
-        shape = (len(tokens), self.sizes.vocabulary)
-        if not isinstance(logits, jax.Array) or logits.shape != shape or not jnp.issubdtype(logits.dtype, jnp.floating):
-            found = (
-                f"{logits.dtype} of shape {logits.shape}" if isinstance(logits, jax.Array) else type(logits).__name__
-            )
+            logits, variables = self._framework.apply(self._unflatten(tensors), numbers, tokens, key, is_training, tap)
+        shape, is_array = (len(tokens), self.sizes.vocabulary), isinstance(logits, jax.Array)
+        if not (is_array and logits.shape == shape and jnp.issubdtype(logits.dtype, jnp.floating)):
+            found = f"{logits.dtype} of shape {logits.shape}" if is_array else type(logits).__name__
             raise Fault(
                 f"it should give logits of shape (tokens, vocabulary), here {shape}, but gives {found}. "
                 "There is no batch axis, and a field named `vocabulary` is filled in with that size"
             )
-        return logits.astype(jnp.float32), _arrays(after)
+        return logits.astype(jnp.float32), _flatten(variables)
 
     def unwrapped(self, tensors: Tensors) -> tuple[Any, Any]:
         """Gives the user's module and its variables, as its own framework has them."""
-        return self.framework.unwrapped(self.bound, self.sizes, self._state(tensors))
-
-    def shapes(self, length: int = 0, **other_sizes: int) -> dict[str, tuple[int, ...]]:
-        """Gives the shapes that the tensors would have for another input or task."""
-        arrays = jax.eval_shape(_arrays, self._abstract(length, **other_sizes))
-        return {name: array.shape for name, array in arrays.items()}
+        return self._framework.unwrapped(self._unflatten(tensors))
 
     def accepts(self, length: int) -> bool:
         """Whether the module can be called on so many tokens. It need not be, unless the study has that length."""
         try:
-            return length in self.sizes.lengths or bool(self._program(length))
+            return length in self.sizes.lengths or bool(self._jaxpr(length))
         except Exception:
             return False
 
-    @functools.cached_property
+    @cached_property
     def stand_ins(self) -> dict[str, jax.ShapeDtypeStruct]:
-        """The shape and the type of each variable."""
-        arrays = jax.eval_shape(_arrays, self._shapes)
-        names = filter(arrays.__contains__, named_leaves(self._shapes))
+        """Gives the shape and the type of each variable."""
+        arrays = jax.eval_shape(_flatten, self._abstract_variables)
+        names = [name for name in _named_leaves(self._abstract_variables) if name in arrays]
         return {name: jax.ShapeDtypeStruct(arrays[name].shape, arrays[name].dtype) for name in names}
 
-    @functools.cached_property
+    @property
+    def param_names(self) -> set[str]:
+        return self.stand_ins.keys() & _named_leaves(self._abstract_variables[0])
+
+    @cached_property
     def tensors(self) -> dict[str, Tensor]:
-        """The variables as a run holds them, in float32. Parameters train unless they are whole numbers or keys."""
+        """Describes the variables as a run holds them, in float32. Parameters train, except whole numbers and keys."""
         params = self.param_names
         return {
             name: Tensor(packed_shape(array), trains=name in params and jnp.issubdtype(array.dtype, jnp.inexact))
             for name, array in self.stand_ins.items()
         }
 
-    @property
-    def param_names(self) -> set[str]:
-        return self.stand_ins.keys() & named_leaves(self._shapes._replace(others={}))
+    @cached_property
+    def roles(self) -> dict[str, TensorRole]:
+        """Gives the role of each tensor that trains."""
+        seen_shapes = defaultdict(list)
 
-    @functools.cached_property
-    def roles(self) -> dict[str, Role]:
-        return roles_of(self)
+        def note_shapes(path: Sequence[Any], params: Any, output: Any) -> Any:
+            for name, leaf in _named_leaves(params, prefix=path).items():
+                seen_shapes[name].append(np.shape(leaf))
+            return output
 
-    @functools.cached_property
+        def logits(tensors: Tensors, tokens: Array) -> Array:
+            return self.call(tensors, self.example_numbers, tokens, tap=note_shapes)[0]
+
+        uses = find_matrices(logits, self.stand_ins, np.ones(self.sizes.max_length, np.int32))
+        task_sized = self._sized_by("vocabulary") | self._sized_by("max_length")
+        return {
+            name: _role(name, self.stand_ins[name], seen_shapes[name], uses.get(name), name in task_sized)
+            for name, tensor in self.tensors.items()
+            if tensor.trains
+        }
+
+    @cached_property
     def uses_half_precision(self) -> bool:
         """Whether any array of its evaluation is bfloat16 or float16."""
-        return "f16[" in str(self._program(self.sizes.max_length))
+        return "f16[" in str(self._jaxpr(self.sizes.max_length))
 
-    @functools.cached_property
+    @cached_property
     def activations_of_a_token(self) -> float:
-        """How many numbers the backward pass keeps for each token of the longest example."""
+        """Counts the numbers that the backward pass keeps for each token of the longest example."""
 
-        def logits(tensors: Tensors, batch: Any) -> Array:
-            return jax.vmap(lambda tokens: self.call(tensors, self.example_numbers, tokens)[0])(batch)
-
-        def kept(examples: int) -> int:
+        def residuals(examples: int) -> int:
             batch = np.ones((examples, self.sizes.max_length), np.int32)
-            pull_back = jax.eval_shape(lambda own: jax.vjp(lambda own: logits(own, batch), own)[1], self.stand_ins)
+
+            def logits(tensors: Tensors) -> Array:
+                return jax.vmap(lambda tokens: self.call(tensors, self.example_numbers, tokens)[0])(batch)
+
+            pull_back = jax.eval_shape(lambda tensors: jax.vjp(logits, tensors)[1], self.stand_ins)
             return sum(leaf.size for leaf in jax.tree.leaves(pull_back))
 
         # The difference leaves out the weights, which are kept once.
-        return (kept(2) - kept(1)) / self.sizes.max_length + self.sizes.vocabulary
+        return (residuals(2) - residuals(1)) / self.sizes.max_length + self.sizes.vocabulary
 
     @property
-    def framework(self) -> Any:
-        return framework_of(self.bound.part.function)
+    def _framework(self) -> Framework:
+        return framework_of(self.bound.part.function)(self.bound, self.sizes)
 
-    @functools.cached_property
-    def _shapes(self) -> State:
-        return self._abstract()
+    @cached_property
+    def _abstract_variables(self) -> Variables:
+        return jax.eval_shape(lambda: self._framework.init(jax.random.key(0), self.example_numbers))
 
-    def _state(self, tensors: Tensors) -> Any:
+    def _unflatten(self, tensors: Tensors) -> Variables:
         def variable(name: str, like: Any) -> Array:
             if is_key(like):
                 impl = jax.random.key_impl(jnp.zeros((), like.dtype))
                 return jax.random.wrap_key_data(jnp.asarray(tensors[name]).astype(np.uint32), impl=impl)
             return jnp.asarray(tensors[name]).astype(like.dtype) if like.size else jnp.zeros(like.shape, like.dtype)
 
-        leaves = [variable(name, like) for name, like in named_leaves(self._shapes).items()]
-        return jax.tree.unflatten(jax.tree.structure(self._shapes), leaves)
+        leaves = [variable(name, like) for name, like in _named_leaves(self._abstract_variables).items()]
+        return jax.tree.unflatten(jax.tree.structure(self._abstract_variables), leaves)
 
-    def _abstract(self, length: int = 0, **other_sizes: int) -> Any:
-        return jax.eval_shape(lambda: self.create(jax.random.key(0), self.example_numbers, length, **other_sizes))
-
-    def _program(self, length: int) -> Any:
+    def _jaxpr(self, length: int) -> Any:
         tokens: Any = np.ones(length, np.int32)
         return jax.make_jaxpr(lambda tensors: self.call(tensors, self.example_numbers, tokens)[0])(self.stand_ins)
 
+    def _sized_by(self, size: str) -> set[str]:
+        """Names the tensors whose shapes change when one of the task's sizes is doubled."""
+        if self.bound.part.takes(size):
+            # The study does not have that size, so the module need not work at it.
+            with suppress(Exception):
+                doubled = replace(self, sizes=self.sizes._replace(**{size: 2 * getattr(self.sizes, size)})).stand_ins
+                return {name for name, array in self.stand_ins.items() if doubled.get(name) != array}
+        return set()
 
-def _arrays(state: State) -> dict[str, Array]:
+
+_compiled_init = jax.jit(FlatModule.init, static_argnums=0)
+
+
+def _named_leaves(trees: Any, prefix: Sequence[Any] = ()) -> dict[str, Any]:
+    """Names each array of one tree, or of a tuple of them, by its path, as in "Dense_0.kernel"."""
+
+    def name(path: tuple[Any, ...]) -> str:
+        # NNX ends a path with the attribute that holds the array, whose name differs between its releases.
+        path = path[:-1] if isinstance(path[-1], GetAttrKey) else path
+        return keystr((*prefix, *path), simple=True, separator=".")
+
+    trees = trees if isinstance(trees, tuple) else [trees]
+    return {name(path): leaf for tree in trees for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def _flatten(variables: Any) -> dict[str, Array]:
     """Gives the variables by name, with a key's bits in its place. It leaves out empty ones, which Orbax refuses."""
-    arrays = {name: jnp.asarray(leaf) for name, leaf in named_leaves(state).items() if np.size(leaf)}
-    return {name: with_key_as_bits(array) for name, array in arrays.items()}
+    leaves = _named_leaves(variables)
+    return {name: with_key_as_bits(jnp.asarray(leaf)) for name, leaf in leaves.items() if np.size(leaf)}
 
 
-def initial_tensors(module: FlatModule, seed: Array, numbers: Numbers) -> dict[str, Array]:
-    return _arrays(module.create(jax.random.key(seed), numbers))
+def _role(name: str, array: Any, seen_shapes: list[Any], use: MatrixUse | None, is_task_sized: bool) -> TensorRole:
+    """Works out a tensor's role from its name, and from the shapes in which submodules and products see it."""
+    # Inside a scan or a vmap, those see one layer of a stack.
+    layer_shapes = [*seen_shapes, use.shape] if use else seen_shapes
+    stack_axes = max((_stack_axes(array.shape, shape) for shape in layer_shapes), key=len, default=())
+    shape = tuple(size for axis, size in enumerate(array.shape) if axis not in stack_axes)
+    if array.dtype == np.complex64:
+        # The real and the imaginary part lie along a further axis, and train as two tensors would.
+        stack_axes += (array.ndim,)
+    input_axes = (count for count in range(1, len(shape)) if use and math.prod(shape[:count]) == use.fan_in)
+    return TensorRole(_kind(name, shape, use is not None, is_task_sized), stack_axes, next(input_axes, len(shape) - 1))
 
 
-_initial = jax.jit(initial_tensors, static_argnums=0)
+def _stack_axes(stack: tuple[int, ...], layer: tuple[int, ...]) -> tuple[int, ...]:
+    """Gives the axes that a stack has beside those of one layer, the first ones if in doubt. Else it gives none."""
+    axes, unmatched = [], list(layer)
+    for axis in reversed(range(len(stack))):
+        if unmatched and unmatched[-1] == stack[axis]:
+            unmatched.pop()
+        else:
+            axes.append(axis)
+    return () if unmatched else tuple(sorted(axes))
+
+
+def _kind(name: str, shape: tuple[int, ...], is_in_a_product: bool, is_task_sized: bool) -> str:
+    """Goes by the names that Flax's own layers use, and by what the tensor is used for."""
+    *_, owner, last = ["", "", *(word for word in name.split(".") if not word.isdigit())]
+    is_matrix = is_in_a_product and (len(shape) == 2 or (last == "kernel" and len(shape) > 2))
+    is_in_a_norm = "norm" in last.lower() or (len(shape) == 1 and "norm" in owner.lower())
+    if not is_matrix and (last == "scale" or is_in_a_norm):
+        return "norm"
+    if last == "bias":
+        return "bias"
+    if last == "embedding" or is_task_sized:
+        return "embedding"
+    return "matrix" if is_matrix else "other"
