@@ -163,7 +163,7 @@ def products(x, y, _):
     # As floats, the sums of large integers would depend on their order.
     wider = {"b": (np.int32, np.float32)}.get(x.dtype.kind, ())
     converted = [lax.dot_general(x, y, numbers[0], preferred_element_type=dtype) for dtype in wider]
-    return [lax.dot_general(x, y, own) for own in numbers], converted, x @ (y > 0).mT
+    return [lax.dot_general(x, y, each) for each in numbers], converted, x @ (y > 0).mT
 
 
 def convolutions(x, y, _):
@@ -209,7 +209,7 @@ def gathers(x, y, places):
     numbers = lax.GatherDimensionNumbers((1, 2), (0,), (0, 2))
     starts, sizes = jnp.stack([places, places[::-1]], 1), (1, x.shape[1], min(2, x.shape[2]))
     both_signs = itertools.product((starts, starts.astype(np.uint32)), ("clip", "fill", "promise_in_bounds"))
-    return [lax.gather(x, own, numbers, sizes, mode=mode) for own, mode in both_signs], jax.vmap(jnp.take)(
+    return [lax.gather(x, each, numbers, sizes, mode=mode) for each, mode in both_signs], jax.vmap(jnp.take)(
         y, places[: len(y)]
     )
 
@@ -230,12 +230,12 @@ def scatters(function):
 
 def windows(x, y, places):
     sizes = y[:2, :, :3].shape
-    return [lax.dynamic_slice(x, own, sizes) for own in (places, places.astype(np.uint32), (9, 0, 1))]
+    return [lax.dynamic_slice(x, each, sizes) for each in (places, places.astype(np.uint32), (9, 0, 1))]
 
 
 def written_windows(x, y, places):
     starts = (places, places.astype(np.uint32), (9, 0, 1))
-    return [lax.dynamic_update_slice(x, new, own) for own in starts for new in (y[:2, :, :3], y[:0])]
+    return [lax.dynamic_update_slice(x, new, each) for each in starts for new in (y[:2, :, :3], y[:0])]
 
 
 def scans(x, y, _):

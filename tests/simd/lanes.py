@@ -11,27 +11,27 @@ _LANES = widest_lanes()
 needs_generated_code = pytest.mark.skipif(not _LANES.width and not _LANES.is_fault, reason=_LANES.why_none)
 
 
-def kernel_of(function, *own, shared=()):
-    """`own` has the runs on its first axis. The function gets `shared` and then one run's arguments."""
-    one_run = [argument[0] for argument in own]
-    return Kernel(lambda shared, own: function(*shared, *own), shared, one_run, lanes=len(own[0]))
+def kernel_of(function, *per_run, shared=()):
+    """`per_run` has the runs on its first axis. The function gets `shared` and then one run's arguments."""
+    one_run = [argument[0] for argument in per_run]
+    return Kernel(lambda shared, per_run: function(*shared, *per_run), shared, one_run, lanes=len(per_run[0]))
 
 
-def compiled(function, *own, shared=()):
-    """Gives generated code that takes the shared and the own arguments, and gives NumPy arrays."""
-    kernel = kernel_of(function, *own, shared=shared)
+def compiled(function, *per_run, shared=()):
+    """Gives generated code that takes the shared arguments and those of each run, and gives NumPy arrays."""
+    kernel = kernel_of(function, *per_run, shared=shared)
     kernel.load()
     jitted = jax.jit(kernel)
-    return lambda *own, shared=(): jax.tree.map(np.asarray, jitted(shared, own))
+    return lambda *per_run, shared=(): jax.tree.map(np.asarray, jitted(shared, per_run))
 
 
-def generated(function, *own, shared=()):
-    return compiled(function, *own, shared=shared)(*own, shared=shared)
+def generated(function, *per_run, shared=()):
+    return compiled(function, *per_run, shared=shared)(*per_run, shared=shared)
 
 
-def assert_same_as_xla(function, *own, shared=(), rtol=1e-5, atol=1e-5):
-    expected = jax.jit(jax.vmap(lambda *own: function(*shared, *own)))(*own)
-    found = generated(function, *own, shared=shared)
+def assert_same_as_xla(function, *per_run, shared=(), rtol=1e-5, atol=1e-5):
+    expected = jax.jit(jax.vmap(lambda *per_run: function(*shared, *per_run)))(*per_run)
+    found = generated(function, *per_run, shared=shared)
     for ours, theirs in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         if ours.dtype == np.float32:

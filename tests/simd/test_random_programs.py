@@ -78,7 +78,7 @@ def run_program(random, arrays, steps=12, may_loop=True):
 
 
 def random_case(seed):
-    """Gives a function of one shared and two own matrices, and those."""
+    """Gives a function of one shared matrix and two of each run, and those."""
     random = np.random.default_rng(seed)
     lanes = int(random.choice([4, 8, 16]))
     shared, x, y = (
@@ -92,7 +92,7 @@ def test_a_random_program_and_its_gradient_agree_with_xla(seed):
     program, shared, x, y = random_case(seed)
 
     def with_gradient(shared, x, y):
-        return jax.value_and_grad(lambda *own: sum(jnp.sin(made).sum() for made in program(shared, *own)), (0, 1))(x, y)
+        return jax.value_and_grad(lambda *xy: sum(jnp.sin(made).sum() for made in program(shared, *xy)), (0, 1))(x, y)
 
     assert_same_as_xla(with_gradient, x, y, shared=(shared,), rtol=2e-3, atol=2e-3)
 

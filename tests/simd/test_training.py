@@ -20,8 +20,8 @@ from xorjax.engine import agreement, backend, cache, effort, running
 from xorjax.engine.devices import Hardware
 from xorjax.engine.effort import Lanes
 from xorjax.engine.plan import Job, make_plan
-from xorjax.engine.simd import native, translate
-from xorjax.engine.simd.module import write_module
+from xorjax.engine.simd import kernel, translate
+from xorjax.engine.simd.codegen import emit_module
 from xorjax.models import BlockConfig
 from xorjax.training.evaluation import Evaluation
 
@@ -275,7 +275,7 @@ def test_the_budget_counts_the_scratch():
 
 @pytest.mark.usefixtures("no_training")
 def test_a_dry_run_names_the_backend(command, monkeypatch):
-    assert f"backend of 2 groups, simd: {native.this_cpu().lanes} lanes" in command("sweep", "--all", "--dry-run")[1]
+    assert f"backend of 2 groups, simd: {kernel.this_cpu().lanes} lanes" in command("sweep", "--all", "--dry-run")[1]
     monkeypatch.setenv("XORJAX_SIMD", "0")
     assert "xla: XORJAX_SIMD is 0" in command("sweep", "--all", "--dry-run")[1]
     monkeypatch.setenv("XORJAX_SIMD", "off")
@@ -293,8 +293,8 @@ def test_a_dry_run_names_the_backend(command, monkeypatch):
     ],
 )
 def test_a_machine_without_generated_code_says_so(patch, reason, monkeypatch):
-    monkeypatch.setattr(native, "_llvm", native._llvm.__wrapped__)
-    monkeypatch.setattr(effort, "this_cpu", native.this_cpu.__wrapped__)
+    monkeypatch.setattr(kernel, "_llvm", kernel._llvm.__wrapped__)
+    monkeypatch.setattr(effort, "this_cpu", kernel.this_cpu.__wrapped__)
     patch(monkeypatch)
     assert reason in effort.widest_lanes().why_none
 
@@ -310,9 +310,9 @@ def test_machine_code_is_cached_for_its_cpu_and_a_damaged_file_is_made_again(tmp
     cache.cached_bytes("b", lambda: b"fifth")
     assert [file.name for file in tmp_path.iterdir()] == ["b.code"]
 
-    name, cpu = native.name_of("text"), native.this_cpu()
-    monkeypatch.setattr(native, "this_cpu", lambda: cpu._replace(features="+sse2"))
-    assert native.name_of("text") != name
+    name, cpu = kernel._module_name("text"), kernel.this_cpu()
+    monkeypatch.setattr(kernel, "this_cpu", lambda: cpu._replace(features="+sse2"))
+    assert kernel._module_name("text") != name
 
 
 @pytest.mark.release
@@ -351,14 +351,14 @@ def test_code_for_other_cpus_calls_no_library(triple, cpu, count, registers):
     def everything(x):
         return jnp.floor(x) + jnp.round(x) + jnp.ceil(x) + jnp.sqrt(x) + jnp.sin(x) + x**x + x.astype(int) // 3 + x % 3
 
-    llvm = native._llvm()
+    llvm = kernel._llvm()
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     try:
         llvm.Target.from_triple(triple)
     except RuntimeError:
         pytest.skip("this llvmlite compiles only for its own kind of CPU")
-    text = write_module(kernel_of(everything, np.ones((count, 3), "f"))._schedule, count, registers)
+    text = emit_module(kernel_of(everything, np.ones((count, 3), "f"))._schedule, count, registers)
     assembly = (
         llvm.Target.from_triple(triple)
         .create_target_machine(cpu=cpu, codemodel="small")

@@ -11,7 +11,7 @@ from jax import lax
 from tests.simd.cases import ARRAYS, ELEMENTWISE, FUNCTIONS, LANES, TYPES, arrays, elementary, pairs
 from tests.simd.lanes import compiled, generated, kernel_of, needs_generated_code
 from tests.tiers import tiered
-from xorjax.engine.simd import control, graph, translate
+from xorjax.engine.simd import graph, translate
 
 pytestmark = [needs_generated_code, pytest.mark.usefixtures("optimised")]
 SEEDS = range(12)
@@ -101,21 +101,21 @@ def test_array_rules_take_arrays_that_all_runs_share(kind):
 
 
 def test_every_rule_and_every_type_has_a_case():
-    assert {*translate.RULES, *control.RULES} == {*ELEMENTWISE, *ARRAYS, *FUNCTIONS}
+    assert {*translate.RULES, *translate.CONTROL_FLOW} == {*ELEMENTWISE, *ARRAYS, *FUNCTIONS}
     assert set(graph.TYPES) == set(map(np.dtype, TYPES.values()))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", TYPES)
 def test_each_case_uses_its_rule_and_leaves_out_only_types_that_jax_refuses(kind, monkeypatch):
-    used, apply = set(), translate._Translator._apply
+    used, apply = set(), translate._apply_rule
 
-    def noting(self, equation, *rest):
+    def noting(equation, *rest):
         used.add(equation.primitive.name)
-        return apply(self, equation, *rest)
+        return apply(equation, *rest)
 
-    monkeypatch.setattr(translate._Translator, "_apply", noting)
-    monkeypatch.setattr("xorjax.engine.simd.kernel.write_module", lambda *_: "")
+    monkeypatch.setattr(translate, "_apply_rule", noting)
+    monkeypatch.setattr("xorjax.engine.simd.kernel.emit_module", lambda *_: "")
     # `jnp.log2`, which stands in where `lax` has none, takes any type.
     functions = {name: ("f", functools.partial(elementary, name)) for name in FUNCTIONS if hasattr(lax, name)}
     for cases, arguments in [(ELEMENTWISE | functions, pairs(kind, 0)), (ARRAYS, arrays(kind, 0, (3, 4, 5)))]:

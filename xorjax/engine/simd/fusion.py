@@ -1,154 +1,154 @@
-"""Decides which arrays lie in memory. The elements of all the others are computed where they are used.
+"""Pass 2 decides which arrays are stored. The elements of all the others are computed where they are used.
 
-An array is stored if computing it in place would do its work twice: if two loop nests use it, or one uses it at two
-indices, or uses each of its elements repeatedly.
+An array is stored if fusing it would do its work twice: if two loop nests use it, or one uses it at two indices, or
+uses each of its elements repeatedly.
 """
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from xorjax.engine.simd.affine import Affine, Index, axes, position, variable
-from xorjax.engine.simd.graph import Node, Piece, Shape
-from xorjax.engine.simd.translate import Graph
+from xorjax.engine.simd import graph
+from xorjax.engine.simd.graph import Affine, Index, Node, Piece, Shape, variables
 
-# These cost nothing to repeat.
-_FREE = ("constant", "counter", "view", "alias")
-# The emitter recurses along a chain of fused nodes.
+_FREE_TO_REPEAT = ("constant", "iota", "view", "alias")
+# Code generation recurses along a chain of fused nodes.
 _LONGEST_CHAIN = 80
 
 
-class Read(NamedTuple):
-    """A load from a stored array."""
+class Load(NamedTuple):
+    """A read of a stored array, which is done `repeats` times for each element of its nest."""
 
-    array: Node
-    at: Affine
-    is_computed: bool
-    """Whether a further offset is computed when the code runs."""
-    repeats: int
-    """How often it is done for each element of the nest."""
+    buffer: Node
+    offset: Affine
+    repeats: int = 1
+    has_dynamic_offset: bool = False
 
 
 @dataclass(eq=False)
-class Nest:
-    """Loops over the elements of a piece, computes each, and writes it into the target's memory."""
+class LoopNest:
+    """Loops over the elements of a piece, computes each with the `fused` nodes, and stores it in the target."""
 
     target: Node
     piece: Piece
-    reads: list[Read] = field(default_factory=list)
+    loads: list[Load] = field(default_factory=list)
     fused: list[Node] = field(default_factory=list)
-    """The nodes that it computes."""
 
     @property
-    def shape(self) -> Shape:
-        return self.piece.value.shape
+    def loop_index(self) -> Index:
+        return _loop_index("axis", self.piece.value.shape)
 
     @property
-    def whole_index(self) -> Index:
-        return _loop_index("axis", self.shape)
-
-    @property
-    def written_at(self) -> Affine:
-        return self.piece.place.at(self.whole_index)
+    def store_offset(self) -> Affine:
+        return self.piece.destination.substitute(self.loop_index)
 
 
 class _Use(NamedTuple):
-    """One place in which a node's elements are wanted."""
+    """A place in a nest that needs a node's element."""
 
-    nest: Nest
-    index_used: Index
-    loops: frozenset[str]
+    nest: LoopNest
+    element: Index
+    counters: frozenset[str]
     """The variables of the loops around it."""
     repeats: int = 1
-    """How many rounds the reductions around it have."""
+    """The number of terms in the reductions around it."""
 
 
-def fuse(graph: Graph) -> dict[Node, list[Nest]]:
-    """Gives each stored node with the nests that compute it. It goes backwards, so a node's uses are all known."""
-    must_store, nests = _must_be_stored(graph), dict[Node, list[Nest]]()
-    uses: dict[Node, dict[_Use, None]] = defaultdict(dict)
+def _live_nodes(results: Sequence[Node]) -> list[Node]:
+    """Drops dead code, and lists the other nodes in the order in which they are computed."""
+    live, waiting = set(results), list(results)
+    while waiting:
+        new = set(waiting.pop().operands) - live
+        live |= new
+        waiting += new
+    nodes = sorted(live, key=lambda node: node.id)
+    for node in nodes:
+        if node.op == "unsupported":
+            raise graph.UnsupportedError(node.attribute)
+    return nodes
+
+
+def fuse(results: Sequence[Node]) -> dict[Node, list[LoopNest]]:
+    """Gives every stored node and every loop, in order, with the nests that compute it."""
+    nodes = _live_nodes(results)
+    must_store = {*results, *(x for node in nodes for x in _needs_in_memory(node))}
+    nests: dict[Node, list[LoopNest]] = {}
+    # Each node has an ordered set of uses. Going backwards, they are all known when the node is reached.
+    uses_of: dict[Node, dict[_Use, None]] = defaultdict(dict)
     chain: dict[Node, int] = defaultdict(int)
 
-    def want(node: Node, use: _Use, by: Node | None = None) -> None:
-        uses[node][use] = None
-        chain[node] = max(chain[node], chain[by] + 1 if by else 0)
-
-    for node in reversed(graph.nodes):
-        own = list(uses.pop(node, {}))
-        if node.op == "alias" or node in must_store or (own and not _can_fuse(node, own, chain[node])):
-            for use in own:
-                use.nest.reads.append(Read(node, position(use.index_used, node.shape), False, use.repeats))
+    for node in reversed(nodes):
+        uses = list(uses_of.pop(node, {}))
+        if node.op == "alias" or node in must_store or not _can_fuse(node, uses, chain[node]):
+            for use in uses:
+                use.nest.loads.append(Load(buffer_of(node), graph.ravel(use.element, node.shape), use.repeats))
             if node.op == "alias":
                 continue
-            nests[node], chain[node] = _nests_of(node), 0
-            own = [_Use(nest, nest.whole_index, _variables(nest.whole_index)) for nest in nests[node]]
+            nests[node], chain[node] = [LoopNest(node, piece) for piece in _pieces(node)], 0
+            uses = [_Use(nest, nest.loop_index, variables(*nest.loop_index)) for nest in nests[node]]
 
-        for use in own:
-            if node.op == "assemble":
-                want(use.nest.piece.value, use)
-                if shift := use.nest.piece.shift:
-                    want(shift, use._replace(index_used=()))
-                continue
+        for use in uses:
             use.nest.fused.append(node)
-            if node.op == "take":
-                use.nest.reads.append(Read(node.operands[0], node.detail.at(use.index_used), True, use.repeats))
-            for operand, inner in _operand_uses(node, use):
-                want(operand, inner, node)
-    return nests
+            if node.op == "gather":
+                offset = node.attribute.substitute(use.element)
+                use.nest.loads.append(Load(buffer_of(node.operands[0]), offset, use.repeats, has_dynamic_offset=True))
+            for operand, operand_use in _operand_uses(node, use):
+                uses_of[operand][operand_use] = None
+                if node.op != "assemble":
+                    chain[operand] = max(chain[operand], chain[node] + 1)
+    return dict(reversed(nests.items()))
 
 
-def memory_of(node: Node) -> Node:
-    """The node whose memory an alias reads."""
-    return memory_of(node.operands[0]) if node.op == "alias" else node
+def buffer_of(node: Node) -> Node:
+    """Follows aliases to the node that owns the memory."""
+    return buffer_of(node.operands[0]) if node.op == "alias" else node
 
 
-def _must_be_stored(graph: Graph) -> set[Node]:
-    stored = set(graph.results)
-    for node in graph.nodes:
-        if node.op in ("argument", "assemble"):
-            stored.add(node)
-        elif node.op in ("alias", "take"):
-            stored.add(node.operands[0])
-        elif node.op == "loop":
-            stored.update(node.operands)
-    return stored
+def reduced_shape(node: Node) -> Shape:
+    """Gives the sizes of the axes along which a reduction folds."""
+    return node.operands[0].shape[node.rank :]
+
+
+def _needs_in_memory(node: Node) -> Sequence[Node]:
+    """Lists the nodes that cannot be fused because of this one, which may be among them."""
+    if node.op in ("alias", "gather"):
+        return node.operands[:1]
+    if node.op == "loop":
+        return [node, *node.operands]
+    return [node] if node.op in ("argument", "assemble") else []
 
 
 def _can_fuse(node: Node, uses: list[_Use], chain: int) -> bool:
-    if node.op in _FREE:
+    if node.op in _FREE_TO_REPEAT or not uses:
         return True
     use, *others = uses
-    is_done_once = not others and use.loops <= _variables(use.index_used) and node.scope is use.nest.target.scope
+    is_done_once = not others and use.counters <= variables(*use.element) and node.scope is use.nest.target.scope
     # Inside another reduction, a reduction would have too few sums in flight to keep the CPU busy.
     return is_done_once and chain < _LONGEST_CHAIN and not (node.op == "reduce" and use.repeats > 1)
 
 
-def _nests_of(node: Node) -> list[Nest]:
-    if node.op == "argument" or not node.size:
+def _pieces(node: Node) -> Sequence[Piece]:
+    if node.op in ("argument", "loop") or not node.size:
         return []
-    whole = Piece(node, position(axes(len(node.shape)), node.shape))
-    return [Nest(node, piece) for piece in (node.detail if node.op == "assemble" else [whole])]
+    return node.attribute if node.op == "assemble" else [graph.whole_piece(node)]
 
 
 def _loop_index(name: str, shape: Shape) -> Index:
-    """Gives each axis a loop's variable. An axis of size 1 needs no loop."""
-    return tuple(variable(f"{name} {axis}") if size > 1 else Affine() for axis, size in enumerate(shape))
-
-
-def _variables(index: Index) -> frozenset[str]:
-    return frozenset(name for entry in index for name in entry.variables)
+    """Gives each axis a loop counter. An axis of size 1 needs no loop."""
+    return tuple(graph.variable(f"{name} {axis}") if size > 1 else Affine() for axis, size in enumerate(shape))
 
 
 def _operand_uses(node: Node, use: _Use) -> list[tuple[Node, _Use]]:
+    """Says which elements of its operands a node needs for one use of it."""
+    if node.op == "assemble":
+        value, _, dynamic_offset = use.nest.piece
+        return [(value, use), (dynamic_offset, use._replace(element=()))] if dynamic_offset else [(value, use)]
     if node.op == "view":
-        use = use._replace(index_used=tuple(entry.at(use.index_used) for entry in node.detail))
+        use = use._replace(element=tuple(entry.substitute(use.element) for entry in node.attribute))
     elif node.op == "reduce":
-        sizes = reduced_sizes(node)
-        inner = _loop_index(f"sum {node.number}", sizes)
-        use = _Use(use.nest, use.index_used + inner, use.loops | _variables(inner), use.repeats * math.prod(sizes))
-    return [(operand, use) for operand in (node.operands[1:] if node.op == "take" else node.operands)]
-
-
-def reduced_sizes(node: Node) -> Shape:
-    return node.operands[0].shape[len(node.shape) :]
+        inner = _loop_index(f"sum {node.id}", reduced_shape(node))
+        repeats = use.repeats * math.prod(reduced_shape(node))
+        use = _Use(use.nest, use.element + inner, use.counters | variables(*inner), repeats)
+    return [(operand, use) for operand in (node.operands[1:] if node.op == "gather" else node.operands)]

@@ -1,40 +1,91 @@
-"""The compiler's own small language: a graph of operations on the arrays of one run.
+"""The compiler's intermediate representation: a graph of operations on the arrays of one run.
 
-| `op` | An element is | `detail` |
+| `op` | An element of the node is | Its `attribute` |
 | --- | --- | --- |
-| argument | Given by the caller | The argument's place |
+| argument | Passed to the code | The argument's position, or the array itself if the jaxpr holds it |
 | constant | One number | The number |
-| counter | A linear function of its index | That `Affine` |
+| iota | An affine function of its index | That `Affine` |
 | map | An instruction applied to the operands' elements | The instruction |
-| view | An element of the operand | The operand's index, in terms of this one |
-| alias | Whatever the first operand's memory holds there | |
-| take | An element of the first operand, at a position that the second gives | A further `Affine` to add to that |
 | reduce | The operands folded along their last axes | The instruction |
+| view | An element of the operand | The operand's index, in terms of the node's |
+| alias | Whatever the first operand's buffer holds there | |
+| gather | An element of the first operand, at the offset that the second gives | An `Affine` to add to that offset |
 | assemble | From the last of several pieces that covers it | The `Piece`s |
-| loop | Nothing. The node stands for the repeating of a body | The `Loop` |
-| missing | Unknown. It is an error if a result needs it | The reason |
+| loop | Nothing, since the node stands for the repeating of a body | The `Loop` |
+| unsupported | Unknown, which is an error only if a result needs it | The reason |
 """
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from xorjax.engine.simd.affine import Affine
-
 FLOAT, INT, UNSIGNED, BOOL = TYPES = tuple(map(np.dtype, ("float32", "int32", "uint32", "bool")))
 DOUBLE = np.dtype("float64")
-"""Only rules use it, between the operands and the result."""
+"""A rule may compute in this type, but no operand or result of a primitive may have it."""
+DType = np.dtype[Any]
 Shape = tuple[int, ...]
 _COMPARISONS = ("lt", "le", "eq", "ne")
-_numbers = itertools.count()
 
 
 class UnsupportedError(Exception):
     """Says why there is no generated code for a function."""
+
+
+def stored_dtype(dtype: DType) -> DType:
+    """Gives the type that an array has in memory, where a boolean takes 32 bits."""
+    return INT if dtype == BOOL else dtype
+
+
+class Affine(NamedTuple):
+    """An expression such as 8 i + j + 3. Its variables are axes in the graph, and loop counters in later passes."""
+
+    offset: int = 0
+    terms: tuple[tuple[Any, int], ...] = ()
+
+    def plus(self, offset: int) -> "Affine":
+        return Affine(self.offset + offset, self.terms)
+
+    def substitute(self, index: Sequence["Affine"]) -> "Affine":
+        """Puts the entries of an index in the place of the axes."""
+        return weighted_sum((index[axis], factor) for axis, factor in self.terms).plus(self.offset)
+
+
+Index = tuple[Affine, ...]
+
+
+def variable(name: Any, factor: int = 1) -> Affine:
+    return Affine(0, ((name, factor),))
+
+
+def variables(*expressions: Affine) -> frozenset[Any]:
+    return frozenset(name for expression in expressions for name, _ in expression.terms)
+
+
+def weighted_sum(parts: Iterable[tuple[Affine, int]]) -> Affine:
+    offset, factors = 0, Counter[Any]()
+    for part, weight in parts:
+        offset += weight * part.offset
+        for name, factor in part.terms:
+            factors[name] += weight * factor
+    return Affine(offset, tuple(sorted(term for term in factors.items() if term[1])))
+
+
+def strides(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def ravel(index: Iterable[Affine], shape: Sequence[int]) -> Affine:
+    """Gives the offset of an element in a row-major array."""
+    return weighted_sum(zip(index, strides(shape), strict=True))
+
+
+def other_axes(rank: int, axes: Sequence[int]) -> list[int]:
+    return [axis for axis in range(rank) if axis not in axes]
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,39 +98,39 @@ class Scope:
 TOP = Scope(0)
 
 
+def _operator(instruction: str, reflected: bool = False) -> Callable[["Node", "Operand"], "Node"]:
+    return lambda x, y: apply(instruction, y, x) if reflected else apply(instruction, x, y)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
+    """An array, and the operation that computes it. Nodes compare by identity, so rules write `equal(x, y)`."""
+
     op: str
     operands: tuple["Node", ...]
     shape: Shape
-    dtype: np.dtype[Any]
-    detail: Any
-    varies: bool
-    """Whether it may differ between runs. Its elements are then vectors with a lane for each run, and else scalars."""
+    dtype: DType
+    attribute: Any
+    is_varying: bool
     scope: Scope
-    is_known: bool = False
-    """Whether it follows from the jaxpr's constants alone, so that XLA would compute it while compiling."""
-    number: int = field(default_factory=_numbers.__next__)
+    is_const: bool = False
+    """Whether it follows from the jaxpr's constants alone, so that XLA would fold it while compiling."""
+    id: int = field(default_factory=itertools.count().__next__)
     """Nodes are computed in the order in which they were made."""
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def __add__(self, other: "Operand") -> "Node":
-        return apply("add", self, other)
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
 
-    def __sub__(self, other: "Operand") -> "Node":
-        return apply("sub", self, other)
-
-    def __mul__(self, other: "Operand") -> "Node":
-        return apply("mul", self, other)
-
-    def __truediv__(self, other: "Operand") -> "Node":
-        return apply("div", self, other)
-
-    def __rtruediv__(self, other: float) -> "Node":
-        return apply("div", other, self)
+    __add__, __sub__, __mul__ = _operator("add"), _operator("sub"), _operator("mul")
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", reflected=True)
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+    __lt__, __gt__ = _operator("lt"), _operator("lt", reflected=True)
+    __le__, __ge__ = _operator("le"), _operator("le", reflected=True)
 
     def __neg__(self) -> "Node":
         return apply("neg", self) if self.dtype.kind == "f" else apply("sub", 0, self)
@@ -87,91 +138,73 @@ class Node:
     def __abs__(self) -> "Node":
         return apply("abs", self) if self.dtype.kind == "f" else where(self < 0, -self, self)
 
-    def __and__(self, other: "Operand") -> "Node":
-        return apply("and", self, other)
-
-    def __or__(self, other: "Operand") -> "Node":
-        return apply("or", self, other)
-
-    def __lt__(self, other: "Operand") -> "Node":
-        return apply("lt", self, other)
-
-    def __le__(self, other: "Operand") -> "Node":
-        return apply("le", self, other)
-
-    def __gt__(self, other: "Operand") -> "Node":
-        return apply("lt", other, self)
-
-    def __ge__(self, other: "Operand") -> "Node":
-        return apply("le", other, self)
-
 
 Operand = Node | float
 
 
 class Piece(NamedTuple):
-    """A part of an assembled array."""
+    """A part of an assembled array, and where in that array each of its elements goes."""
 
     value: Node
-    place: Affine
-    """Where each of its elements goes."""
-    shift: Node | None = None
-    """A further offset, known only when the code runs, and the same for all runs."""
+    destination: Affine
+    dynamic_offset: Node | None = None
+    """A uniform offset that is added to the destination when the code runs."""
 
 
 class Loop(NamedTuple):
-    """Repeats a body while the first state is true. After each round, every state takes its new value."""
+    """Repeats a body while the first state is true. After each iteration, every state takes its update."""
 
     body: Scope
     states: tuple[Node, ...]
-    new_values: tuple[Node, ...]
+    updates: tuple[Node, ...]
 
 
-def make(op: str, operands: Sequence[Node], shape: Shape, dtype: np.dtype[Any], detail: Any = None) -> Node:
-    """Makes a node in the innermost scope of its operands. So what a loop does not change is computed before it."""
+def make(op: str, operands: Sequence[Node], shape: Shape, dtype: DType, attribute: Any = None) -> Node:
+    """Makes a node in the innermost scope of its operands, which hoists it out of any loop that does not change it."""
     if 0 in shape:
         return constant(0, dtype, shape)
-    scope = max((operand.scope for operand in operands), key=lambda scope: scope.depth, default=TOP)
-    varies, is_known = any(x.varies for x in operands), op != "counter" and all(x.is_known for x in operands)
-    return Node(op, tuple(operands), tuple(shape), dtype, detail, varies, scope, is_known)
+    scope = max((x.scope for x in operands), key=lambda scope: scope.depth, default=TOP)
+    is_varying = any(x.is_varying for x in operands)
+    is_const = op != "iota" and all(x.is_const for x in operands)
+    return Node(op, tuple(operands), tuple(shape), dtype, attribute, is_varying, scope, is_const)
 
 
-def constant(value: Any, dtype: np.dtype[Any], shape: Shape = ()) -> Node:
-    return Node("constant", (), tuple(shape), dtype, np.array(value).astype(dtype).item(), False, TOP, is_known=True)
+def constant(value: Any, dtype: DType, shape: Shape = ()) -> Node:
+    return Node("constant", (), tuple(shape), dtype, np.array(value).astype(dtype).item(), False, TOP, is_const=True)
 
 
-def counter(formula: Affine, shape: Shape) -> Node:
-    return make("counter", (), shape, INT, formula)
+def iota(shape: Shape, *axes: int) -> Node:
+    """Counts 0, 1, 2 and so on along some axes, in row-major order."""
+    return make("iota", (), shape, INT, ravel(map(variable, axes), [shape[axis] for axis in axes]))
 
 
 def view(x: Node, shape: Shape, index: Sequence[Affine]) -> Node:
     """Gives the array whose elements are those of `x` at `index`, which is written in the new array's axes."""
     if x.op == "constant":
-        return constant(x.detail, x.dtype, shape)
+        return constant(x.attribute, x.dtype, shape)
     if x.op == "view":
-        return view(x.operands[0], shape, [entry.at(index) for entry in x.detail])
+        return view(x.operands[0], shape, [entry.substitute(index) for entry in x.attribute])
     return make("view", [x], shape, x.dtype, tuple(index))
 
 
-def spread(x: Node, shape: Shape, onto: Sequence[int] | None = None) -> Node:
-    """Broadcasts an array. Its axes go `onto` those axes, or by default onto the first ones."""
-    onto = range(len(x.shape)) if onto is None else onto
+def broadcast(x: Node, shape: Shape, onto: Sequence[int] | None = None) -> Node:
+    """Broadcasts an array whose axes go `onto` those axes, or by default onto the first ones."""
+    onto = range(x.rank) if onto is None else onto
     if x.shape == tuple(shape) and list(onto) == list(range(len(shape))):
         return x
-    index = [Affine(0, ((axis, 1),) if size > 1 else ()) for axis, size in zip(onto, x.shape, strict=True)]
-    return view(x, shape, index)
+    return view(x, shape, [variable(axis) if size > 1 else Affine() for axis, size in zip(onto, x.shape, strict=True)])
 
 
-def apply(instruction: str, *operands: Operand, dtype: np.dtype[Any] | None = None) -> Node:
+def apply(instruction: str, *operands: Operand, dtype: DType | None = None) -> Node:
     """Applies an instruction to each element. Numbers take the type of the last node, and sizes of 1 are broadcast."""
     nodes = [x for x in operands if isinstance(x, Node)]
     shape, like = np.broadcast_shapes(*(x.shape for x in nodes)), nodes[-1].dtype
-    inputs = [spread(x, shape) if isinstance(x, Node) else constant(x, like, shape) for x in operands]
+    inputs = [broadcast(x, shape) if isinstance(x, Node) else constant(x, like, shape) for x in operands]
     return make("map", inputs, shape, dtype or (BOOL if instruction in _COMPARISONS else like), instruction)
 
 
 def where(condition: Node, yes: Operand, no: Operand) -> Node:
-    """Chooses element by element. Between two plain numbers, the result is a float."""
+    """Selects element by element. Between two plain numbers, the result is a float."""
     if not isinstance(yes, Node) and not isinstance(no, Node):
         no = constant(no, FLOAT)
     return apply("select", condition, yes, no)
@@ -187,61 +220,45 @@ def clip(x: Node, low: Operand, high: Operand) -> Node:
     return where(x > high, high, x)
 
 
-def convert(x: Node, dtype: np.dtype[Any]) -> Node:
+def convert(x: Node, dtype: DType) -> Node:
     if x.dtype == dtype:
         return x
     return apply("ne", x, 0) if dtype == BOOL else apply("convert", x, dtype=dtype)
 
 
-def reinterpret(x: Node, dtype: np.dtype[Any]) -> Node:
+def bitcast(x: Node, dtype: DType) -> Node:
     return apply("bitcast", x, dtype=dtype)
 
 
-def fold(instruction: str, operands: Sequence[Node], axes: Sequence[int]) -> Node:
-    """Reduces along some axes of the operands, which have one shape."""
-    whole, dtype = operands[0].shape, operands[-1].dtype
-    kept = [axis for axis in range(len(whole)) if axis not in axes]
-    order = [*kept, *axes]
-    shape = tuple(whole[axis] for axis in kept)
-    if 0 in whole:
-        return constant(neutral(instruction, dtype), dtype, shape)
-    onto = [order.index(axis) for axis in range(len(whole))]
-    inputs = [spread(x, tuple(whole[axis] for axis in order), onto) for x in operands]
-    return make("reduce", inputs, shape, dtype, instruction)
+def transpose(x: Node, order: Sequence[int | None]) -> Node:
+    """Puts the axes in that order. As in NumPy's indexing, None makes a new axis of size 1."""
+    shape = tuple(1 if axis is None else x.shape[axis] for axis in order)
+    return broadcast(x, shape, [order.index(axis) for axis in range(x.rank)])
 
 
-def neutral(instruction: str, dtype: np.dtype[Any]) -> Any:
-    """The value from which a reduction starts."""
+def reduce(instruction: str, operands: Sequence[Node], axes: Sequence[int]) -> Node:
+    """Folds the operands along some axes. The instruction gets an element of each, and then the accumulator."""
+    kept, dtype = other_axes(operands[0].rank, axes), operands[-1].dtype
+    operands = [transpose(x, [*kept, *axes]) for x in operands]
+    shape = np.broadcast_shapes(*(x.shape for x in operands))
+    if 0 in shape:
+        return constant(identity(instruction, dtype), dtype, shape[: len(kept)])
+    return make("reduce", [broadcast(x, shape) for x in operands], shape[: len(kept)], dtype, instruction)
+
+
+def identity(instruction: str, dtype: DType) -> Any:
+    """Gives the result of reducing no elements."""
     if dtype == BOOL:
         return instruction in ("and", "min", "mul")
     low, high = (-math.inf, math.inf) if dtype == FLOAT else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return {"mul": 1, "and": -1, "max": low, "min": high}.get(instruction, 0)
 
 
+def whole_piece(x: Node) -> Piece:
+    """Gives the piece that fills an array of the same shape with `x`."""
+    return Piece(x, ravel(map(variable, range(x.rank)), x.shape))
+
+
 def assemble(pieces: Sequence[Piece], shape: Shape) -> Node:
-    operands = [node for piece in pieces for node in (piece.value, piece.shift) if node]
+    operands = [node for piece in pieces for node in (piece.value, piece.dynamic_offset) if node]
     return make("assemble", operands, shape, operands[0].dtype, tuple(piece for piece in pieces if piece.value.size))
-
-
-def copy(x: Node, scope: Scope, varies: bool) -> Node:
-    """Gives an array anew, computed in that scope."""
-    return Node("map", (x,), x.shape, x.dtype, "copy", varies, scope)
-
-
-def alias(x: Node, scope: Scope, *after: Node) -> Node:
-    """Gives what an array's memory holds in that scope, once the nodes `after` are done."""
-    return Node("alias", (x, *after), x.shape, x.dtype, None, x.varies, scope)
-
-
-def needed_for(results: Sequence[Node]) -> list[Node]:
-    """Lists the nodes on which the results depend, in the order in which they are computed."""
-    found, waiting = set(results), list(results)
-    while waiting:
-        new = set(waiting.pop().operands) - found
-        found |= new
-        waiting += new
-    nodes = sorted(found, key=lambda node: node.number)
-    for node in nodes:
-        if node.op == "missing":
-            raise UnsupportedError(node.detail)
-    return nodes

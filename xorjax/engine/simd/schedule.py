@@ -1,141 +1,138 @@
-"""Puts the loop nests in order, and gives every stored array its place in one block of scratch memory."""
+"""Pass 3 puts the loop nests in order, and allocates every stored array in one block of scratch memory."""
 
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from xorjax.engine.simd.affine import axes, position
-from xorjax.engine.simd.fusion import Nest, Read, fuse, memory_of
-from xorjax.engine.simd.graph import TOP, Node, Piece, Scope
-from xorjax.engine.simd.translate import Graph
+from xorjax.engine.simd.fusion import Load, LoopNest, buffer_of
+from xorjax.engine.simd.graph import TOP, Node, Scope, stored_dtype, whole_piece
 
 ALIGNMENT = 64
 """Every array starts a line of the cache."""
 
 
-class Repeat(NamedTuple):
-    """Runs its steps again and again while a stored flag is true."""
+class While(NamedTuple):
+    """Repeats its body while a stored boolean is true."""
 
-    flag: Node
-    steps: list["Step"]
-
-
-Step = Nest | Repeat
+    condition: Node
+    body: list["Step"]
 
 
-@dataclass(frozen=True)
-class Schedule:
+Step = LoopNest | While
+
+
+class Schedule(NamedTuple):
+    """A whole function, ready for code generation."""
+
     arguments: list[Node]
     results: list[Node]
     steps: list[Step]
-    stored: frozenset[Node]
     offsets: Mapping[Node, int]
-    """Where each stored array lies in the scratch, in bytes. An argument that all runs share stays where it is."""
+    """Where each array lies in the scratch, in bytes. A uniform argument stays where the caller has it."""
     scratch_bytes: int
 
 
-def make_schedule(graph: Graph, lanes: int) -> Schedule:
-    nests = fuse(graph)
+def make_schedule(nests: Mapping[Node, list[LoopNest]], results: list[Node], lanes: int) -> Schedule:
+    """Nests keep the order of their nodes. A loop's body ends by copying back what it cannot update in place."""
     steps: dict[Scope, list[Step]] = defaultdict(list)
-    # New values that are written straight over the states that they replace.
-    written_over: dict[Node, Node] = {}
-    for node in graph.nodes:
+    # This maps the updates that are written in place to the states that they replace.
+    in_place: dict[Node, Node] = {}
+    for node in nests:
         if node.op != "loop":
-            steps[node.scope] += nests.get(node, [])
+            steps[node.scope] += nests[node]
             continue
-        body = steps.pop(node.detail.body)
-        for state, new in zip(node.detail.states, node.detail.new_values, strict=True):
-            if not state.size:
-                continue
-            if _can_overwrite(state, new, body):
-                written_over[new] = state
-                body = [step for step in body if not _only_copies(step, state, new)]
-            else:
-                body.append(_copying(new, state))
-        steps[node.scope].append(Repeat(node.detail.states[0], body))
+        loop = node.attribute
+        body = steps.pop(loop.body)
+        for state, update in zip(loop.states, loop.updates, strict=True):
+            if state.size and _can_update_in_place(state, update, body):
+                in_place[update] = state
+                body = [step for step in body if not _only_copies(step, state, update)]
+            elif state.size:
+                copy_back = LoopNest(state, whole_piece(update))
+                copy_back.loads.append(Load(update, copy_back.store_offset))
+                body.append(copy_back)
+        steps[node.scope].append(While(loop.states[0], body))
 
-    arguments = [node for node in graph.nodes if node.op == "argument"]
-    lives = _lifetimes(steps[TOP], arguments, graph.results, written_over)
-    sizes = {array: _bytes(array, lanes) for array in lives if array.varies or array.op != "argument"}
-    offsets = _packed(sizes, lives)
-    total = max((offsets[array] + size for array, size in sizes.items()), default=0)
-    offsets |= {new: offsets[state] for new, state in written_over.items()}
-    return Schedule(arguments, graph.results, steps[TOP], frozenset(nests), offsets, total)
+    arguments = [node for node in nests if node.op == "argument"]
+    live_ranges = _live_ranges(steps[TOP], arguments, results, in_place)
+    sizes = {buffer: _bytes(buffer, lanes) for buffer in live_ranges if buffer.is_varying or buffer.op != "argument"}
+    offsets = _allocate(sizes, live_ranges)
+    scratch_bytes = max((offsets[buffer] + size for buffer, size in sizes.items()), default=0)
+    offsets |= {update: offsets[state] for update, state in in_place.items()}
+    return Schedule(arguments, results, steps[TOP], offsets, scratch_bytes)
 
 
-def _nests_in(steps: Sequence[Step]) -> Iterator[Nest]:
+def _nests_in(steps: Sequence[Step]) -> Iterator[LoopNest]:
     for step in steps:
-        yield from _nests_in(step.steps) if isinstance(step, Repeat) else [step]
+        yield from _nests_in(step.body) if isinstance(step, While) else [step]
 
 
-def _can_overwrite(state: Node, new: Node, body: Sequence[Step]) -> bool:
-    """Whether the old state is done with when its new value is written, but for the very element being replaced."""
-    first, *later = itertools.dropwhile(lambda nest: nest.target is not new, _nests_in(body))
-    if any(memory_of(read.array) is state for nest in later for read in nest.reads):
+def _can_update_in_place(state: Node, update: Node, body: Sequence[Step]) -> bool:
+    """Says whether the old state is dead when its update is stored, but for the very element being replaced."""
+    first, *later = itertools.dropwhile(lambda nest: nest.target is not update, _nests_in(body))
+    if any(load.buffer is state for nest in later for load in nest.loads):
         return False
-    reads = [read for read in first.reads if memory_of(read.array) is state]
-    return all(read.at == first.written_at and not read.is_computed and not first.piece.shift for read in reads)
+    return all(
+        load.offset == first.store_offset and not load.has_dynamic_offset and not first.piece.dynamic_offset
+        for load in first.loads
+        if load.buffer is state
+    )
 
 
-def _only_copies(step: Step, state: Node, new: Node) -> bool:
-    """Whether a step copies the old state, as the update of one row starts by doing. In place, that is needless."""
-    if not isinstance(step, Nest) or step.target is not new:
+def _only_copies(step: Step, state: Node, update: Node) -> bool:
+    """Says whether a step copies the old state, as the update of one row starts by doing. In place, it can go."""
+    if not isinstance(step, LoopNest) or step.target is not update:
         return False
     value = step.piece.value
-    source = value.operands[0] if value is new and value.detail == "copy" else value
-    return memory_of(source) is state
+    return buffer_of(value.operands[0] if value is update and value.attribute == "copy" else value) is state
 
 
-def _copying(source: Node, target: Node) -> Nest:
-    nest = Nest(target, Piece(source, position(axes(len(source.shape)), source.shape)))
-    nest.reads.append(Read(source, nest.written_at, False, 1))
-    return nest
-
-
-def _lifetimes(
-    steps: Sequence[Step], arguments: Sequence[Node], results: Sequence[Node], written_over: Mapping[Node, Node]
+def _live_ranges(
+    steps: Sequence[Step], arguments: Sequence[Node], results: Sequence[Node], in_place: Mapping[Node, Node]
 ) -> dict[Node, tuple[int, int]]:
-    """Gives the first and the last step at which each array's memory is in use."""
-    lives, clock = dict.fromkeys(arguments, (0, 0)), itertools.count(1)
+    """Gives the first and the last step at which each buffer is in use."""
+    ranges, clock = dict.fromkeys(arguments, (0, 0)), itertools.count(1)
 
     def touch(arrays: Sequence[Node]) -> list[Node]:
-        now, owners = next(clock), [written_over.get(memory_of(array), memory_of(array)) for array in arrays]
-        lives.update({owner: (lives.get(owner, (now,))[0], now) for owner in owners})
-        return owners
+        now, buffers = next(clock), [in_place.get(buffer, buffer) for buffer in map(buffer_of, arrays)]
+        ranges.update({buffer: (ranges.get(buffer, (now,))[0], now) for buffer in buffers})
+        return buffers
 
     def walk(steps: Sequence[Step]) -> list[Node]:
         touched = []
         for step in steps:
-            if isinstance(step, Nest):
-                touched += touch([step.target, *(read.array for read in step.reads)])
-                continue
-            start, inside = next(clock), walk(step.steps)
-            # What was there before a loop is needed again in its next round.
-            touched += touch([step.flag, *(array for array in inside if lives[array][0] < start)])
+            if isinstance(step, LoopNest):
+                touched += touch([step.target, *(load.buffer for load in step.loads)])
+            else:
+                start, inside = next(clock), walk(step.body)
+                # What was there before a loop is needed again in its next iteration.
+                touched += touch([step.condition, *(buffer for buffer in inside if ranges[buffer][0] < start)])
         return touched
 
     walk(steps)
     touch(results)
-    return lives
+    return ranges
 
 
-def _bytes(array: Node, lanes: int) -> int:
-    return -(-max(array.dtype.itemsize, 4) * array.size * (lanes if array.varies else 1) // ALIGNMENT) * ALIGNMENT
+def _bytes(buffer: Node, lanes: int) -> int:
+    """Gives a buffer's size, rounded up to whole lines of the cache."""
+    exact = stored_dtype(buffer.dtype).itemsize * buffer.size * (lanes if buffer.is_varying else 1)
+    return exact + -exact % ALIGNMENT
 
 
-def _packed(sizes: Mapping[Node, int], lives: Mapping[Node, tuple[int, int]]) -> dict[Node, int]:
-    """Gives each array the lowest gap that is free when it is first written. Reused memory is still in the cache."""
+def _allocate(sizes: Mapping[Node, int], live_ranges: Mapping[Node, tuple[int, int]]) -> dict[Node, int]:
+    """Gives each buffer the lowest gap that is free when it is first written. Reused memory is still in the cache."""
     offsets: dict[Node, int] = {}
-    alive: list[Node] = []
-    for array in sorted(sizes, key=lives.__getitem__):
-        alive = sorted((other for other in alive if lives[other][1] >= lives[array][0]), key=offsets.__getitem__)
+    live: list[Node] = []
+    for buffer in sorted(sizes, key=live_ranges.__getitem__):
+        live = [other for other in live if live_ranges[other][1] >= live_ranges[buffer][0]]
+        live.sort(key=offsets.__getitem__)
         offset = 0
-        for other in alive:
-            if offset + sizes[array] <= offsets[other]:
+        for other in live:
+            if offset + sizes[buffer] <= offsets[other]:
                 break
             offset = max(offset, offsets[other] + sizes[other])
-        offsets[array] = offset
-        alive.append(array)
+        offsets[buffer] = offset
+        live.append(buffer)
     return offsets

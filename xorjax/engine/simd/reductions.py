@@ -1,0 +1,134 @@
+"""The rules for the primitives that combine elements. Products, convolutions and pools all reduce a view."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from xorjax.engine.simd import graph, indexing
+from xorjax.engine.simd.graph import Node, Shape, broadcast, convert, identity, iota, other_axes, reduce, where
+
+Padding = Sequence[tuple[int, int]]
+
+
+def _reduce(instruction: str, x: Node, axes: Sequence[int], **_: Any) -> Node:
+    return reduce(instruction, [x], axes)
+
+
+def _arg_reduce(instruction: str, x: Node, axes: Sequence[int], **_: Any) -> Node:
+    """Gives the first index of the largest or the smallest element, as if the axes were one. A NaN counts as both."""
+    extreme = broadcast(reduce(instruction, [x], axes), x.shape, other_axes(x.rank, axes))
+    is_extreme = graph.equal(x, extreme) | graph.apply("ne", x, x)
+    return reduce("min", [where(is_extreme, iota(x.shape, *axes), math.prod(x.shape[axis] for axis in axes))], axes)
+
+
+def _cumulative(instruction: str, x: Node, axis: int, reverse: bool) -> Node:
+    """Reduces anew for every element. That is quadratic, but the axes of tiny models are short."""
+    shape = (*x.shape, x.shape[axis])
+    element, term = iota(shape, axis), iota(shape, x.rank)
+    terms = broadcast(x, shape, [x.rank if each == axis else each for each in range(x.rank)])
+    is_included = term >= element if reverse else term <= element
+    return reduce(instruction, [where(is_included, terms, identity(instruction, x.dtype))], [x.rank])
+
+
+def _dot(x: Node, y: Node, dimension_numbers: Any, precision: Any, preferred_element_type: Any, **_: Any) -> Node:
+    """Gives both sides the axes (batch, free of x, free of y, summed), and sums their products."""
+    if isinstance(precision, jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
+        raise graph.UnsupportedError("there is no rule for `dot_general` with a chosen algorithm")
+    (x_summed, y_summed), (x_batch, y_batch) = dimension_numbers
+    x_free, y_free = other_axes(x.rank, (*x_summed, *x_batch)), other_axes(y.rank, (*y_summed, *y_batch))
+    dtype = preferred_element_type or x.dtype
+    x = graph.transpose(convert(x, dtype), [*x_batch, *x_free, *[None] * len(y_free), *x_summed])
+    y = graph.transpose(convert(y, dtype), [*y_batch, *[None] * len(x_free), *y_free, *y_summed])
+    return reduce("fma", [x, y], range(x.rank - len(x_summed), x.rank))
+
+
+def _windows(
+    x: Node,
+    filler: float,
+    window_dimensions: Shape,
+    window_strides: Shape,
+    padding: Padding,
+    base_dilation: Shape,
+    window_dilation: Shape,
+) -> Node:
+    """Slides a window along the last axes of an array. They then say which window, and new axes say where in it."""
+    leading = x.rank - len(window_dimensions)
+    edges = [(before, after, gap - 1) for (before, after), gap in zip(padding, base_dilation, strict=True)]
+    x = indexing.pad(x, graph.constant(filler, x.dtype), [(0, 0, 0)] * leading + edges)
+    shape, index = [*x.shape, *window_dimensions], [graph.variable(axis) for axis in range(x.rank)]
+    for axis, stride, gap in zip(range(leading, x.rank), window_strides, window_dilation, strict=True):
+        tap_axis = axis + len(window_dimensions)
+        shape[axis] = len(range(0, x.shape[axis] - (shape[tap_axis] - 1) * gap, stride))
+        index[axis] = graph.weighted_sum([(graph.variable(axis), stride), (graph.variable(tap_axis), gap)])
+    return graph.view(x, tuple(shape), index)
+
+
+def _convolve(
+    x: Node, kernel: Node, dimension_numbers: Any, batch_group_count: int, feature_group_count: int, **params: Any
+) -> Node:
+    """Sums the products of the kernel and the windows of the input."""
+    # The axes of both become (examples or outputs, features, *positions).
+    x, kernel = map(graph.transpose, (x, kernel), dimension_numbers[:2])
+    x, kernel = (convert(array, params["preferred_element_type"] or x.dtype) for array in (x, kernel))
+    features, taps = kernel.shape[1], kernel.shape[2:]
+    geometry = (params[name] for name in ("window_strides", "padding", "lhs_dilation", "rhs_dilation"))
+    windows = _windows(x, 0, taps, *geometry)
+    positions = windows.shape[2 : x.rank]
+
+    # A group has a share of the outputs, and reads its share of either the examples or the features.
+    groups = batch_group_count * feature_group_count
+    examples, outputs = x.shape[0] // batch_group_count, kernel.shape[0] // groups
+    windows = indexing.reshape(windows, (batch_group_count, examples, feature_group_count, features, *positions, *taps))
+    kernel = indexing.reshape(kernel, (groups, outputs, features, *taps))
+
+    shape = (examples, groups, outputs, *positions, features, *taps)
+    example, group, output, *rest = range(len(shape))
+    position_axes, (feature, *tap_axes) = rest[: len(positions)], rest[len(positions) :]
+    windows = broadcast(windows, shape, [group, example, group, feature, *position_axes, *tap_axes])
+    kernel = broadcast(kernel, shape, [group, output, feature, *tap_axes])
+    sums = reduce("fma", [windows, kernel], [feature, *tap_axes])
+    result = indexing.reshape(sums, (examples, groups * outputs, *positions))
+    return graph.transpose(result, [dimension_numbers.out_spec.index(axis) for axis in range(result.rank)])
+
+
+def _pool(instruction: str, x: Node, **window: Any) -> Node:
+    return reduce(instruction, [_windows(x, identity(instruction, x.dtype), **window)], range(x.rank, 2 * x.rank))
+
+
+def _select_and_scatter_add(
+    source: Node, x: Node, select_prim: Any, window_dimensions: Shape, window_strides: Shape, padding: Padding
+) -> Node:
+    """Gives a pool's gradient: each element of `source` goes where its window of `x` has its first extreme."""
+    if not source.size:
+        return graph.constant(0, x.dtype, x.shape)
+    instruction = {"ge": "max", "le": "min"}[select_prim.name]
+    ones, tap_axes = (1,) * x.rank, range(x.rank, 2 * x.rank)
+    windows = _windows(x, identity(instruction, x.dtype), window_dimensions, window_strides, padding, ones, ones)
+    chosen = _arg_reduce(instruction, windows, tap_axes)
+
+    # Each element of `x` searches the windows that cover it, and meets their taps in reverse order.
+    geometry = zip(x.shape, source.shape, window_dimensions, window_strides, padding, strict=True)
+    margins = [
+        (taps - 1 - before, size + before - (count - 1) * stride - 1)
+        for size, count, taps, stride, (before, _) in geometry
+    ]
+    chosen = _windows(chosen, 0, window_dimensions, ones, margins, window_strides, ones)
+    source = _windows(source, 0, window_dimensions, ones, margins, window_strides, ones)
+    is_chosen = graph.equal(chosen + iota(chosen.shape, *tap_axes), math.prod(window_dimensions) - 1)
+    return reduce("add", [where(is_chosen, source, 0)], tap_axes)
+
+
+_INSTRUCTIONS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "and": "and", "or": "or"}
+
+RULES: dict[str, Callable[..., Any]] = {
+    **{f"reduce_{name}": functools.partial(_reduce, instruction) for name, instruction in _INSTRUCTIONS.items()},
+    **{f"cum{name}": functools.partial(_cumulative, _INSTRUCTIONS[name]) for name in ("sum", "prod", "max", "min")},
+    **{f"reduce_window_{name}": functools.partial(_pool, _INSTRUCTIONS[name]) for name in ("sum", "max", "min")},
+    **{f"arg{name}": functools.partial(_arg_reduce, name) for name in ("max", "min")},
+    "conv_general_dilated": _convolve,
+    "dot_general": _dot,
+    "select_and_scatter_add": _select_and_scatter_add,
+}
