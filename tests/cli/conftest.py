@@ -1,13 +1,12 @@
 import pandas as pd
 import pytest
 
-from xorjax.analyses.compare.reading import Question, report_data
-from xorjax.analyses.compare.table import read_run_table
+from xorjax.analyses.compare import CompareFlags, read_runs
 from xorjax.tasks.files.text import FileFormat
 
 
 def read_file(path, metric, **flags):
-    return report_data(path, read_run_table(path, FileFormat(), None), Question(metric, **flags))
+    return read_runs(path, FileFormat(), CompareFlags(metric, **flags))
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from xorjax.plugins.locator import Whereabouts
 from xorjax.runner.options import load_study
 from xorjax.study.saved_task import restored_dataset
 from xorjax.tasks import examples
-from xorjax.tasks.files.doubts import guessing
+from xorjax.tasks.files.text import lenient_reading
 from xorjax.tasks.source import find_task
 
 ROWS = [(f"note {i}", ["keep", "bin"][i % 2]) for i in range(40)]
@@ -207,7 +207,7 @@ def test_running_text_that_is_partly_copied_asks_for_the_key_and_a_refrain_does_
 def test_a_model_of_an_earlier_release_still_finds_the_data_that_it_was_trained_on(task_of, files, keys, digest):
     task = task_of(*files, **keys)
     encoding = {"encoding": "cp1252" if b"\x92" in files[0] else "utf-16-le"} if isinstance(files[0], bytes) else {}
-    with guessing():
+    with lenient_reading():
         (cell,) = load_study({"task": task | encoding}, None).cells
     description = cell.description
     description["task"]["settings"]["encoding"] = None

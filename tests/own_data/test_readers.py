@@ -28,7 +28,8 @@ def reading_of(**settings):
 
 def read(folder, content, name="data.csv", reading=None, **settings):
     (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return [(r.input.strip(), r.output) for r in read_records([folder / name], reading or reading_of(**settings))]
+    found = read_records([folder / name], reading or reading_of(**settings))
+    return [(record.input.strip(), record.output) for record in found.records]
 
 
 def written(rows, **dialect):
@@ -128,7 +129,7 @@ def test_parallel_files(tmp_path):
         (tmp_path / "a.en").write_bytes(left.encode())
         (tmp_path / "a.de").write_bytes(right.encode("utf-16"))
         found = read_records([tmp_path / "a.en", tmp_path / "a.de"], reading_of(name="pairs"))
-        return [record[1:] for record in found]
+        return [record[1:] for record in found.records]
 
     assert parallel("a\u2028b\n\nc\n\n\n", "x\r\n\r\ny") == [(1, "a\u2028b", "x"), (3, "c", "y")]
     with pytest.raises(InputError, match=r"a.de ends at line 2, so line 3 of .*a.en"):
@@ -153,7 +154,7 @@ def test_rows_above_a_header_and_unused_columns_are_told(tmp_path):
     assert read(tmp_path, "cat,dog,x\nsource,target,label\na,b,c\n", reading=reading, name="a.csv") == [("a", "c")]
     assert "1 row(s) above the table (set skip_rows = 1" in reading.notes[0]
     assert "'target' unused" in reading.notes[1]
-    (record,) = read_records([tmp_path / "a.csv"], reading_of(name="pairs"))
+    (record,) = read_records([tmp_path / "a.csv"], reading_of(name="pairs")).records
     assert record.output == "b"
 
 

@@ -9,8 +9,8 @@ import pytest
 from xorjax import InputError
 from xorjax.runner.options import load_study
 from xorjax.study.document import parse_assignment
-from xorjax.tasks.files.in_memory import in_memory
-from xorjax.tasks.files.number_rows import file_table, given_table
+from xorjax.tasks.files.in_memory import given_table, in_memory
+from xorjax.tasks.files.records import read_number_inputs
 from xorjax.tasks.files.text import Source
 
 ROWS = [(30.5 + 7 * i, 1950 + i * 13 % 70, 1200.25 - 90.5 * i) for i in range(40)]
@@ -307,4 +307,4 @@ def test_bad_rows_to_predict_from_are_refused(X, message):
 )
 def test_files_to_predict_from_need_no_output_and_no_header(text, columns, rows):
     names = tuple(map(str, columns))
-    assert file_table(text, Source("a.txt", is_data=True), names, columns, None, None).tolist() == rows
+    assert read_number_inputs(text, Source("a.txt", is_data=True), names, columns, None, None).tolist() == rows

@@ -4,8 +4,7 @@ from hypothesis import strategies as st
 
 from xorjax import InputError
 from xorjax.runner.options import load_study
-from xorjax.tasks.files.table_file import TableFormat, load_table
-from xorjax.tasks.truth_table import named_table
+from xorjax.tasks.truth_table import TableFormat, load_table, named_table
 
 # Not symmetric, so that a swapped or dropped column shows.
 IMPLIES = named_table("table:1101")

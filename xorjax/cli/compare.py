@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from xorjax.cli.options import Quiet
 from xorjax.core.config import validated
+from xorjax.core.formatting import printable, wrapped
 from xorjax.core.paths import as_folder
 from xorjax.core.progress import Progress
 from xorjax.tasks.files.text import FileFormat
@@ -48,9 +49,16 @@ def compare(
     keys = validated(FileFormat, {"encoding": encoding, "delimiter": delimiter, "quoting": quoting}, "compare")
     folder = as_folder(f"results/compare-{runs.stem}" if out is None else out)
 
-    from xorjax.analyses.compare.command import compare_runs
-    from xorjax.analyses.compare.reading import Question
+    from xorjax.analyses.compare import CompareFlags, check_output_folder, read_runs
+    from xorjax.runner.writing import write_comparison
 
-    sign = {"higher": 1, "lower": -1, "": 0}[better or ""]
-    question = Question(metric, sign, factor or (), baseline or (), steps, seed, finished or (), diverged or ())
-    print(compare_runs(runs.expanduser(), question, keys, _MARKS.get(decimal or ""), folder, Progress(quiet)))
+    path, progress = runs.expanduser(), Progress(quiet)
+    sign, mark = {"higher": 1, "lower": -1, "": 0}[better or ""], _MARKS.get(decimal or "")
+    flags = CompareFlags(metric, sign, seed, factor or (), baseline or (), steps, finished or (), diverged or (), mark)
+    data = read_runs(path, keys, flags)
+    for note in data.summary.warnings:
+        progress.warn(note)
+    check_output_folder(folder, path)
+    findings = write_comparison(folder, data, progress)
+    columns = (line for title, text in data.summary.settings for line in wrapped(f"{title}: {text}", "  ", "    "))
+    print(printable("\n".join([f"Read {path} as:", *columns, "", findings])))

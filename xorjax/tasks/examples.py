@@ -1,10 +1,8 @@
 """Collects a task function's examples into splits that share no input."""
 
 import hashlib
-import math
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,16 +13,15 @@ from xorjax.tasks.settings import MAX_LENGTH, MAX_LISTED, SequenceTask
 MAX_TOKENS = 50_000_000
 # A sampler that gives this many known inputs in a row has next to nothing new left.
 _PATIENCE = 2000
-# After this many inputs with next to no repeat, a sampler is sure to fill its splits, so their size can be foreseen.
-_SURE_AFTER = 400
+_FORECASTS_AT = {400 * 2**doublings for doublings in range(12)}
 
 Token = str | int
 Input = tuple[Token, ...]
 Output = Token | tuple[Token | None, ...]
-"""A label; or a sequence; or, if it holds None, one entry for each input token, with None where nothing is asked."""
+"""An output is a label or a sequence. One that holds None has an entry for each input token, and None asks nothing."""
 Example = tuple[Input, Output]
 Splits = dict[str, list[Example]]
-"""`train`, `validation`, `test`, and `at_N` for each test length N."""
+"""The splits are `train`, `validation`, `test`, and `at_N` for each test length N."""
 
 
 def sampled_splits(
@@ -37,31 +34,34 @@ def sampled_splits(
     wanted = {"train": train, "validation": task.test_size, "test": task.test_size}
     # The further test sets are drawn last, so one example of each shows now whether they are too long.
     probes = [checked_example(sample(random.Random(0), length))[0] for length in task.test_lengths]
-    forecast = _Forecast(sum(wanted.values()), task.test_size * sum(map(len, probes)))
+    further_tokens = task.test_size * sum(map(len, probes))
     seen, drawn_at = _Seen(), []
 
     def fill(wanted: Mapping[str, int], lengths: Sequence[int], split_of: Callable[[Input], str]) -> Splits:
         rng = random.Random(f"{task.data_seed} {list(wanted)}")
         splits: Splits = {name: [] for name in wanted}
-        stale = 0
+        stale = repeats = 0
         while stale < _PATIENCE and any(len(splits[name]) < size for name, size in wanted.items()):
             length = rng.choice(lengths)
             example = checked_example(sample(rng, length))
             name = split_of(example[0])
             has_room = len(splits[name]) < wanted[name]
-            is_used = has_room and seen.add(example)
-            if has_room and "train" in wanted:
-                forecast.add(len(example[0]), is_used)
-            if is_used:
-                splits[name].append(example)
-                drawn_at.extend([length] if name == "train" else [])
-            stale = 0 if is_used else stale + 1
+            if not (has_room and seen.add(example)):
+                stale, repeats = stale + 1, repeats + has_room
+                continue
+            stale = 0
+            splits[name].append(example)
+            if name == "train":
+                drawn_at.append(length)
+            # With next to no repeats, the sampler is sure to fill its splits, so their size can be foreseen.
+            count = len(seen.outputs)
+            if "train" in wanted and count in _FORECASTS_AT and 100 * repeats <= count:
+                _check_forecast(list(map(len, seen.outputs)), sum(wanted.values()), further_tokens)
         return splits
 
     splits = fill(wanted, lengths, lambda tokens: _split_at(hashed_place(tokens, task.data_seed), task.held_out))
-    trained = {tokens for name in ("train", "validation") for tokens, _ in splits[name]}
     for length in task.test_lengths:
-        seen.keep_only(trained)
+        seen.outputs = dict(splits["train"] + splits["validation"])
         splits |= fill({f"at_{length}": task.test_size}, [length], lambda _, name=f"at_{length}": name)  # type: ignore[misc]
     return splits, drawn_at
 
@@ -88,7 +88,7 @@ def listed_splits(listed: Iterable[Any], lengths: range, task: SequenceTask, fra
 
 
 def length_of(example: Example) -> int:
-    """The length of an example that was not drawn at one: its output's, or for a label its input's."""
+    """Gives the length of an example that was not drawn at one: its output's, or for a label its input's."""
     return len(example[1] if isinstance(example[1], tuple) else example[0])
 
 
@@ -100,52 +100,37 @@ def _split_at(place: float, held_out: float) -> str:
     return "test" if place < held_out / 2 else "validation" if place < held_out else "train"
 
 
-@dataclass
-class _Forecast:
-    """Refuses a sampled task as soon as its first inputs show that all of them would pass the limit on tokens."""
+def check_token_count(count: int) -> None:
+    if count > MAX_TOKENS:
+        raise InputError(f"its examples are past the limit of {MAX_TOKENS:,} tokens")
 
-    wanted: int
-    further_tokens: int
-    """Those of the further test sets."""
-    count: int = 0
-    repeats: int = 0
-    tokens: int = 0
-    squares: int = 0
 
-    def add(self, length: int, is_new: bool) -> None:
-        if not is_new:
-            self.repeats += 1
-            return
-        self.count, self.tokens, self.squares = self.count + 1, self.tokens + length, self.squares + length**2
-        if self.count < _SURE_AFTER or 100 * self.repeats > self.count:
-            return
-        mean = self.tokens / self.count
-        standard_error = math.sqrt(max(0, self.squares / self.count - mean**2) / self.count)
-        if (mean - 5 * standard_error) * self.wanted + self.further_tokens > MAX_TOKENS:
-            raise InputError(
-                f"its examples would have about {mean * self.wanted + self.further_tokens:,.0f} tokens, past the "
-                f"limit of {MAX_TOKENS:,}. Lower train_size, test_size or the lengths"
-            )
+def _check_forecast(lengths: Sequence[int], wanted: int, further_tokens: int) -> None:
+    """Refuses a sampled task whose first inputs, of these lengths, show that all would pass the limit on tokens."""
+    mean, standard_error = np.mean(lengths), np.std(lengths) / len(lengths) ** 0.5
+    if (mean - 5 * standard_error) * wanted + further_tokens > MAX_TOKENS:
+        raise InputError(
+            f"its examples would have about {mean * wanted + further_tokens:,.0f} tokens, past the "
+            f"limit of {MAX_TOKENS:,}. Lower train_size, test_size or the lengths"
+        )
 
 
 class _Seen:
+    """Remembers the output of each input so far, and counts their tokens."""
+
     def __init__(self) -> None:
-        self._outputs: dict[Input, Output] = {}
-        self._tokens = 0
+        self.outputs: dict[Input, Output] = {}
+        self._token_count = 0
 
     def add(self, example: Example) -> bool:
-        """Whether the input is new."""
+        """Says whether the input is new."""
         tokens, output = example
-        is_new = tokens not in self._outputs
-        if self._outputs.setdefault(tokens, output) != output:
-            raise InputError(f"the input {list(tokens)} has two outputs: {self._outputs[tokens]!r} and {output!r}")
-        self._tokens += is_new * len(tokens)
-        if self._tokens > MAX_TOKENS:
-            raise InputError(f"its examples are past the limit of {MAX_TOKENS:,} tokens")
+        is_new = tokens not in self.outputs
+        if self.outputs.setdefault(tokens, output) != output:
+            raise InputError(f"the input {list(tokens)} has two outputs: {self.outputs[tokens]!r} and {output!r}")
+        self._token_count += len(tokens) if is_new else 0
+        check_token_count(self._token_count)
         return is_new
-
-    def keep_only(self, inputs: set[Input]) -> None:
-        self._outputs = {tokens: self._outputs[tokens] for tokens in inputs}
 
 
 def checked_example(item: Any) -> Example:
@@ -162,7 +147,7 @@ def checked_example(item: Any) -> Example:
 
 
 def as_rows(values: Iterable[Any]) -> list[Any]:
-    """The rows of a list, an array or a pandas object. A frame with one column of text is that column."""
+    """Gives the rows of a list, an array or a pandas object. A frame with one column of text is that column."""
     rows = [_as_numpy(row) for row in _as_numpy(values)]
     is_column = getattr(values, "shape", ())[1:] == (1,) and all(isinstance(row[0], str) for row in rows)
     return [row[0] for row in rows] if is_column else rows
@@ -174,7 +159,7 @@ def _as_numpy(value: Any) -> Any:
 
 
 def as_tokens(value: Any) -> Input:
-    """A list of tokens, or text with spaces between them."""
+    """Reads a list of tokens, or text with spaces between them."""
     value = value.split() if isinstance(value, str) else _plain(value)
     if not isinstance(value, list | tuple):
         raise InputError(f"an input must be a list of tokens, not {repr(value)[:80]}")

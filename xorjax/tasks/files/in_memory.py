@@ -1,7 +1,8 @@
-"""Examples that a Python caller holds."""
+"""Reads the examples that a Python caller holds, and the rows of numbers that one asks a regression about."""
 
 import math
-from collections.abc import Iterable, Sized
+import re
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
@@ -9,8 +10,11 @@ from typing import Any
 import numpy as np
 
 from xorjax.core.errors import InputError
-from xorjax.tasks.examples import as_rows, as_tokens, checked_example
+from xorjax.tasks.examples import Input, as_rows, as_tokens, checked_example
 from xorjax.tasks.files.columns import Record
+from xorjax.tasks.files.numbers import Mark, is_number, read_full_rows
+from xorjax.tasks.files.table import column_index
+from xorjax.tasks.scaling import Table
 from xorjax.tasks.settings import MAX_LISTED
 
 
@@ -21,7 +25,7 @@ class InMemory:
     records: tuple[Record, ...] = field(repr=False)
     __name__: str
     columns: tuple[str, ...] = ()
-    """The names of a regression's numeric inputs, of which each record holds the cells."""
+    """These name a regression's numeric inputs, of which each record holds the cells."""
     output: str = "y"
 
 
@@ -46,36 +50,45 @@ def in_memory(X: Any, y: Any, name: str | None) -> InMemory:
     if name is None and _may_be_whole_amounts(outputs):
         raise InputError("y may hold amounts or labels. Say which: config={'task': 'regression'} or 'classification'")
     name = name or ("pairs" if hasattr(outputs[0], "__len__") and not isinstance(outputs[0], str) else "classification")
-
-    def record(index: int) -> Record:
-        left, right = (str(side) if isinstance(side, str) else side for side in (inputs[index], outputs[index]))
+    records = []
+    for index, (x, output) in enumerate(zip(inputs, outputs, strict=True)):
         try:
-            left = left if isinstance(left, str) else as_tokens(left)
-            if name == "pairs":
-                return Record("X", index, left, right if isinstance(right, str) else as_tokens(right))
-            is_whole = isinstance(right, float) and right.is_integer()
-            if isinstance(label := checked_example(((), int(right) if is_whole else right))[1], tuple):
-                raise InputError("a label must be text or a whole number, not a list")
+            records.append(Record("X", index, _sequence(x), _sequence(output) if name == "pairs" else _label(output)))
         except InputError as error:
             raise InputError(f"example {index} of X and y: {error}") from None
-        return Record("X", index, left, label)
+    return InMemory(tuple(records), name)
 
-    return InMemory(tuple(map(record, range(len(inputs)))), name)
+
+def _sequence(value: Any) -> str | Input:
+    return str(value) if isinstance(value, str) else as_tokens(value)
+
+
+def _label(value: Any) -> Any:
+    if isinstance(value, str):
+        return str(value)
+    _, label = checked_example(((), int(value) if isinstance(value, float) and value.is_integer() else value))
+    if isinstance(label, tuple):
+        raise InputError("a label must be text or a whole number, not a list")
+    return label
+
+
+def _distinct_numbers(values: Iterable[Any]) -> set[float]:
+    return {float(value) for value in values if isinstance(value, Real) and math.isfinite(value)}
 
 
 def are_amounts(outputs: Iterable[Any]) -> bool:
     """Whether there are fractions, and more values than labels with a slip among them would have."""
-    numbers = {float(output) for output in outputs if isinstance(output, Real) and math.isfinite(output)}
+    numbers = _distinct_numbers(outputs)
     return len(numbers) > 3 and any(number % 1 for number in numbers)
 
 
 def _may_be_whole_amounts(outputs: list[Any]) -> bool:
     """Whether there are many numbers, which hardly repeat or are too scattered to number classes."""
-    numbers = {float(output) for output in outputs if isinstance(output, Real) and math.isfinite(output)}
+    numbers = _distinct_numbers(outputs)
     return len(numbers) > 10 and (2 * len(numbers) > len(outputs) or max(numbers) - min(numbers) > 2 * len(numbers))
 
 
-def cells_of(row: Any) -> tuple[str, ...]:
+def _as_cells(row: Any) -> tuple[str, ...]:
     """Writes a number, or a row of them, as a file would hold it. So one reader checks them all."""
     row = row.tolist() if hasattr(row, "tolist") else row
     values = row if isinstance(row, list | tuple) else [row]
@@ -84,7 +97,7 @@ def cells_of(row: Any) -> tuple[str, ...]:
 
 def _regression(X: Any, inputs: list[Any], outputs: list[Any], output_name: Any) -> InMemory:
     """A frame, or rows of one length without text, are numeric columns. Other inputs are text or tokens."""
-    targets = list(map(cells_of, outputs))
+    targets = list(map(_as_cells, outputs))
     if several := [index for index, cells in enumerate(targets) if len(cells) != 1]:
         raise InputError(f"example {several[0]} of X and y: a regression predicts one number for each input")
     heads = list(getattr(X, "columns", ()))
@@ -93,9 +106,8 @@ def _regression(X: Any, inputs: list[Any], outputs: list[Any], output_name: Any)
     is_table = len(heads) > 1 or (not has_text and len(set(map(len, rows))) == 1 and len(rows[0]) > 0)
 
     def record(index: int) -> Record:
-        row = inputs[index]
         try:
-            given = cells_of(row) if is_table else str(row) if isinstance(row, str) else as_tokens(row)
+            given = _as_cells(inputs[index]) if is_table else _sequence(inputs[index])
         except InputError as error:
             raise InputError(f"example {index} of X and y: {error}; rows of numbers need one length") from None
         return Record("X", index, given, targets[index][0])
@@ -104,4 +116,57 @@ def _regression(X: Any, inputs: list[Any], outputs: list[Any], output_name: Any)
     columns = (tuple(heads) if are_named else tuple(f"x{i + 1}" for i in range(len(rows[0])))) if is_table else ()
     output = output_name if isinstance(output_name, str) and output_name not in columns else "y"
     records = tuple(map(record, range(len(inputs))))
-    return InMemory(records, "regression", columns, output + "'" * (output in columns))
+    return InMemory(records, "regression", columns, f"{output}'" if output in columns else output)
+
+
+def row_text(names: Sequence[str], values: Iterable[float]) -> str:
+    """Writes a row as in "age=59, bmi=32.1", which `given_table` reads back."""
+    return ", ".join(f"{name}={repr(value).removesuffix('.0')}" for name, value in zip(names, values, strict=True))
+
+
+def given_table(X: Any, names: Sequence[str], decimal: Mark | None, trained: Mark | None, first: int = 1) -> Table:
+    """Reads a frame or dicts by the names of the columns, and other rows in their order. A row may be one text.
+
+    `decimal` is the mark that the user has given, and `trained` the one that the training data had. Messages
+    number the rows from `first`.
+    """
+    if isinstance(X, str | Mapping) or not isinstance(X, Iterable):
+        raise InputError("X must be a list of rows; for one row, write [row]")
+    if heads := _column_keys(getattr(X, "columns", ()), names):
+        X = np.asarray(X, object)[:, [column_index(heads, name, "X") for name in names]]
+    rows = list(np.asarray(X) if hasattr(X, "__array__") else X)
+    cells = [_row_cells(row, names, f"input {number}") for number, row in enumerate(rows, first)]
+    is_typed = all(isinstance(row, str) and "=" not in row for row in rows)
+    usual = (trained or ".") if is_typed else "."
+    return read_full_rows(cells, names, lambda index: f"input {index + first}", decimal, usual)
+
+
+def _column_keys(keys: Iterable[Any], names: Sequence[str]) -> list[str]:
+    """Gives the keys by which to pick a frame's or a dict's values, or none if either side numbers its columns."""
+    heads = [str(key) for key in keys] if any(isinstance(key, str) for key in keys) else []
+    is_counted = all(re.fullmatch(r"(x|column )\d+", name) and name not in heads for name in names)
+    return [] if is_counted else heads
+
+
+def _row_cells(row: Any, names: Sequence[str], place: str) -> Sequence[str]:
+    if hasattr(row, "keys"):
+        keys, values = list(row.keys()), [value for _, value in row.items()]
+        heads = _column_keys(keys, names)
+        row = [values[column_index(heads, name, place)] for name in names] if heads else values
+    cells = _split_row(row, names) if isinstance(row, str) else _as_cells(row)
+    if len(cells) != len(names):
+        wanted = ", ".join(names)[:300]
+        raise InputError(f"{place} has {len(cells):,} value(s), but the model takes {len(names):,}: {wanted}")
+    return cells
+
+
+def _split_row(text: str, names: Sequence[str]) -> Sequence[str]:
+    """Cuts a row that is written with its names, or at whichever delimiter gives a cell for each name."""
+    before, *parts = re.split(rf"(?:^|,)\s*({'|'.join(map(re.escape, names))})\s*=", text)
+    if not before and sorted(parts[::2]) == sorted(names):
+        named = dict(zip(parts[::2], parts[1::2], strict=True))
+        return [named[name].strip() for name in names]
+    ways = [text.split(delimiter) for delimiter in (";", "\t", ",", None)]
+    fitting = [cells for cells in ways if len(cells) == len(names)]
+    best = max(fitting, key=lambda cells: sum(map(is_number, cells))) if fitting else max(ways, key=len)
+    return [cell.strip() for cell in best]

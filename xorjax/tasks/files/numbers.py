@@ -1,7 +1,7 @@
 """Reads columns of numbers as people and spreadsheets write them: 1,234.5 or 1.234,5 or 1 234,5, with units or none."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal
 
 import numpy as np
@@ -66,17 +66,32 @@ def read_numbers(
         usual: The mark to assume where nothing shows it. A value that then holds the other mark is refused.
     """
     shown = {name: decimal or shown_mark(cells) for name, cells in columns.items()}
-    others = set(filter(None, shown.values()))
-    shared = others.pop() if len(others) == 1 else None
     read = []
     for name, cells in columns.items():
-        mark = shown[name] or shared or _assumed_mark(name, cells, place, usual)
+        mark = shown[name] or shared_mark(shown.values()) or _assumed_mark(name, cells, place, usual)
         read.append(_column(name, cells, place, mark))
     return np.array(read, np.float64).T
 
 
+def read_full_rows(
+    rows: Sequence[Sequence[str]], names: Sequence[str], place: Place, decimal: Mark | None, usual: Mark | None
+) -> NDArray[np.float64]:
+    """Reads rows as `read_numbers` reads columns, but refuses a missing number."""
+    table = read_numbers({name: [row[i] for row in rows] for i, name in enumerate(names)}, place, decimal, usual)
+    if np.isnan(table).any():
+        row, column = np.argwhere(np.isnan(table))[0]
+        raise InputError(f"{place(row)}: {names[column]!r} is {rows[row][column]!r}, and the model needs a number")
+    return table
+
+
+def shared_mark(marks: Iterable[Mark | None]) -> Mark | None:
+    """Gives the decimal mark on which the columns agree, if any of them shows one."""
+    shown = set(filter(None, marks))
+    return shown.pop() if len(shown) == 1 else None
+
+
 def shown_mark(cells: Sequence[str]) -> Mark | None:
-    """The decimal mark of the first cell that can be read in only one way."""
+    """Gives the decimal mark of the first cell that can be read in only one way."""
     for cell in cells:
         if not cell.isdecimal():
             digits, _ = _without_unit(cell)

@@ -1,5 +1,8 @@
 """Reads a user's text file: as its keys say, or else however it was saved."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
@@ -18,10 +21,31 @@ _MAX_CHAOS = 1.25
 _ARCHIVES = (b"\x1f\x8b", b"PAR1", b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _WORDS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "none": False, "true": True, "false": False}
 _IN_WORDS = BeforeValidator(lambda value: _WORDS.get(str(value).lower(), value))
+IS_LENIENT = ContextVar("is_lenient", default=False)
 
 
 class EncodingError(InputError):
     """A file's bytes are not text in the encoding that was given or found."""
+
+
+def refuse_guess(message: str) -> None:
+    """Refuses data that can be read in two ways. The message names the key that settles it."""
+    if not IS_LENIENT.get():
+        raise InputError(message)
+
+
+@contextmanager
+def lenient_reading() -> Iterator[None]:
+    """Lets every guess stand, and keeps totals and rows that are in two splits.
+
+    This rebuilds the data of a model that was trained without those checks. The caller must compare the result's
+    digest with the saved one, and nothing may train on it.
+    """
+    token = IS_LENIENT.set(True)
+    try:
+        yield
+    finally:
+        IS_LENIENT.reset(token)
 
 
 def _one_character(delimiter: str) -> str:
@@ -74,7 +98,7 @@ def read_text(path: Path, source: Source | None = None) -> str:
 
 
 def decode(data: bytes, source: Source) -> str:
-    """The text below the skipped lines, with `\\n` line ends and no byte-order mark."""
+    """Gives the text below the skipped lines, with `\\n` line ends and no byte-order mark."""
     if len(data) > (limit := MAX_DATA_BYTES if source.is_data else MAX_BYTES):
         raise InputError(f"{source.name} is larger than the limit of {limit >> 20} MiB")
     if data.startswith(_ARCHIVES):
@@ -96,6 +120,7 @@ def decode(data: bytes, source: Source) -> str:
 
 def _encoding_of(data: bytes, source: Source) -> str:
     match = from_bytes(data, cp_isolation=_ENCODINGS, threshold=_MAX_CHAOS, preemptive_behaviour=False).best()
+    # At any threshold, the library takes some UTF-8 with a damaged byte for cp1252.
     if match is None or (match.encoding == "cp1252" and _is_mostly_utf8(data)):
         return "utf_8"
     if match.encoding == "cp1252":
