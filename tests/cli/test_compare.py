@@ -66,6 +66,8 @@ SAVED = {
     "an index, saved twice": RUNS.rename_axis("Unnamed: 0").reset_index().to_csv(),
     "a title and blank rows": "My runs, in May\n\n" + CLEAN.replace("\n", "\n,,,,\n\n"),
     "two exports": RUNS[:12].to_csv(index=False) + RUNS[12:].to_csv(index=False),
+    "two exports in two cases": RUNS[:12].to_csv(index=False) + RUNS[12:].rename(columns=str.upper).to_csv(index=False),
+    "many comments": "# a setting: 1\n" * 19 + CLEAN + "# the end\n",
     "percent signs": RUNS.assign(accuracy=RUNS.accuracy.map("{:.1%}".format)),
     "seeds as text": RUNS.assign(seed="s" + RUNS.seed.astype(str)),
     "two spellings": with_value("decay", 7, "0.250", with_value("seed", 3, "3.0")),

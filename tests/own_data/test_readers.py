@@ -65,6 +65,7 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path_factory, sep, quot
         ("a.csv", f"```csv\n{written([('text', 'label'), *ROWS])}```\n", {}),
         ("a.tsv", "".join(f"{x}\t{y}\n" for x, y in ROWS), {}),
         ("a.jsonl", "\n\n".join(json.dumps({"id": 1, "Label": y, "text": x}) for x, y in ROWS), {}),
+        ("a.jsonl", "\n".join(json.dumps({"text": x, "label": y, "meta": {}, "id": None}) for x, y in ROWS), {}),
         ("a.json", json.dumps([{"text": x, "label": y} for x, y in ROWS], indent=2), {}),
         ("a.txt", "".join(f"IN: {x} OUT:{y}\n" for x, y in ROWS), {}),
     ],

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import importlib
 import io
+import re
 import sys
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,7 +15,7 @@ from xorjax.core.errors import InputError
 
 Unit = Literal["characters", "words", "subwords"]
 RARE = "<unk>"
-"""Stands in outputs for the tokens that the vocabulary lacks."""
+"""This stands in outputs for the tokens that the vocabulary lacks."""
 _SPACE = "\u2581"
 
 
@@ -27,6 +28,8 @@ def text_library(name: str, purpose: str) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Tokeniser:
+    """Cuts text into characters, words or subwords, and joins them again."""
+
     unit: Unit
     lowercase: bool = False
     keeps_layout: bool = False
@@ -34,14 +37,14 @@ class Tokeniser:
     peels_punctuation: bool = False
     """Whether "good!" is two words. That cannot be undone, so it suits inputs only."""
     subword_model: str = dataclasses.field(default="", repr=False)
-    """SentencePiece's model, in base 64."""
+    """This is SentencePiece's model, in base 64."""
 
     def normalised(self, text: str) -> str:
         text = unicodedata.normalize("NFC", text.lower() if self.lowercase else text)
         return text if self.keeps_layout else " ".join(text.split())
 
     def fewest_tokens(self, text: str) -> int:
-        """A lower bound on the tokens in normalised text, which is quick and needs no training."""
+        """Gives a lower bound on the tokens in normalised text, which is quick and needs no training."""
         return len(text) if self.unit == "characters" else len(text.split())
 
     def split(self, text: str) -> tuple[str, ...]:
@@ -50,8 +53,7 @@ class Tokeniser:
         if self.unit == "subwords":
             tokens = self._subwords.encode(text, out_type=str)
         elif self.unit == "words":
-            tokens = (word for line in text.split("\n") for word in (*line.split(), "\n"))
-            tokens = list(tokens)[:-1]
+            tokens = re.findall(r"\S+|\n", text)
             tokens = (part for word in tokens for part in _peeled(word)) if self.peels_punctuation else tokens
         # One object for each distinct token, or a large file would take fifty bytes a token.
         return tuple(map(sys.intern, tokens))

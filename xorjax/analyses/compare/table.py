@@ -3,7 +3,7 @@
 import re
 import shlex
 import unicodedata
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -134,17 +134,17 @@ def read_run_table(path: Path, keys: FileFormat, decimal: Mark | None, seed: str
 
     table = read_table(read_text(path, source), source, score, refuse, title_rows=20)
     rows = [(line, cells) for line, cells in table.rows if not cells[0].startswith("# ") or any(cells[1:])]
-    if not 0 < len(rows) <= MAX_RUNS:
-        raise InputError(f"{path} has {len(rows) or 'no'} runs below its header, and needs from 1 to {MAX_RUNS:,}")
+    if not rows:
+        raise InputError(f"{path} has no runs below its header")
+    if len(rows) > MAX_RUNS:
+        raise InputError(f"{path} has {len(rows):,} runs, and the limit is {MAX_RUNS:,}")
     table = replace(table, rows=rows)
     table.check_short_rows()
     # A column without a name is a margin, or the index that pandas writes.
-    names = {i: visible(name) for i, name in enumerate(table.names) if not re.fullmatch(r"|Unnamed: [\d.]+", name)}
-    name, count = Counter(names.values()).most_common(1)[0]
-    if count > 1:
-        raise InputError(f"{table.place} has {count} columns named {name!r}")
-    columns = {name: [unguarded(cell).strip() for cell in table.column(i)] for i, name in names.items()}
-    seed = names[column_index(table.names, seed, source.name)]
+    names = [visible(name) if not re.fullmatch(r"Unnamed: [\d.]+", name) else "" for name in table.names]
+    indices = {name: column_index(names, name, table.place) for name in names if name}
+    columns = {name: [unguarded(cell).strip() for cell in table.column(i)] for name, i in indices.items()}
+    seed = list(columns)[column_index(list(columns), visible(seed), source.name)]
     for (line, _), cell in zip(rows, columns[seed], strict=True):
         if is_missing(cell):
             raise InputError(f"{source.at(line)} has no seed. If it is no run, delete it")

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from xorjax.core.errors import InputError
 
 Mark = Literal[".", ","]
-"""The decimal mark. The other of the two may group thousands."""
+"""This is the decimal mark. The other of the two may group thousands."""
 Place = Callable[[int], str]
 """Names where the value of that index stands, as in "prices.csv, line 7"."""
 

@@ -76,7 +76,7 @@ class Source:
     keys: FileFormat = field(default_factory=FileFormat)
     notes: list[str] = field(default_factory=list)
     is_data: bool = False
-    """Whether its values are free text, as in own data, and not bits or settings."""
+    """Data may hold any text and be large, which truth tables and study files do not."""
 
     @property
     def first_line(self) -> int:
