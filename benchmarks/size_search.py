@@ -25,7 +25,7 @@ def by_grid(task):
     from xorjax.core.progress import Progress
     from xorjax.engine.devices import find_hardware
     from xorjax.runner.request import search_request
-    from xorjax.runner.trainer import MAIN_RUNS, Trainer
+    from xorjax.training.trainer import MAIN_RUNS, Trainer
 
     study = search_request(task, SETTINGS, {}).study
     trained = Trainer(find_hardware(None), Progress(quiet=True)).train(study.cells, study.seeds, MAIN_RUNS)

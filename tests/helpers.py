@@ -11,7 +11,7 @@ from xorjax.engine.devices import Hardware
 from xorjax.models import BlockConfig
 from xorjax.models.block.config import SWITCHES, BlockTrain, TableTask
 from xorjax.runner.options import load_study
-from xorjax.runner.trainer import Trainer
+from xorjax.training.trainer import Trainer
 from xorjax.study.block import BlockCell
 from xorjax.study.family_block import BLOCK
 from xorjax.tasks.truth_table import named_table

@@ -7,7 +7,7 @@ import numpy as np
 from xorjax.core.runs import make_runs, runs_to_keep
 from xorjax.runner.options import load_study
 from xorjax.runner.sweeping import run_study
-from xorjax.runner.trainer import Trainer
+from xorjax.training.trainer import Trainer
 from xorjax.stats.verdicts import TrainedCell
 
 TINY = {

@@ -10,12 +10,12 @@ from xorjax.core.interrupts import plain_interrupts
 from xorjax.core.paths import PathLike, as_folder, is_file
 from xorjax.core.platforms import computing_on
 from xorjax.core.progress import Progress
-from xorjax.plugins.locator import Whereabouts
-from xorjax.runner.fine_tuning import going_on
+from xorjax.plugins.locator import FileLocator
 from xorjax.runner.options import check_settings, parse_budget
 from xorjax.runner.request import Request, config_settings, given_study, is_study, search_request, task_study
-from xorjax.store.checkpoint import INDEX, check_destination, load_checkpoint
-from xorjax.trained.model import Model, saved_parts
+from xorjax.store.checkpoint import INDEX, check_destination
+from xorjax.study.block import with_initial_weights
+from xorjax.trained.model import Model
 
 __all__ = ["Model", "fit", "load", "save"]
 
@@ -79,9 +79,9 @@ def fit(
     options = {key: value for key, value in options.items() if value is not None}
     with plain_interrupts(), computing_on(device):
         request = _planned(task, None if config is None else config_settings(config), settings, options, init, frozen)
-        if seconds and not request.sizes:
+        if seconds and not request.searches_sizes:
             raise InputError("budget is for the search over a Transformer's sizes, and this is no such search")
-        if request.sizes and granularity == "tensor":
+        if request.searches_sizes and granularity == "tensor":
             raise InputError("granularity='tensor' is for the block; to freeze a Transformer's parts, set 'frozen'")
         if folder:
             check_destination(folder)
@@ -119,14 +119,16 @@ def _check_together(task: Any, config: Any, settings: Any, init: Any, frozen: An
 
 def _planned(task: Any, config: Any, settings: Any, options: Mapping[str, Any], init: Any, frozen: Any) -> Request:
     if isinstance(init, Model):
-        return Request(*going_on(init, task, config or {}, frozen, options))
+        from xorjax.runner.fine_tuning import fine_tuning_cell
+
+        return Request(*fine_tuning_cell(init, task, config or {}, frozen, options))
     if is_study(task):
         return Request(given_study(task, config or settings, options))
     task = "xor" if task is None else task
     if config is None:
         return search_request(task, settings, options)
     study = task_study(task, config, options)
-    return Request(study, study.cells[0] if init is None else study.cells[0].with_initial_weights(init))
+    return Request(study, study.cells[0] if init is None else with_initial_weights(study.cells[0], init))
 
 
 def save(model: Model, path: PathLike) -> Path:
@@ -159,15 +161,10 @@ def load(
     Raises:
         CheckpointError: If it is missing, damaged, or from a newer release.
     """
-    description, arrays = load_checkpoint(as_folder(path))
+    from xorjax.trained.opening import saved_model
+
     given = {"logit_bias": logit_bias, "attention": attention, "positions": positions, "norm_type": norm_type}
     given |= {"activation": activation, "kind": kind}
-    by_key, needed = {key: code for key, code in given.items() if code is not None}, saved_parts(description)
-    if spare := [key for key in by_key if key not in needed]:
-        noun = "logit bias" if spare[0] == "logit_bias" else f"plug-in under {spare[0]!r}"
-        raise InputError(f"the model at {path} has no {noun}")
-
-    from xorjax.trained.saved import saved_model
-
-    where = Whereabouts.of(as_folder(path), files, plug_ins, given)
-    return saved_model(description, arrays, by_key, dataclasses.replace(where, allows_changes=allow_changed_code))
+    locator = FileLocator.of(as_folder(path), files, plug_ins, given)
+    by_key = {key: code for key, code in given.items() if code is not None}
+    return saved_model(as_folder(path), dataclasses.replace(locator, allows_changes=allow_changed_code), by_key)

@@ -21,7 +21,7 @@ from xorjax.engine.running import CompiledProgram, arguments
 from xorjax.models import BlockConfig
 from xorjax.runner.doctor import RunningMean
 from xorjax.runner.options import load_study
-from xorjax.runner.trainer import Trainer
+from xorjax.training.trainer import Trainer
 
 TARGETS = pytest.mark.parametrize("target", tiered(["cuda", "tpu"], quick=["cuda"]))
 LONG_RUN = {"steps": 740}

@@ -46,7 +46,7 @@ def test_runs_are_stored_before_the_last_group_compiles_and_an_interruption_leav
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("xorjax.runner.trainer.Trainer._note_code", stop)
+        patch.setattr("xorjax.training.trainer.Trainer._note_code", stop)
         with pytest.raises(KeyboardInterrupt):
             cpu_trainer(store=tmp_path).train(cells, [0, 1], "table")
     assert traced_stages.count("advance") == 2

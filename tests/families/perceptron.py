@@ -24,7 +24,7 @@ class Task(Config):
     name: str = "xor"
 
 
-class Architecture(Config):
+class Dimensions(Config):
     kind: Literal["perceptron"]
     hidden: int = 8
     nonlinear: Annotated[bool, TRACED] = True
@@ -60,7 +60,7 @@ class PerceptronCell(Cell):
 
 
 class PerceptronBuilder(CellBuilder):
-    classes = {"task": Task, "model": Architecture, "train": Training}  # noqa: RUF012
+    classes = {"task": Task, "model": Dimensions, "train": Training}  # noqa: RUF012
 
     def cell(self, task, model, train):
         return PerceptronCell(self.family, *self.validated(task, model, train))

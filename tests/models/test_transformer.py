@@ -121,7 +121,7 @@ def test_the_linen_module():
     config = TransformerConfig(kind="decoder", layers=1, d_model=8, dropout=0.5, frozen=("q",))
     module, tokens = Transformer(config, vocabulary=9), jnp.array([2, 4, 5])
     shapes = jax.eval_shape(module.init, jax.random.key(0), tokens)["params"]
-    assert sum(leaf.size for leaf in shapes.values()) == count_params(config.tensors(config.architecture(9, 512))) + 72
+    assert sum(leaf.size for leaf in shapes.values()) == count_params(config.tensors(config.dimensions(9, 512))) + 72
 
     network = random_network(**config.model_dump())
     variables = {"params": jax.tree.map(jnp.asarray, network.params)}

@@ -90,4 +90,4 @@ def test_the_presets_count_as_pytorchs_do(preset, width, heads, count):
     torch, config = peer_library("torch"), TransformerConfig(preset=preset)
     peer = without_final_norms(torch.nn.Transformer(width, heads, 6, 6, 4 * width, device="meta"))
     expected = sum(tensor.numel() for tensor in peer.parameters()) + 37_000 * width
-    assert count_params(config.tensors(config.architecture(37_000, 1))) == expected == count
+    assert count_params(config.tensors(config.dimensions(37_000, 1))) == expected == count

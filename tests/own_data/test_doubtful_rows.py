@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from xorjax import CheckpointError, InputError
-from xorjax.plugins.locator import Whereabouts
+from xorjax.plugins.locator import FileLocator
 from xorjax.runner.options import load_study
 from xorjax.study.saved_task import restored_dataset
 from xorjax.tasks import examples
@@ -211,10 +211,10 @@ def test_a_model_of_an_earlier_release_still_finds_the_data_that_it_was_trained_
         (cell,) = load_study({"task": task | encoding}, None).cells
     description = cell.description
     description["task"]["settings"]["encoding"] = None
-    assert restored_dataset(description, Whereabouts()).digest == digest
+    assert restored_dataset(description, FileLocator()).digest == digest
     description["task"]["digest"] = "another"
     with pytest.raises(CheckpointError, match="has changed"):
-        restored_dataset(description, Whereabouts())
+        restored_dataset(description, FileLocator())
 
 
 @pytest.mark.parametrize(

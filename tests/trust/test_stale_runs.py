@@ -13,7 +13,7 @@ from tests.tiers import tiered
 from xorjax import InputError
 from xorjax.minimal import load
 from xorjax.runner.options import load_study
-from xorjax.runner.trainer import Trainer
+from xorjax.training.trainer import Trainer
 from xorjax.training.block import BlockGroup
 
 pytestmark = pytest.mark.usefixtures("plain_figures")

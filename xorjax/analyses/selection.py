@@ -1,21 +1,17 @@
 """Turns a judged cell into a model, with the note that says how it was chosen."""
 
+import dataclasses
 from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
 
 from xorjax.core.errors import NoModelFound
 from xorjax.core.formatting import counted, wrapped
-from xorjax.core.platforms import chosen_device
-from xorjax.core.runs import STEP_LOSS, Runs
-from xorjax.core.tensors import Tensor, unflatten
+from xorjax.core.runs import Runs
 from xorjax.stats.minimality import Minimality, RuledOut
 from xorjax.stats.verdicts import JudgedCell
-from xorjax.store.catalogue import Entry
-from xorjax.study.spec import Cell, Family
+from xorjax.study.describing import added_part, task_name
 from xorjax.study.study import Study
 from xorjax.trained.model import Model
+from xorjax.trained.opening import trained_model
 
 
 def model_of(
@@ -23,39 +19,11 @@ def model_of(
 ) -> Model:
     """Makes a model of the `saved` run. By default that is the cell's best, in the training that solved if one did."""
     trained = judged.witness or judged.trained
-    cell, run = trained.cell, (trained.best if saved is None else saved)[0]
-    if trained.holds_out and len(trained.runs) > 1 and run["seed"] == trained.best["seed"][0]:
-        note = [f"Seed {run['seed']} is the best of the {len(trained.runs):,} on validation data.", *note]
-    return model_of_run(
-        cell.family,
-        Entry.of(cell),
-        run,
-        proved_minimal=proved_minimal,
-        note="\n".join([*wrapped(_verdict_sentence(judged)), *note]),
-        **at_hand(cell),
-    )
-
-
-def at_hand(cell: Cell) -> dict[str, Any]:
-    """Gives what a model has in the process that trained it, and must otherwise find again."""
-    return {"_plug_ins": cell.plug_ins, "_examples": cell.examples, "_device": chosen_device()}
-
-
-def model_of_run(family: Family, entry: Entry, run: Any, **fields: Any) -> Model:
-    """Makes a model of one stored run. `fields` are those of `Model` that neither the run nor its cell decides."""
-    is_dense = STEP_LOSS in run["curves"].dtype.names
-    tensors = {name: Tensor(tuple(shape)) for name, shape in entry.shapes.items()}
-    model: Model = family.model(
-        params={name: tensor.copy() for name, tensor in unflatten(tensors, run["params"]).items()},
-        seed=int(run["seed"]),
-        solved=bool(run["solved"]),
-        metrics={name: float(run["metrics"][name]) for name in run["metrics"].dtype.names},
-        losses=run["curves"][STEP_LOSS].copy() if is_dense else run["curves"]["loss"][:-1].copy(),
-        loss_steps=np.arange(entry.curve_steps[-1]) if is_dense else np.array(entry.curve_steps[:-1], np.int64),
-        _description=entry.description,
-        **fields,
-    )
-    return model
+    cell, run = trained.cell, trained.best if saved is None else saved
+    if trained.holds_out and len(trained.runs) > 1 and run["seed"][0] == trained.best["seed"][0]:
+        note = [f"Seed {run['seed'][0]} is the best of the {len(trained.runs):,} on validation data.", *note]
+    model = trained_model(cell, run, "\n".join([*wrapped(_verdict_sentence(judged)), *note]))
+    return dataclasses.replace(model, proved_minimal=proved_minimal)
 
 
 def smallest_model(judged: JudgedCell, smaller: RuledOut, scope: str, more: Sequence[str] = ()) -> Model:
@@ -70,7 +38,7 @@ def chosen_model(judged: JudgedCell, goal: Minimality) -> Model:
         return model_of(judged, ["Its cell has the best mean validation score of the study."])
     if judged is goal.best_with_part and judged is not goal.smallest:
         return model_of(
-            judged, [f"Its cell has the best mean validation score of those with {judged.cell.added_part}."]
+            judged, [f"Its cell has the best mean validation score of those with {added_part(judged.cell)}."]
         )
     if goal.smallest and judged.cell.num_params == goal.smallest.cell.num_params:
         return smallest_model(judged, goal.smaller, "of the study", wrapped(" ".join(goal.test_cautions)))
@@ -79,7 +47,7 @@ def chosen_model(judged: JudgedCell, goal: Minimality) -> Model:
 
 def nothing_found(study: Study, ruled_out: RuledOut, scope: str) -> NoModelFound:
     advice = " More seeds or steps may find one." if ruled_out.not_found else ""
-    message = f"no model solved {study.cells[0].task_name}. {ruled_out.sentence(scope)}{advice}"
+    message = f"no model solved {task_name(study.cells[0])}. {ruled_out.sentence(scope)}{advice}"
     return NoModelFound("\n".join([*wrapped(message), *ruled_out.claim_lines]))
 
 

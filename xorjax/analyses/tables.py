@@ -11,18 +11,19 @@ from xorjax.core.runs import Runs
 from xorjax.engine.cluster import is_leader
 from xorjax.engine.step_cost import gradient_flops, step_seconds
 from xorjax.report.outcome import Outcome
-from xorjax.runner.trainer import Trainer
 from xorjax.stats.verdicts import TrainedCell
-from xorjax.study.sequence_cell import SequenceCell
-from xorjax.tasks.encoding import Dataset
+from xorjax.study.sequences import SequenceSpec
+from xorjax.tasks.kind import DataSpec
 from xorjax.training.batches import batch_shapes
+from xorjax.training.groups import covering
+from xorjax.training.trainer import Trainer
 
 
 def further_tables(outcome: Outcome, trainer: Trainer) -> dict[str, pd.DataFrame]:
     rows = dict(enumerate(judged.trained for judged in outcome.rows))
-    cells = [cast(SequenceCell, judged.cell) for judged in outcome.rows]
+    cells = [cast(SequenceSpec, judged.cell) for judged in outcome.rows]
     best = {outcome.row_of(goal.best): goal.saved_run(goal.best) for goal in outcome.goals if goal.best}
-    answered = [row for row in sorted(best) if cells[row].data.origin.shown]
+    answered = [row for row in sorted(best) if cells[row].data.dataset.origin.shown]
 
     def having(field: str) -> dict[int, TrainedCell]:
         return {row: trained for row, trained in rows.items() if field in (trained.runs.dtype.names or ())}
@@ -36,14 +37,8 @@ def further_tables(outcome: Outcome, trainer: Trainer) -> dict[str, pd.DataFrame
     return {name: pd.concat(frames).droplevel(1) for name, frames in parts.items() if frames}
 
 
-def _predictions(data: Dataset, run: Runs) -> pd.DataFrame:
-    frame = pd.DataFrame(data.origin.shown, columns=["line", "input", "truth"])
-    if data.numbers:
-        truths = data.numbers.outputs["test"]
-        said = data.numbers.scaling.output.restored(run["answers"][0][data.test_order, 0])
-        return frame.assign(truth=truths, prediction=said, error=said - truths)
-    answers = data.answers(run["answers"][0])
-    return frame.assign(prediction=answers, correct=data.are_right(answers))
+def _predictions(data: DataSpec, run: Runs) -> pd.DataFrame:
+    return pd.DataFrame(data.kind.tabulate(data.dataset, run["answers"][0]))
 
 
 def _reliability(runs: Runs) -> pd.DataFrame:
@@ -62,27 +57,27 @@ def _parameters(runs: Runs) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["seed", "layer", "parameter", "head", "value"])
 
 
-def _costs(cells: Mapping[int, SequenceCell], trainer: Trainer) -> dict[int, pd.DataFrame]:
+def _costs(cells: Mapping[int, SequenceSpec], trainer: Trainer) -> dict[int, pd.DataFrame]:
     """Gives the cost of a step of each cell. Cells that differ only in numbers, such as a rate, are measured once."""
     if not cells or not is_leader():
         return {}
     frames = {}
     with trainer.progress.stage("Counting the cost of a step") as advance:
         for row, cell in cells.items():
-            code = repr((cell.static_key, cell.masks, cell.num_params))
+            code = repr((cell.static_key, cell.architecture.masks, cell.num_params))
             costs = trainer.measured_once(code, partial(_step_costs, cell, trainer))
             frames[row] = pd.DataFrame({name: [float(value)] for name, value in costs.items()})
             advance(len(frames) / len(cells))
     return frames
 
 
-def _step_costs(cell: SequenceCell, trainer: Trainer) -> dict[str, float]:
+def _step_costs(cell: SequenceSpec, trainer: Trainer) -> dict[str, float]:
     # A cell was timed when it trained, unless its runs all come from a sweep that was interrupted.
     seconds = trainer.step_seconds.get(cell.id) or step_seconds(cell, trainer.hardware)
     return {"step_flops": step_flops(cell), "step_seconds": seconds}
 
 
-def step_flops(cell: SequenceCell) -> float:
+def step_flops(cell: SequenceSpec) -> float:
     """Counts the operations in the loss and its gradient, on an average batch."""
-    shares = [share for *_, share in batch_shapes(cell.data, cell.batch_size)]
+    shares = [share for *_, share in batch_shapes(cell.data.dataset, cell.data.dataset.count("train") if cell.train.batch_size == "full" else cell.train.batch_size)]
     return sum(share * gradient_flops(cell, bucket) for bucket, share in enumerate(shares))

@@ -67,11 +67,11 @@ def predict(
         activation=activation,
         kind=kind,
     )
-    is_block = hasattr(loaded, "num_inputs")
-    table_inputs = getattr(loaded, "num_inputs", loaded._task.get("table_inputs"))
+    data, is_block = loaded._spec.data, loaded._spec.family == "block"
+    table_inputs = data.num_inputs if is_block else data.table_inputs
     reading = Source("", validated(FileFormat, given_keys, "predict"), is_data=not is_block)
     mark = validated(_NumberFormat, {"decimal": decimal}, "predict").decimal
-    if loaded._task.get("number_columns"):
+    if not is_block and data.regression and data.regression.number_columns:
         lines = _number_outputs(loaded, inputs, reading, mark)
     elif table_inputs:
         rows = _table_rows(inputs, table_inputs, reading)
@@ -94,15 +94,16 @@ def _text_outputs(loaded: Any, inputs: list[str] | None, reading: Source) -> lis
             _check_is_no_file_name(given)
             lines.append(given)
         elif text:
-            lines += read_inputs(text, source, loaded._task.get("input_column"))
+            lines += read_inputs(text, source, loaded._spec.data.input_column)
     outputs = _predicted(loaded, lines, reading)
-    if loaded._scaling:
-        return list(loaded._scaling.output.written(outputs))
+    if regression := loaded._spec.data.regression:
+        return list(regression.scaling.output.written(outputs))
     return [(" ".join(map(str, out)) if isinstance(out, list) else str(out)).replace("\n", "\\n") for out in outputs]
 
 
 def _number_outputs(loaded: Any, inputs: list[str] | None, reading: Source, decimal: Mark | None) -> list[str]:
-    names, columns, trained = loaded._scaling.names, loaded._task["number_columns"], loaded._task["decimal"]
+    regression = loaded._spec.data.regression
+    names, columns, trained = regression.scaling.names, regression.number_columns, regression.decimal
     if not inputs:
         raise InputError(f"give the inputs: a row of numbers for {', '.join(names)[:300]}, a file of such rows, or -")
     # `predict MODEL 3 1.5` is one row, written with spaces.
@@ -116,7 +117,7 @@ def _number_outputs(loaded: Any, inputs: list[str] | None, reading: Source, deci
             rows += list(given_table([given], names, decimal, trained, first=len(rows) + 1))
         else:
             rows += list(file_table(text, source, names, columns, decimal, trained))
-    return list(loaded._scaling.output.written(_predicted(loaded, rows, reading)))
+    return list(regression.scaling.output.written(_predicted(loaded, rows, reading)))
 
 
 def _predicted(loaded: Any, inputs: list[Any], reading: Source) -> Any:

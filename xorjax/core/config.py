@@ -1,21 +1,21 @@
 """The base of every config, the mark that declares a field traced, and the errors for bad values."""
 
+import functools
 import hashlib
 import json
+import pkgutil
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_serializer
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from xorjax.core.errors import InputError, suggestion
 
 TRACED = "traced"
 """In a field's `Annotated`: cells that differ only here share a compiled program. Other fields are static."""
-YIELDS = "yields"
-"""In a field's `Annotated`: the key is newer than plug-ins that may have an option of its name, and gives way to it."""
 Rate = Annotated[float, Field(ge=0, lt=1)]
 Steps = Annotated[int, Field(ge=1, le=10_000_000)]
-Precision = Annotated[Literal["highest", "high", "bfloat16"], YIELDS]
+Precision = Literal["highest", "high", "bfloat16"]
 
 
 class Config(BaseModel):
@@ -29,20 +29,6 @@ class Config(BaseModel):
     def static_values(self) -> tuple[tuple[str, Any], ...]:
         fields = type(self).model_fields
         return tuple((name, value) for name, value in self if TRACED not in fields[name].metadata)
-
-
-class WithNewKeys(Config):
-    """A config whose dump leaves out the keys that yield, unless they are set."""
-
-    @model_serializer(mode="wrap")
-    def _without_unset_keys_that_yield(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
-        # As `fit`'s config, a dump overrides a study's keys, and must not change a part that it never named.
-        unset = {*yielding_keys(type(self)), "logit_bias"} - self.model_fields_set
-        return {key: value for key, value in dump(self).items() if key not in unset}
-
-
-def yielding_keys(cls: type[Config]) -> list[str]:
-    return [name for name, field in cls.model_fields.items() if YIELDS in field.metadata]
 
 
 C = TypeVar("C", bound=Config)
@@ -85,3 +71,17 @@ def names_from(known: Sequence[str], noun: str) -> BeforeValidator:
 
 def digest(content: Any) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def with_tuples(value: Any) -> Any:
+    """Turns the lists that TOML and JSON give into tuples, which can be hashed."""
+    return tuple(map(with_tuples, value)) if isinstance(value, list) else value
+
+
+def lazy(name: str) -> Callable[..., Any]:
+    """Stands in for `module:function`, which it imports at the first call. So bad input answers before JAX loads."""
+    return functools.partial(_call, name)
+
+
+def _call(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return pkgutil.resolve_name(name)(*args, **kwargs)

@@ -1,7 +1,12 @@
 """The errors that xorjax raises on purpose."""
 
 import difflib
+import os
+import sys
+import traceback
+import warnings
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class InputError(ValueError):
@@ -27,3 +32,11 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     if nearest:
         return f"Did you mean {choices[nearest[0]]!r}?"
     return f"Choose from: {', '.join(choices.values())}."
+
+
+def warn_caller(message: str) -> None:
+    """Warns at the line of the user's program that called xorjax."""
+    package = str(Path(__file__).parents[1]) + os.sep
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    inside = [level for level, file in enumerate(files, 1) if file.startswith(package)]
+    warnings.warn(message, stacklevel=inside[-1] + 1)

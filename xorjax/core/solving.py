@@ -1,4 +1,4 @@
-"""What `solved` means, for every family: a metric meets its threshold, and owes nothing to a lucky tie."""
+"""What `solved` means, for every model: a metric meets its threshold, and owes nothing to a lucky tie."""
 
 from typing import Any
 
@@ -9,7 +9,6 @@ TIE_MARGIN = 1e-4
 """About 800 roundings of float32. docs/reference/proofs.md says how far rounding was seen to move a logit."""
 HALF_PRECISION_TIE_MARGIN = 2**-5
 """Four roundings of bfloat16."""
-_LAST_RELEASE_TO_COUNT_TIES = (0, 1, 6)
 
 
 def least_lead(logits: Any, margin: float = TIE_MARGIN) -> Any:
@@ -25,8 +24,3 @@ def meets(values: ArrayLike, threshold: float, sign: int) -> NDArray[np.bool_]:
     values = np.asarray(values)
     allowance = 2 * float(np.finfo(values.dtype).eps) * abs(threshold)
     return np.isfinite(values) & (sign * values.astype(np.float64) >= sign * threshold - allowance)
-
-
-def counted_ties(release: str) -> bool:
-    """Whether this release of xorjax let rounding, or the order of the labels, settle a tie in a model's favour."""
-    return tuple(map(int, release.split(".")[:3])) <= _LAST_RELEASE_TO_COUNT_TIES

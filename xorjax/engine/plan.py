@@ -10,15 +10,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from xorjax.core.config import lazy
 from xorjax.core.errors import InputError
 from xorjax.engine import accelerator
 from xorjax.engine.cluster import is_joined
 from xorjax.engine.devices import Hardware
 from xorjax.engine.effort import Lanes, choose_lanes, generates_finish, is_brief, scratch_allowance, vector_seconds
 from xorjax.engine.group import Group
-from xorjax.study.spec import Cell
+from xorjax.study.spec import CellSpec
 
-# By the families' estimates. Runs are stored when their call ends.
+covering = lazy("xorjax.training.groups:covering")
+
+# By the groups' estimates. Runs are stored when their call ends.
 _CALL_SECONDS = 30
 # What is one execution cannot be saved on the way. It is planned so much shorter, for a slow or a busy machine.
 _SAFETY_FACTOR = 10
@@ -30,7 +33,7 @@ _QUICK_COMPILE_SECONDS = 1.0
 
 @dataclass(frozen=True)
 class Job:
-    cell: Cell
+    cell: CellSpec
     seeds: NDArray[np.uint32]
 
 
@@ -146,14 +149,14 @@ class _Load:
         return share * (vector_seconds(cost, width) / width if width else cost.seconds)
 
 
-def group_of(cells: Sequence[Cell], hardware: Hardware) -> Group:
+def group_of(cells: Sequence[CellSpec], hardware: Hardware) -> Group:
     """Makes the group that trains these cells on this hardware."""
-    group: Group = cells[0].family.group(cells)
-    group = dataclasses.replace(group, precision=cells[0].precision, has_parts=has_parts(cells[0]))
+    group: Group = covering(cells)
+    group = dataclasses.replace(group, precision=cells[0].train.precision, has_parts=has_parts(cells[0]))
     return group.on_platform(hardware.platform)
 
 
-def has_parts(cell: Cell) -> bool:
+def has_parts(cell: CellSpec) -> bool:
     return bool(cell.parts)
 
 
@@ -208,7 +211,7 @@ def _specialised(load: _Load, fields: Sequence[str], hardware: Hardware) -> list
     """Splits jobs by one field after another while that pays: masks win for few runs, and static code for many."""
     if not fields:
         return [load]
-    split = _split(load.jobs, lambda job: getattr(job.cell.model, fields[0]))
+    split = _split(load.jobs, lambda job: job.cell.settings[fields[0]])
     if load.seconds(_count(load.jobs) / len(split)) < _SPECIALISE_AFTER_COMPILES * load.group.cost.compile_seconds:
         return [load]
     parts = [_Load.of(jobs, hardware, load.every_step) for jobs in split] if split[1:] else [load]

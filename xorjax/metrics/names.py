@@ -1,22 +1,28 @@
-"""What a metric's name says about it."""
+"""Recognises a metric by a column's name, where that is all there is, as in a table that a user gives to `compare`."""
 
+import functools
 import math
 import re
 
+from xorjax.metrics import DIAGNOSTICS, METRICS, tokens
+from xorjax.metrics.metric import Metric
+
 SOLVED = "solved"
 SOLVED_STEP = "solved_step"
-BITS = "bits_per_character"
-# The last words of a name decide, as in `validation_nll` and `macro_f1`.
-_HIGHER_IS_BETTER = ("_solved", "_accuracy", "_exact_match", "_f1", "_bleu", "_min_probability", "_r2")
-_LOWER_IS_BETTER = ("_nll", "_perplexity", f"_{BITS}", "_loss", "_ece", "_brier", "_rmse", "_mae", f"_{SOLVED_STEP}")
+BITS = tokens.BITS_PER_CHARACTER.name
+
 _SHORT_FORMS = {"acc": "accuracy", "ppl": "perplexity", "mse": "rmse"}
-_RANGES: dict[str, tuple[float, float]] = {
-    f"{SOLVED_STEP}|{BITS}|nll|loss|brier|rmse|mae|entropy": (0, math.inf),
-    f"{SOLVED}|accuracy|exact_match|f1|probability|ece|share|sparsity|auc|auroc|precision|recall": (0, 1),
-    "bleu": (0, 100),
-    "perplexity": (1, math.inf),
-    "r2": (-math.inf, 1),
-}
+_KNOWN = [
+    *(metric for metrics in METRICS.values() for metric in metrics),
+    *DIAGNOSTICS,
+    tokens.LOSS,
+    Metric(SOLVED_STEP, -1, bounds=(0, math.inf)),
+    Metric("brier", -1, bounds=(0, math.inf)),
+    Metric("entropy", 0, bounds=(0, math.inf)),
+    *(Metric(name, 1, bounds=(0, 1)) for name in (SOLVED, "min_probability", "f1")),
+    *(Metric(name, 0, bounds=(0, 1)) for name in ("probability", "share", "sparsity", "auc", "auroc")),
+    *(Metric(name, 0, bounds=(0, 1)) for name in ("precision", "recall")),
+]
 
 
 def plain_name(column: str) -> str:
@@ -24,18 +30,27 @@ def plain_name(column: str) -> str:
     return "_".join(_SHORT_FORMS.get(word, word) for word in re.findall(r"[^\W_]+", column.lower()))
 
 
-def value_range(metric: str) -> tuple[float, float]:
-    """The lowest and the highest value that a metric of this name can have."""
-    name = f"_{plain_name(metric)}_"
-    return next((ends for words, ends in _RANGES.items() if re.search(f"_({words})_", name)), (-math.inf, math.inf))
+@functools.lru_cache(maxsize=1024)
+def known_metric(column: str) -> Metric:
+    """Finds the metric that a name's last words stand for, as in `validation_nll` or `accuracy_at_8`."""
+    name = "_" + column.partition("_at_")[0]
+    return next((metric for metric in _KNOWN if name.endswith(f"_{metric.name}")), Metric(column, 0))
 
 
-def direction(metric: str) -> int:
-    """Gives 1 where higher is better, -1 where lower is, and 0 for a metric that only describes, such as an entropy."""
-    name = "_" + metric.partition("_at_")[0]
-    return name.endswith(_HIGHER_IS_BETTER) - name.endswith(_LOWER_IS_BETTER)
+def direction(column: str) -> int:
+    """Gives 1 where higher is better, -1 where lower is, and 0 where that is unknown or means nothing."""
+    return known_metric(column).direction
 
 
-def is_share(metric: str) -> bool:
-    """Whether the metric's worst value is 0. That holds where more is better, but for R^2, which has no worst."""
-    return direction(metric) > 0 and not f"_{metric}".endswith("_r2")
+def value_range(column: str) -> tuple[float, float]:
+    """Gives the lowest and the highest value of the metric that is named last anywhere in a column's name."""
+    name = f"_{plain_name(column)}_"
+    named = [metric for metric in _KNOWN if f"_{metric.name}_" in name]
+    last = max(named, key=lambda metric: name.rfind(f"_{metric.name}_") + len(metric.name), default=Metric(column, 0))
+    return last.bounds
+
+
+def is_share(column: str) -> bool:
+    """Whether the metric's worst value is 0."""
+    metric = known_metric(column)
+    return metric.direction > 0 and metric.bounds[0] == 0

@@ -50,6 +50,10 @@ class Sizes(NamedTuple):
     """An example of each length: that length, its tokens without padding, and the start and end of the asked ones."""
 
 
+def sizes_for(output_ids: range, is_regression: bool, spans: Any = ()) -> Sizes:
+    return Sizes(None if is_regression else len(output_ids), spans)
+
+
 class MetricContract(Contract):
     def check_signature(self, part: Part) -> None:
         if not part.takes("logits"):

@@ -1,15 +1,16 @@
 """A part with its options, and what a kind of part must say so that its plug-ins can be checked."""
 
 import abc
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from xorjax.core.config import Config, validated
+from xorjax.core.config import validated
 from xorjax.plugins.finding import Part, PartKind
 
 Numbers = Mapping[str, Any]
-"""The traced options of a cell's parts, by name."""
+"""Traced options by name."""
+Options = tuple[tuple[str, Any], ...]
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Bound:
     digest: str
     """Changes when what the part computes at the study's sizes does, and only then."""
     part: Part = field(compare=False, repr=False)
-    options: tuple[tuple[str, Any], ...] = ()
+    options: Options = ()
     traced: tuple[str, ...] = ()
     """Its other options, which each call gives."""
     source: str = ""
@@ -33,15 +34,87 @@ class Bound:
         given = {name: value for name, value in offered.items() if name in part.kind.given and part.takes(name)}
         return part.function(*first, **given, **dict(self.options), **{name: numbers[name] for name in self.traced})
 
+    def select(self, numbers: Numbers) -> dict[str, Any]:
+        """Picks its own traced options out of those of all of a cell's parts, which go by their full names."""
+        return {name: numbers[f"{self.part.kind.key}.{name}"] for name in self.traced}
+
     def with_traced_switches(self) -> "Bound":
         """Gives one `Bound` for all that differ from this one only in their switches."""
         fixed = tuple((name, value) for name, value in self.options if name not in self.part.switches)
         return replace(self, options=fixed, traced=self.traced + self.part.switches)
 
 
+@dataclass(frozen=True)
+class Fingerprint:
+    """What a checkpoint holds in the place of a part's code, so as to find it again and to tell if it has changed."""
+
+    file: str | None
+    digest: str
+    """Of its source. A built-in part has its name here."""
+    revision: int | None = None
+    """Of a built-in part."""
+    identity: str | None = None
+    """The `digest` of its `Bound`, which holds at these `sizes` and in this `environment`."""
+    sizes: Mapping[str, Any] | None = None
+    environment: Any = None
+    sketch: Sequence[float] | None = None
+    """A few numbers that follow from its values on fixed inputs."""
+
+
+@dataclass(frozen=True)
+class PartSpec:
+    """One part of a cell, such as its attention or its optimiser, with that part's own options."""
+
+    key: str
+    """The key of the study that names it."""
+    name: str
+    options: Options = ()
+    traced: tuple[str, ...] = ()
+    """The options that are inputs of the compiled code."""
+    bound: Any = None
+    """The `Bound` that runs it. A part that was read from a checkpoint has none until its code is found."""
+    sizes: Any = field(default=None, compare=False)
+    """Those at which the cell calls it."""
+    report: str = field(default="", compare=False)
+    """What its checks found."""
+    fingerprint: Fingerprint | None = field(default=None, compare=False)
+    """Only a part that was read from a checkpoint has one."""
+
+    @property
+    def section(self) -> str:
+        return section_of(self.key)
+
+    @property
+    def is_built_in(self) -> bool:
+        if self.bound:
+            return bool(self.bound.part.is_built_in)
+        return self.fingerprint is not None and self.fingerprint.digest == self.name and ".py" not in self.name
+
+    @property
+    def numbers(self) -> dict[str, float]:
+        """Its traced options."""
+        return {name: value for name, value in self.options if name in self.traced}
+
+    @property
+    def fixed(self) -> Bound:
+        """The part with all its options built in, for a model that runs alone."""
+        bound: Bound = self.bound
+        return replace(bound, options=self.options, traced=())
+
+
+def section_of(key: str) -> str:
+    """Says which section of a study names the parts of this kind."""
+    return "train" if key in ("optimiser", "metrics") else "model"
+
+
+def numbers_of(parts: Iterable[PartSpec]) -> dict[str, float]:
+    """Gathers the traced options of these parts under their full names."""
+    return {f"{part.bound.part.kind.key}.{name}": value for part in parts for name, value in part.numbers.items()}
+
+
 def with_options(part: Part, options: Mapping[str, Any]) -> Bound:
     """Validates a part's options, none of which is traced."""
-    values = validated(part.config_class(Config) if part.options else Config, options, "options")
+    values = validated(part.options_class, options, "options")
     # By identity, since two functions may have one source and differ in their globals.
     return Bound(part.name, part.name if part.is_built_in else str(id(part.function)), part, tuple(values))
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import uuid
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -11,9 +11,8 @@ from jax.errors import TracerArrayConversionError, TracerBoolConversionError
 
 from xorjax.core.config import digest
 from xorjax.core.errors import InputError
-from xorjax.plugins.binding import Bound, Fault
+from xorjax.plugins.binding import Bound, Fault, PartSpec
 from xorjax.plugins.finding import Part
-from xorjax.plugins.identity import environment
 from xorjax.plugins.python_file import definition, failure
 
 Once = Callable[[Hashable, Callable[[], Any]], Any]
@@ -23,41 +22,7 @@ Once = Callable[[Hashable, Callable[[], Any]], Any]
 _CACHE_KEY = jax.make_user_context(None)
 
 
-@dataclasses.dataclass(frozen=True)
-class Checked:
-    """A part with one cell's options."""
-
-    bound: Bound
-    numbers: tuple[tuple[str, float], ...]
-    """The options that are traced."""
-    sizes: Any = dataclasses.field(compare=False)
-    report: str = dataclasses.field(compare=False)
-    """What the checks found."""
-
-    @property
-    def part(self) -> Part:
-        return self.bound.part
-
-    @property
-    def key(self) -> str:
-        return str(self.part.kind.key)
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return dict(self.bound.options + self.numbers)
-
-    @property
-    def content(self) -> str:
-        """Gives a digest of the settings for which the part's identity holds, a space, and that identity."""
-        settings = self.bound.options, self.bound.traced, self.sizes, environment()
-        return f"{digest(repr(settings))} {self.bound.digest}"
-
-
-def numbers_of(parts: Iterable[Checked]) -> dict[str, float]:
-    return {name: value for checked in parts for name, value in checked.numbers}
-
-
-def checked(part: Part, options: Mapping[str, Any], sizes: Any, once: Once) -> Checked:
+def checked(key: str, part: Part, options: Mapping[str, Any], sizes: Any, once: Once) -> PartSpec:
     """Binds a part to its options. Its floats are traced, unless it branches on them."""
     floats = {name: value for name, value in options.items() if isinstance(value, float)}
     with blaming(part):
@@ -69,9 +34,9 @@ def checked(part: Part, options: Mapping[str, Any], sizes: Any, once: Once) -> C
         bound = attempt or _identified(part, options, {}, sizes, once)
         numbers, report = {name: floats[name] for name in bound.traced}, ""
         if not part.is_built_in:
-            key = (part, repr(options), part.kind.checked_alike(sizes))
-            report = f"Checked {part}: " + once(key, lambda: part.kind.check(bound, numbers, sizes))
-    return Checked(bound, tuple(numbers.items()), sizes, report)
+            alike = (part, repr(options), part.kind.checked_alike(sizes))
+            report = f"Checked {part}: " + once(alike, lambda: part.kind.check(bound, numbers, sizes))
+    return PartSpec(key, part.name, tuple(options.items()), bound.traced, bound, sizes, report)
 
 
 def _identified(part: Part, options: Mapping[str, Any], numbers: Mapping[str, float], sizes: Any, once: Once) -> Bound:

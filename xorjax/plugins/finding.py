@@ -9,9 +9,9 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, SerializeAsAny, create_model
+from pydantic import BeforeValidator, PlainSerializer, SerializeAsAny, create_model
 
-from xorjax.core.config import TRACED, YIELDS, C, Config, digest
+from xorjax.core.config import TRACED, C, Config, digest, with_tuples
 from xorjax.core.errors import InputError, suggestion
 from xorjax.plugins.python_file import definition, file_digest, function_in, named_file
 
@@ -126,7 +126,7 @@ class Part:
         """The options that are a `Switch`."""
         return tuple(name for name, (kind, _) in self.options.items() if kind == Switch and self.is_built_in)
 
-    def require_options(self, values: Mapping[str, Any], section: str) -> None:
+    def require_options(self, values: Collection[str], section: str) -> None:
         """Refuses an option that has no default and no value. It is often a given argument by another name."""
         for name, (_, default) in self.options.items():
             if default is ... and name not in values:
@@ -135,19 +135,18 @@ class Part:
                     f"xorjax fills: {', '.join(self.kind.given)}{definition(self.function)}"
                 )
 
-    def config_class(self, base: type[C], *beside: type[Config], displaces: Collection[str] = ()) -> type[C]:
-        """Extends a config with this part's options, whose names must be new to it and to those `beside` it.
-
-        An option may have the name of a key in `displaces`, if that key `YIELDS`.
-        """
-        classes: list[type[Config]] = [base, *beside]
+    def config_class(self, base: type[C]) -> type[C]:
+        """Extends a config with this part's options, whose names must be new to it."""
         for name in self.options:
-            keys = [cls.model_fields[name] for cls in classes if name in cls.model_fields]
-            is_a_key = any(not (name in displaces and YIELDS in key.metadata) for key in keys)
-            if is_a_key or name.startswith("_") or hasattr(base, name):
+            if name in base.model_fields or name.startswith("_") or hasattr(base, name):
                 given = f". xorjax fills only {', '.join(self.kind.given)}" if self.kind.given else ""
                 raise InputError(f"{self}: the parameter name {name!r} is taken; rename it{given}")
         return create_model(base.__name__, __base__=base, **self.options)
+
+    @cached_property
+    def options_class(self) -> type[Config]:
+        """A config of its options alone."""
+        return self.config_class(Config)
 
 
 def name_for(value: Any) -> Any:
@@ -155,6 +154,10 @@ def name_for(value: Any) -> Any:
     if isinstance(value, partial):
         return name_for(value.func)
     return getattr(value, "__name__", type(value).__name__) if callable(value) else value
+
+
+PartName = Annotated[str | Callable[..., Any], PlainSerializer(name_for)]
+"""A built-in part's name, `file.py:function`, or the function."""
 
 
 def name_of(kind: str) -> BeforeValidator:
@@ -165,10 +168,6 @@ def name_of(kind: str) -> BeforeValidator:
 def _as_tuple(value: Any) -> Any:
     """Takes a single name for a list of one."""
     return (value,) if isinstance(value, str) else with_tuples(value)
-
-
-def with_tuples(value: Any) -> Any:
-    return tuple(map(with_tuples, value)) if isinstance(value, list) else value
 
 
 def is_plug_in(value: Any) -> bool:

@@ -32,7 +32,7 @@ def content_digest(path: Path) -> str:
 
 
 @dataclass(frozen=True, eq=False)
-class Whereabouts:
+class FileLocator:
     """What is known of where a model's data and code are now. The models of one sweep share it."""
 
     loaded_from: Path | None = None
@@ -44,6 +44,8 @@ class Whereabouts:
     """The kinds of plug-in for which the function that loaded the model has an argument of their own."""
     allows_changes: bool = False
     """Whether the user means to run code that has changed since the training."""
+    chosen: Mapping[tuple[str, str], Any] = field(default_factory=dict)
+    """The code of a part by its key and its name, where the user gave that or the training has it at hand."""
     _made: dict[Hashable, Any] = field(default_factory=dict)
 
     @classmethod

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from xorjax.core.config import with_tuples
 from xorjax.core.errors import CheckpointError, InputError
 from xorjax.core.paths import is_file
-from xorjax.plugins.binding import Bound, Contract
-from xorjax.plugins.checking import Checked, blaming, identified
-from xorjax.plugins.finding import Part, with_tuples
+from xorjax.plugins.binding import Bound, Contract, Fingerprint, PartSpec
+from xorjax.plugins.checking import blaming, identified
+from xorjax.plugins.finding import Part
 from xorjax.plugins.identity import environment
-from xorjax.plugins.locator import Whereabouts
+from xorjax.plugins.locator import FileLocator
 from xorjax.plugins.python_file import file_digest
 from xorjax.plugins.revisions import REVISIONS
 
@@ -22,14 +23,15 @@ _SKETCH_SIZE = 8
 _SKETCH_TOLERANCE, _SKETCH_TOLERANCE_AFTER_AN_EDIT = 0.01, 1e-4
 
 
-def part_description(checked: Checked) -> dict[str, Any]:
-    part, numbers = checked.part, dict(checked.numbers)
-    description: dict[str, Any] = {"name": part.name, "options": dict(checked.bound.options), "numbers": numbers}
-    description |= {"file": part.file and str(part.file.absolute()), "digest": part.source_digest}
+def fingerprint_of(spec: PartSpec) -> Fingerprint:
+    if spec.fingerprint:
+        return spec.fingerprint
+    part = spec.bound.part
+    file = part.file and str(part.file.absolute())
     if part.is_built_in:
-        return description | {"revision": REVISIONS[part.name]}
-    description |= {"identity": checked.bound.digest, "sizes": checked.sizes._asdict(), "environment": environment()}
-    return description | {"sketch": list(_sketch(checked.bound, checked.numbers, checked.sizes))}
+        return Fingerprint(file, part.source_digest, revision=REVISIONS.get(part.name, 1))
+    sketch = _sketch(spec.bound, tuple(spec.numbers.items()), spec.sizes)
+    return Fingerprint(file, part.source_digest, None, spec.bound.digest, spec.sizes._asdict(), environment(), sketch)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -41,54 +43,54 @@ def _sketch(bound: Bound, numbers: tuple[tuple[str, float], ...], sizes: Any) ->
     return [float(flat @ rng.normal(size=len(flat))) for _ in range(_SKETCH_SIZE)]
 
 
-def restored_part(kind: Contract, description: dict[str, Any], given: Any, where: Whereabouts, sizes: Any) -> Bound:
-    """Finds a model's part, and refuses one that has changed. `given` is the function or `file.py:function`, if any."""
-    name, stored = description["name"], description["options"] | description["numbers"]
-    if isinstance(given, Bound):
-        part = given.part
-    else:
-        if given is None:
-            is_built_in = description["digest"] == name and ".py" not in name
-            given = name if is_built_in else where.code(kind.key, name, description)
-        part = where.once((kind.key, given if isinstance(given, str) else id(given)), lambda: kind.find(given))
+def restored_part(spec: PartSpec, kind: Contract, sizes: Any, locator: FileLocator) -> PartSpec:
+    """Finds the code of a part that was read from a checkpoint, and refuses code that has changed."""
+    saved = fingerprint_of(spec)
+    code = locator.chosen.get((spec.key, spec.name))
+    if code is None:
+        code = spec.name if spec.is_built_in else locator.code(kind.key, spec.name, vars(saved))
+    part = code if isinstance(code, Part) else locator.once((kind.key, _identity(code)), lambda: kind.find(code))
+
     with blaming(part):
         kind.check_signature(part)
-        if missing := stored.keys() - part.options.keys():
+        if missing := dict(spec.options).keys() - part.options.keys():
             raise InputError(f"{part} lacks the model's options: {', '.join(sorted(missing))}")
-        bound, is_unchanged = _compared(part, description, sizes, where)
-    if not (is_unchanged or where.allows_changes):
+        bound, is_unchanged = _compared(spec, part, sizes, locator)
+    if not (is_unchanged or locator.allows_changes):
         raise CheckpointError(
             f"{part} is not the code that trained this model: it, or something that it imports or reads, has changed. "
             "Restore that, or to run the model with the code as it is now, open its checkpoint with "
             "xorjax.minimal.load(..., allow_changed_code=True)"
         )
-    return dataclasses.replace(bound, options=_as_options(stored), traced=())
+    return dataclasses.replace(spec, bound=bound, sizes=sizes)
 
 
-def _as_options(stored: dict[str, Any]) -> tuple[tuple[str, Any], ...]:
-    return tuple((name, with_tuples(value)) for name, value in stored.items())
+def _identity(code: Any) -> str | int:
+    return code if isinstance(code, str) else id(code)
 
 
-def _compared(part: Part, description: dict[str, Any], sizes: Any, where: Whereabouts) -> tuple[Bound, bool]:
-    """Binds a part, and says whether it is the one described: by its identity if that can tell, else by its values."""
-    numbers = description["numbers"]
-    bound = Bound(description["name"], part.name, part, _as_options(description["options"]), tuple(numbers))
+def _compared(spec: PartSpec, part: Part, sizes: Any, locator: FileLocator) -> tuple[Bound, bool]:
+    """Binds a part, and says whether it is the one saved: by its identity if that can tell, else by its values."""
+    saved, static = fingerprint_of(spec), tuple(item for item in spec.options if item[0] not in spec.traced)
+    bound = Bound(spec.name, part.name, part, static, spec.traced)
     if part.is_built_in:
-        return bound, description["digest"] == part.name and description.get("revision", 1) == REVISIONS[part.name]
-    if "identity" in description and not where.allows_changes:
-        sizes = sizes._replace(**dict(_as_options(description["sizes"])))
-        bound = identified(bound, numbers, sizes, where.once)
-        if bound.digest == description["identity"] or description["environment"] == environment():
-            return bound, bound.digest == description["identity"]
+        return bound, saved.digest == part.name and (saved.revision or 1) == REVISIONS.get(part.name, 1)
+
+    if saved.sizes and not locator.allows_changes:
+        sizes = sizes._replace(**{name: with_tuples(value) for name, value in saved.sizes.items()})
+        bound = identified(bound, spec.numbers, sizes, locator.once)
+        if bound.digest == saved.identity or saved.environment == environment():
+            return bound, bound.digest == saved.identity
     else:
         # Without an identity, it must not share compiled code with any part that was loaded before.
-        bound = dataclasses.replace(bound, digest=where.once(part, lambda: uuid.uuid4().hex))
-    is_edited = bool(part.file) == bool(description["file"]) and part.source_digest != description["digest"]
-    if where.allows_changes or not (trained := description.get("sketch")):
+        bound = dataclasses.replace(bound, digest=locator.once(part, lambda: uuid.uuid4().hex))
+
+    is_edited = bool(part.file) == bool(saved.file) and part.source_digest != saved.digest
+    if locator.allows_changes or not saved.sketch:
         return bound, not is_edited
     tolerance = _SKETCH_TOLERANCE_AFTER_AN_EDIT if is_edited else _SKETCH_TOLERANCE
-    moved = np.linalg.norm(np.subtract(_sketch(bound, tuple(numbers.items()), sizes), trained))
-    return bound, bool(moved <= tolerance * np.linalg.norm(trained))
+    moved = np.linalg.norm(np.subtract(_sketch(bound, tuple(spec.numbers.items()), sizes), saved.sketch))
+    return bound, bool(moved <= tolerance * np.linalg.norm(saved.sketch))
 
 
 def setting_for(bound: Bound) -> Any:

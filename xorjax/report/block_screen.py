@@ -8,12 +8,10 @@ from xorjax.models.block.config import SWITCHES, BlockConfig
 from xorjax.report.outcome import Outcome
 from xorjax.stats.minimality import Minimality
 from xorjax.stats.verdicts import JudgedCell
-from xorjax.study.block import block_of
 from xorjax.study.document import read_document
 from xorjax.study.spec import Variant
 from xorjax.study.study import Study, build_study
 from xorjax.tasks.truth_table import row_text
-from xorjax.trained.block_explanation import describe
 
 _LETTERS = dict(zip(SWITCHES, "WBPSN", strict=True))
 _LEGEND = "parts: " + ", ".join(f"{letter} {name}" for name, letter in _LETTERS.items())
@@ -33,7 +31,7 @@ def _variants_to_show(study: Study) -> tuple[str, Sequence[Variant]]:
     """Chooses all of a small study, and of a large one the reference cases, if it holds each exactly once."""
     if len(study.variants) <= MAX_ROWS:
         return "Cells", study.variants
-    reference = build_study(read_document("xor-reference"), [study.family]).variants
+    reference = build_study(read_document("xor-reference")).variants
     matches = [[own for own in study.variants if own.cell.model == case.cell.model] for case in reference]
     if any(len(found) != 1 for found in matches):
         return "", ()
@@ -44,8 +42,8 @@ def _variants_to_show(study: Study) -> tuple[str, Sequence[Variant]]:
 def _cell_lines(variants: Sequence[Variant], judged_cells: Mapping[str, JudgedCell]) -> list[str]:
     own = [column for column in variants[0].labels if column == "case" or column not in _BUILT_IN_COLUMNS]
     shown_cells = [judged_cells[variant.cell.id] for variant in variants]
-    rows = block_of(shown_cells[0]).table.rows
-    is_small = len(rows) <= 4 and all(block_of(judged).table.rows == rows for judged in shown_cells)
+    rows = shown_cells[0].cell.data.rows
+    is_small = len(rows) <= 4 and all(judged.cell.data.rows == rows for judged in shown_cells)
     outputs = " ".join(f"P({row_text(row)})".ljust(6) for row in rows) if is_small else "worst P(label)"
     table = [[*own, "scoring", "d_k", "parts", "params", "solved", "95%", "seed", outputs, "verdict"]]
     for variant, judged in zip(variants, shown_cells, strict=True):
@@ -54,7 +52,7 @@ def _cell_lines(variants: Sequence[Variant], judged_cells: Mapping[str, JudgedCe
         if run["diverged"]:
             shown = "diverged"
         elif is_small:
-            ones = float64.probabilities(model, model.unflatten(run["params"]), block_of(judged).table.tokens)
+            ones = float64.probabilities(model, model.unflatten(run["params"]), judged.cell.data.tokens)
             shown = " ".join(f"{p:.4f}" for p in ones)
         else:
             shown = f"{run['metrics']['min_probability']:.4f}"
@@ -76,7 +74,7 @@ def _minimality_lines(task: Minimality) -> list[str]:
         return ["No cell solved the task.", *wrapped(task.smaller.sentence("in this study"))]
     model = task.smallest.cell.model
     lines = [
-        *wrapped(f"Smallest successful model: {counted(model.num_params, 'parameter')} ({describe(model)})."),
+        *wrapped(f"Smallest successful model: {counted(model.num_params, 'parameter')} ({model.summary})."),
         *wrapped(task.smaller.sentence("of this study with fewer")),
         "",
     ]
@@ -103,8 +101,8 @@ def set_lines(task: Minimality) -> list[str]:
 def _task_lines(tasks: Sequence[Minimality]) -> list[str]:
     table = [["task", "scoring", "d_k", "parts", "params", "solved", "95%", "smaller cells", "undecided"]]
     for task in tasks[:MAX_ROWS]:
-        cell, smaller = block_of(task.cells[0]), task.smaller
-        name = cell.table.name + (f" at {cell.task.confidence}" if cell.task.confidence != 0.9 else "")
+        cell, smaller = task.cells[0].cell, task.smaller
+        name = cell.data.name + (f" at {cell.task.confidence}" if cell.task.confidence != 0.9 else "")
         found = [*_model_cells(task.smallest.cell.model), *task.smallest.trained.rate_texts] if task.smallest else []
         sureness = f"{smaller.not_found} not found" if smaller.not_found else "impossible" if smaller.claims else "none"
         undecided = sum(judged.verdict == "not_found" for judged in task.cells)

@@ -12,6 +12,7 @@ from xorjax.metrics.names import SOLVED
 from xorjax.report.data import ReportData
 from xorjax.report.outcome import Outcome
 from xorjax.stats.verdicts import JudgedCell
+from xorjax.study import describing
 from xorjax.study.spec import CASE
 from xorjax.study.study import Study
 
@@ -20,11 +21,11 @@ _MAX_PROOFS = 4
 
 
 def cell_lines(outcome: Outcome, data: ReportData) -> list[str]:
-    goals = " or ".join(dict.fromkeys(cell.goal_text for cell in outcome.study.cells if cell.goal_text))
+    goals = " or ".join(dict.fromkeys(cell.goal.text for cell in outcome.study.cells if cell.goal.text))
     diverged = [int(judged.trained.runs["diverged"].sum()) for judged in outcome.rows[:MAX_ROWS]]
     hidden = len(outcome.rows) - MAX_ROWS
     legend = [
-        f"{'On test data' if outcome.study.family.validates else 'After training'}: mean (sd) over the seeds.",
+        f"{'On test data' if outcome.study.cells[0].goal.chosen_by else 'After training'}: mean (sd) over the seeds.",
         *([DIVERGED_NOTE] if any(diverged) else []),
         *([f"Solved means {goals}."] if goals else []),
         *([_SECOND_TRY] if any(judged.witness_source == "search" for judged in outcome.rows[:MAX_ROWS]) else []),
@@ -48,7 +49,7 @@ def cell_lines(outcome: Outcome, data: ReportData) -> list[str]:
 def _table(outcome: Outcome, data: ReportData, has_goals: bool, diverged: Sequence[int]) -> list[str]:
     study, columns = outcome.study, _naming_columns(outcome.study)
     compared_by = [notes.metric.partition("_at_")[0] for notes in data.summary.tasks.values()]
-    wanted = [*compared_by, *(name for cell in study.cells for name in cell.screen_metrics)]
+    wanted = [*compared_by, *(name for cell in study.cells for name in describing.screen_metrics(cell))]
     metrics = {metric: data.shown(metric) for metric in dict.fromkeys(wanted) if metric != SOLVED}
     table = [[*columns, "params", *(["solved", "95%"] if has_goals else []), *metrics]]
     for row, judged in enumerate(outcome.rows[:MAX_ROWS]):
@@ -87,11 +88,15 @@ def _name(outcome: Outcome, judged: JudgedCell) -> str:
 
 
 def _model_sentences(outcome: Outcome) -> Iterator[str]:
-    settings = Counter(goal.cells[0].cell.task_name for goal in outcome.goals)
+    settings = Counter(describing.task_name(goal.cells[0].cell) for goal in outcome.goals)
 
     def sentence(title: str, judged: JudgedCell) -> str:
         cell, name = judged.cell, _name(outcome, judged)
-        scope = f"one setting of {cell.task_name}" if settings[cell.task_name] > 1 else cell.task_name
+        scope = (
+            f"one setting of {describing.task_name(cell)}"
+            if settings[describing.task_name(cell)] > 1
+            else describing.task_name(cell)
+        )
         return f"{title} for {scope}: {counted(cell.num_params, 'parameter')}{name and f' ({name})'}."
 
     for goal in outcome.goals[:MAX_ROWS]:
@@ -101,7 +106,7 @@ def _model_sentences(outcome: Outcome) -> Iterator[str]:
             caution = " That is by training alone, and the cell is proved impossible." if goal.best.proof else ""
             yield sentence("Best model on validation data", goal.best) + caution
         if goal.best_with_part:
-            yield sentence(f"Best model with {goal.best_with_part.cell.added_part}", goal.best_with_part)
+            yield sentence(f"Best model with {describing.added_part(goal.best_with_part.cell)}", goal.best_with_part)
 
 
 def _naming_columns(study: Study) -> list[str]:

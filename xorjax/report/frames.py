@@ -12,6 +12,8 @@ from xorjax.metrics.names import SOLVED_STEP
 from xorjax.report.outcome import Outcome
 from xorjax.stats.tuning import Tuned
 from xorjax.stats.verdicts import JudgedCell
+from xorjax.study import describing
+from xorjax.study.sequences import solved_steps
 from xorjax.study.spec import Variant
 from xorjax.study.study import Study
 
@@ -47,7 +49,7 @@ def runs_frame(outcome: Outcome) -> pd.DataFrame:
 
 def _solved_steps(outcome: Outcome) -> pd.DataFrame:
     """Gives the column `solved_step`, which is empty for a run that never solved. Without any, it gives no column."""
-    each_cell = [judged.cell.solved_steps(judged.trained.runs) for judged in outcome.rows]
+    each_cell = [solved_steps(judged.cell, judged.trained.runs) for judged in outcome.rows]
     if all(steps is None for steps in each_cell):
         return pd.DataFrame()
     unknown = np.full(len(outcome.study.seeds), np.nan)
@@ -59,7 +61,7 @@ def curves_frame(outcome: Outcome) -> pd.DataFrame:
     """The learning curves: a row for each cell, seed and point."""
     frames = []
     for index, judged in enumerate(outcome.rows):
-        runs, steps = judged.trained.runs, judged.cell.curve_steps
+        runs, steps = judged.trained.runs, judged.cell.train.curve_steps
         points = {"seed": np.repeat(runs["seed"], len(steps)).astype(np.int64), "step": np.tile(steps, len(runs))}
         points |= {name: runs["curves"][name].ravel() for name in runs["curves"].dtype.names or ()}
         frames.append(pd.DataFrame(points, index=np.full(len(runs) * len(steps), index)))
@@ -92,7 +94,7 @@ def cells_frame(outcome: Outcome) -> pd.DataFrame:
             "minimal_set": cell.id in minimal,
             "on_front": cell.id in front,
             "best": cell.id in best,
-            "saved_as": cell.folder_name if cell.id in saved else None,
+            "saved_as": describing.folder_name(cell) if cell.id in saved else None,
         }
 
     rows = pd.DataFrame([row(judged) for judged in outcome.rows])
@@ -106,8 +108,8 @@ def tuning_frame(choices: Sequence[Tuned]) -> pd.DataFrame:
         for candidate in choice.candidates:
             tuning, trained, is_chosen = candidate.tuning, candidate.trained, candidate is choice.chosen
             row: dict[str, Any] = {"seeds": len(tuning.runs), "diverged_seeds": int(tuning.runs["diverged"].sum())}
-            loss = tuning.cell.chosen_by
-            if not tuning.cell.family.validates:
+            loss = tuning.cell.goal.chosen_by
+            if not tuning.cell.goal.chosen_by:
                 loss, row["solved_seeds"] = "loss", tuning.solved_seeds
             row |= {loss: tuning.mean_loss, "chosen": is_chosen, "at_edge": is_chosen and bool(choice.edges)}
             row |= {"in_doubt": candidate in choice.rivals, f"study_{loss}": trained.mean_loss if trained else np.nan}

@@ -29,7 +29,9 @@ from xorjax.stats.design import ABSENT, Design, Measurements, numbered
 from xorjax.stats.minimality import Minimality
 from xorjax.stats.tuning import Tuned
 from xorjax.stats.verdicts import JudgedCell, TrainedCell
-from xorjax.study.spec import TASK, Cell, Variant
+from xorjax.study import describing
+from xorjax.study.sequences import metric_name, solved_steps
+from xorjax.study.spec import TASK, CellSpec, Variant
 from xorjax.study.study import Study
 
 _ALL_CURVES = 20
@@ -50,7 +52,7 @@ def gather(
     def column(name: str) -> list[str]:
         return [_label(variant, name) for variant in study.variants]
 
-    tasks = [visible(variant.labels.get(TASK, variant.cell.task_name)) for variant in study.variants]
+    tasks = [visible(variant.labels.get(TASK, describing.task_name(variant.cell))) for variant in study.variants]
     baseline = {factor: question.value_text(value) for factor, value in study.baseline.items()}
     runs = measurements([row.trained for row in rows], choices)
     design = Design(tasks, {factor: column(factor) for factor in study.factors}, baseline, _units(study, runs))
@@ -110,9 +112,9 @@ def _measurements(rows: Sequence[TrainedCell]) -> Measurements:
             values[SOLVED][row] = trained.runs["solved"]
         for name in trained.runs["metrics"].dtype.names or ():
             values[name][row] = trained.runs["metrics"][name]
-        if (steps := trained.cell.solved_steps(trained.runs)) is not None:
+        if (steps := solved_steps(trained.cell, trained.runs)) is not None:
             values[SOLVED_STEP][row] = steps
-    directions = {name: sign for trained in rows for name, sign in trained.cell.directions.items()}
+    directions = {name: sign for trained in rows for name, sign in _directions(trained.cell).items()}
     last_steps = [trained.cell.train.steps for trained in rows] if SOLVED_STEP in values.keys() - directions else []
     return Measurements(diverged, dict(values), directions=directions, last_steps=last_steps)
 
@@ -129,7 +131,7 @@ def _rivals(choices: Sequence[Tuned]) -> tuple[Measurements, ...]:
 
 def _units(study: Study, runs: Measurements) -> dict[str, list[int]]:
     cells = [variant.cell for variant in study.variants]
-    units = {metric: numbered([cell.unit_of(metric) for cell in cells]) for metric in runs.values}
+    units = {metric: numbered([describing.unit_of(cell, metric) for cell in cells]) for metric in runs.values}
     return {metric: numbers for metric, numbers in units.items() if any(numbers)}
 
 
@@ -145,9 +147,8 @@ def _task_notes(
     rows, cells = list(judged_cells), [judged.cell for judged in judged_cells.values()]
     row_of = {judged.cell.id: row for row, judged in reversed(list(judged_cells.items()))}
     names = {cell_id: design.name(row) for cell_id, row in row_of.items()}
-    family = cells[0].family
-    metric, cautions = family.comparison(cells)
-    means = runs.means(cells[0].chosen_by, rows) if family.validates else ()
+    metric, cautions = describing.comparison(cells)
+    means = runs.means(cells[0].goal.chosen_by, rows) if cells[0].goal.chosen_by else ()
     losses = {cell.id: mean for cell, mean in zip(cells, means, strict=False)}
     goals = list({id(goal_of[cell.id]): goal_of[cell.id] for cell in cells}.values())
     sentences = [sentence for goal in goals[:_GOALS] for sentence in _model_sentences(goal, names, losses)]
@@ -157,13 +158,13 @@ def _task_notes(
         )
     drawn = _curve_rows(judged_cells, goals[0], row_of) if is_drawn else []
     shown = goals[0].best_with_part or goals[0].best or goals[0].smallest
-    mistakes = _mistakes(goals[0], row_of, tables.get("predictions.csv")) if is_drawn else None
+    mistakes = _mistakes(goals[0], row_of) if is_drawn else None
     if len(goals) == 1:
-        sentences += mistake_sentences(mistakes, has_test_lengths=bool(getattr(cells[0].task, "test_lengths", ())))
-    trained_lengths = [lengths for cell in cells if (lengths := cell.trained_lengths)]
+        sentences += mistake_sentences(mistakes, has_test_lengths=bool(cells[0].settings.get("task.test_lengths")))
+    trained_lengths = [lengths for cell in cells if (lengths := describing.trained_lengths(cell))]
     return TaskNotes(
         metric=metric,
-        goal=" or ".join(dict.fromkeys(cell.goal_text for cell in cells if cell.goal_text)),
+        goal=" or ".join(dict.fromkeys(cell.goal.text for cell in cells if cell.goal.text)),
         models=sentences,
         curves=[_curves(row, judged_cells[row]) for row in drawn],
         shown_row=row_of.get(shown.cell.id) if shown and is_drawn else None,
@@ -175,22 +176,22 @@ def _task_notes(
     )
 
 
-def _mistakes(goal: Minimality, row_of: Mapping[str, int], predictions: pd.DataFrame | None) -> Mistakes | None:
+def _mistakes(goal: Minimality, row_of: Mapping[str, int]) -> Mistakes | None:
     # What a second try found has no mistakes, and is no seed's.
     if goal.best is None or goal.best.cell.id not in row_of or goal.best.witness_source == "search":
         return None
     cell, run = goal.best.cell, goal.saved_run(goal.best)
+    if "answers" not in (run.dtype.names or ()):
+        return None
     row = row_of[cell.id]
-    answers = pd.DataFrame(cell.test_answers(run))
-    if predictions is not None and row in predictions.index:
-        answers = predictions.loc[[row]]
-    return find_mistakes(answers, row, int(run["seed"][0]), cell.gives_classes) if len(answers) else None
+    answers = pd.DataFrame(cell.data.kind.tabulate(cell.data.dataset, run["answers"][0]))
+    return find_mistakes(answers, row, int(run["seed"][0]), cell.data.kind.name == "label")
 
 
 def _model_sentences(goal: Minimality, names: Mapping[str, str], losses: Mapping[str, float]) -> list[str]:
     def named(judged: JudgedCell) -> str:
         cell = judged.cell
-        name = cell.model_text or names.get(cell.id)
+        name = describing.model_text(cell) or names.get(cell.id)
         return counted(cell.num_params, "parameter") + (f" ({name})" if name else "")
 
     sentences = []
@@ -214,7 +215,7 @@ def _model_sentences(goal: Minimality, names: Mapping[str, str], losses: Mapping
     if other := goal.best_with_part:
         loss, seed = losses[other.cell.id], goal.saved_run(other)["seed"][0]
         sentences.append(
-            f"The best with {other.cell.added_part} has {named(other)}, with {number(loss)}. "
+            f"The best with {describing.added_part(other.cell)} has {named(other)}, with {number(loss)}. "
             f"Its seed {seed} is saved too, and is the model whose attention the report draws."
         )
     return sentences
@@ -230,7 +231,11 @@ def _ties(goal: Minimality, smallest: JudgedCell, names: Mapping[str, str]) -> l
     def named(judged: JudgedCell) -> str:
         trained = judged.trained
         seeds = f"{trained.solved_seeds:,} of {counted(len(trained.runs), 'seed')}"
-        name = judged.cell.model_text or names.get(judged.cell.id) or visible(judged.cell.task_name)
+        name = (
+            describing.model_text(judged.cell)
+            or names.get(judged.cell.id)
+            or visible(describing.task_name(judged.cell))
+        )
         return f"{name} ({seeds if trained.solved_seeds else 'on a second try'})"
 
     tied.sort(key=lambda judged: -judged.trained.solved_seeds)
@@ -248,11 +253,9 @@ def _curve_rows(judged_cells: Mapping[int, JudgedCell], goal: Minimality, row_of
 
 
 def _curves(row: int, judged: JudgedCell) -> Curves:
-    curves, steps, bands = judged.trained.runs["curves"], judged.cell.curve_steps, {}
+    curves, steps, bands = judged.trained.runs["curves"], judged.cell.train.curve_steps, {}
     kept = np.linspace(0, len(steps) - 1, min(len(steps), MAX_CURVE_POINTS)).round().astype(int)
     for name in curves.dtype.names or ():
-        if np.isnan(curves[name]).all(1).any() and name != "loss":
-            continue  # an earlier release stored these runs without it
         # A run that has diverged still has its place in the ranking: the last.
         values = np.where(np.isfinite(curves[name]), curves[name], _worst(name, judged.cell))
         low, middle, high = _percentiles(values[:, kept]).tolist()
@@ -261,9 +264,15 @@ def _curves(row: int, judged: JudgedCell) -> Curves:
     return Curves(row, steps[kept].tolist(), bands, is_log, is_thinned=len(kept) < len(steps))
 
 
-def _worst(curve: str, cell: Cell) -> float:
-    if curve in cell.directions:
-        return -cell.directions[curve] * np.inf
+def _directions(cell: CellSpec) -> dict[str, int]:
+    """Gives the direction of each metric of the user's own, which its name does not say."""
+    names = [metric_name(part.name) for part in cell.parts if part.key == "metrics"]
+    return {column: metric.direction for column, metric in cell.metrics.items() if metric.name in names}
+
+
+def _worst(curve: str, cell: CellSpec) -> float:
+    if curve in _directions(cell):
+        return -_directions(cell)[curve] * np.inf
     return 0 if is_share(curve) else -np.inf if direction(curve) > 0 else np.inf
 
 
@@ -275,13 +284,17 @@ def _percentiles(values: NDArray[Any]) -> NDArray[Any]:
     return np.where(np.isnan(between), np.quantile(values, shares, axis=0, method="higher"), between)
 
 
-def _mean_loss_name(cell: Cell) -> str:
-    return "mean " + cell.chosen_by.replace("_nll", "_NLL").replace("_", " ")
+def _mean_loss_name(cell: CellSpec) -> str:
+    return "mean " + cell.goal.chosen_by.replace("_nll", "_NLL").replace("_", " ")
 
 
 def _tuning_sentences(study: Study, choices: Sequence[Tuned]) -> list[str]:
     fields = " and ".join(study.tuned)
-    by = " or ".join(dict.fromkeys(map(_mean_loss_name, study.cells))) if study.family.validates else "success rate"
+    by = (
+        " or ".join(dict.fromkeys(map(_mean_loss_name, study.cells)))
+        if study.cells[0].goal.chosen_by
+        else "success rate"
+    )
     seeds = counted(len(study.tuning_seeds), "separate seed") if study.tuning_seeds else "the study's seeds"
     overruled = sum(choice.is_overruled for choice in choices)
     but = f", or for {overruled:,} of them over those and the study's seeds together" if overruled else ""

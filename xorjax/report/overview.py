@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from xorjax.study.describing import task_name
 from xorjax.core.formatting import counted, listed, visible
 from xorjax.report.data import MAX_TASKS
 from xorjax.stats.minimality import Minimality
@@ -17,7 +18,7 @@ def overview_sentences(goals: Sequence[Minimality], names: Mapping[str, str]) ->
     decided = [goal for goal in goals if not goal.smaller.not_found]
     smallest = [goal.smallest.cell for goal in decided if goal.smallest]
     counts = Counter(names[cell.id] for cell in sorted(smallest, key=lambda cell: cell.num_params))
-    left = [visible(goal.cells[0].cell.task_name) for goal in goals if goal.smaller.not_found]
+    left = [visible(task_name(goal.cells[0].cell)) for goal in goals if goal.smaller.not_found]
 
     sentences = [
         f"For {len(smallest):,} of {counted(len(goals), 'task')}, a model was found and every cell with fewer "

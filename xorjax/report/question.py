@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from xorjax.core.config import with_tuples
 from xorjax.core.formatting import counted, label_text, visible
-from xorjax.plugins.finding import with_tuples
-from xorjax.study.spec import SECTIONS, Cell
+from xorjax.study import describing
+from xorjax.study.spec import SECTIONS, CellSpec
 from xorjax.study.study import Study
 
 _MOST_VERSIONS = 3
@@ -18,10 +19,10 @@ def value_text(value: Any) -> str:
     return "default" if value is None else "none" if value == () else visible(label_text(value))
 
 
-def asked(cells: Sequence[Cell], names: Mapping[str, str]) -> list[str]:
+def asked(cells: Sequence[CellSpec], names: Mapping[str, str]) -> list[str]:
     """Describes one task. Where its cells differ, a sentence has a few versions. `names` are by cell id."""
     sentences: list[str] = []
-    for texts in zip(*(cell.asked for cell in cells), strict=True):
+    for texts in zip(*(describing.question(cell) for cell in cells), strict=True):
         versions: dict[str, str] = {}
         for text, cell in zip(texts, cells, strict=True):
             versions.setdefault(visible(text), names[cell.id])
@@ -44,7 +45,7 @@ def cases(study: Study) -> dict[str, str]:
 
 def settings(study: Study, provenance: Mapping[str, Any]) -> list[tuple[str, str]]:
     """Lists the shared settings that made a difference to some cell, and what the study ran on."""
-    idle = set.intersection(*(set(cell.idle_keys) for cell in study.cells))
+    idle = set.intersection(*(set(describing.idle_keys(cell)) for cell in study.cells))
 
     def in_effect(section: str) -> dict[str, Any]:
         values = {key: value for key, value in study.resolved[section].items() if value not in (None, [], {})}

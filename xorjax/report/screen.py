@@ -6,18 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from xorjax.core.formatting import MAX_ROWS, counted, duration, printable, wrapped
+from xorjax.report.block_screen import block_lines
 from xorjax.report.cells_screen import cell_lines
 from xorjax.report.data import ReportData
 from xorjax.report.findings import conclusions, statistical_cautions
 from xorjax.report.outcome import Outcome
 from xorjax.report.task_view import task_views
 from xorjax.stats.verdicts import JudgedCell
+from xorjax.study import describing
 from xorjax.study.study import Study
 
 
 def sweep_screen(outcome: Outcome, data: ReportData, manifest: Mapping[str, Any]) -> str:
     study, rows = outcome.study, outcome.rows
-    tasks = {judged.cell.task_name for judged in rows}
+    tasks = {describing.task_name(judged.cell) for judged in rows}
     subject = next(iter(tasks)) if len(tasks) == 1 else counted(len(tasks), "task")
     lines = [
         f"{study.name} on {subject}: {counted(len(rows), 'cell')} x {counted(len(study.seeds), 'seed')}",
@@ -25,7 +27,7 @@ def sweep_screen(outcome: Outcome, data: ReportData, manifest: Mapping[str, Any]
         _timing_line(manifest),
         *_tally(rows),
         "",
-        *(study.family.screen(outcome) if study.family.screen else cell_lines(outcome, data)),
+        *(block_lines(outcome) if study.is_of_block else cell_lines(outcome, data)),
         *_conclusion_lines(data),
         *(f"BLEU signature: {signature}" for signature in manifest.get("bleu_signature", ())),
     ]
@@ -39,7 +41,7 @@ def written_screen(folder: Path, files: Sequence[str], models: Sequence[str]) ->
 
 def file_lines(study: Study) -> list[str]:
     """Says which columns of each file became the inputs and the output."""
-    sentences = dict.fromkeys(cell.read_as for cell in study.cells if cell.read_as)
+    sentences = dict.fromkeys(describing.read_as(cell) for cell in study.cells if describing.read_as(cell))
     return [line for sentence in list(sentences)[:MAX_ROWS] for line in wrapped(sentence, "", "  ")]
 
 

@@ -20,7 +20,7 @@ from xorjax.engine.devices import Hardware
 from xorjax.engine.effort import Lanes
 from xorjax.runner.machine import all_hardware, nvidia_cards, software_rows, unseen_gpu_advice
 from xorjax.runner.options import load_study
-from xorjax.runner.trainer import Trainer
+from xorjax.training.trainer import Trainer
 
 # Training amplifies rounding, now and then by much. So only early losses are compared, and those of nearly all runs.
 _AGREEING_SHARE = 0.95

@@ -3,20 +3,32 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
+from xorjax.core.config import lazy
 from xorjax.engine.plan import Job
 from xorjax.report.gather import edge_warnings
 from xorjax.report.outcome import Outcome
-from xorjax.runner.trainer import MAIN_RUNS, Trainer
 from xorjax.stats.tuning import choose_values, shortlist
 from xorjax.stats.verdicts import JudgedCell, TrainedCell
-from xorjax.study.spec import Cell
+from xorjax.study.spec import CellSpec
 from xorjax.study.study import Study
+from xorjax.training.trainer import MAIN_RUNS, Trainer
+
+_JUDGES = {
+    "block": lazy("xorjax.analyses.proofs.block.judging:judge"),
+    "transformer": lazy("xorjax.analyses.proofs.heads.judging:judge"),
+}
 
 
-def first_runs(study: Study) -> tuple[list[Cell], Sequence[int]]:
+def _without_diagnostics(cell: CellSpec) -> CellSpec:
+    if not cell.settings.get("train.diagnostics"):
+        return cell
+    return dataclasses.replace(cell, train=cell.train.model_copy(update={"diagnostics": False}))
+
+
+def first_runs(study: Study) -> tuple[list[CellSpec], Sequence[int]]:
     """The cells and the seeds that a study trains first."""
     if study.tuning_seeds:
-        return [cell.for_tuning() for cell in study.cells], study.tuning_seeds
+        return [_without_diagnostics(cell) for cell in study.cells], study.tuning_seeds
     return study.cells, study.seeds
 
 
@@ -37,16 +49,15 @@ def examine_study(study: Study, trainer: Trainer) -> Outcome:
     return Outcome(study, _judged({cell.id: trained[cell.id] for cell in study.cells}, study, trainer), choices)
 
 
-def examine(cells: Sequence[Cell], study: Study, trainer: Trainer) -> dict[str, JudgedCell]:
+def examine(cells: Sequence[CellSpec], study: Study, trainer: Trainer) -> dict[str, JudgedCell]:
     """Trains and judges some cells of a study."""
     return _judged(trainer.train(cells, study.seeds, MAIN_RUNS), study, trainer)
 
 
 def _judged(trained: Mapping[str, TrainedCell], study: Study, trainer: Trainer) -> dict[str, JudgedCell]:
-    """Has each family judge its own cells."""
-    judged_cells = {cell_id: JudgedCell(own) for cell_id, own in trained.items()}
-    for family in dict.fromkeys(own.cell.family for own in trained.values()):
-        if family.judge:
-            of_family = {cell_id: own for cell_id, own in trained.items() if own.cell.family is family}
-            judged_cells |= family.judge(of_family, study, trainer)
+    """Gives the cells of each family that has proofs to those, and to its second try."""
+    judged_cells = {cell_id: JudgedCell(runs) for cell_id, runs in trained.items()}
+    for family, judge in _JUDGES.items():
+        if of_family := {cell_id: runs for cell_id, runs in trained.items() if runs.cell.family == family}:
+            judged_cells |= judge(of_family, study, trainer)
     return judged_cells

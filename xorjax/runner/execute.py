@@ -2,35 +2,38 @@
 
 import dataclasses
 import time
-from collections import defaultdict
 from typing import Any
 
-from xorjax.analyses.selection import at_hand, chosen_model
+from xorjax.analyses.selection import chosen_model
+from xorjax.analyses.tables import further_tables
+from xorjax.core.platforms import chosen_device
 from xorjax.engine.backend import backend_name
 from xorjax.report.frames import cells_frame, curves_frame, labelled, runs_frame, tuning_frame
 from xorjax.report.gather import gather
 from xorjax.report.screen import sweep_screen
 from xorjax.runner.examine import examine_study
 from xorjax.runner.made import Made
-from xorjax.runner.trainer import Trainer
-from xorjax.store.catalogue import Entry
 from xorjax.store.files import FORMAT_VERSION
+from xorjax.study.describing import data_digest, folder_name, task_name
 from xorjax.study.study import Study
+from xorjax.tasks.bleu import bleu_signature
+from xorjax.training.trainer import Trainer
 
 
 def execute(study: Study, trainer: Trainer) -> tuple[dict[str, Any], Made]:
     """Gives the manifest, and all else that the sweep makes."""
-    start, family = time.perf_counter(), study.family
+    start = time.perf_counter()
     with trainer.storing():
         outcome = examine_study(study, trainer)
-    models = {judged.cell.folder_name: chosen_model(judged, goal) for goal in outcome.goals for judged in goal.models}
-    further, provenance = family.tables(outcome, trainer), _provenance(outcome.study)
+    models = {folder_name(judged.cell): chosen_model(judged, goal) for goal in outcome.goals for judged in goal.models}
+    further, provenance = {} if study.is_of_block else further_tables(outcome, trainer), _provenance(outcome.study)
 
     tables = {"cells.csv": cells_frame(outcome), "runs.csv": runs_frame(outcome)}
     data = gather(
         outcome, tables["cells.csv"], trainer.provenance | provenance, further, trainer.progress.report_warnings
     )
-    tables |= {"curves.csv": curves_frame(outcome)} if family.writes_curves else {}
+    # As a table, the block's curves would be twenty times the size of runs.csv. They stay in the store.
+    tables |= {} if study.is_of_block else {"curves.csv": curves_frame(outcome)}
     tables |= data.statistics
     tables |= {"tuning.csv": tuning_frame(outcome.choices)} if outcome.choices else {}
     tables |= {name: labelled(outcome.study, table) for name, table in further.items()}
@@ -43,22 +46,20 @@ def execute(study: Study, trainer: Trainer) -> tuple[dict[str, Any], Made]:
         models=models,
         report_data=data,
         screen=sweep_screen(outcome, data, manifest),
-        entries=[Entry.of(cell).line for cell in cells],
-        at_hand=list(map(at_hand, cells)),
+        cells=cells,
+        device=chosen_device(),
         find_run=trainer.find_run,
     )
     return manifest, made
 
 
 def _provenance(study: Study) -> dict[str, list[str]]:
-    found: dict[str, list[str]] = defaultdict(list)
-    for key, value in sorted({item for cell in study.cells for item in cell.provenance.items()}):
-        found[key].append(value)
-    return dict(found)
+    signatures = sorted(set(filter(None, map(bleu_signature, {cell.task for cell in study.cells}))))
+    return {"bleu_signature": signatures} if signatures else {}
 
 
 def _manifest(study: Study, trainer: Trainer, seconds: float) -> dict[str, Any]:
-    data = dict.fromkeys((cell.task_name, cell.data_digest) for cell in study.cells)
+    data = dict.fromkeys((task_name(cell), data_digest(cell)) for cell in study.cells)
     timings = {purpose: dataclasses.asdict(spent) for purpose, spent in trainer.timings.items()}
     return {
         "format_version": FORMAT_VERSION,

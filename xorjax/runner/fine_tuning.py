@@ -9,73 +9,138 @@ from numpy.typing import NDArray
 
 from xorjax.core.errors import InputError, suggestion
 from xorjax.core.tensors import Start, Tensor, packed
+from xorjax.models.transformer.config import FREEZABLE
+from xorjax.parts.optimisers import OPTIMISERS
 from xorjax.plugins.finding import name_for
+from xorjax.plugins.saved import setting_for
 from xorjax.runner.request import task_setting, task_study
+from xorjax.store.legacy import older_readings
+from xorjax.study.block import with_initial_weights
 from xorjax.study.document import Document
 from xorjax.study.keys import flatten
-from xorjax.study.spec import Cell
+from xorjax.study.restoring import found_dataset, is_from_python, located_task, task_settings
+from xorjax.study.sequences import SequenceSpec
+from xorjax.study.spec import CellSpec
 from xorjax.study.stated import OPTAX_NAMES, UNUSED
-from xorjax.study.study import Study
+from xorjax.study.study import Study, plain
 from xorjax.study.train_config import SequenceTrain, fitted_warmup
-from xorjax.trained.model import Model, saved_parts
+from xorjax.tasks.files.in_memory import InMemory
+from xorjax.tasks.files.settings import OWN_TASKS
+from xorjax.tasks.truth_table import is_table_name
+from xorjax.trained.model import Model
 
 _TASKS_ON_EXAMPLES = ("classification", "regression", "pairs")
 
 
-def going_on(
+_HOW_TEXT_IS_CUT = ("tokens", "lowercase", "vocabulary", "length", "max_length", "too_long")
+
+
+def fine_tuning_cell(
     model: Model, task: Any, config: Mapping[str, Any], frozen: Any, options: Mapping[str, Any]
-) -> tuple[Study, Cell]:
+) -> tuple[Study, CellSpec]:
     """Gives a study of the model's own settings, overridden by `config`, and its one cell. With no task, its own."""
     model._refuse_interventions("init")
-    config, held_names = _split_frozen(model, config, frozen)
+    freezable, name = FREEZABLE if model._spec.family == "transformer" else (), model._spec.task.name
+    config, held_names = _split_frozen(model._spec, config, frozen, freezable)
     task = config.pop("task", None) if task is None else task
     # Examples from Python are for the same kind of task, if the model's was of such a kind.
-    own_name = {"task": model._task["name"]} if model._task["name"] in _TASKS_ON_EXAMPLES else {}
-    setting = None if task is None else task_setting(task, model.config | own_name | config)
-    inherited = model._as_study(setting, any(key.endswith("train_file") for key in config))
+    same_task = {"task": name} if name in _TASKS_ON_EXAMPLES else {}
+    setting = None if task is None else task_setting(task, model.config | same_task | config)
+
     stated = {key.rpartition(".")[2]: value for key, value in flatten(config)}
-    inherited = _for_optimiser(inherited, model, stated.get("optimiser", stated.get("optimizer")))
+    inherited = _block_study(model._spec) if model._spec.family == "block" else _sequence_study(model, setting, stated)
     study = task_study(setting or inherited.content["task"]["name"], config, options, inherited)
     cell = study.cells[0]
     if isinstance(cell.train, SequenceTrain) and "warmup" not in stated:
         warmup = fitted_warmup(cell.train.warmup, cell.train.steps)
         cell = dataclasses.replace(cell, train=cell.train.model_copy(update={"warmup": warmup}))
-    held = _tensors_named(held_names, cell.tensors, model._freezable)
-    cell = cell.starting_from(Start(_fitted(model, cell), held))
+
+    held = _tensors_named(held_names, cell.tensors, freezable)
+    start = Start(_fitted(model, cell), held)
+    cell = dataclasses.replace(with_initial_weights(cell, start.values) if study.is_of_block else cell, start=start)
     if not cell.num_params:
         raise InputError("frozen leaves nothing to train")
     return study, cell
 
 
-def _split_frozen(model: Model, config: Mapping[str, Any], frozen: Any) -> tuple[dict[str, Any], list[str]]:
+def _split_frozen(
+    spec: CellSpec, config: Mapping[str, Any], frozen: Any, freezable: Sequence[str]
+) -> tuple[dict[str, Any], list[str]]:
     """Gives the config with those frozen names that it can hold itself, and the other names."""
     config = dict(config)
     # A module of the user's may have a field of that name.
-    is_an_option = any("frozen" in part["options"] for part in saved_parts(model._description).values())
-    if "frozen" in config and not is_an_option:
+    if "frozen" in config and "kind.frozen" not in spec.settings:
         if frozen is not None:
             raise InputError("give frozen once: as an argument, or in config")
         frozen = config.pop("frozen")
     names = _names(frozen)
-    if frozen is not None and model._freezable:
-        config["frozen"] = [name for name in names if name in model._freezable]
-    return config, [name for name in names if name not in model._freezable]
+    if frozen is not None and freezable:
+        config["model.frozen"] = [name for name in names if name in freezable]
+    return config, [name for name in names if name not in freezable]
 
 
-def _for_optimiser(inherited: Document, model: Model, named: Any) -> Document:
-    """Keeps of `beta1`, `beta2` and `epsilon` only what was set for the optimiser with which training goes on."""
-    before, train = model._description["train"].get("optimiser"), inherited.content["train"]
-    if named is None and before != train.get("optimiser"):
-        raise InputError(
-            f"init: the model trained with the optimiser {before!r}, which it does not hold. "
-            "Name that, or another, as config={'optimiser': ...}"
-        )
+def _block_study(spec: CellSpec) -> Document:
+    name = spec.task.name if is_table_name(spec.task.name) else f"table:{spec.data.code}"
+    model, train = (config.model_dump(mode="json") for config in (spec.model, spec.train))
+    return Document(
+        "fit", "fit", {"task": {"name": name, "confidence": spec.task.confidence}, "model": model, "train": train}
+    )
+
+
+def _sequence_study(model: Any, task: Any, stated: Mapping[str, Any]) -> Document:
+    """Gives a model's own settings, as the study from which training goes on: on this task, or with None on its own."""
+    spec: SequenceSpec = model._with_metrics
+    sections = {
+        "model": {f"model.{key}": value for key, value in spec.model.model_dump(mode="json").items()},
+        "train": {f"train.{key}": value for key, value in _inherited_training(spec, stated).items()},
+    }
+    for part in (part for part in spec.parts if part.bound or part.name in OPTIMISERS.built_in):
+        sections[part.section] |= {f"{part.key}.{name}": plain(value) for name, value in part.options}
+        if part.section == "model":
+            sections["model"][f"model.{part.key}"] = setting_for(part.bound)
+    content = {"task": _inherited_task(model, task, "train_file" in stated), **sections}
+    regression = spec.data.regression
+    return Document("fit", "fit", content, encoding=(spec.data.layout, regression.scaling if regression else None))
+
+
+def _inherited_training(spec: SequenceSpec, stated: Mapping[str, Any]) -> dict[str, Any]:
+    """Gives `[train]` without the curriculum, which is over, and without the plug-ins that are not at hand."""
+    before, named = spec.train.optimiser, stated.get("optimiser", stated.get("optimizer"))
+    train = spec.train.model_dump(mode="json", exclude={"curriculum", "metrics"})
+    if before not in OPTIMISERS.built_in:
+        if named is None:
+            raise InputError(
+                f"init: the model trained with the optimiser {before!r}, which it does not hold. "
+                "Name that, or another, as config={'optimiser': ...}"
+            )
+        del train["optimiser"]
+    # Of `beta1`, `beta2` and `epsilon`, only what was set for the optimiser that goes on is kept.
     is_same = named is None or name_for(named) == before
-    kept = dict(train)
-    for key in OPTAX_NAMES.keys() & train.keys():
+    for key in OPTAX_NAMES:
         if not is_same or (before, key) in UNUSED or train[key] == SequenceTrain.model_fields[key].default:
-            del kept[key]
-    return dataclasses.replace(inherited, content=inherited.content | {"train": kept})
+            del train[key]
+    better = dict(spec.train.metrics)
+    return train | {
+        "metrics": {setting_for(part.bound): better[part.name] for part in spec.parts if part.key == "metrics"}
+    }
+
+
+def _inherited_task(model: Any, new: Any, has_new_files: bool) -> dict[str, Any]:
+    """Gives the settings of a model's task that hold on the `new` task, or with None on its own."""
+    spec, locator = model._spec, model._locator
+    name, new_name = spec.task.name, str(getattr(new, "__name__", new))
+    if new is not None and new_name.rpartition(".py:")[2] != name.rpartition(".py:")[2]:
+        return {}
+    if name in OWN_TASKS and (has_new_files or isinstance(new, InMemory)):
+        return {key: getattr(spec.task, key) for key in ("name", *_HOW_TEXT_IS_CUT)}
+    if new is not None and name not in OWN_TASKS:
+        return task_settings(spec)
+    if new is None and is_from_python(spec) and locator.given(name) is None:
+        raise InputError(f"the task {name!r} was given from Python, so give it again: fit({name}, init=model)")
+    if name in OWN_TASKS or spec.data.files:
+        # This refuses files that have changed.
+        found_dataset(spec, locator, older_readings)
+    return located_task(spec, locator)
 
 
 def _names(frozen: Any) -> list[str]:
@@ -98,17 +163,18 @@ def _tensors_named(names: Sequence[str], tensors: Mapping[str, Tensor], parts: S
     return frozenset(tensor for name in names for tensor in under[name])
 
 
-def _fitted(model: Model, cell: Cell) -> dict[str, NDArray[np.float32]]:
+def _fitted(model: Model, cell: CellSpec) -> dict[str, NDArray[np.float32]]:
     """Gives the model's values for the cell's tensors. A table of positions is cut to fit a task of shorter inputs."""
     if spare := [name for name in model.params if name not in cell.tensors]:
         raise InputError(f"init: the model has the tensor {spare[0]!r}, which these settings leave out")
-    task = cell.description["task"]
-    lengths = model._task.get("longest", 0), task.get("longest", 0)
+    lengths, dtypes = (0, 0), {}
+    if isinstance(cell, SequenceSpec):
+        lengths, dtypes = (model._spec.data.longest, cell.data.longest), cell.architecture.dtypes
     values = {}
     for name, tensor in cell.tensors.items():
         if name not in model.params:
             raise InputError(f"init: these settings need the tensor {name!r}, which the model does not have")
-        own = packed(np.asarray(model.params[name]).astype(task.get("types", {}).get(name, np.float32)))
+        own = packed(np.asarray(model.params[name]).astype(dtypes.get(name, np.float32)))
         differing = {sizes for sizes in zip(own.shape, tensor.shape, strict=False) if sizes[0] != sizes[1]}
         is_by_length = differing == {lengths}
         if own.ndim != len(tensor.shape) or (differing and not (is_by_length and lengths[1] < lengths[0])):

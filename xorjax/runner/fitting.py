@@ -11,6 +11,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from xorjax.analyses.search import block, ladder
+from xorjax.analyses.search.sizes import search_sizes
 from xorjax.analyses.selection import chosen_model, model_of, nothing_found
 from xorjax.core.errors import CheckpointError
 from xorjax.core.formatting import wrapped
@@ -19,7 +21,6 @@ from xorjax.engine.devices import find_hardware
 from xorjax.report.screen import file_lines
 from xorjax.runner.examine import examine, examine_study
 from xorjax.runner.request import Request
-from xorjax.runner.trainer import Trainer
 from xorjax.stats.minimality import minimality
 from xorjax.stats.verdicts import JudgedCell
 from xorjax.store.checkpoint import checkpoint_paths, load_checkpoint
@@ -27,12 +28,14 @@ from xorjax.store.derived import drafting
 from xorjax.store.files import set_aside
 from xorjax.store.folder import SEARCH_TABLE, STORE, claimed
 from xorjax.store.tables import write_csv
-from xorjax.study.spec import Cell, SizeSearch
+from xorjax.study.spec import CellSpec
 from xorjax.study.study import Study
 from xorjax.trained.model import Model
+from xorjax.training.trainer import Trainer
 
 DEFAULT_BUDGET_SECONDS = 1800
 _SEARCH_FOLDER = "search"
+_SEARCHES = {"block": block.search, "transformer": ladder.search}
 
 
 def fit_request(
@@ -42,17 +45,17 @@ def fit_request(
     (study, cell, sizes), progress = request, Progress(quiet)
     folder = out / _SEARCH_FOLDER if out and sizes else None
     store = folder and folder / STORE
-    trainer = Trainer(find_hardware(device), progress, store, every_step=True, holds_runs=sizes is not None)
+    trainer = Trainer(find_hardware(device), progress, store, every_step=True, holds_runs=sizes)
     for line in file_lines(study):
         progress.note(line)
     if cell is not None:
         model = _fit_cell(cell, study, trainer)
-    elif sizes is not None:
-        model = _fit_sizes(sizes, study, trainer, budget or DEFAULT_BUDGET_SECONDS, folder)
-    elif granularity is None or study.family.search is None:
+    elif sizes:
+        model = _fit_sizes(study, trainer, budget or DEFAULT_BUDGET_SECONDS, folder)
+    elif granularity is None or study.cells[0].family not in _SEARCHES:
         model = _fit_study(study, trainer)
     else:
-        model = study.family.search(study, trainer, granularity)
+        model = _SEARCHES[study.cells[0].family](study, trainer, granularity)
     # There is no report here, so the model carries the warnings.
     warnings = [line for warning in progress.report_warnings for line in wrapped(f"Warning: {warning}")]
     return dataclasses.replace(model, note="\n".join(filter(None, [model.note, *warnings])))
@@ -77,20 +80,29 @@ def _write_search_table(folder: Path, warn: Callable[[str], None], table: pd.Dat
         write_csv(draft / SEARCH_TABLE, table)
 
 
-def _fit_sizes(sizes: SizeSearch, study: Study, trainer: Trainer, budget: float, folder: Path | None) -> Model:
+def _fit_sizes(study: Study, trainer: Trainer, budget: float, folder: Path | None) -> Model:
     """Searches over sizes. The `folder` that holds the trainer's store also gets the table of the cells."""
     warn = partial(trainer.progress.warn, in_report=False)
     write = partial(_write_search_table, folder, warn) if folder else None
     with claimed(folder, warn) if folder else nullcontext():
-        model: Model = sizes.search(study, trainer, budget, write)
-    return model
+        return search_sizes(study, trainer, budget, write)
 
 
-def _fit_cell(cell: Cell, study: Study, trainer: Trainer) -> Model:
+def _fit_cell(cell: CellSpec, study: Study, trainer: Trainer) -> Model:
     judged = examine([cell], dataclasses.replace(study, second_try=False), trainer)[cell.id]
     if cell.start:
         return model_of(judged, ["It went on from a trained model's weights."])
-    return model_of(judged, [] if judged.witness else wrapped(cell.advice))
+    return model_of(judged, [] if judged.witness else wrapped(_advice(cell)))
+
+
+def _advice(cell: CellSpec) -> str:
+    """Says what to try where the cell that was asked for is not solved."""
+    if cell.family != "block" or "scoring" in cell.model.model_fields_set:
+        return ""
+    return (
+        "This config names no scoring, so it used 'dot'. The reference study's figures used 'featurewise': "
+        'add "scoring": "featurewise" to reproduce them.'
+    )
 
 
 def _fit_study(study: Study, trainer: Trainer) -> Model:
@@ -107,7 +119,7 @@ def _fit_study(study: Study, trainer: Trainer) -> Model:
 
 def _smallest_first(study: Study, trainer: Trainer) -> list[JudgedCell]:
     """Trains one compiled group after another, and skips what is larger than a success."""
-    groups: dict[Hashable, list[Cell]] = defaultdict(list)
+    groups: dict[Hashable, list[CellSpec]] = defaultdict(list)
     for cell in sorted(study.cells, key=lambda cell: cell.num_params):
         groups[cell.static_key].append(cell)
     done: list[JudgedCell] = []

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from xorjax.analyses.knockouts import tables
 from xorjax.core.errors import InputError
 from xorjax.core.formatting import printable, sentences
 from xorjax.core.progress import Progress
@@ -31,9 +32,8 @@ from xorjax.runner.results import Results
 from xorjax.runner.writing import stored_report_data, write_knockouts
 from xorjax.store.folder import KNOCKOUT_FILES, STORE, claimed
 from xorjax.store.knockouts import has_knockouts
-from xorjax.store.releases import has_truth_table
+from xorjax.store.legacy import has_truth_table
 from xorjax.store.snapshot import check_snapshot
-from xorjax.study.families import family_of
 
 Row = Mapping[str, Any]
 
@@ -167,12 +167,12 @@ def _by_family(results: Results, rows: list[int]) -> tuple[dict[Any, list[int]],
     by_family, left_out = defaultdict(list), {}
     for row in rows:
         try:
-            family = family_of(results.model(row, results._seeds[0])._description)
+            family = results.model(row, results._seeds[0])._spec.family
         except InputError as error:
             left_out[row] = str(error)
             continue
-        if family.knock_out:
-            by_family[family.knock_out].append(row)
+        if family == "transformer":
+            by_family[tables.knock_out].append(row)
         else:
             left_out[row] = _NO_PARTS
     return by_family, left_out

@@ -11,27 +11,25 @@ import pandas as pd
 from xorjax.core.errors import InputError
 from xorjax.core.formatting import printable
 from xorjax.core.paths import PathLike
-from xorjax.plugins.locator import Whereabouts
+from xorjax.plugins.locator import FileLocator
 from xorjax.report.data import ReportData
+from xorjax.runner.made import run_note
 from xorjax.runner.results import Results
 from xorjax.runner.writing import findings_lines, stored_report_data, warning_lines
 from xorjax.store.catalogue import CELLS_COPY, manifest_digest, read_entry, read_head, read_ids
-from xorjax.store.checkpoint import load_checkpoint
 from xorjax.store.folder import MANIFEST, MODELS, STORE, check_release, read_manifest
-from xorjax.store.older_folders import OlderFolder
+from xorjax.store.legacy import TEXT_COLUMNS, OlderFolder
 from xorjax.store.shards import stored_run
 from xorjax.store.snapshot import check_snapshot
 from xorjax.store.tables import read_csv, text_columns
 from xorjax.trained.model import Model
-from xorjax.trained.saved import saved_model, stored_model
-
-_TEXTS_OF_OLDER_FOLDERS = {"predictions.csv": ("input", "truth", "prediction")}
+from xorjax.trained.opening import saved_model, stored_model
 
 
 def load_results(folder: Path, files: PathLike | None, plug_ins: Sequence[Any]) -> Results:
     check_release(folder)
     check_snapshot(folder, "load")
-    where = Whereabouts.of(folder, files, plug_ins)
+    where = FileLocator.of(folder, files, plug_ins)
     manifest, head = read_manifest(folder), read_head(folder)
     # An earlier release may have written another study here since, and would have left the catalogue.
     head = head if head.get("manifest") == manifest_digest(manifest) else {}
@@ -44,7 +42,7 @@ class _Folder:
     manifest: dict[str, Any]
     head: dict[str, Any]
     """The catalogue's. It is empty where the folder has none."""
-    where: Whereabouts
+    where: FileLocator
     _tables: dict[str, pd.DataFrame] = field(default_factory=dict)
 
     @property
@@ -59,8 +57,7 @@ class _Folder:
     @cached_property
     def models(self) -> dict[str, Model]:
         self._check_unchanged()
-        checkpoints = {name: load_checkpoint(self.path / MODELS / name) for name in self.manifest["models"]}
-        return {name: saved_model(*checkpoint, {}, self.where) for name, checkpoint in checkpoints.items()}
+        return {name: saved_model(self.path / MODELS / name, self.where) for name in self.manifest["models"]}
 
     @cached_property
     def report_data(self) -> ReportData:
@@ -75,7 +72,7 @@ class _Folder:
     def table(self, name: str) -> pd.DataFrame:
         if name not in self._tables:
             self._check_unchanged()
-            assumed = text_columns("case", "task.name", *_TEXTS_OF_OLDER_FOLDERS.get(name, ()))
+            assumed = text_columns("case", "task.name", *TEXT_COLUMNS.get(name, ()))
             types = self.head["types"][name] if self.head else assumed
             has_copy = name == "cells.csv" and self.head and (self.path / CELLS_COPY).exists()
             path = self.path / (CELLS_COPY if has_copy else name)
@@ -89,11 +86,11 @@ class _Folder:
             run = stored_run(self.path / STORE, entry.id, seed)
         else:
             entry, run = self._older.entry_and_run(row, seed)
-        return stored_model(entry, run, note, _where=self.where)._judged_again(self.manifest["versions"]["xorjax"])
+        return stored_model(entry, run, run_note(note, run), self.where, self.manifest["versions"]["xorjax"])
 
     @cached_property
     def _older(self) -> OlderFolder:
-        return OlderFolder(self.path, self.manifest, self.report_data, self.where)
+        return OlderFolder(self.path, self.manifest, self.where)
 
     def _check_unchanged(self) -> None:
         if not (self.path / MANIFEST).is_file() or read_manifest(self.path) != self.manifest:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from xorjax.core.errors import InputError
 from xorjax.engine.devices import PLATFORMS, Hardware, find_hardware
-from xorjax.runner.trainer import library_versions
+from xorjax.training.trainer import library_versions
 
 _PLUG_IN = re.compile(r"jax[-_](cuda|rocm)\d*[-_]plugin|libtpu")
 _SETTINGS = ("JAX_", "XLA_", "XORJAX_", "CUDA_VISIBLE_DEVICES", "LD_LIBRARY_PATH")

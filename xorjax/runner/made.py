@@ -1,16 +1,15 @@
 """What a sweep has made, as the process that ran it holds it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import pandas as pd
 
 from xorjax.core.runs import Runs
 from xorjax.report.data import ReportData
-from xorjax.store.catalogue import Entry
+from xorjax.study.spec import CellSpec
 from xorjax.trained.model import Model
-from xorjax.trained.saved import stored_model
+from xorjax.trained.opening import trained_model
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,24 +18,27 @@ class Made:
     models: dict[str, Model]
     report_data: ReportData
     screen: str
-    entries: Sequence[str]
-    """Each cell's line of the catalogue."""
-    at_hand: Sequence[Mapping[str, Any]]
-    """Each cell's code and data."""
+    cells: Sequence[CellSpec]
+    """One for each row of `cells.csv`."""
+    device: str | None
     find_run: Callable[[str, int], Runs]
     """Gives a run by its cell's id and its seed."""
 
     @property
     def cell_count(self) -> int:
-        return len(self.entries)
+        return len(self.cells)
 
     @property
     def cell_ids(self) -> list[str]:
-        return [Entry.from_line(line).id for line in self.entries]
+        return [cell.id for cell in self.cells]
 
     def table(self, name: str) -> pd.DataFrame:
         return self.tables[name]
 
     def model(self, row: int, seed: int, note: str) -> Model:
-        entry = Entry.from_line(self.entries[row])
-        return stored_model(entry, self.find_run(entry.id, seed), note, **self.at_hand[row])
+        run = self.find_run(self.cells[row].id, seed)
+        return trained_model(self.cells[row], run, run_note(note, run), self.device)
+
+
+def run_note(note: str, run: Runs) -> str:
+    return f"{note} It diverged." if run["diverged"][0] else note

@@ -8,8 +8,10 @@ from typing import Any
 from xorjax.core.errors import InputError
 from xorjax.core.paths import PathLike
 from xorjax.study.document import Document, read_document
-from xorjax.study.families import FAMILIES
 from xorjax.study.study import Study, build_study, plain
+
+# An argument of a function or a command means the key, whatever options the study's parts have.
+_FULL_NAMES = {"steps": "train.steps", "learning_rate": "train.learning_rate"}
 
 
 def load_study(study: PathLike | Mapping[str, Any], settings: Mapping[str, Any] | None, **options: Any) -> Study:
@@ -21,8 +23,14 @@ def load_study(study: PathLike | Mapping[str, Any], settings: Mapping[str, Any] 
     else:
         raise InputError(f"a study is a name, a path or a dict, not {type(study).__name__}")
     check_settings(settings)
-    given = {key: value for key, value in options.items() if value is not None}
-    return build_study(document, FAMILIES, {**(settings or {}), **given})
+    return build_study(document, with_arguments(settings or {}, options))
+
+
+def with_arguments(settings: Mapping[str, Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Lets the arguments that are not None override these settings."""
+    given = {key: value for key, value in arguments.items() if value is not None}
+    others = {key: value for key, value in settings.items() if key not in given}
+    return others | {_FULL_NAMES.get(key, key): value for key, value in given.items()}
 
 
 def check_settings(settings: Any) -> None:

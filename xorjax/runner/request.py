@@ -10,15 +10,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from xorjax.analyses.search.space import check_goal, size_space
 from xorjax.core.config import Config
 from xorjax.core.errors import InputError
 from xorjax.core.paths import is_file
-from xorjax.runner.options import load_study
-from xorjax.study.builder import Settings
+from xorjax.models.transformer.config import KINDS
+from xorjax.runner.options import load_study, with_arguments
 from xorjax.study.document import Document, bundled_studies, read_document
-from xorjax.study.families import FAMILIES
 from xorjax.study.keys import flatten
-from xorjax.study.spec import TASK, Cell, SizeSearch
+from xorjax.study.settings import Settings
+from xorjax.study.spec import TASK, CellSpec
 from xorjax.study.study import Study, build_study, plain
 from xorjax.tasks.examples import as_rows
 from xorjax.tasks.files.in_memory import InMemory, are_amounts, in_memory
@@ -38,8 +39,8 @@ class Request(NamedTuple):
     """What `fit` is to do: train one cell, search over sizes, or else search the study's cells."""
 
     study: Study
-    cell: Cell | None = None
-    sizes: SizeSearch | None = None
+    cell: CellSpec | None = None
+    searches_sizes: bool = False
 
 
 def config_settings(config: Any) -> dict[str, Any]:
@@ -119,24 +120,22 @@ def search_request(task: Any, settings: Mapping[str, Any] | None, options: Mappi
     if settings is None and isinstance(overrides["task"], InMemory):
         return Request(_built(_LADDER, overrides))
     asked = Settings([], dict(flatten(plain(overrides))), Path())
-    sizes = _size_search(asked)
-    study = _built(sizes.space(asked) if sizes else _other_space(asked), overrides)
+    sizes = _searches_sizes(asked)
+    study = _built(size_space(asked) if sizes else _other_space(asked), overrides)
     if len({cell.goal for cell in study.cells}) > 1:
         raise InputError("a search returns one model, so the task's own keys take no lists; use a sweep for those")
     if study.tuned:
         raise InputError("a search tries every value of a list, so it takes no 'tuned'")
     if sizes:
-        sizes.check(study.cells[0])
-    return Request(study, sizes=sizes)
+        check_goal(study.cells[0])
+    return Request(study, searches_sizes=sizes)
 
 
-def _size_search(asked: Settings) -> SizeSearch | None:
-    """Finds the search over sizes that has the kinds of model asked for, or where none is, that the task needs."""
-    kinds = asked.values("model.kind")
-    if not (kinds or asked.has_own_data or any(map(_is_generated, asked.values(TASK)))):
-        return None
-    fitting = (family for family in FAMILIES if all(kind in family.kinds for kind in kinds))
-    return next((family.sizes for family in fitting if family.sizes), None)
+def _searches_sizes(asked: Settings) -> bool:
+    """Whether Transformers are asked for, or where no kind of model is, whether the task needs them."""
+    if kinds := asked.values("model.kind"):
+        return all(kind in KINDS for kind in kinds)
+    return asked.has_own_data or any(map(_is_generated, asked.values(TASK)))
 
 
 def _is_generated(task: Any) -> bool:
@@ -160,7 +159,7 @@ def _overrides(task: Any, settings: Mapping[str, Any], options: Mapping[str, Any
     setting = task_setting(task, settings)
     # With arrays, the key `task` has said what to learn from them.
     own_data = {"task": setting} if isinstance(setting, InMemory) else {}
-    return {"task": setting, **settings, **options, **own_data}
+    return {"task": setting, **with_arguments(settings, options), **own_data}
 
 
 def _built(base: Document, overrides: Mapping[str, Any]) -> Study:
@@ -169,7 +168,7 @@ def _built(base: Document, overrides: Mapping[str, Any]) -> Study:
     is_share = overrides.get("metric") in (None, "accuracy", "exact_match")
     if isinstance(task, InMemory) and is_share and task.__name__ != "regression":
         content = content | {"task": content.get("task", {}) | {"threshold": 0.99}}
-    study = build_study(dataclasses.replace(base, content=content), FAMILIES, overrides)
+    study = build_study(dataclasses.replace(base, content=content), overrides)
     if "seeds" in overrides or "seeds" in content:
         return study
-    return dataclasses.replace(study, seeds=tuple(range(study.family.fit_seeds)))
+    return dataclasses.replace(study, seeds=tuple(range(64 if study.is_of_block else 4)))

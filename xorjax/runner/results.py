@@ -1,7 +1,7 @@
 """A finished sweep, as `run` and `load` give it."""
 
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
@@ -10,6 +10,7 @@ from xorjax.core.errors import InputError
 from xorjax.core.formatting import listed
 from xorjax.core.interrupts import plain_interrupts
 from xorjax.core.platforms import computing_on
+from xorjax.store.folder import seeds_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -152,11 +153,6 @@ class Results:
         from xorjax.report.page import results_html
 
         return results_html(self._report_data)
-
-
-def seeds_of(manifest: Mapping[str, Any]) -> Sequence[int]:
-    seeds = manifest["study"]["seeds"]
-    return range(seeds) if isinstance(seeds, int) else list(seeds)
 
 
 def _is_whole(value: Any) -> bool:

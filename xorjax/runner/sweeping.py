@@ -1,6 +1,6 @@
 """A sweep from start to end: claims its folder, executes the study, and writes the results."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from functools import partial
 from pathlib import Path
 
@@ -16,12 +16,12 @@ from xorjax.runner.examine import first_runs
 from xorjax.runner.execute import execute
 from xorjax.runner.knocking import adopt_older_knockouts
 from xorjax.runner.results import Results
-from xorjax.runner.trainer import Trainer, outdated_warnings
 from xorjax.runner.writing import write
 from xorjax.stats.paired import EXACT_SEEDS
 from xorjax.store.folder import STORE, check_folder, claimed
-from xorjax.store.history import changes_since_last, remember
+from xorjax.store.history import changes_since_last, contents_of, remember
 from xorjax.study.study import Study
+from xorjax.training.trainer import Trainer, checks_of, outdated_warnings
 
 
 def run_study(
@@ -60,7 +60,7 @@ def describe_plan(study: Study, out: Path, device: str | None, memory: int | Non
     ]
     backends = Counter(backend.description for program in programs for backend in expected_backends(program))
     lines += [f"backend of {counted(count, 'group')}, {description}" for description, count in backends.items()]
-    lines += [*outdated_warnings(plan.stored), *dict.fromkeys(check for cell in cells for check in cell.checks)]
+    lines += [*outdated_warnings(plan.stored), *checks_of(cells)]
     if study.tuning_seeds:
         own_seeds = counted(len(study.seeds), "seed")
         left = "that it does not rule out" if len(seeds) >= EXACT_SEEDS else "(so few seeds rule none out)"
@@ -69,10 +69,7 @@ def describe_plan(study: Study, out: Path, device: str | None, memory: int | Non
 
 
 def _tell_changes(study: Study, store: Path, progress: Progress) -> None:
-    contents: dict[str, set[str]] = defaultdict(set)
-    for name, digest in (item for cell in study.cells for item in cell.contents.items()):
-        contents[f"content of {name}"].add(digest)
-    description = {**study.resolved, **{name: sorted(digests) for name, digests in contents.items()}}
+    description = {**study.resolved, **contents_of(study.cells)}
     if changes := changes_since_last(store, description):
         progress.note(f"Since the last study in this folder, {listed(changes, 8)}. Only unchanged runs are reused.")
     remember(store, description)

@@ -20,11 +20,11 @@ from xorjax.report.task_view import task_views
 from xorjax.runner.knockout_tables import kept_knockouts
 from xorjax.runner.made import Made
 from xorjax.runner.results import Results
-from xorjax.store.catalogue import CELLS_COPY, manifest_digest, write_catalogue
+from xorjax.store.catalogue import CELLS_COPY, Entry, manifest_digest, write_catalogue
 from xorjax.store.derived import EVERYTHING, drafting
 from xorjax.store.files import replacing, write_json
 from xorjax.store.folder import FIGURES, MANIFEST, MODELS, REPORT, TABLES, claimed
-from xorjax.store.releases import release_warnings
+from xorjax.store.legacy import upgraded_summary
 from xorjax.store.snapshot import SNAPSHOT, check_snapshot, read_snapshot, write_snapshot
 from xorjax.store.tables import column_types, write_csv
 from xorjax.trained.model import Model
@@ -48,7 +48,9 @@ def write(manifest: dict[str, Any], made: Made, folder: Path, progress: Progress
         write_csv(draft / CELLS_COPY, made.tables["cells.csv"])
         types = {name: column_types(table) for name, table in made.tables.items()}
         write_catalogue(
-            draft, {"manifest": manifest_digest(manifest), "cells": made.cell_count, "types": types}, made.entries
+            draft,
+            {"manifest": manifest_digest(manifest), "cells": made.cell_count, "types": types},
+            (Entry.of(cell).line for cell in made.cells),
         )
         model_views = _model_views(data, made.models, progress)
         _write_snapshot(draft, data, model_views)
@@ -104,9 +106,8 @@ def report_again(folder: Path, metric: str | None, progress: Progress) -> str:
 def stored_report_data(folder: Path) -> tuple[ReportData, dict[str, ModelView]]:
     description, arrays = read_snapshot(folder)
     try:
-        summary = description["summary"]
-        warnings = dict.fromkeys([*release_warnings(folder), *summary.get("warnings", ())])
-        data = ReportData.restored(summary | {"warnings": list(warnings)}, arrays)
+        metrics = [name for name in arrays if name != "diverged" and not name.startswith("rivals.")]
+        data = ReportData.restored(upgraded_summary(folder, description["summary"], metrics), arrays)
         return data, TypeAdapter(dict[str, ModelView]).validate_python(description[_VIEWS])
     except (KeyError, ValidationError):
         raise InputError(

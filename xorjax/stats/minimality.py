@@ -10,6 +10,7 @@ from typing import Any
 from xorjax.core.formatting import counted, wrapped
 from xorjax.core.runs import Runs
 from xorjax.stats.verdicts import JudgedCell, Proof
+from xorjax.study.describing import added_part
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Minimality:
     front: tuple[JudgedCell, ...]
     """By size, each cell that succeeds more often than every cell of at most its size."""
     best: JudgedCell | None
-    """The cell with the best mean validation score, if the family has such a score."""
+    """The cell with the best mean validation score, if there is such a score."""
     best_with_part: JudgedCell | None
     """Where `best` has no `added_part`, the best of the cells that have one."""
 
@@ -106,15 +107,15 @@ def by_goal(cells: Iterable[JudgedCell]) -> list[Minimality]:
 def minimality(cells: Sequence[JudgedCell]) -> Minimality:
     solved = sorted((judged for judged in cells if judged.witness), key=_simplicity)
     size = solved[0].cell.num_params if solved else math.inf
-    scored = (judged for judged in cells if judged.cell.family.validates and judged.trained.standing[1] > -math.inf)
+    scored = (judged for judged in cells if judged.cell.goal.chosen_by and judged.trained.standing[1] > -math.inf)
     ranked = sorted(scored, key=lambda judged: judged.trained.standing, reverse=True)
     best = next(iter(ranked), None)
-    best_with_part = next((judged for judged in ranked if judged.cell.added_part), None)
+    best_with_part = next((judged for judged in ranked if added_part(judged.cell)), None)
     return Minimality(
         cells=tuple(cells),
         smallest=next(iter(solved), None),
         smaller=RuledOut.of(judged.proof for judged in cells if judged.cell.num_params < size),
-        sets=solved[0].cell.family.minimal_sets(cells, solved) if solved else (),
+        sets=_minimal_sets(cells, solved) if cells[0].cell.family == "block" else (),
         front=_front(solved),
         best=best,
         best_with_part=None if best_with_part is best else best_with_part,
@@ -123,9 +124,13 @@ def minimality(cells: Sequence[JudgedCell]) -> Minimality:
 
 def _simplicity(judged: JudgedCell) -> tuple[Any, ...]:
     cell, trained = judged.cell, judged.trained
+    if cell.family == "block":
+        extras = cell.model.positional_encoding + cell.model.softmax + cell.model.layer_norm
+        # Scoring before success: at width 1 the two can be one function, whose rates differ only by rounding.
+        return cell.num_params, extras, cell.model.scoring, -trained.success_rate, cell.model.d_k, cell.id
     # The second try may solve a cell of which every run diverged.
     score = trained.best["score"][0]
-    return cell.num_params, *cell.simplicity(trained.success_rate, -math.inf if math.isnan(score) else score), cell.id
+    return cell.num_params, -trained.success_rate, math.inf if math.isnan(score) else -score, cell.id
 
 
 def _front(solved: Sequence[JudgedCell]) -> tuple[JudgedCell, ...]:
@@ -134,3 +139,26 @@ def _front(solved: Sequence[JudgedCell]) -> tuple[JudgedCell, ...]:
         if judged.trained.success_rate > (front[-1].trained.success_rate if front else 0):
             front.append(judged)
     return tuple(front)
+
+
+def _minimal_sets(judged_cells: Sequence[JudgedCell], solved: Sequence[JudgedCell]) -> tuple[MinimalSet, ...]:
+    """Finds the sets of switches that suffice under one scoring, while no subset of them solved at any width."""
+
+    def parts(judged: JudgedCell) -> frozenset[str]:
+        # With the scoring as one more element, sets under different scorings never hold each other.
+        return frozenset((judged.cell.model.scoring, *judged.cell.model.switches_on))
+
+    sufficient: dict[frozenset[str], JudgedCell] = {}
+    for judged in solved:
+        sufficient.setdefault(parts(judged), judged)
+    sets = []
+    for own, smallest in sufficient.items():
+        below = [judged for judged in judged_cells if parts(judged) < own]
+        if not any(judged.witness for judged in below):
+            tried = {parts(judged) for judged in below if not judged.cell.model.frozen}
+            is_whole = len(tried) == 2 ** (len(own) - 1) - 1
+            subsets = RuledOut.of(judged.proof for judged in below)
+            model = smallest.cell.model
+            name = f"{' + '.join(model.switches_on) or 'no component'} ({model.scoring})"
+            sets.append(MinimalSet(name, smallest, subsets, is_whole and not subsets.not_found))
+    return tuple(sets)

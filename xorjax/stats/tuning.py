@@ -104,7 +104,7 @@ def _groups(variants: Sequence[Variant], tuned: Sequence[str]) -> list[list[Vari
 def _first_choice(runs: Sequence[TrainedCell]) -> int:
     def merit(trained: TrainedCell) -> tuple[float, ...]:
         # Where there is validation data, `solved` comes from test data. Elsewhere the tuning seeds are held out.
-        return (0 if trained.cell.family.validates else trained.solved_seeds, *trained.standing)
+        return (0 if trained.cell.goal.chosen_by else trained.solved_seeds, *trained.standing)
 
     return max(range(len(runs)), key=lambda index: merit(runs[index]))
 
@@ -112,7 +112,7 @@ def _first_choice(runs: Sequence[TrainedCell]) -> int:
 def _run_losses(trained: TrainedCell) -> Floats:
     """A figure for each run, lower for a better one."""
     losses = trained.losses
-    if trained.cell.family.validates:
+    if trained.cell.goal.chosen_by:
         return losses
     # Solving comes first, and the loss, squeezed below 1, ranks the runs that agree on it.
     return ~trained.runs["solved"] + (1 - 1 / (1 + losses))
@@ -133,7 +133,7 @@ def _lowest(losses: Floats) -> int:
 
 def _edges(chosen: Candidate, group: Sequence[Variant], tuned: Sequence[str]) -> tuple[tuple[str, str], ...]:
     # Where solving decides, a cell that no value solves is most often impossible, and other values would not help.
-    if not chosen.variant.cell.family.validates and not chosen.tuning.solved_seeds:
+    if not chosen.variant.cell.goal.chosen_by and not chosen.tuning.solved_seeds:
         return ()
     sides = {name: _edge(chosen.variant.labels[name], [variant.labels[name] for variant in group]) for name in tuned}
     return tuple((name, side) for name, side in sides.items() if side)

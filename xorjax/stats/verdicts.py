@@ -12,7 +12,7 @@ from xorjax.core.errors import SoundnessError
 from xorjax.core.formatting import rate_interval
 from xorjax.core.runs import Runs, best_run, best_solved_run
 from xorjax.stats.paired import MIN_SEEDS
-from xorjax.study.spec import Cell
+from xorjax.study.spec import CellSpec
 
 Verdict = Literal["solved", "impossible", "not_found"]
 
@@ -42,7 +42,7 @@ class Proof:
 class TrainedCell:
     """A cell's runs, in the order of their seeds."""
 
-    cell: Cell
+    cell: CellSpec
     runs: Runs
     kept: Runs
     """The runs that may be saved as models. They keep their parameters and curves even where `runs` does not."""
@@ -50,12 +50,12 @@ class TrainedCell:
     @property
     def is_judged(self) -> bool:
         """Whether the task says what counts as solved."""
-        return bool(self.cell.goal_text)
+        return bool(self.cell.goal.text)
 
     @property
     def holds_out(self) -> bool:
         """Whether the task has validation and test data of its own. A truth table trains on all its rows."""
-        return self.cell.validation_size > 0
+        return self.cell.goal.validation_size > 0
 
     @property
     def best(self) -> Runs:
@@ -91,7 +91,9 @@ class TrainedCell:
         It is a sum and not a mean over the tokens, since only some kinds of model are also asked for an end token.
         """
         is_scored = ~self.runs["diverged"] & np.isfinite(self.runs["score"])
-        return np.where(is_scored, -self.runs["score"].astype(np.float64) * (self.cell.validation_size or 1), np.inf)
+        return np.where(
+            is_scored, -self.runs["score"].astype(np.float64) * (self.cell.goal.validation_size or 1), np.inf
+        )
 
     @cached_property
     def standing(self) -> tuple[int, float]:
@@ -102,7 +104,7 @@ class TrainedCell:
     @property
     def mean_loss(self) -> float:
         """The validation NLL, or else the training loss, over the runs that did not diverge. NaN if all did."""
-        return -self.standing[1] / (self.cell.validation_size or 1) if np.isfinite(self.standing[1]) else np.nan
+        return -self.standing[1] / (self.cell.goal.validation_size or 1) if np.isfinite(self.standing[1]) else np.nan
 
     @property
     def first_seed(self) -> int | None:
@@ -127,7 +129,7 @@ class JudgedCell:
             )
 
     @property
-    def cell(self) -> Cell:
+    def cell(self) -> CellSpec:
         return self.trained.cell
 
     @property

@@ -14,9 +14,11 @@ from typing import Any, Self
 
 from xorjax.core.config import digest
 from xorjax.core.errors import CheckpointError
+from xorjax.store.descriptions import describe
 from xorjax.store.files import replacing
 from xorjax.store.folder import STORE
-from xorjax.study.spec import Cell
+from xorjax.study.sequences import SequenceSpec
+from xorjax.study.spec import CellSpec
 
 _NAME = "cells.jsonl.gz"
 CELLS_COPY = f"{STORE}/cells.copy"
@@ -35,9 +37,10 @@ class Entry:
     curve_steps: list[int]
 
     @classmethod
-    def of(cls, cell: Cell) -> Self:
+    def of(cls, cell: CellSpec) -> Self:
         shapes = {name: tensor.shape for name, tensor in cell.tensors.items()}
-        return cls(cell.id, cell.description, shapes, cell.curve_steps.tolist())
+        dtypes = cell.architecture.dtypes if isinstance(cell, SequenceSpec) else {}
+        return cls(cell.id, describe(cell, cell.num_params, dtypes), shapes, cell.train.curve_steps.tolist())
 
     @classmethod
     def from_line(cls, line: str) -> Self:
@@ -60,7 +63,7 @@ def write_catalogue(folder: Path, head: Mapping[str, Any], lines: Iterable[str])
 
 
 def read_head(folder: Path) -> dict[str, Any]:
-    """Gives nothing for a folder without a catalogue, which releases up to 0.1.5 did not write."""
+    """Gives nothing for a folder without a catalogue."""
     return dict(json.loads(_line(folder, 0))) if (folder / STORE / _NAME).exists() else {}
 
 

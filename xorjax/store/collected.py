@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 
 from xorjax.core.runs import STEP_LOSS, Runs, columns_of, make_runs, merge_runs, runs_to_keep
 from xorjax.stats.verdicts import TrainedCell
-from xorjax.store.releases import TIES, WRONG_SUMS, has_wrong_sums, may_have_ties
+from xorjax.store.legacy import Rescore, former_id, trusted_runs
 from xorjax.store.shards import read_shards
-from xorjax.study.spec import Cell
+from xorjax.study.sequences import SequenceSpec, curve_names
+from xorjax.study.spec import CellSpec
+from xorjax.tasks.answers import answers_shape
 
 _KEPT_PARAM_BYTES = 4096
 
@@ -26,12 +28,12 @@ class Collected:
         self.provenance: list[dict[str, Any]] = []
         self.damaged: list[Path] = []
         self.retraining_reasons: Counter[str] = Counter()
-        """Counts the runs that the store holds only in a form that an earlier release may have got wrong, by why."""
+        """Counts the runs that the store holds only in a form that cannot be used, by why."""
 
     @classmethod
-    def read(cls, store: Path | None, cells: Sequence[Cell], seeds: Sequence[int]) -> Self:
+    def read(cls, store: Path | None, cells: Sequence[CellSpec], seeds: Sequence[int], rescore: Rescore) -> Self:
         collected, by_id = cls(), {cell.id: cell for cell in cells}
-        former = {cell.outdated[0]: (cell.id, cell.outdated[1]) for cell in cells if cell.outdated}
+        former = {found[0]: (cell.id, found[1]) for cell in cells if store and (found := former_id(cell))}
         reasons: dict[tuple[str, int], str] = {}
         for shard in read_shards(store, by_id | former, seeds) if store else ():
             if shard.provenance is None:
@@ -41,7 +43,7 @@ class Collected:
             for key, runs in shard.runs.items():
                 if key in by_id:
                     cell_id, new_runs = key, runs[~np.isin(runs["seed"], collected.seeds(key))]
-                    current[key], reason = _reusable(by_id[key], new_runs, shard.provenance)
+                    current[key], reason = _reusable(by_id[key], new_runs, shard.provenance, rescore)
                 else:
                     cell_id, reason = former[key]
                 if len(current.get(key, ())) < len(runs):
@@ -69,16 +71,20 @@ class Collected:
                 added += len(runs)
         return added
 
-    def pop(self, cell: Cell) -> TrainedCell:
+    def pop(self, cell: CellSpec) -> TrainedCell:
         return TrainedCell(cell, merge_runs(self._parts.pop(cell.id)), self._kept.pop(cell.id))
 
 
-def _reusable(cell: Cell, runs: Runs, provenance: Mapping[str, Any]) -> tuple[Runs, str]:
-    """Gives the runs that no fault of their release can have touched, and the fault that may have touched the rest."""
-    if has_wrong_sums(provenance) or not len(runs):
-        return runs[:0], WRONG_SUMS
-    runs = cell.up_to_date(runs)
-    return runs[~cell.may_rest_on_ties(runs)] if may_have_ties(provenance) else runs, TIES
+def _reusable(cell: CellSpec, runs: Runs, provenance: Mapping[str, Any], rescore: Rescore) -> tuple[Runs, str]:
+    """Gives the stored runs that can stand for new ones, and says why the others cannot."""
+    if isinstance(cell, SequenceSpec):
+        wanted = {"metrics": cell.metrics, "curves": curve_names(cell)}
+        lacking = [name for field, names in wanted.items() for name in names if name not in columns_of(runs[field])]
+        if all(answers_shape(cell.data.dataset)) and "answers" not in columns_of(runs):
+            lacking.append("their answers to the test")
+        if lacking:
+            return runs[:0], f"they were stored without {lacking[0]}"
+    return trusted_runs(cell, runs, provenance, rescore)
 
 
 def _light(runs: Runs) -> Runs:

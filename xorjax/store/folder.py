@@ -3,7 +3,7 @@
 import json
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -109,3 +109,8 @@ def _remove_half_written(folder: Path) -> None:
         for path in folder.glob(f"{place}/.*.{'[0-9a-f]' * 8}.partial"):
             with suppress(OSError):
                 path.unlink()
+
+
+def seeds_of(manifest: Mapping[str, Any]) -> Sequence[int]:
+    seeds = manifest["study"]["seeds"]
+    return range(seeds) if isinstance(seeds, int) else list(seeds)

@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
+from xorjax import __version__
 from xorjax.core.errors import CheckpointError
 from xorjax.core.runs import Runs
 from xorjax.store.array_file import ArrayFile
 from xorjax.store.files import unique_name, write_json
-from xorjax.store.releases import has_wrong_sums, may_have_ties
 
 _PROVENANCE = "provenance"
 _REPLACED = "replaced.json"
@@ -66,14 +66,18 @@ def _shard_paths(store: Path) -> list[Path]:
 
 
 def _by_precedence(store: Path) -> list[Path]:
-    """Lists the shards. A run that was trained again for a fault of its release comes before the faulty copy."""
+    """Lists the shards, those of the latest release first: it may have trained a faulty run again."""
 
-    def faults(path: Path) -> tuple[bool, bool]:
+    def release(path: Path) -> tuple[int, ...]:
         entries = ArrayFile(path).load({_PROVENANCE})
-        provenance = json.loads(entries[_PROVENANCE].item()) if entries else {}
-        return has_wrong_sums(provenance), may_have_ties(provenance)
+        return release_of(json.loads(entries[_PROVENANCE].item()) if entries else {})
 
-    return sorted(_shard_paths(store), key=faults)
+    return sorted(_shard_paths(store), key=release, reverse=True)
+
+
+def release_of(provenance: Mapping[str, Any]) -> tuple[int, ...]:
+    """Gives the version of xorjax that a shard's provenance or a manifest names."""
+    return tuple(map(int, provenance.get("versions", {}).get("xorjax", __version__).split(".")[:3]))
 
 
 def _fresh_folders(store: Path) -> list[Path]:

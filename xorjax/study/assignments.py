@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from xorjax.study.builder import CellBuilder
 from xorjax.study.document import Misfit
 from xorjax.study.keys import Keys
 from xorjax.study.seeds import MAX_RUNS
-from xorjax.study.spec import CASE, SECTIONS, TASK, Variant
+from xorjax.study.spec import CASE, TASK, CellSpec, Variant
 
 MAX_CELLS = 2**16
 
@@ -28,34 +28,37 @@ class Assignments:
     when: dict[str, Values]
     """By task."""
 
-    def resolved(self, keys: Keys, dropped: Collection[str]) -> "Assignments":
-        """Writes every key in its dotted form, leaves out the `dropped` ones, and checks where lists stand."""
+    def resolved(self, keys: Keys) -> "Assignments":
+        """Writes every key by its full name, and checks where lists stand. An axis may set several parts' options."""
 
-        def dotted(values: Values, place: str) -> Values:
-            return keys.resolve_all({key: value for key, value in values.items() if key not in dropped}, place)
+        def by_full_name(values: Values, place: str) -> Values:
+            return keys.expanded(keys.resolve_all(values, place))
 
         resolved = Assignments(
-            shared=dotted(self.shared, ""),
-            grid=dotted(self.grid, "[grid]"),
-            cases={name: dotted(case, f"case {name!r}") for name, case in self.cases.items()},
-            when={task: dotted(values, f"[when.{task}]") for task, values in self.when.items()},
+            shared=by_full_name(self.shared, ""),
+            grid=keys.resolve_all(self.grid, "[grid]"),
+            cases={name: by_full_name(case, f"case {name!r}") for name, case in self.cases.items()},
+            when={task: by_full_name(values, f"[when.{task}]") for task, values in self.when.items()},
         )
         resolved._check_axes(keys)
         return resolved
 
     def overridden(self, overrides: Values, keys: Keys) -> "Assignments":
         """Replaces each overridden key wherever it is set. A list makes it an axis of the grid."""
-        shared, grid = dict(self.shared), dict(self.grid)
+        shared, grid, targets = dict(self.shared), dict(self.grid), keys.expanded(overrides)
         for key, value in overrides.items():
+            for axis in grid.keys() - {key}:
+                if set(keys.targets(axis)).intersection(keys.targets(key)):
+                    raise InputError(f"override: {key} is on the grid as {axis}; override it by that name")
             if keys.is_axis(key, value):
                 grid[key] = value
             elif key in grid:
                 grid[key] = [value]
             else:
-                shared[key] = value
+                shared |= keys.expanded({key: value})
 
         def without_overrides(named: dict[str, Values]) -> dict[str, Values]:
-            return {name: {k: v for k, v in values.items() if k not in overrides} for name, values in named.items()}
+            return {name: {k: v for k, v in values.items() if k not in targets} for name, values in named.items()}
 
         return Assignments(shared, grid, without_overrides(self.cases), without_overrides(self.when))
 
@@ -71,28 +74,23 @@ class Assignments:
 
     def variants(self, builder: CellBuilder, keys: Keys, complete: Callable[[Values], Values]) -> tuple[Variant, ...]:
         """Builds the cell of every case at every point of the grid, unless `complete` finds it a misfit."""
-        varied = itertools.chain(self.grid, *self.cases.values())
-        columns = {keys.column(key): key.split(".") for key in varied}
+        targets = {key: keys.targets(key) for key in itertools.chain(self.grid, *self.cases.values())}
+        columns = {keys.column(key): names for key, names in targets.items()}
         variants: dict[tuple[Any, ...], Variant] = {}
-        points = itertools.product(*self.grid.values())
         cases: list[tuple[str | None, Values]] = list(self.cases.items()) or [(None, {})]
-        for point, (name, case) in itertools.product(points, cases):
-            own = dict(zip(self.grid, point, strict=True)) | case
-            task = str((self.shared | own).get(TASK))
+        for point, (name, case) in itertools.product(itertools.product(*self.grid.values()), cases):
+            varied = {full: value for key, value in zip(self.grid, point, strict=True) for full in targets[key]} | case
+            task = str((self.shared | varied).get(TASK))
             try:
-                values = complete(self.shared | self.when.get(task, {}) | own)
-                cell = builder.cell(*(section_of(values, section) for section in SECTIONS))
+                cell = builder.cell(complete(self.shared | self.when.get(task, {}) | varied))
             except Misfit as error:
                 misfit = error
                 continue
             except InputError as error:
                 raise InputError(str(error) if name is None else f"case {name!r}: {error}") from None
-            labels: Values = {} if name is None else {CASE: name}
-            lacks = frozenset(column for column, key in columns.items() if not cell.takes(*key))
-            for column, (section, field) in columns.items():
-                labels[column] = None if column in lacks else getattr(getattr(cell, section), field)
+            variant = _labelled(cell, name, columns)
             # Keyed by validated values, so that `[0.001, 1e-3]` is one cell.
-            variants.setdefault((cell.id, *labels.values()), Variant(labels, cell, lacks))
+            variants.setdefault((cell.id, *variant.labels.values()), variant)
         if not variants:
             raise misfit
         return tuple(variants.values())
@@ -100,17 +98,22 @@ class Assignments:
     def _check_axes(self, keys: Keys) -> None:
         specific = [*self.cases.values(), *self.when.values()]
         for key, values in self.grid.items():
-            lists_single_values = isinstance(values, list) and keys.takes_one_or_a_list(key)
+            name, lists_single_values = keys.written(key), isinstance(values, list) and keys.takes_one_or_a_list(key)
             if values != [] and not lists_single_values and not keys.is_axis(key, values):
                 nested = ", each a list itself, as in [[a], [b]]" if isinstance(values, list) else ""
-                raise InputError(f"[grid] {key} = {shown(values)}: should be a list of the values to try{nested}")
-            if any(key in own for own in specific):
-                raise InputError(f"{key} is set both in [grid] and in a [[case]] or [when]")
-        for key, value in (item for own in (self.shared, *specific) for item in own.items()):
+                raise InputError(f"[grid] {name} = {shown(values)}: should be a list of the values to try{nested}")
+            if any(target in table for table in specific for target in keys.targets(key)):
+                raise InputError(f"{name} is set both in [grid] and in a [[case]] or [when]")
+        for key, value in (item for table in (self.shared, *specific) for item in table.items()):
             if keys.is_axis(key, value):
-                raise InputError(f"{key} = {shown(value)}: a list of values to try belongs under [grid]")
+                name = keys.written(key)
+                raise InputError(f"{name} = {shown(value)}: a list of values to try belongs under [grid]")
 
 
-def section_of(values: Mapping[str, Any], section: str) -> Values:
-    prefix = f"{section}."
-    return {key.removeprefix(prefix): value for key, value in values.items() if key.startswith(prefix)}
+def _labelled(cell: CellSpec, case: str | None, columns: Mapping[str, Sequence[str]]) -> Variant:
+    """Labels a cell with its value in each column, which stands for these full names."""
+    found = {
+        column: cell.settings[name] for column, names in columns.items() for name in names if name in cell.settings
+    }
+    labels: Values = {} if case is None else {CASE: case}
+    return Variant(labels | dict.fromkeys(columns) | found, cell, frozenset(columns.keys() - found))

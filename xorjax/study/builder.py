@@ -1,105 +1,107 @@
-"""The base of what builds a family's cells, and the settings that it builds them from."""
+"""Chooses what builds a study's cells, and builds those of the block."""
 
-import abc
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+import pkgutil
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, Protocol
 
 from xorjax.core.config import Config, validated
-from xorjax.study.keys import ALIASES
-from xorjax.study.spec import SECTIONS, TASK, Cell, Family
+from xorjax.core.errors import InputError, suggestion
+from xorjax.models.block.config import BlockConfig, BlockTrain, TableTask
+from xorjax.models.custom.config import CustomConfig
+from xorjax.models.transformer.config import KINDS, PART_KINDS, TransformerConfig
+from xorjax.plugins.finding import is_plug_in
+from xorjax.study.block import BlockSpec
+from xorjax.study.keys import Keys, key_types, values_of
+from xorjax.study.sequence_builder import SequenceBuilder
+from xorjax.study.settings import Settings
+from xorjax.study.spec import TASK, CellSpec
+from xorjax.study.train_config import OPTIMISERS, SequenceTrain
 from xorjax.tasks.files.in_memory import InMemory
-from xorjax.tasks.files.settings import FILE_KEYS, OWN_TASKS
-from xorjax.tasks.files.table_file import names_a_file
+from xorjax.tasks.files.settings import FILE_KEYS, OWN_TASKS, OwnTask, RegressionTask
+from xorjax.tasks.files.table_file import load_table
 from xorjax.tasks.generated import TASKS
+from xorjax.tasks.settings import Scored, SequenceTask
+from xorjax.tasks.source import find_task
+from xorjax.tasks.truth_table import is_table_name
 
-T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Settings:
-    """A study's keys as they are written. A few of them decide which others it may set."""
-
-    places: Sequence[Mapping[str, Any]]
-    """The shared values, the grid, each case and each `[when]`."""
-    overrides: Mapping[str, Any]
-    folder: Path
-    """Where its relative paths start."""
-    encoding: Any = None
-    """How a trained model that the study goes on from has encoded its data."""
-    made: dict[Hashable, Any] = field(default_factory=dict)
-    """What its builders have made of them so far."""
-
-    def once(self, key: Hashable, make: Callable[[], T]) -> T:
-        """Calls `make` once for each key, so that cells share such things as their data."""
-        if key not in self.made:
-            self.made[key] = make()
-        return cast(T, self.made[key])
-
-    def values(self, dotted: str) -> list[Any]:
-        """Lists every value that the study gives to a key, under any of its spellings."""
-        return _values([self.overrides], dotted) or self.written(dotted)
-
-    def written(self, dotted: str) -> list[Any]:
-        """Lists the values that the study gives to a key before the overrides."""
-        return _values(self.places, dotted)
-
-    def replaced(self, dotted: str) -> list[Any]:
-        return self.written(dotted) if _values([self.overrides], dotted) else []
-
-    @property
-    def has_own_data(self) -> bool:
-        names = self.values(TASK)
-        return any(isinstance(name, InMemory) or (isinstance(name, str) and name in OWN_TASKS) for name in names)
+_BLOCK_CONFIGS: dict[str, type[Config]] = {"task": TableTask, "model": BlockConfig, "train": BlockTrain}
+_OWN_MODULE = "a Flax module of your own"
 
 
-class CellBuilder(abc.ABC):
-    """Builds the cells of one study. A family gives a subclass."""
+class CellBuilder(Protocol):
+    """Builds the cells of one study."""
 
-    classes: Mapping[str, type[Config]]
-    """The config of each section, whose fields are the keys that the study may set."""
-    yielding: Collection[str] = ()
-    """The dotted keys that `YIELDS` marks."""
+    keys: Keys
 
-    def __init__(self, family: Family, settings: Settings) -> None:
-        self.family, self.settings = family, settings
+    def cell(self, values: Mapping[str, Any]) -> CellSpec:
+        """Builds one cell from its values, by their full names."""
 
-    @abc.abstractmethod
-    def cell(self, task: Mapping[str, Any], model: Mapping[str, Any], train: Mapping[str, Any]) -> Cell:
-        """Builds one cell from the values of its three sections."""
-
-    def check(self, cells: Sequence[Any]) -> None:  # noqa: B027
-        """Refuses what is wrong with a study's cells taken together, such as a key that none of them uses."""
-
-    def replaced_keys(self) -> Iterable[str]:
-        """The dotted keys of any part that an override has replaced. The study's values for them are dropped."""
-        return ()
-
-    def validated(self, *values: Mapping[str, Any]) -> list[Any]:
-        """Turns the values of the three sections into their configs."""
-        return [validated(self.classes[section], own, section) for section, own in zip(SECTIONS, values, strict=True)]
+    def check(self, cells: Sequence[Any]) -> None:
+        """Refuses what is wrong with the cells taken together, such as a key that none of them uses."""
 
 
-def from_working_folder(key: str, value: Any) -> Any:
-    """Makes a file in an override absolute, since it lies relative to where the user is and not to the study file."""
-    if isinstance(value, list):
-        return [from_working_folder(key, item) for item in value]
-    if isinstance(value, dict):
-        return {from_working_folder(key, name): item for name, item in value.items()}
-    if not isinstance(value, str):
-        return value
-    is_part = key in _spellings(TASK) or ".py:" in value
-    is_built_in = value in TASKS.built_in or value in OWN_TASKS
-    if key.removeprefix("task.") in FILE_KEYS or (is_part and not is_built_in and names_a_file(value, Path())):
-        return str(Path(value).expanduser().absolute())
-    return value
+def builder_for(settings: Settings) -> CellBuilder:
+    """A study that names no kind of model is of the block, unless it has own data or a preset."""
+    if any(settings.values(f"task.{key}") for key in FILE_KEYS) and not settings.has_own_data:
+        raise InputError(f"with a train_file, task.name must say what to learn from it: {', '.join(OWN_TASKS)}")
+    kinds = settings.values("model.kind")
+    for kind in kinds:
+        if not (is_plug_in(kind) or kind in ("block", *KINDS)):
+            raise InputError(f"model.kind = {kind!r}. {suggestion(str(kind), ['block', *KINDS, 'file.py:Class'])}")
+
+    others = [kind for kind in kinds if kind != "block"]
+    if others and "block" in kinds:
+        name = "Flax modules of your own" if all(map(is_plug_in, others)) else "Transformers"
+        raise InputError(f"the block and {name} take different settings, so they need separate studies")
+    if others or (not kinds and (settings.has_own_data or settings.values("model.preset"))):
+        return SequenceBuilder(settings, _owner_of)
+    return BlockBuilder(settings)
 
 
-def _spellings(dotted: str) -> tuple[str, ...]:
-    return dotted, dotted.partition(".")[2], *(alias for alias, key in ALIASES.items() if key == dotted)
+class BlockBuilder:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        types = [key_types(section, cls) for section, cls in _BLOCK_CONFIGS.items()]
+        self.keys = Keys(types[0] | types[1] | types[2], _owner_beside_the_block)
+
+    def cell(self, values: Mapping[str, Any]) -> BlockSpec:
+        name = values.get(TASK)
+        is_named = isinstance(name, str) and (name in TASKS.built_in or name in OWN_TASKS or ".py:" in name)
+        if (is_named and not is_table_name(str(name))) or callable(name) or isinstance(name, InMemory):
+            raise InputError(f"the block takes truth tables only; for this task set kind to one of {', '.join(KINDS)}")
+        configs: list[Any] = [validated(cls, values_of(key, values), key) for key, cls in _BLOCK_CONFIGS.items()]
+        task, model, train = configs
+        table = self._settings.once(task, lambda: load_table(task.name, task.label, self._settings.folder, task))
+        return BlockSpec(task, model, train, table)
+
+    def check(self, cells: Sequence[BlockSpec]) -> None:
+        """Every block takes every key, so there is nothing to refuse."""
 
 
-def _values(places: Sequence[Mapping[str, Any]], dotted: str) -> list[Any]:
-    given = (place[key] for place in places for key in _spellings(dotted) if key in place)
-    return [item for value in given for item in (value if isinstance(value, list) else [value])]
+def _owner_of(name: str) -> str | None:
+    """Says what takes a key, for a study of which no cell does."""
+    owners: dict[str, Sequence[type[Config]]] = {
+        "the block": list(_BLOCK_CONFIGS.values()),
+        "Transformers": [TransformerConfig, SequenceTrain, Scored],
+        "generated tasks": [SequenceTask],
+        f"the tasks {', '.join(OWN_TASKS)}": [OwnTask],
+        "the task 'regression'": [RegressionTask],
+        **{f"the task {task!r}": [find_task(task, Path()).config_class] for task in TASKS.built_in},
+        _OWN_MODULE: [CustomConfig],
+    }
+    for owner, classes in owners.items():
+        if any(name in cls.model_fields for cls in classes):
+            return owner
+    for key, place in (PART_KINDS | {"optimiser": OPTIMISERS}).items():
+        kind = pkgutil.resolve_name(place)
+        for part in (kind.find(built_in) for built_in, function in kind.built_in.items() if callable(function)):
+            if name in part.options:
+                return f"{key} = {part.name!r}"
+    return None
+
+
+def _owner_beside_the_block(name: str) -> str | None:
+    owner = _owner_of(name)
+    kinds = "file.py:Class" if owner == _OWN_MODULE else f"one of {', '.join(KINDS)}"
+    return owner and f"{owner}. The model is the block until you set kind to {kinds}"

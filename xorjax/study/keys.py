@@ -1,14 +1,14 @@
-"""The keys of a study: dotted (`model.d_k`), or short where that is unambiguous."""
+"""The keys of a study. Each has a full name, such as `model.d_k` or `logit_bias.window`, and a short one."""
 
 import difflib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin
 
 from xorjax.core.config import Config
 from xorjax.core.errors import InputError, suggestion
+from xorjax.plugins.binding import section_of
 from xorjax.study.spec import SECTIONS
 
 ALIASES = {
@@ -21,70 +21,71 @@ ALIASES = {
 
 @dataclass(frozen=True)
 class Keys:
-    """The fields that a study may set, given the config class of each of its sections."""
+    """What a study may set. One name may stand for an option of several parts, which are its *targets*."""
 
-    classes: Mapping[str, type[Config]]
+    types: Mapping[str, Any]
+    """The type of every key and option, by its full name."""
     owner_of: Callable[[str], str | None]
-    """What takes a field that these classes lack, if anything does."""
-    yielding: Collection[str] = ()
-    """The dotted keys whose short name goes to another section's key, if that has the same."""
-
-    @cached_property
-    def dotted(self) -> list[str]:
-        return [f"{section}.{name}" for section, cls in self.classes.items() for name in cls.model_fields]
-
-    @cached_property
-    def names(self) -> list[str]:
-        """The keys without their sections."""
-        return [dotted.partition(".")[2] for dotted in self.dotted]
-
-    def _ending_in(self, name: str) -> list[str]:
-        matches = [key for key in self.dotted if key.partition(".")[2] == name]
-        return [key for key in matches if key not in self.yielding] or matches
+    """Says what takes a key that is not among those, if anything does."""
+    replaced: Collection[str] = ()
+    """The full names of the options of parts that an override has replaced. Values for them are dropped."""
 
     def resolve(self, key: str, place: str) -> str:
-        """The dotted form of a key, or an error that suggests the nearest."""
+        """Gives a key's full name, or if it has several targets the key itself. Refuses an unknown or ambiguous one.
+
+        With no `place`, the key stands in the table of a section, which `flatten` has put in front of it.
+        """
         key = ALIASES.get(key, key).replace(".D_k", ".d_k")
-        matches = [key] if key in self.dotted else self._ending_in(key)
-        if len(matches) == 1:
-            return matches[0]
-        if matches:
-            raise InputError(f"{place}: {key!r} is ambiguous; write {' or '.join(matches)}")
-        section, _, name = key.rpartition(".")
-        if name not in self.names and (owner := self.owner_of(name)):
-            raise InputError(f"{place}: no cell of this study takes {key!r}, which is for {owner}")
-        for nearest in difflib.get_close_matches(name.lower(), self.names, n=1):
-            home = self._ending_in(nearest)[0]
-            meant = home if section else self.column(home)
-            raise InputError(f"{place}: unknown key {key!r}. Did you mean {meant!r}?")
-        raise InputError(f"{place}: unknown key {key!r}. {suggestion(key, self.dotted)}")
+        section, _, rest = key.partition(".")
+        if not place and "." in rest:
+            return self.resolve(rest, f"[{section}]")
+        matches = [key] if place and key in self.types else self._matches(key)
+        place = place or f"[{section}]"
+        if not matches:
+            raise InputError(f"{place}: {self._why_unknown(key)}")
+        if len(matches) > 1 and any(_owner(match) in SECTIONS for match in matches):
+            raise InputError(f"{place}: {_short(key)!r} is ambiguous; write {' or '.join(map(_quoted, matches))}")
+        return matches[0] if len(matches) == 1 else key
 
     def resolve_all(self, values: Mapping[str, Any], place: str) -> dict[str, Any]:
-        """Writes every key in its dotted form. With no `place`, messages name the key's own section."""
+        """Resolves every key, and leaves out those of replaced parts."""
         resolved: dict[str, Any] = {}
         for key, value in values.items():
-            dotted = self.resolve(key, place or f"[{key.partition('.')[0]}]")
-            if dotted in resolved:
-                raise InputError(f"{place or 'the study'} sets {dotted} twice")
-            resolved[dotted] = value
+            name = self.resolve(key, place)
+            if twice := set(self.targets(name)).intersection(self.expanded(resolved)):
+                raise InputError(f"{place or 'the study'} sets {self.written(twice.pop())} twice")
+            if self.targets(name):
+                resolved[name] = value
         return resolved
 
-    def column(self, dotted: str) -> str:
-        name = dotted.partition(".")[2]
-        return name if name != "name" and self._ending_in(name) == [dotted] else dotted
+    def targets(self, key: str) -> Sequence[str]:
+        """Gives the full names that a resolved key sets."""
+        return [key] if key in self.types else [name for name in self._matches(key) if name in self.types]
 
-    def takes_one_or_a_list(self, dotted: str) -> bool:
+    def expanded(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Gives the value of each resolved key to all its targets."""
+        return {target: value for key, value in values.items() for target in self.targets(key)}
+
+    def column(self, key: str) -> str:
+        """Names a resolved key in tables: by its short name, unless that is ambiguous."""
+        name = _short(key)
+        return name if name != "name" and self.targets(name) == list(self.targets(key)) else key
+
+    def written(self, key: str) -> str:
+        """Names a resolved key in the manifest: an option goes under its part's section, unless that is ambiguous."""
+        in_section = f"{_section(key)}.{_short(key)}"
+        return in_section if self._matches(in_section) == [key] else key
+
+    def takes_one_or_a_list(self, key: str) -> bool:
         """Whether one setting may be a single value or a list of them, as a regression's `input` may."""
-        section, _, name = dotted.partition(".")
-        kind = self.classes[section].model_fields[name].annotation
+        kind = self.types[self.targets(key)[0]]
         origins = [get_origin(member) for member in get_args(kind) if member is not NoneType]
         return get_origin(kind) in (Union, UnionType) and tuple in origins and len(origins) > 1
 
-    def is_axis(self, dotted: str, value: Any) -> bool:
-        """Whether a value lists several settings. For a field that is itself a list, that takes a list of lists."""
-        section, _, name = dotted.partition(".")
-        kind = self.classes[section].model_fields[name].annotation
-        if get_origin(kind) is not tuple and not self.takes_one_or_a_list(dotted):
+    def is_axis(self, key: str, value: Any) -> bool:
+        """Whether a value lists several settings. For a key that is itself a list, that takes a list of lists."""
+        kind = self.types[self.targets(key)[0]]
+        if get_origin(kind) is not tuple and not self.takes_one_or_a_list(key):
             return isinstance(value, list)
         lists = [item for item in value if isinstance(item, list | tuple)] if isinstance(value, list) else []
         if get_args(kind)[0] == tuple[int, int]:
@@ -92,11 +93,53 @@ class Keys:
             return any(not items or isinstance(items[0], list | tuple) for items in lists)
         return bool(lists)
 
+    def _matches(self, key: str) -> list[str]:
+        """Lists all that a key may mean. A section in front of it covers the options of that section's parts too."""
+        owner = _owner(key)
+        same_name = (name for name in dict.fromkeys([*self.types, *self.replaced]) if _short(name) == _short(key))
+        return [name for name in same_name if owner in ("", _owner(name), _section(name))]
+
+    def _why_unknown(self, key: str) -> str:
+        names = list(map(_short, self.types))
+        if _short(key) not in names and (owner := self.owner_of(_short(key))):
+            return f"no cell of this study takes {key!r}, which is for {owner}"
+        for nearest in difflib.get_close_matches(_short(key).lower(), names, n=1):
+            home = self.targets(nearest)[0]
+            return f"unknown key {key!r}. Did you mean {self.written(home) if _owner(key) else self.column(home)!r}?"
+        return f"unknown key {key!r}. {suggestion(key, map(self.written, self.types))}"
+
+
+def _owner(key: str) -> str:
+    return key.rpartition(".")[0]
+
+
+def _short(key: str) -> str:
+    return key.rpartition(".")[2]
+
+
+def _section(key: str) -> str:
+    return _owner(key) if _owner(key) in SECTIONS else section_of(_owner(key))
+
+
+def _quoted(key: str) -> str:
+    return f'"{key}"'
+
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Gives back the dotted keys, such as `model.d_k`, that TOML has read as nested tables."""
     for key, value in table.items():
-        if not prefix and key in SECTIONS and isinstance(value, Mapping):
-            yield from flatten(value, f"{key}.")
+        # Only `metrics` has a table as its value.
+        if isinstance(value, Mapping) and (key in SECTIONS or (value and not prefix and _short(key) != "metrics")):
+            yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
+
+
+def key_types(owner: str, config: type[Config]) -> dict[str, Any]:
+    """Gives the type of each field of a config, by its full name under this section or part."""
+    return {f"{owner}.{name}": field.annotation for name, field in config.model_fields.items()}
+
+
+def values_of(owner: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Picks the values of one section or part out of those by full name, and gives them by their short names."""
+    return {_short(key): value for key, value in values.items() if _owner(key) == owner}

@@ -1,166 +1,176 @@
-"""Builds the cells of a study on sequences, and makes each of its data sets once."""
+"""A cell of a study on sequences, and what its runs' validation scores say about its goal."""
 
-import abc
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from functools import partial
-from typing import Any, ClassVar
+import pkgutil
+from collections.abc import Hashable, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
-from xorjax.core.config import Config, yielding_keys
-from xorjax.core.errors import InputError
-from xorjax.metrics.own_metrics import check_names, directions_of
-from xorjax.plugins.finding import Part
-from xorjax.plugins.locator import Record, record_of
-from xorjax.study.builder import CellBuilder, Settings
-from xorjax.study.choice import any_of
-from xorjax.study.parts import Configured, StudyParts, is_tracked, with_own_keys
-from xorjax.study.regression import FOR_TOKENS, check_training
-from xorjax.study.sequence_cell import SequenceCell
-from xorjax.study.spec import TASK, Family
-from xorjax.study.stated import check_stated, with_optax_names
-from xorjax.study.train_config import METRICS, OPTIMISERS, SequenceTrain
-from xorjax.tasks.bleu import check_bleu
-from xorjax.tasks.curriculum import check_curriculum
-from xorjax.tasks.encoding import Dataset, encode
-from xorjax.tasks.files.regression import binned, scaled_as
-from xorjax.tasks.files.settings import RegressionTask
-from xorjax.tasks.lengths import scored_spans
-from xorjax.tasks.settings import SCORING, SequenceTask
-from xorjax.tasks.source import TaskSource, files_read, find_task
+import numpy as np
+from numpy.typing import NDArray
+
+from xorjax.core.config import digest
+from xorjax.core.runs import Runs
+from xorjax.core.tensors import Tensor
+from xorjax.metrics.metric import Metric
+from xorjax.metrics.names import SOLVED_STEP
+from xorjax.models.custom.config import CustomConfig
+from xorjax.plugins.revisions import revised
+from xorjax.study.spec import CellSpec, Goal, flat_settings, part_of
+from xorjax.study.train_config import DIRECTIONS, SequenceTrain
+from xorjax.tasks.describing import examples_key
+from xorjax.tasks.encoding import inputs_key
+from xorjax.tasks.kind import DataSpec
+from xorjax.tasks.settings import Scored
+
+if TYPE_CHECKING:
+    from xorjax.models.architecture import Architecture
+    from xorjax.parts.optimisers.contract import Trained
+
+# These load JAX, which a study's first checks do not wait for.
+_ARCHITECTURES = {
+    "transformer": "xorjax.models.transformer.architecture:TransformerArchitecture",
+    "custom": "xorjax.models.custom.architecture:CustomArchitecture",
+}
 
 
-class SequenceBuilder(CellBuilder):
-    """Knows the tasks and the training. A family's subclass adds the model."""
+@dataclasses.dataclass(frozen=True)
+class SequenceSpec(CellSpec):
+    task: Scored
+    model: Any
+    train: SequenceTrain
+    data: DataSpec
 
-    model_config: type[Config]
-    part_kinds: ClassVar[Mapping[str, str]]
-    """For each key of `[model]` that holds a part, where that `PartKind` lies."""
-    reads_values: ClassVar[bool] = False
-    """Whether its models take numeric inputs beside token ids."""
+    @property
+    def family(self) -> str:
+        return "custom" if isinstance(self.model, CustomConfig) else "transformer"
 
-    def __init__(self, family: Family, settings: Settings) -> None:
-        super().__init__(family, settings)
-        self.parts = StudyParts(settings)
-        tasks = [self._task(name).config_class for name in settings.values(TASK) or [SequenceTask().name]]
-        self.classes = {
-            # The last class decides what a key holds, and only a regression's `input` may be a list.
-            "task": any_of(sorted(tasks, key=lambda cls: cls is RegressionTask)),
-            "model": self._with_every_option(self.model_config, "model"),
-            "train": self._with_every_option(SequenceTrain, "train"),
-        }
-        self.yielding = {f"model.{key}" for key in yielding_keys(self.model_config)}
-        self.yielding |= {f"train.{key}" for key in yielding_keys(SequenceTrain)}
+    @cached_property
+    def architecture(self) -> "Architecture":
+        """Its model without the weights. The model's parts must have their code."""
+        parts = tuple(part for part in self.parts if part.section == "model" and part.bound)
+        architecture: Architecture = pkgutil.resolve_name(_ARCHITECTURES[self.family])(self.model, parts, self.data)
+        return architecture
 
-    @abc.abstractmethod
-    def model_cell(self, source: TaskSource, task: Any, model: Mapping[str, Any], train: Any) -> SequenceCell:
-        """Builds a cell with its model's parts checked."""
+    @cached_property
+    def id(self) -> str:
+        built_in = (part.name for part in self.parts if part.is_built_in)
+        return sequence_id(self, self.data.digest, revised(self.family, *built_in))
 
-    def train_defaults(self, model: Mapping[str, Any], train: Mapping[str, Any]) -> dict[str, Any]:
-        """The values of `[train]` that this model brings with it."""
-        return {}
+    @property
+    def static_key(self) -> Hashable:
+        # An optimiser of the user's may treat the tensors as a whole, so it must not see those of other cells.
+        optimiser = part_of(self, "optimiser")
+        tensors = tuple(self.tensors) if optimiser and not optimiser.is_built_in else ()
+        parts = tuple(part.bound for part in self.parts if part.section == "train")
+        return inputs_key(self.data.dataset), self.architecture.module, self.train.static_values(), parts, tensors
 
-    def cell(self, task: Mapping[str, Any], model: Mapping[str, Any], train: Mapping[str, Any]) -> SequenceCell:
-        source = self._task(task.get("name", SequenceTask().name))
-        unused = FOR_TOKENS if source.config_class is RegressionTask else ()
-        defaults = {key: value for key, value in self.train_defaults(model, train).items() if key not in unused}
-        train = defaults | dict(train)
-        parts = self.parts_of("train", train)
-        training = self.parts.configured(SequenceTrain, with_optax_names(train, parts), parts, "train")
-        if unused:
-            check_training(training.own)
-        task_config = self._task_config(source, task, training.named)
-        check_names(training.named, task_config, self.classes.values())
-        cell = self.model_cell(source, task_config, model, training.named)
-        checked = tuple(self._checked(part, training, cell) for part in training.options)
-        cell = dataclasses.replace(cell, train_parts=checked, files=self._files(source, task_config))
-        check_curriculum(cell.curriculum, cell.data)
-        check_bleu(cell.task, cell.data.origin)
-        return cell
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return self.architecture.tensors
 
-    def check(self, cells: Sequence[SequenceCell]) -> None:
-        check_stated(cells)
+    @cached_property
+    def metrics(self) -> dict[str, Metric]:
+        kind, tests = self.data.kind, ["test", *self.task.further_tests]
+        loss, *watched = kind.curves
+        metrics = [loss, *(metric.on(split) for split in tests for metric in kind.metrics or self.task.metrics)]
+        metrics += [metric for metric in watched if metric.split == "validation"]
+        metrics += [metric.on(split) for metric in plug_in_metrics(self.train) for split in (*tests, "validation")]
+        return {metric.column: metric for metric in metrics}
 
-    def replaced_keys(self) -> Iterator[str]:
-        # A plug-in may have been replaced because its file is gone.
-        for name in self.settings.replaced(TASK):
-            with suppress(InputError):
-                yield from (f"task.{key}" for key in self._task(name).config_class.model_fields)
-        for section in ("model", "train"):
-            yield from (f"{section}.{name}" for part in self.replaced_parts(section) for name in part.options)
+    @cached_property
+    def goal(self) -> Goal:
+        metric, threshold, dataset = self.metrics[self.task.metric], self.task.threshold, self.data.dataset
+        return Goal(
+            examples=(examples_key(self.task, dataset), *_scoring_settings(self.task)),
+            metric=metric,
+            threshold=threshold,
+            text="" if threshold is None else f"{metric.column} {'<=' if metric.direction < 0 else '>='} {threshold:g}",
+            chosen_by=self.data.kind.curves[1].column,
+            validation_size=dataset.held_out_targets,
+        )
 
-    def replaced_parts(self, section: str) -> Iterator[Part]:
-        for key in self._part_kinds(section):
-            for value in self.settings.replaced(f"{section}.{key}"):
-                with suppress(InputError):
-                    yield from self.parts_of(section, {key: value})
 
-    def named_parts(self, section: str) -> Iterator[Part]:
-        """Finds the parts of all the study's cells."""
-        for key in self._part_kinds(section):
-            for value in self.settings.values(f"{section}.{key}"):
-                yield from self.parts_of(section, {key: value})
+def sequence_id(spec: SequenceSpec, data_digest: str, revisions: Mapping[str, int]) -> str:
+    """Digests a cell. A plug-in enters by what it computes, and not by its name, since its file may move."""
+    sections = {section: flat_settings(spec, section, exclude_defaults=True) for section in ("model", "train")}
+    for part in (part for part in spec.parts if not part.is_built_in):
+        settings = sections[part.section]
+        if part.key == "metrics":
+            settings[f"metric {metric_name(part.name)}"] = [part.bound.digest, settings["metrics"].pop(part.name)]
+        else:
+            settings[part.key] = part.bound.digest
+    return digest({"data": data_digest, "solved": _scoring_settings(spec.task), **sections, **revisions})
 
-    def parts_of(self, section: str, values: Mapping[str, Any]) -> list[Part]:
-        """Finds the parts that these values name, apart from the plain ones, of which there is nothing to record."""
-        parts = []
-        for key, kind in self._part_kinds(section).items():
-            value = values.get(key)
-            if kind == METRICS:
-                parts += [self.parts.find(kind, name) for name in (value if isinstance(value, Mapping) else ())]
-            elif is_tracked(value):
-                parts.append(self.parts.find(kind, value))
-        return parts
 
-    def dataset(self, source: TaskSource, task: Any, train: SequenceTrain, layout: str, mark_first: bool) -> Dataset:
-        examples, once = (source, repr(task.model_dump(exclude=SCORING))), self.settings.once
-        # A step reads one bucket.
-        buckets = 1 if train.batch_size == "full" else task.buckets
-        try:
-            corpus = once(examples, lambda: source.make(task))
-            if corpus.window and train.batch_size == "full":
-                raise InputError('batch_size = "full" does not apply to running text, whose windows start anywhere')
-            if corpus.numbers and not self.reads_values:
-                corpus = once((examples, "binned"), partial(binned, corpus))
-            key = examples, corpus.numbers, layout, mark_first, buckets
-            ids, scaling = self.settings.encoding or (None, None)
-            return once(key, lambda: encode(scaled_as(corpus, scaling), layout, mark_first, buckets, ids))
-        except InputError as error:
-            task_name = f"task {source.name!r}"
-            raise InputError(str(error) if task_name in str(error) else f"{task_name}: {error}") from None
+def _scoring_settings(task: Any) -> tuple[Any, ...]:
+    return task.metric, task.threshold, *([task.bleu_tokeniser] if task.metric == "bleu" else [])
 
-    def _files(self, source: TaskSource, task: Any) -> dict[str, Record]:
-        paths = files_read(source, task, self.settings.folder)
-        return {name: self.settings.once(path, partial(record_of, path)) for name, path in paths.items()}
 
-    def _part_kinds(self, section: str) -> Mapping[str, str]:
-        return self.part_kinds if section == "model" else {"optimiser": OPTIMISERS, "metrics": METRICS}
+def metric_name(part_name: str) -> str:
+    """Gives the column of a metric of the user's own, which is its function's name."""
+    return part_name.rpartition(":")[2]
 
-    def _with_every_option(self, base: type[Config], section: str) -> type[Config]:
-        return any_of([base, *(self.parts.config_class(base, [part]) for part in self.named_parts(section))])
 
-    def _task(self, name: Any) -> TaskSource:
-        return self.settings.once(("task", repr(name)), lambda: find_task(name, self.settings.folder))
+def plug_in_metrics(train: SequenceTrain) -> list[Metric]:
+    """Lists the user's own metrics. They are taken to be per token, which is the cautious guess."""
+    return [Metric(metric_name(name), DIRECTIONS[better], "token") for name, better in train.metrics]
 
-    def _task_config(self, source: TaskSource, values: Mapping[str, Any], train: SequenceTrain) -> Any:
-        directions = directions_of(train)
 
-        def with_own_metrics() -> Any:
-            base: Any = source.config_class
-            cls: Any = type(base.__name__, (base,), {})
-            cls._plug_in_metrics = directions
-            return cls
+def trained_tensors(spec: SequenceSpec, shapes: Mapping[str, tuple[int, ...]]) -> "Trained":
+    """Describes these tensors to the cell's optimiser."""
+    from xorjax.parts.optimisers.contract import Trained
 
-        cls = self.settings.once((source, *directions.items()), with_own_metrics) if directions else source.config_class
-        unjudged = {"threshold": None} if str(values.get("metric")) in directions else {}
-        return with_own_keys(cls, {**unjudged, **values, "name": source.name}, "task")
+    return Trained(steps=spec.train.steps, no_decay=spec.train.no_decay, **spec.architecture.tensor_roles(shapes))
 
-    def _checked(self, part: Part, training: Configured, cell: SequenceCell) -> Any:
-        if part.kind.key == "metric":
-            from xorjax.metrics.plug_in import Sizes
 
-            outputs = None if cell.data.numbers else len(cell.data.layout.output_ids)
-            return self.parts.checked(part, training, Sizes(outputs, scored_spans(cell.data)))
-        if training.own.no_decay and part.takes("weight_decay") and not part.takes("mask"):
-            raise InputError(f"{part} applies weight_decay itself, so with no_decay it must also take `mask`")
-        return self.parts.checked(part, training, cell.trained({name: t.shape for name, t in cell.tensors.items()}))
+def curve_names(spec: SequenceSpec) -> list[str]:
+    """Names a run's curves, in the order in which they are stored."""
+    loss, *others = spec.data.kind.curves
+    validation = sorted(metric.column for metric in others if metric.split == "validation")
+    train = [metric.column for metric in others if metric.split == "train"]
+    plug_ins = [metric.on("validation").column for metric in plug_in_metrics(spec.train)]
+    return [loss.column, *validation, *train, "weight_norm", *plug_ins]
+
+
+def validated_metrics(spec: SequenceSpec) -> dict[str, Metric]:
+    """Finds the test metrics that follow from one on validation data, and gives that one for each.
+
+    Nothing is decoded there, and it does not have the test lengths.
+    """
+    on_validation = [metric for metric in spec.metrics.values() if metric.split == "validation"]
+    found = {}
+    for metric in (metric for metric in spec.metrics.values() if metric.split == "test"):
+        same = [other for other in on_validation if other.name == metric.name]
+        unconverted = [other for other in on_validation if other.measure is metric.measure and not other.convert]
+        if sources := same or (unconverted if metric.convert else []):
+            found[metric.column] = sources[0]
+    return found
+
+
+def goal_on_validation(spec: Any, scores: Runs) -> NDArray[np.float32]:
+    """Gives the goal's metric on validation data, from runs' metrics or curves. It must be a validated one."""
+    metric = spec.goal.metric
+    source = validated_metrics(spec)[metric.column]
+    if source.name == metric.name or metric.convert is None:
+        return scores[source.column]
+    with np.errstate(over="ignore"):
+        return np.asarray(metric.convert(scores[source.column], spec.data.dataset.units("validation")))
+
+
+def solved_steps(spec: CellSpec, runs: Runs) -> NDArray[np.float64] | None:
+    """Gives each run's first point at which the goal was met on validation data, or infinity.
+
+    It is None where the curves do not tell.
+    """
+    if not isinstance(spec, SequenceSpec) or spec.goal.threshold is None or SOLVED_STEP in spec.metrics:
+        return None
+    if spec.goal.metric.column not in validated_metrics(spec):
+        return None
+    curve = goal_on_validation(spec, runs["curves"])
+    # A metric of the user's own may be NaN all along.
+    if np.isnan(curve).all(1).any():
+        return None
+    # The answers of a model whose weights are NaN are still some token, which may be the right one.
+    is_met = spec.goal.is_met_by(curve) & np.isfinite(runs["curves"]["loss"])
+    return np.where(is_met.any(1), spec.train.curve_steps[is_met.argmax(1)], np.inf)

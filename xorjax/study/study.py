@@ -1,7 +1,8 @@
 """Validates a study and expands it to cells."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,12 @@ from xorjax.core.errors import InputError, suggestion
 from xorjax.plugins.finding import name_for
 from xorjax.study.assignments import Assignments
 from xorjax.study.baseline import baseline_labels, tuned_keys
-from xorjax.study.builder import CellBuilder, Settings, from_working_folder
-from xorjax.study.choice import builder_for, owner_of
+from xorjax.study.builder import builder_for
 from xorjax.study.document import Document
 from xorjax.study.keys import Keys, flatten
 from xorjax.study.seeds import MAX_RUNS, read_seeds, read_tuning_seeds
-from xorjax.study.spec import CASE, SECTIONS, TASK, Cell, Family, Variant
+from xorjax.study.settings import Settings, from_working_folder
+from xorjax.study.spec import CASE, SECTIONS, TASK, CellSpec, Variant, flat_settings
 from xorjax.tasks.files.settings import OWN_TASKS
 from xorjax.tasks.generated import TASKS
 from xorjax.tasks.truth_table import is_table_name
@@ -45,20 +46,20 @@ class Study:
     """Empty where the tuning uses the study's own seeds."""
 
     @property
-    def family(self) -> Family:
-        """Its first cell's family. Any other in the study has the same tasks, and is shown alike."""
-        return self.variants[0].cell.family
+    def is_of_block(self) -> bool:
+        """Whether its cells are blocks. Those never share a study with other models, and have no validation data."""
+        return self.variants[0].cell.family == "block"
 
     @property
-    def cells(self) -> list[Cell]:
+    def cells(self) -> list[CellSpec]:
         """Each distinct cell once. Two named cases may be the same cell."""
         return list({variant.cell.id: variant.cell for variant in self.variants}.values())
 
 
-def build_study(document: Document, families: Sequence[Family], overrides: Mapping[str, Any] | None = None) -> Study:
+def build_study(document: Document, overrides: Mapping[str, Any] | None = None) -> Study:
     """Builds a study. An override replaces its key wherever that is set, and a list makes it an axis of the grid."""
     try:
-        return _build(document, families, dict(flatten(plain(overrides or {}))))
+        return _build(document, dict(flatten(plain(overrides or {}))))
     except InputError as error:
         raise InputError(f"{document.source}: {error}") from None
 
@@ -76,29 +77,27 @@ def plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") and not callable(value) else value
 
 
-def _build(document: Document, families: Sequence[Family], overrides: dict[str, Any]) -> Study:
+def _build(document: Document, overrides: dict[str, Any]) -> Study:
     content = document.content | {key: overrides.pop(key) for key in _OPTIONS if key in overrides}
     _check_layout(content)
     overrides = {key: from_working_folder(key, value) for key, value in overrides.items()}
     written, settings = _read(content, overrides, document.folder)
     settings = dataclasses.replace(settings, encoding=document.encoding)
 
-    builder = builder_for(settings, families)
-    family = builder.family
-    keys = Keys(builder.classes, lambda name: owner_of(name, family, families), builder.yielding)
-    dropped = _dropped_keys(builder, keys)
-    content = _without(dropped, content)
-    assignments = written.resolved(keys, dropped)
-    overrides = keys.resolve_all(overrides, "override")
+    builder = builder_for(settings)
+    keys = builder.keys
+    content = _without_replaced_options(content, keys)
+    assignments = written.resolved(keys)
+    overrides = dataclasses.replace(keys, replaced=()).resolve_all(overrides, "override")
     assignments = assignments.overridden(overrides, keys)
-
     seeds = read_seeds(content.get("seeds", DEFAULT_SEEDS))
     assignments.check_size(len(seeds))
     variants = assignments.variants(builder, keys, document.complete)
     builder.check([variant.cell for variant in variants])
 
+    is_of_block = variants[0].cell.family == "block"
     marked = tuned_keys(content.get("tuned", []), assignments.grid, keys)
-    tuning_seeds = read_tuning_seeds(content.get("tuning_seeds"), seeds, bool(marked), family.validates)
+    tuning_seeds = read_tuning_seeds(content.get("tuning_seeds"), seeds, bool(marked), not is_of_block)
     # An override may have left a single value, and so nothing to choose.
     tuned = tuple(keys.column(key) for key in marked if len(assignments.grid[key]) > 1)
     tuning_seeds = tuning_seeds if tuned else ()
@@ -119,7 +118,7 @@ def _build(document: Document, families: Sequence[Family], overrides: dict[str, 
         tuned=tuned,
         tuning_seeds=tuning_seeds,
     )
-    return dataclasses.replace(study, resolved=_as_study_file(study, assignments))
+    return dataclasses.replace(study, resolved=_as_study_file(study, assignments, keys))
 
 
 def _read(content: Mapping[str, Any], overrides: Mapping[str, Any], folder: Path) -> tuple[Assignments, Settings]:
@@ -132,20 +131,20 @@ def _read(content: Mapping[str, Any], overrides: Mapping[str, Any], folder: Path
     return Assignments(shared, grid, cases, when), Settings([*places, *when.values()], overrides, folder)
 
 
-def _dropped_keys(builder: CellBuilder, keys: Keys) -> set[str]:
-    """Lists, in every spelling, the options of each part that an override has replaced and no other part takes."""
-    dotted = {key for key in builder.replaced_keys() if key.partition(".")[2] not in keys.names}
-    return dotted | {key.partition(".")[2] for key in dotted}
+def _without_replaced_options(content: dict[str, Any], keys: Keys) -> dict[str, Any]:
+    """Takes the options of each part that an override has replaced out of `baseline` and `tuned`."""
 
+    def is_replaced(name: Any) -> bool:
+        with suppress(InputError):
+            return not keys.targets(keys.resolve(str(name), "the study"))
+        return False
 
-def _without(dropped: set[str], content: dict[str, Any]) -> dict[str, Any]:
-    """Takes dropped keys out of `baseline` and `tuned`."""
     content, tuned, baseline = dict(content), content.get("tuned"), content.get("baseline")
     if isinstance(baseline, dict):
-        content["baseline"] = {key: value for key, value in flatten(baseline) if key not in dropped}
+        content["baseline"] = {key: value for key, value in flatten(baseline) if not is_replaced(key)}
     names = tuned if isinstance(tuned, list) else [tuned]
-    if any(str(name) in dropped for name in names):
-        content["tuned"] = [name for name in names if str(name) not in dropped]
+    if any(map(is_replaced, names)):
+        content["tuned"] = [name for name in names if not is_replaced(name)]
         content["tuning_seeds"] = content.get("tuning_seeds") if content["tuned"] else None
     return content
 
@@ -185,8 +184,13 @@ def _settings_by_task(when: Mapping[str, Any], settings: Settings) -> dict[str, 
     return {task: dict(flatten(table)) for task, table in when.items() if task in used}
 
 
-def _as_study_file(study: Study, assignments: Assignments) -> dict[str, Any]:
+def _as_study_file(study: Study, assignments: Assignments, keys: Keys) -> dict[str, Any]:
     """Lays a study out as its file would, in values that JSON can hold. A function is known by its name."""
+
+    def written(values: Mapping[str, Any]) -> dict[str, Any]:
+        return {keys.written(key): value for key, value in values.items()}
+
+    when = {task: written(values) for task, values in assignments.when.items()}
     is_count = study.seeds == tuple(range(len(study.seeds)))
     optional = {"baseline": study.baseline, "tuned": study.tuned, "tuning_seeds": study.tuning_seeds}
     content = {
@@ -194,9 +198,9 @@ def _as_study_file(study: Study, assignments: Assignments) -> dict[str, Any]:
         "second_try": study.second_try,
         **{key: value for key, value in optional.items() if value},
         **_shared_settings(study.variants),
-        **({"when": assignments.when} if assignments.when else {}),
-        "grid": assignments.grid,
-        "case": [{"name": name, **case} for name, case in assignments.cases.items()],
+        **({"when": when} if when else {}),
+        "grid": written(assignments.grid),
+        "case": [{"name": name, **written(case)} for name, case in assignments.cases.items()],
     }
     return dict(_named(content))
 
@@ -212,7 +216,7 @@ def _named(value: Any) -> Any:
 def _shared_settings(variants: tuple[Variant, ...]) -> dict[str, dict[str, Any]]:
     shared = {}
     for section in SECTIONS:
-        configs = dict.fromkeys(getattr(variant.cell, section) for variant in variants)
-        first, *others = (config.model_dump(mode="json") for config in configs)
+        distinct = {(getattr(variant.cell, section), variant.cell.parts): variant.cell for variant in variants}
+        first, *others = (flat_settings(cell, section, mode="json") for cell in distinct.values())
         shared[section] = {k: v for k, v in first.items() if all(other.get(k) == v for other in others)}
     return shared

@@ -1,27 +1,25 @@
 """The `[train]` of a study on sequences."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field, PlainSerializer, model_validator
 
-from xorjax.core.config import TRACED, YIELDS, Precision, Rate, Steps, WithNewKeys
-from xorjax.core.runs import CURVE_INTERVALS, CURVE_POINTS
+from xorjax.core.config import TRACED, Config, Precision, Rate, Steps
+from xorjax.core.runs import CURVE_INTERVALS, CURVE_POINTS, curve_steps
 from xorjax.core.tensors import TENSOR_KINDS
-from xorjax.plugins.finding import name_for, name_of, with_tuples
+from xorjax.plugins.finding import PartName, name_for, name_of, with_tuples
+from xorjax.tasks.curriculum import Stages
 from xorjax.tasks.settings import MAX_LENGTH, MAX_LISTED
 
 OPTIMISERS = "xorjax.parts.optimisers:OPTIMISERS"
-METRICS = "xorjax.metrics.plug_in:METRICS"
+OWN_METRICS = "xorjax.metrics.plug_in:METRICS"
 DIRECTIONS = {"higher": 1, "lower": -1}
 CURVE_EXAMPLES = 128
 _WARMUP = 100
-LATER_KEYS = ("precision", "curriculum", "curve_points", "curve_spacing", "curve_examples")
-"""The keys that are newer than plug-ins of every kind, and so give way to any option of the same name."""
-
-PartName = Annotated[str | Callable[..., Any], PlainSerializer(name_for)]
-"""A built-in part's name, `file.py:function`, or the function."""
 
 
 def _as_pairs(table: Any) -> tuple[tuple[Any, str], ...]:
@@ -72,18 +70,14 @@ def fitted_warmup(warmup: int, steps: Any) -> int:
     return min(warmup, max(steps, 0) // 2) if isinstance(steps, int) else warmup
 
 
-Stages = tuple[tuple[int, int], ...]
-"""The first step and the longest length of each stage of a curriculum."""
-
-
-class SequenceTrain(WithNewKeys):
+class SequenceTrain(Config):
     """How a Transformer or a model of your own trains and is evaluated."""
 
     steps: Steps = 1000
     """Updates of the weights."""
     batch_size: Annotated[int | Literal["full"], _count_or("full")] = 32
     """Batches are drawn with replacement. A training set that is no larger is used whole, as it is with `"full"`."""
-    curriculum: Annotated[Stages, YIELDS, Field(max_length=64), BeforeValidator(_as_stages)] = ()
+    curriculum: Annotated[Stages, Field(max_length=64), BeforeValidator(_as_stages)] = ()
     """Pairs of a first step and a longest length. `[[0, 3], [2000, 6]]` trains on lengths up to 3, and from step
     2,000 on those up to 6. The validation and test data keep all their lengths."""
     optimiser: Annotated[PartName, name_of(OPTIMISERS)] = "adam"
@@ -103,7 +97,7 @@ class SequenceTrain(WithNewKeys):
     """Adam's epsilon."""
     weight_decay: Annotated[float, TRACED, Field(ge=0)] = 0.0
     """Decoupled, as in AdamW, on every tensor that trains."""
-    no_decay: Annotated[tuple[str, ...], YIELDS, BeforeValidator(_as_tensor_names)] = ()
+    no_decay: Annotated[tuple[str, ...], BeforeValidator(_as_tensor_names)] = ()
     """The tensors that weight decay spares, by name or by kind: `embedding`, `norm`, `bias`, `matrix` or
     `other`."""
     clip_norm: Annotated[float, TRACED, Field(ge=0)] = 0.0
@@ -116,11 +110,11 @@ class SequenceTrain(WithNewKeys):
     """Evaluates the mean of the weights at this many last checkpoints, of 20 evenly spaced."""
     checkpoint: Literal["last", "best"] = "last"
     """`best` evaluates the checkpoint with the lowest NLL on all the validation data. `best_step` says which."""
-    curve_points: Annotated[int, YIELDS, Field(ge=2, le=10_001)] = CURVE_POINTS
+    curve_points: Annotated[int, Field(ge=2, le=10_001)] = CURVE_POINTS
     """The points of the learning curves, from step 0 to the last. There is at most one for each step."""
-    curve_spacing: Annotated[Literal["linear", "log"], YIELDS] = "linear"
+    curve_spacing: Literal["linear", "log"] = "linear"
     """`log` puts more of the points early, and gives the report's curves a logarithmic axis."""
-    curve_examples: Annotated[int | Literal["all"], YIELDS, _count_or("all")] = CURVE_EXAMPLES
+    curve_examples: Annotated[int | Literal["all"], _count_or("all")] = CURVE_EXAMPLES
     """How many training examples, and how many for validation, each point is measured on. At 128 it is as many of
     each as the smaller split has, if that is fewer."""
     beam: Annotated[int, Field(ge=1, le=1024)] = 1
@@ -129,7 +123,7 @@ class SequenceTrain(WithNewKeys):
     """The best beam has the highest log probability / ((5 + length) / 6)^`length_penalty`."""
     diagnostics: bool = False
     """Adds calibration, figures on attention, and the cost of a step."""
-    metrics: Annotated[tuple[tuple[Any, str], ...], YIELDS, BeforeValidator(_as_pairs), PlainSerializer(_as_table)] = ()
+    metrics: Annotated[tuple[tuple[Any, str], ...], BeforeValidator(_as_pairs), PlainSerializer(_as_table)] = ()
     """Metrics of your own, each with its better direction: `{ "mine.py:margin" = "higher" }`."""
 
     @model_validator(mode="before")
@@ -142,3 +136,8 @@ class SequenceTrain(WithNewKeys):
         if self.checkpoint == "best" and self.average_last > 1:
             raise ValueError("checkpoint = 'best' takes one checkpoint, so it needs average_last = 1")
         return self
+
+    @property
+    def curve_steps(self) -> NDArray[np.int64]:
+        """The step at each point of a run's curves."""
+        return curve_steps(self.steps, self.curve_points, self.curve_spacing)

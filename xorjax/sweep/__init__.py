@@ -1,6 +1,5 @@
 """Runs a study, or opens a finished one. `python -m xorjax.sweep` is the same from the command line."""
 
-import importlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -77,16 +76,9 @@ def load(
     """
     from xorjax.core.progress import Progress
     from xorjax.runner.loading import load_results
-    from xorjax.store.releases import release_warnings
+    from xorjax.store.legacy import release_warnings
 
     results, progress = load_results(as_folder(folder), files, plug_ins), Progress(quiet=True)
     for warning in release_warnings(as_folder(folder)):
         progress.warn(warning)
     return results
-
-
-def __getattr__(name: str) -> Any:
-    # Programs written for earlier releases could import these from here.
-    if name in ("load_study", "parse_memory"):
-        return getattr(importlib.import_module("xorjax.runner.options"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,15 +1,15 @@
-"""BLEU, as sacreBLEU computes it, and a check that it can score a task's references at all."""
+"""Checks that BLEU can score a task's references at all, and says how it was computed."""
 
 import functools
 import re
 from collections.abc import Sequence
 from typing import Any
 
+from xorjax.metrics.tokens import sacrebleu
 from xorjax.tasks.corpus import Origin
 from xorjax.tasks.files.doubts import doubt
 from xorjax.tasks.files.settings import OwnTask
 from xorjax.tasks.settings import Scored
-from xorjax.tasks.tokeniser import RARE, text_library
 
 _LONGEST_N_GRAM = 4
 # Runs too long for one word, in the scripts that are written without spaces.
@@ -19,17 +19,11 @@ _UNSPLIT = re.compile(
 )
 
 
-def bleu_of(answers: list[str], references: list[str], tokeniser: str, lowercase: bool, has_unknown: bool) -> float:
-    """Corpus BLEU, from 0 to 100. With `has_unknown`, an unknown token in an answer is one token that matches none."""
-    if has_unknown:
-        # sacreBLEU would cut "<unk>" into pieces, which could match and would lengthen the answer.
-        answers = [answer.replace(RARE, "\N{OBJECT REPLACEMENT CHARACTER}") for answer in answers]
-    return float(_scorer(tokeniser, lowercase).corpus_score(answers, [references]).score)
-
-
-def bleu_signature(tokeniser: str, lowercase: bool) -> str:
-    """The line that lets others compute BLEU in the same way."""
-    scorer = _scorer(tokeniser, lowercase)
+def bleu_signature(task: Any) -> str | None:
+    """Gives the line that lets others compute BLEU in the same way, if the task is judged by BLEU."""
+    if not (isinstance(task, OwnTask) and task.metric == "bleu"):
+        return None
+    scorer = sacrebleu(task.bleu_tokeniser, task.lowercase)
     scorer.corpus_score([""], [[""]])
     return str(scorer.get_signature())
 
@@ -45,7 +39,7 @@ def check_bleu(task: Scored, origin: Origin) -> None:
 @functools.lru_cache(maxsize=16)
 def _why_unscorable(references: tuple[str, ...], tokeniser: str) -> str | None:
     """Explains why BLEU cannot tell good answers to these references from bad ones, or gives None if it can."""
-    split = list(map(_scorer(tokeniser, False).tokenizer, references))
+    split = list(map(sacrebleu(tokeniser, False).tokenizer, references))
     unsplit = sum(len(run) for text in split for run in _UNSPLIT.findall(text))
     if unsplit > len("".join(references)) / 3:
         return (
@@ -65,8 +59,3 @@ def _why_unscorable(references: tuple[str, ...], tokeniser: str) -> str | None:
 
 def _count_long_enough(split: Sequence[str]) -> int:
     return sum(len(text.split()) >= _LONGEST_N_GRAM for text in split)
-
-
-def _scorer(tokeniser: str, lowercase: bool) -> Any:
-    # `force` silences advice on tokenised text, which `bleu_tokeniser` is there for.
-    return text_library("sacrebleu", "BLEU").BLEU(lowercase=lowercase, tokenize=tokeniser, force=True)

@@ -7,8 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xorjax.core.errors import InputError
-from xorjax.study.train_config import Stages
 from xorjax.tasks.encoding import Dataset
+
+Stages = tuple[tuple[int, int], ...]
+"""The first step and the longest length of each stage of a curriculum."""
 
 
 class OpenRows(NamedTuple):

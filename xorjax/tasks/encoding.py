@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 
 from xorjax.core.errors import InputError
 from xorjax.core.formatting import counted, listed
-from xorjax.plugins.finding import with_tuples
+from xorjax.metrics.metric import Units
 from xorjax.tasks.buckets import bucket_of_each
 from xorjax.tasks.corpus import Corpus, Origin
-from xorjax.tasks.examples import Example, Input, Output, Token, length_of
+from xorjax.tasks.examples import Input, Output, Token, length_of
 from xorjax.tasks.scaling import Numbers, Scaling
-from xorjax.tasks.tokeniser import RARE, Tokeniser
+from xorjax.tasks.tokeniser import RARE
 
 PAD, UNKNOWN, MARK, END = range(4)
 """MARK is where a label is read, and where a generated output starts."""
@@ -61,9 +61,10 @@ class Layout:
     outputs: tuple[Token, ...]
     other_inputs: tuple[Token, ...]
 
-    @classmethod
-    def from_saved(cls, saved: Mapping[str, Any]) -> "Layout":
-        return cls(**{name: with_tuples(value) for name, value in saved.items()})
+    @property
+    def is_decoded(self) -> bool:
+        """Whether a model writes its answer a token at a time."""
+        return self.form == "sequence"
 
     @property
     def vocabulary_size(self) -> int:
@@ -71,7 +72,7 @@ class Layout:
 
     @property
     def output_ids(self) -> range:
-        return range(END if self.form == "sequence" else FIRST_TOKEN, FIRST_TOKEN + len(self.outputs))
+        return range(END if self.is_decoded else FIRST_TOKEN, FIRST_TOKEN + len(self.outputs))
 
     @cached_property
     def ids(self) -> dict[str, int]:
@@ -106,26 +107,21 @@ class Layout:
             return [], ids
         return [], [MARK, *ids] if self.mark_first else [*ids, MARK]
 
-    def row(self, tokens: Input, output: Output) -> tuple[list[int], list[int], list[int]]:
-        """Encodes one example as its source, its tokens and its targets."""
-        source, prompt = self.prompt(tokens)
-        answer = [self._target(token) for token in (output if isinstance(output, tuple) else [output])]
-        unasked = [PAD] * (len(prompt) - 1)
-        if self.form == "tags":
-            return source, prompt, answer
-        if self.form == "label":
-            return source, prompt, answer + unasked if self.mark_first else unasked + answer
-        answer = [target for target in answer if target != PAD]
-        read_back = [target if target > 0 else self.ids[RARE] for target in answer]
-        return source, prompt + read_back, [*unasked, *answer, END]
+    def targets(self, output: Output) -> list[int]:
+        """Gives the id of each token of an output: PAD for None, and a negative one for what the model cannot say."""
 
-    def _target(self, token: Token | None) -> int:
-        if token is None:
-            return PAD
-        token_id = self.ids.get(str(token), UNKNOWN)
-        if FIRST_TOKEN <= token_id < FIRST_TOKEN + len(self.outputs):
-            return token_id
-        return _unknown(token)
+        def target(token: Token) -> int:
+            token_id = self.ids.get(str(token), UNKNOWN)
+            return token_id if FIRST_TOKEN <= token_id < FIRST_TOKEN + len(self.outputs) else _unknown(token)
+
+        return [
+            PAD if token is None else target(token) for token in (output if isinstance(output, tuple) else [output])
+        ]
+
+
+Row = tuple[list[int], list[int], list[int]]
+"""One example's source, tokens and targets."""
+Encoder = Callable[[Layout, Input, Output], Row]
 
 
 def _unknown(token: Token) -> int:
@@ -149,8 +145,6 @@ class Dataset:
     table_inputs: int | None
     """The number of inputs, if the task is a truth table."""
     window: int | None
-    former_digest: str = dataclasses.field(compare=False, repr=False)
-    """The digest up to 0.1.1, which took every unknown target for one ordinary token."""
     layout: Layout = dataclasses.field(compare=False, repr=False)
     splits: Buckets = dataclasses.field(compare=False, repr=False)
     test_order: NDArray[np.int64] = dataclasses.field(compare=False, repr=False)
@@ -171,19 +165,15 @@ class Dataset:
         return self.layout.ids[RARE] if _has_unknown_targets(self.splits) else None
 
     @cached_property
-    def validation_tokens(self) -> int:
-        """How many tokens the validation data asks for."""
-        return self.count_targets("validation")
+    def held_out_targets(self) -> int:
+        """How many answers the validation data asks for. A truth table holds nothing out."""
+        return 0 if self.table_inputs else self.count_targets("validation")
 
-    @cached_property
-    def tokens_per_character(self) -> float:
-        """How many tokens the test data asks for, for each character of its text."""
-        return self.count_targets("test") / self.origin.truths["test"].characters
-
-    def are_right(self, answers: Sequence[str]) -> list[bool]:
-        """Marks the answers that equal the test's outputs. One that holds the unknown token is never right."""
-        pairs = zip(answers, self.origin.shown, strict=True)
-        return [answer == shown.output and (self.rare_id is None or RARE not in answer) for answer, shown in pairs]
+    def units(self, split: str) -> Units:
+        """Gives what turns a score on this split into the user's units."""
+        truths = self.origin.truths.get(split)
+        per_character = self.count_targets(split) / truths.characters if truths and truths.characters else 1.0
+        return Units(self.numbers.scaling.output.spread if self.numbers else 1.0, per_character)
 
     def count_targets(self, split: str) -> int:
         return sum(int(np.count_nonzero(bucket.targets)) for bucket in self.splits[split])
@@ -217,11 +207,13 @@ class Dataset:
             return self.splits[split][0].tokens.shape[1] // self.window
         return sum(len(bucket.tokens) for bucket in self.splits[split])
 
-    def answers(self, said: NDArray[np.int32]) -> list[str]:
-        """Turns one run's answers to the test into text, in the order of `origin.shown`."""
-        outputs, tokeniser = self.layout.outputs, self.origin.tokeniser or Tokeniser("words")
-        rows = ([str(outputs[i - FIRST_TOKEN]) for i in row if i > END] for row in said[self.test_order].tolist())
-        return list(map("".join if self.layout.form == "label" else tokeniser.join, rows))
+
+def inputs_key(dataset: Dataset) -> Hashable:
+    """Gives a key that is equal for truth tables with the same rows and set of labels, which share compiled code."""
+    if dataset.table_inputs is None:
+        return dataset
+    ((source, tokens, _),) = dataset.splits["train"]
+    return dataset.layout, dataset.table_inputs, source.tobytes(), tokens.tobytes()
 
 
 def spread_sample(dataset: Dataset, split: str, count: int) -> Arrays:
@@ -236,16 +228,11 @@ def spread_sample(dataset: Dataset, split: str, count: int) -> Arrays:
     return Arrays(*map(padded, zip(*chosen, strict=True)))
 
 
-def encode(corpus: Corpus, kind: str, mark_first: bool, buckets: int = 1, trained: Layout | None = None) -> Dataset:
-    """Lays a corpus out for a kind of model. For a model that is `trained` already, tokens keep that one's ids."""
-    layout = _layout(corpus, kind, mark_first)
-    return encode_as(corpus, layout.within(trained) if trained else layout, buckets)
-
-
-def encode_as(corpus: Corpus, layout: Layout, buckets: int) -> Dataset:
+def encode_corpus(corpus: Corpus, layout: Layout, encode: Encoder, buckets: int) -> Dataset:
+    """Encodes every example, and sorts those of each split into at most so many buckets by their length."""
     splits, orders = {}, {}
     for name, examples in corpus.splits.items():
-        rows = [layout.row(*example) for example in examples]
+        rows = [encode(layout, *example) for example in examples]
         lengths = np.array([(len(source), len(tokens)) for source, tokens, _ in rows])
         saving = _TRAINING_SAVING if name == "train" else _EVALUATION_SAVING
         homes = bucket_of_each(lengths.max(1), lengths, buckets, saving)
@@ -256,14 +243,12 @@ def encode_as(corpus: Corpus, layout: Layout, buckets: int) -> Dataset:
         orders[name] = np.argsort(np.argsort(homes, kind="stable"))
     if _has_unknown_targets({"train": splits["train"]}):
         splits = _with_written_unknowns(splits, layout)
-    digest = _digest(corpus, layout, splits)
     train_lengths = np.array(corpus.drawn_at or list(map(length_of, corpus.splits["train"])))
     bucket_ends = np.cumsum([len(bucket.tokens) for bucket in splits["train"]])
     return Dataset(
-        digest=digest,
+        digest=digest_of(corpus, layout, splits),
         table_inputs=len(corpus.splits["train"][0][0]) if corpus.is_table else None,
         window=corpus.window,
-        former_digest=_digest(corpus, layout, _as_before(splits, layout)) if _has_unknown_targets(splits) else digest,
         layout=layout,
         splits=splits,
         test_order=orders.get("test", orders["train"]),
@@ -290,7 +275,8 @@ def _with_numbers(
     return tuple(map(filled, range(len(buckets)), buckets))
 
 
-def _digest(corpus: Corpus, layout: Layout, splits: Buckets) -> str:
+def digest_of(corpus: Corpus | Dataset, layout: Layout, splits: Buckets) -> str:
+    """Identifies encoded data. It enters the id of every cell that trains on them."""
     digest = hashlib.sha256(repr((dataclasses.astuple(layout), corpus.window)).encode())
     digest.update(repr([example.output for example in corpus.origin.shown]).encode())
     digest.update(repr(corpus.numbers.scaling).encode() if corpus.numbers else b"")
@@ -307,22 +293,17 @@ def _has_unknown_targets(splits: Buckets) -> bool:
 
 def _with_written_unknowns(splits: Buckets, layout: Layout) -> Buckets:
     """Marks each "<unk>" in the data as unknown too. Or a model that says it for the tokens it lacks would score."""
-    return _with_targets(splits, lambda targets: np.where(targets == layout.ids[RARE], _unknown(RARE), targets))
+    return with_targets(splits, lambda targets: np.where(targets == layout.ids[RARE], _unknown(RARE), targets))
 
 
-def _as_before(splits: Buckets, layout: Layout) -> Buckets:
-    return _with_targets(splits, lambda targets: np.where(targets < 0, layout.ids[RARE], targets))
-
-
-def _with_targets(splits: Buckets, change: Callable[[NDArray[np.int32]], NDArray[np.int32]]) -> Buckets:
+def with_targets(splits: Buckets, change: Callable[[NDArray[np.int32]], NDArray[np.int32]]) -> Buckets:
+    """Passes the targets of every bucket through a function."""
     return {name: tuple(b._replace(targets=change(b.targets)) for b in split) for name, split in splits.items()}
 
 
-def _layout(corpus: Corpus, kind: str, mark_first: bool) -> Layout:
+def layout_for(corpus: Corpus, form: Form, kind: str, mark_first: bool) -> Layout:
+    """Numbers the tokens of a corpus, for a `kind` of model."""
     examples = [example for split in corpus.splits.values() for example in split]
-    if corpus.window and kind != "decoder":
-        raise InputError("predicting running text needs kind = 'decoder'")
-    form = "tags" if corpus.window else _form(examples, kind)
     answers = {token for _, output in examples for token in (output if isinstance(output, tuple) else [output])}
     if corpus.known_outputs is not None:
         answers &= corpus.known_outputs
@@ -336,19 +317,3 @@ def _layout(corpus: Corpus, kind: str, mark_first: bool) -> Layout:
 
 def _vocabulary(tokens: Iterable[Token]) -> dict[str, Token]:
     return {str(token): token for token in sorted(set(tokens), key=lambda token: (isinstance(token, str), token))}
-
-
-def _form(examples: Sequence[Example], kind: str) -> Form:
-    pairs = [(tokens, output) for tokens, output in examples if isinstance(output, tuple)]
-    if not pairs:
-        return "label"
-    if len(pairs) < len(examples):
-        raise InputError("some of its outputs are labels and others are lists; give one or the other")
-    if kind == "encoder_decoder" or (kind == "decoder" and not any(None in output for _, output in pairs)):
-        return "sequence"
-    if any(len(tokens) != len(output) or not tokens for tokens, output in pairs):
-        raise InputError(
-            "an encoder, or an output with None, gives one entry for each input token, but its inputs and outputs "
-            "differ in length; use kind = 'encoder_decoder'"
-        )
-    return "tags"

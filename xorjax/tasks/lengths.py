@@ -48,3 +48,8 @@ def scored_spans(data: Dataset) -> tuple[tuple[int, int, int, int], ...]:
         trained = (bucket.tokens.shape[1] for bucket in data.splits["train"])
         spans = {length: spans[shortest] for length in trained if length > shortest and shortest in spans} | spans
     return tuple((length, *spans[length]) for length in sorted(spans))
+
+
+def training_lengths(data: Dataset) -> tuple[int, ...]:
+    """Lists the lengths of the tokens in training, shortest first."""
+    return tuple(sorted({data.window or bucket.tokens.shape[1] for bucket in data.splits["train"]}))

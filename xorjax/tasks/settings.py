@@ -1,19 +1,15 @@
 """The `[task]` of a study on sequences: how its examples are made, and what counts as solving it."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any
 
-import numpy as np
-from numpy.typing import NDArray
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, field_validator
 
-from xorjax.core.config import YIELDS, WithNewKeys
-from xorjax.core.solving import meets
-from xorjax.metrics.names import direction, is_share
+from xorjax.core.config import Config
+from xorjax.metrics import METRICS
+from xorjax.metrics.metric import Metric
 
 MAX_LISTED = 1_000_000
 MAX_LENGTH = 4096
-METRICS = ("accuracy", "exact_match", "token_f1", "nll", "perplexity")
 SCORING = {"metric", "threshold", "bleu_tokeniser"}
 """The keys of a task that do not change its examples."""
 
@@ -22,7 +18,7 @@ Count = Annotated[int, Field(ge=1, le=MAX_LISTED)]
 BucketCount = Annotated[int, Field(ge=1, le=16)]
 
 
-class Scored(WithNewKeys):
+class Scored(Config):
     """What every task on sequences has: its measure of success."""
 
     name: str = "copy"
@@ -33,36 +29,15 @@ class Scored(WithNewKeys):
     threshold: float | None = 0.99
     """A run has solved the task when `metric` is at least this on the test data, or at most for a loss."""
 
-    _plug_in_metrics: ClassVar[Mapping[str, int]] = {}
-    """The direction of each metric of the study's own. A study that has any makes a subclass."""
-
-    @model_validator(mode="after")
-    def _metric_is_measured(self) -> Self:
-        known = [*self.metrics, *self._plug_in_metrics]
-        if self.metric not in known:
-            raise ValueError(f"metric = {self.metric!r}: choose from {', '.join(known)}")
-        if self.threshold is None or self.metric in self._plug_in_metrics:
-            return self
-        if self.lower_is_better and "threshold" not in self.model_fields_set:
-            raise ValueError(f"metric = {self.metric!r} needs a threshold: the highest value that counts as solved")
-        top, scale = (100, "a score") if self.metric == "bleu" else (1, "a share")
-        if is_share(self.metric) and not 0 < self.threshold <= top:
-            raise ValueError(f"threshold = {self.threshold}: {self.metric} is {scale}, from 0 to {top}")
-        return self
+    @property
+    def metrics(self) -> list[Metric]:
+        """The built-in metrics of its test data."""
+        return METRICS["generated"]
 
     @property
-    def metrics(self) -> list[str]:
-        return list(METRICS)
-
-    @property
-    def lower_is_better(self) -> bool:
-        return self._plug_in_metrics.get(self.metric, direction(self.metric)) < 0
-
-    def is_met_by(self, values: NDArray[np.float32]) -> NDArray[np.bool_]:
-        """Marks the values of the metric that meet the threshold. Without one, none does."""
-        if self.threshold is None:
-            return np.zeros(np.shape(values), bool)
-        return meets(values, self.threshold, -1 if self.lower_is_better else 1)
+    def further_tests(self) -> list[str]:
+        """The names of its test splits beside "test"."""
+        return []
 
 
 class SequenceTask(Scored):
@@ -82,7 +57,7 @@ class SequenceTask(Scored):
     """Examples in the validation set, the test set and each further test set."""
     held_out: Annotated[float, Field(ge=0.01, le=0.99)] = 0.2
     """The share of all inputs kept out of training: half for validation, half for the test."""
-    train_fraction: Annotated[float | None, YIELDS, Field(gt=0, lt=1)] = None
+    train_fraction: Annotated[float | None, Field(gt=0, lt=1)] = None
     """For a truth table, or a task that lists its inputs, such as `modular_addition`: the share of them to train on,
     in place of `held_out`."""
     data_seed: int = 0
@@ -97,5 +72,5 @@ class SequenceTask(Scored):
         return tuple(sorted(set(lengths))) if is_listed else (lengths,) if type(lengths) is int else lengths
 
     @property
-    def metrics(self) -> list[str]:
-        return [*METRICS, *(f"{name}_at_{length}" for length in self.test_lengths for name in METRICS)]
+    def further_tests(self) -> list[str]:
+        return [f"at_{length}" for length in self.test_lengths]

@@ -48,7 +48,7 @@ def find_task(name: Any, folder: Path) -> TaskSource:
     if isinstance(name, str) and _names_a_table(name, folder):
         return TaskSource(name, _TableAsSequences, partial(_table_corpus, folder))
     part = TASKS.find(name, folder)
-    config_class = part.config_class(SequenceTask, displaces=["train_fraction"])
+    config_class = part.config_class(SequenceTask)
     return TaskSource(part.name, config_class, partial(_generated_corpus, part), part.file)
 
 
@@ -103,7 +103,7 @@ def _filled(corpus: Corpus, fraction: float | None) -> Corpus:
 def _generated_corpus(part: Part, task: SequenceTask) -> Corpus:
     if task.label is not None:
         raise InputError("label names a column of a file, and this task is not one")
-    fraction = None if "train_fraction" in part.options else _train_fraction(task)
+    fraction = _train_fraction(task)
     try:
         return _filled(_generated(part, task, fraction), fraction)
     except InputError:

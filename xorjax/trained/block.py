@@ -1,7 +1,6 @@
 """A trained block."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -17,14 +16,15 @@ from xorjax.core.platforms import computing_on
 from xorjax.engine.devices import host_device
 from xorjax.engine.workers import jitted
 from xorjax.models.block import float64
-from xorjax.models.block.config import BlockConfig, TableTask
+from xorjax.models.block.config import BlockConfig
 from xorjax.models.block.module import AttentionBlock
 from xorjax.models.taps import Taps
 from xorjax.report.model_view import MAX_SHOWN_TOKENS, SURFACE_AXIS, Attention, AttentionMaps, ModelView, Surface
-from xorjax.study.document import Document
-from xorjax.tasks.truth_table import TruthTable, as_bits, is_table_name, named_table, row_text
-from xorjax.trained.block_explanation import describe, equation_lines, prediction_lines, weight_lines
-from xorjax.trained.model import Model, given_examples
+from xorjax.study.block import BlockSpec
+from xorjax.tasks.prompts import paired
+from xorjax.tasks.truth_table import TruthTable, as_bits, row_text
+from xorjax.trained.block_explanation import equation_lines, prediction_lines, weight_lines
+from xorjax.trained.model import Model
 
 # It is under `jax.experimental` until JAX 0.8, and Colab has 0.7.
 _enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
@@ -38,28 +38,26 @@ def _activations(block: AttentionBlock, params: dict[str, Any], row: NDArray[np.
     return block._taps.recorded(lambda taps: block.clone(_taps=taps).apply({"params": params}, row))
 
 
-@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+@dataclasses.dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class BlockModel(Model):
+    _spec: BlockSpec
+
     def __post_init__(self) -> None:
         # A checkpoint gives the tensors in the order of their names.
         names = (name for name in self._config.tensors if name in self.params)
         object.__setattr__(self, "params", {name: np.asarray(self.params[name]) for name in names})
 
-    @functools.cached_property
+    @property
     def _config(self) -> BlockConfig:
-        return BlockConfig(**self._description["config"])
+        return self._spec.model
 
-    @functools.cached_property
+    @property
     def _table(self) -> TruthTable:
-        return named_table(f"table:{self._task['table']}")
+        return self._spec.data
 
     @property
     def config(self) -> dict[str, Any]:
         return self._config.model_dump(mode="json", exclude={"kind"} if self._config.frozen else {"kind", "frozen"})
-
-    @property
-    def num_params(self) -> int:
-        return int(self._task.get("num_params", self._config.num_params))
 
     @property
     def num_inputs(self) -> int:
@@ -90,7 +88,7 @@ class BlockModel(Model):
         return (2 * bits.reshape(1, -1) - 1).astype(np.float32)
 
     def evaluate(self, X: Any = None, y: Any = None) -> dict[str, float]:
-        rows, labels = (self._table.rows, self._table.labels) if X is None and y is None else given_examples(X, y)
+        rows, labels = (self._table.rows, self._table.labels) if X is None and y is None else paired(X, y)
         if (bits := as_bits(labels, "y")).ndim != 1:
             raise InputError(f"expected y of shape (rows,), got {bits.shape}")
         margins = self.logits(rows) * (2 * bits - 1)
@@ -128,17 +126,11 @@ class BlockModel(Model):
         params = {name: jnp.array(self.params[name]) for name in self._config.trained}
         return AttentionBlock(self._config, parent=None), {"params": params}
 
-    def _figures_that_miss(self) -> dict[str, float] | None:
-        task = TableTask(confidence=self._task["confidence"])
-        return None if task.is_met_by(self.metrics["min_probability"]) else self.metrics
+    def _with_data(self) -> BlockSpec:
+        return self._spec
 
-    def _shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: self._config.shape(name) for name in self._config.tensors}
-
-    def _as_study(self, task: Any, has_new_files: bool) -> Document:
-        name = self._task["name"] if is_table_name(self._task["name"]) else f"table:{self._task['table']}"
-        content = {"task": {"name": name, "confidence": self._task["confidence"]}, "model": self.config}
-        return Document("fit", "fit", content | {"train": self._description["train"]})
+    def _replaceable_activations(self, name: Any) -> list[str]:
+        return list(self.activations())
 
     def _view(self) -> ModelView:
         config, table = self._config, self._table
@@ -173,7 +165,7 @@ class BlockModel(Model):
             }
 
     def _summary(self) -> tuple[str, str]:
-        return "block", describe(self._config)
+        return "block", self._config.summary
 
 
 def _checked_rows(X: Any, width: int) -> NDArray[np.int8]:

@@ -14,12 +14,6 @@ from xorjax.tasks.truth_table import TruthTable, row_text
 _Params = Mapping[str, NDArray[Any]]
 
 
-def describe(model: BlockConfig) -> str:
-    parts = " + ".join(model.switches_on) or "no switch on"
-    trains = f", training only {' and '.join(model.trained) or 'nothing'}" if model.frozen else ""
-    return f"{model.scoring}, d_k {model.d_k}, {parts}{trains}"
-
-
 def weight_lines(model: BlockConfig, params: _Params) -> list[str]:
     rows = [(name, _numbers(params[name]), "trained" if name in model.trained else "frozen") for name in model.tensors]
     return aligned(rows, "<<<")

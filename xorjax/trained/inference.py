@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -20,29 +20,18 @@ from xorjax.training.decoding import decode
 _BATCH_TOKENS = 4096
 
 
-def probabilities(network: Network, prompts: Sequence[Prompt]) -> Iterator[NDArray[np.float32]]:
-    """Yields each prompt's distribution over the outputs, at each of its positions."""
-    for (_, tokens), result in zip(prompts, _each(network, prompts, 0, None), strict=True):
-        yield result[: len(tokens)]
-
-
 def logits(network: Network, prompts: Sequence[Prompt]) -> list[NDArray[np.float32]]:
     """Gives each prompt's logits, at each of its positions."""
-    results = _each(network, prompts, 0, None, as_shares=False)
+    results = _each(network, prompts, 0, None)
     return [result[: len(tokens)] for (_, tokens), result in zip(prompts, results, strict=True)]
 
 
-def predictions(network: Network, prompts: Sequence[Prompt], mark_first: bool) -> list[float]:
-    """Gives a regression's standardised prediction for each prompt: its logit at the mark."""
-    return [result[0 if mark_first else -1, 0] for result in logits(network, prompts)]
-
-
 def continuations(
-    network: Network, prompts: Sequence[Prompt], room: int, beam: tuple[int, float]
-) -> Iterator[NDArray[Any]]:
-    """Yields the ids that each prompt decodes to, at most `room` of them. `beam` is (width, length penalty)."""
-    for (_, tokens), result in zip(prompts, _each(network, prompts, room, beam), strict=True):
-        yield result[len(tokens) - 1 :][:room]
+    network: Network, prompts: Sequence[Prompt], max_new_tokens: int, beam: tuple[int, float]
+) -> list[NDArray[np.int32]]:
+    """Gives the ids that each prompt decodes to. `beam` is (width, length penalty)."""
+    results = _each(network, prompts, max_new_tokens, beam)
+    return [result[len(tokens) - 1 :][:max_new_tokens] for (_, tokens), result in zip(prompts, results, strict=True)]
 
 
 def attentions(network: Network, source: Any, tokens: list[int], queries: int | None) -> dict[str, dict[str, Any]]:
@@ -80,7 +69,7 @@ def _activations(network: Network, params: Any, source: Any, tokens: Any) -> dic
 
 
 def _each(
-    network: Network, prompts: Sequence[Prompt], room: int, beam: tuple[int, float] | None, as_shares: bool = True
+    network: Network, prompts: Sequence[Prompt], max_new_tokens: int, beam: tuple[int, float] | None
 ) -> list[Any]:
     """Runs the prompts in batches of like length, so that one long one does not pad all the others."""
     groups, may_pad = collections.defaultdict(list), network.ignores_padding and not network.taps
@@ -88,10 +77,10 @@ def _each(
         lengths = tuple(map(len, prompt))
         groups[(max(sum(lengths), 64) - 1).bit_length() if may_pad else lengths].append(index)
     results: dict[int, Any] = {}
-    run = functools.partial(jitted(_run, 3), dataclasses.replace(network, params=None), beam, as_shares, network.params)
+    run = functools.partial(jitted(_run, 2), dataclasses.replace(network, params=None), beam, network.params)
     for indices in groups.values():
         sources, tokens = (padded([prompts[i][side] for i in indices], width=side) for side in (0, 1))
-        tokens = np.pad(tokens, ((0, 0), (0, max(room - 1, 0))))
+        tokens = np.pad(tokens, ((0, 0), (0, max(max_new_tokens - 1, 0))))
         width = (sources.shape[1] + tokens.shape[1]) * (beam[0] if beam else 1)
         size = min(len(indices), max(1, _BATCH_TOKENS // width))
         for start in range(0, len(indices), size):
@@ -102,10 +91,9 @@ def _each(
     return [results[index] for index in range(len(prompts))]
 
 
-def _run(network: Network, beam: Any, as_shares: bool, params: Any, sources: Any, tokens: Any) -> Any:
+def _run(network: Network, beam: Any, params: Any, sources: Any, tokens: Any) -> Any:
     network = dataclasses.replace(network, params=params)
     with jax.default_matmul_precision(FULL):
         if beam is None:
-            logits = network.logits(sources, tokens)
-            return jax.nn.softmax(logits) if as_shares else logits
+            return network.logits(sources, tokens)
         return jax.vmap(lambda source, prompt: decode(network, source, prompt, *beam))(sources, tokens)

@@ -1,175 +1,211 @@
-"""A trained model of sequences, with what a researcher asks of it: its figures, its insides, and further training."""
+"""A trained Transformer or module of the user's own."""
 
 import dataclasses
 import functools
 import math
-import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from xorjax.core.errors import CheckpointError, InputError
+from xorjax.core.errors import CheckpointError, InputError, warn_caller
+from xorjax.core.formatting import aligned, counted, label_text
 from xorjax.core.platforms import computing_on
-from xorjax.metrics.plug_in import METRICS, Sizes
-from xorjax.parts.optimisers import OPTIMISERS
-from xorjax.plugins.binding import Bound
-from xorjax.plugins.saved import restored_part, setting_for
-from xorjax.store.older_runs import figures_that_miss
-from xorjax.study.document import Document
-from xorjax.study.saved_task import inherited_task, restored_dataset
-from xorjax.study.train_config import SequenceTrain
-from xorjax.tasks import given
+from xorjax.core.tensors import packed_shape
+from xorjax.models.network import Network
+from xorjax.models.taps import Taps
+from xorjax.report.model_view import MAX_SHOWN_TOKENS, Attention
+from xorjax.store import legacy
+from xorjax.study.restoring import found_dataset, with_metric_code, with_model_code
+from xorjax.study.sequences import SequenceSpec
+from xorjax.study.spec import part_of
+from xorjax.tasks.describing import score_sections
 from xorjax.tasks.encoding import Dataset, Prompt
-from xorjax.tasks.examples import Example, as_rows
-from xorjax.tasks.prompts import Ids, encoded_prompts
+from xorjax.tasks.examples import Token
+from xorjax.tasks.prompts import Ids, Prompter, logits_of, shown_example
 from xorjax.trained import inference
-from xorjax.trained.model import given_examples
-from xorjax.trained.predicting import Predictor
-from xorjax.training.rescoring import rescored
+from xorjax.trained.model import Model
+from xorjax.training.evaluation import evaluate
 
 
-@dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class SequenceModel(Predictor):
+@dataclasses.dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class SequenceModel(Model):
+    _spec: SequenceSpec
+
+    @property
+    def classes(self) -> list[Token]:
+        """The labels or tokens that the model can give, in the order of the columns of `predict_proba`."""
+        return [] if self._spec.data.regression else list(self._spec.data.layout.outputs)
+
+    def predict_proba(self, X: Iterable[Any]) -> NDArray[np.float64]:
+        """Gives a row for each input and a column for each of `classes`. In running text, that is the next token's.
+
+        For a truth table it gives P(label 1) for each row, as the block does.
+        """
+        kind = self._spec.data.kind
+        if kind.predict_proba is None:
+            answers = "numbers" if not self.classes else "sequences"
+            raise InputError(
+                f"predict_proba is for tasks with one label an input; this one gives {answers}, so use predict"
+            )
+        return np.asarray(kind.predict_proba(self._prompter, X))
+
+    def predict(self, X: Iterable[Any]) -> Any:
+        """Gives a label or a list of tokens for each input, which is text or a list of tokens.
+
+        A model of the user's own data answers text with text. Sequences are decoded with the study's beam, a
+        tagging task gets a token for every position, and running text is continued for half a window or more.
+
+        A regression gives an array of numbers in the user's units. Its numeric inputs are rows in the order of
+        training's columns, or else a frame or dicts with their names.
+        """
+        return self._spec.data.kind.predict(self._prompter, X)
+
     def encode(self, x: Any, y: Any = None) -> Any:
-        source, tokens = inference.as_arrays(self._prompt(x, y))
+        source, tokens = inference.as_arrays(self._prompter.prompt(x, y))
         arguments = self._network.arguments(source, tokens.view(Ids))
         return arguments if len(arguments) > 1 else arguments["tokens"]
 
     def logits(self, X: Any) -> NDArray[np.float32]:
-        if isinstance(X, str | Mapping) or (isinstance(X, Ids) and X.ndim == 1):
-            return np.asarray(self.logits([X])[0])
-        with computing_on(self._device):
-            each = inference.logits(self._network, self._whole_prompts(X))
-        outputs = len(self._layout.output_ids)
-        if self._layout.form == "label":
-            return np.array([own[0 if self._layout.mark_first else -1] for own in each]).reshape(-1, outputs)
-        logits = np.full((len(each), max(map(len, each), default=0), outputs), np.nan, np.float32)
-        for row, own in zip(logits, each, strict=True):
-            row[: len(own)] = own
-        return logits
-
-    def activations(self, x: Any = None, y: Any = None) -> dict[str, NDArray[Any]]:
-        with computing_on(self._device):
-            return inference.activations(self._network, self._prompt(x, y))
+        is_one_input = isinstance(X, str | Mapping) or (isinstance(X, Ids) and X.ndim == 1)
+        return np.asarray(logits_of(self._prompter, [X])[0]) if is_one_input else logits_of(self._prompter, X)
 
     def evaluate(self, X: Any = None, y: Any = None) -> dict[str, float]:
-        is_given = X is not None or y is not None
-        dataset = self._given_dataset(X, y) if is_given else self._dataset
+        is_given, spec = X is not None or y is not None, self._with_metrics
+        dataset = spec.data.kind.given_examples(self._prompter, X, y) if is_given else self._dataset
         with computing_on(self._device):
-            found = rescored(self._network, dataset, self._metric_parts, self._description, self.metrics, is_given)
-        if self._has_diverged:
-            # Its answers are still some token, which may be the right one.
-            return dict.fromkeys(found if is_given else self.metrics, math.nan)
-        if is_given:
-            return found
-        if dataset.digest != self._task["digest"]:
-            cause = "xorjax 0.1.1 counted an unknown target as a right answer"
-            warnings.warn(f"these figures correct those of the run's own row, since {cause}", stacklevel=2)
-        # These tell of the training. Averaged weights are not the ones whose loss was noted.
-        of_training = {"best_step"} | ({"loss"} if self._description["train"]["average_last"] > 1 else set())
-        found |= {name: self.metrics[name] for name in of_training & self.metrics.keys()}
-        return {name: found[name] for name in self.metrics if name in found}
+            found = evaluate(_with_dataset(spec, dataset), self._network, only_test=is_given)
 
-    def _figures_that_miss(self) -> dict[str, float] | None:
-        return figures_that_miss(self)
+        if not is_given:
+            if dataset.digest != spec.data.digest:
+                warn_caller(f"these scores correct those of the run's own row, since {legacy.UNKNOWN_TARGETS}")
+            # These tell of the training. Averaged weights are not the ones whose loss was noted.
+            of_training = ["best_step", "loss"] if spec.train.average_last > 1 else ["best_step"]
+            found |= {name: self.metrics[name] for name in of_training if name in self.metrics}
+        # The answers of a model that has diverged are still some token, which may be the right one.
+        return {name: math.nan if self._has_diverged else found[name] for name in self.metrics if name in found}
+
+    def activations(self, x: Any = None, y: Any = None) -> dict[str, NDArray[Any]]:
+        prompt = self._prompter.prompt(x, y)
+        with computing_on(self._device):
+            found = inference.activations(self._network, prompt)
+            attentions = inference.attentions(self._network, *prompt, None) if part_of(self._spec, "attention") else {}
+        # An attention function hands its weights through no tap. They are worked out apart, and come after its `v`.
+        in_order = {}
+        for name, array in found.items():
+            in_order[name] = array
+            if name.endswith(".v") and (place := name.removesuffix(".v")) in attentions:
+                in_order[f"{place}.weights"] = attentions[place]["weights"]
+        return in_order
+
+    def attention(self, x: Any = None) -> dict[str, Attention]:
+        """Gives each attention by a name such as "decoder.0.cross", on one input and the model's own answer to it.
+
+        With no input, it takes the first test example and its true answer. A module of the user's own shows none.
+        """
+        return self._attention(x, None)
+
+    def _shown_attention(self) -> dict[str, Attention]:
+        return self._attention(None, MAX_SHOWN_TOKENS)
+
+    def _attention(self, x: Any, queries: int | None) -> dict[str, Attention]:
+        if self._spec.family == "custom":
+            return {}
+        (source, tokens), sides = shown_example(self._prompter, x)
+        with computing_on(self._device):
+            found = inference.attentions(self._network, source, tokens, queries)
+        attentions = {}
+        for name, arrays in found.items():
+            stack, _, kind = name.split(".")
+            arrays.pop("x", None)
+            is_visible, terms = arrays.pop("visible"), arrays["terms"]
+            arrays["terms"] = {term: np.where(is_visible, values, np.float32("nan")) for term, values in terms.items()}
+            attentions[name] = Attention(sides[stack], sides["encoder" if kind == "cross" else stack], **arrays)
+        return attentions
+
+    # Its cell, as far as each use needs it to be found again.
+
+    @functools.cached_property
+    def _with_code(self) -> SequenceSpec:
+        spec = with_model_code(self._spec, self._locator)
+        plug_ins = [str(part.bound.part) for part in spec.architecture.parts if not part.is_built_in]
+        for name, tensor in spec.tensors.items() if plug_ins else ():
+            if name not in self.params or tensor.shape not in (
+                self.params[name].shape,
+                packed_shape(self.params[name]),
+            ):
+                code = " or ".join(plug_ins)
+                raise CheckpointError(f"{code} does not fit this model, which has no {name!r} of shape {tensor.shape}")
+        return spec
+
+    @functools.cached_property
+    def _with_metrics(self) -> SequenceSpec:
+        return with_metric_code(self._with_code, self._locator)
 
     @property
     def _dataset(self) -> Dataset:
-        dataset: Dataset = self._examples or restored_dataset(self._description, self._where)
+        spec, locator = self._spec, self._locator
+        find = functools.partial(found_dataset, spec, locator, legacy.older_readings)
+        dataset: Dataset = spec.data.dataset or locator.once(("data", spec.data.digest), find)
         return dataset
 
+    def _with_data(self) -> SequenceSpec:
+        return _with_dataset(self._spec, self._dataset)
+
     @functools.cached_property
-    def _metric_parts(self) -> tuple[Bound, ...]:
-        """The user's own metrics, as far as they can be found."""
-        parts, recorded = [], self._task.get("metrics", ())
-        if not recorded and (names := self._description["train"].get("metrics")):
-            warnings.warn(
-                f"left out, since 0.1.5 and earlier did not note their files: {', '.join(names)}", stacklevel=4
-            )
-        for saved in recorded:
-            at_hand = self._plug_ins.get(f"metric {saved['name']}")
-            try:
-                parts.append(restored_part(METRICS, saved, at_hand, self._where, Sizes()))
-            except CheckpointError as error:
-                warnings.warn(f"a metric is left out: {error}", stacklevel=4)
-        return tuple(parts)
+    def _network(self) -> Network:
+        return dataclasses.replace(self._with_code.architecture.network(self.params), taps=Taps(self._replacements))
 
-    def _prompt(self, x: Any, y: Any) -> Prompt:
-        """Encodes one input with its answer, if the model reads answers. With no input, the first test example."""
-        if x is None:
-            return self._first_example()
-        if y is None or self._layout.form != "sequence":
-            prompts = self._whole_prompts(x if hasattr(x, "columns") else [x])
-            if len(prompts) != 1 or not prompts[0][1]:
-                raise InputError("expected one input, which is not empty")
-            return prompts[0]
-        if encoded_prompts([x]):
-            raise InputError("this input is encoded already; give its answer to `encode`")
-        source, tokens, _ = self._layout.row(*self._token_examples([x], [y])[0])
-        return source, tokens
+    @property
+    def _prompter(self) -> Prompter:
+        data = self._spec.data
+        max_positions = data.longest if self._with_code.architecture.has_max_length else None
+        return Prompter(data, self._spec.task, max_positions, self._logits, self._decoded)
 
-    def _whole_prompts(self, X: Any) -> list[Prompt]:
-        """Encodes inputs whose every position is wanted, and refuses running text that would lose its start."""
-        window, tokeniser = self._task["window"], self._tokeniser
-        if window and tokeniser:
-            X = self._rows(X)
-            if any(len(tokeniser.split(row) if isinstance(row, str) else row) > window for row in X):
-                raise InputError(
-                    f"the model reads {window} tokens at once, so it has no result for each position of a longer text. "
-                    "Give it the part that you mean; predict, predict_proba and evaluate take a text of any length"
-                )
-        return self._prompts(X)
+    def _logits(self, prompts: Sequence[Prompt]) -> list[NDArray[np.float32]]:
+        self._warn_if_diverged()
+        with computing_on(self._device):
+            return inference.logits(self._network, prompts)
 
-    def _first_example(self) -> Prompt:
-        if self._scaling and self._scaling.inputs:
-            return self._prompts([self._task["example_row"]])[0]
-        source, tokens = self._task["example"]
-        return source, tokens
+    def _decoded(self, prompts: Sequence[Prompt], max_new_tokens: int) -> list[NDArray[np.int32]]:
+        self._warn_if_diverged()
+        beam = self._spec.train.beam, self._spec.train.length_penalty
+        with computing_on(self._device):
+            return inference.continuations(self._network, prompts, max_new_tokens, beam)
 
-    def _activation_names(self) -> list[str]:
-        return inference.activation_names(self._network, self._first_example())
+    @property
+    def _has_diverged(self) -> bool:
+        return bool(np.isnan(self.metrics.get("loss", 0)))
 
-    def _given_dataset(self, X: Any, y: Any) -> Dataset:
-        layout, scaling, tokeniser = self._layout, self._scaling, self._tokeniser
-        if tokeniser and (window := self._task["window"]):
-            if y is not None or not (texts := [X] if isinstance(X, str) else self._rows(X)):
-                raise InputError("a model of running text is evaluated on one text or a list of them, with no outputs")
-            return given.of_running_text(texts, layout, tokeniser, window)
-        X, outputs = given_examples(X, y)
-        if scaling is None:
-            return given.of_tokens(self._token_examples(self._rows(X), outputs), layout, tokeniser)
-        table = self._table(scaling, X) if scaling.inputs else np.zeros((len(outputs), 0))
-        inputs = scaling.tokens(table) if scaling.inputs else self._tokens(self._rows(X))
-        return given.of_numbers(inputs, table, outputs, layout, scaling)
+    def _warn_if_diverged(self) -> None:
+        if self._has_diverged:
+            warn_caller("this run diverged, so its model's answers mean nothing")
 
-    def _token_examples(self, rows: list[Any], outputs: Iterable[Any]) -> list[Example]:
-        if encoded_prompts(rows):
-            raise InputError("examples are given as predict takes its inputs, not encoded")
-        examples, layout, longest = [], self._layout, self._task["longest"]
-        for number, (tokens, output) in enumerate(zip(self._tokens(rows), as_rows(outputs), strict=True), 1):
-            try:
-                example = tokens, given.output_tokens(tokens, output, layout, self._tokeniser)
-                if self._has_max_length and len(layout.row(*example)[1]) > longest:
-                    raise InputError(f"with its answer it is too long: the model has {longest} learned positions")
-            except InputError as error:
-                raise InputError(f"example {number}: {error}") from None
-            examples.append(example)
-        return examples
+    def _as_flax(self) -> tuple[Any, Any]:
+        return self._with_code.architecture.to_flax(self.params)
 
-    def _as_study(self, task: Any, has_new_files: bool) -> Document:
-        model = self.config | {key: setting_for(bound) for key, bound in self._parts.items()}
-        content = {"task": inherited_task(self._description, task, has_new_files, self._where), "model": model}
-        content["train"] = self._further_training()
-        return Document("fit", "fit", content, encoding=(self._layout, self._scaling))
+    def _replaceable_activations(self, name: Any) -> list[str]:
+        if str(name).endswith(".self.weights") and (attention := part_of(self._with_code, "attention")):
+            cause = f"{attention.bound.part} computes its result in one piece"
+            raise InputError(f"{name!r} can be read but not replaced, since {cause}. Replace q, k, v or heads")
+        return inference.activation_names(self._network, self._prompter.prompt(None))
 
-    def _further_training(self) -> dict[str, Any]:
-        """Gives its `[train]` without the curriculum, which is over, and without the plug-ins that are not at hand."""
-        train = self._description["train"]
-        keys = SequenceTrain.model_fields.keys() - {"curriculum", "optimiser", "metrics"}
-        keys |= {name for bound in self._metric_parts for name in bound.part.options}
-        if train["optimiser"] in OPTIMISERS.built_in:
-            keys |= {"optimiser", *OPTIMISERS.find(train["optimiser"]).options}
-        metrics = {setting_for(bound): train["metrics"][bound.name] for bound in self._metric_parts}
-        return {key: value for key, value in train.items() if key in keys} | ({"metrics": metrics} if metrics else {})
+    def _sections(self) -> dict[str, list[str]]:
+        shown = {key: value for key, value in self.config.items() if value not in (None, [])}
+        settings = [(key, label_text(value)) for key, value in shown.items() if (key, value) != ("logit_bias", "none")]
+        return {"Settings": aligned(settings, "<<")} | score_sections(self._spec.data, self.metrics)
+
+    def _summary(self) -> tuple[str, str]:
+        model = self._spec.model
+        if self._spec.family == "custom":
+            settings = (f"{key} = {label_text(value)}" for key, value in self.config.items() if key != "kind")
+            return f"module {model.kind.rpartition(':')[2]}", ", ".join(settings)
+        words = [model.kind, counted(model.layers, "layer"), f"d_model {model.d_model}", counted(model.heads, "head")]
+        return "Transformer", ", ".join(
+            [*words, *([] if model.attention == "softmax" else [f"{model.attention} attention"])]
+        )
+
+
+def _with_dataset(spec: SequenceSpec, dataset: Dataset) -> SequenceSpec:
+    return dataclasses.replace(spec, data=dataclasses.replace(spec.data, dataset=dataset))

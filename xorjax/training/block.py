@@ -17,7 +17,7 @@ from xorjax.engine.group import Cost, Group, Outputs, Params, Run, Tree, unit_dr
 from xorjax.models.block import float64
 from xorjax.models.block.config import TENSORS, BlockConfig
 from xorjax.models.block.module import AttentionBlock, ComponentMasks
-from xorjax.study.block import BlockCell
+from xorjax.study.block import BlockSpec
 from xorjax.tasks.truth_table import Bits
 
 _FORWARD_FLAGS = ("d_k", "positional_encoding", "softmax", "layer_norm")
@@ -38,7 +38,7 @@ class BlockGroup(Group):
     always_generated: ClassVar[bool] = True
 
     @classmethod
-    def covering(cls, cells: Sequence[BlockCell]) -> Self:
+    def covering(cls, cells: Sequence[BlockSpec]) -> Self:
         values = {flag: {getattr(cell.model, flag) for cell in cells} for flag in _FORWARD_FLAGS}
         config = BlockConfig(
             scoring=cells[0].model.scoring, d_k=max(values["d_k"]), layer_norm=any(values["layer_norm"])
@@ -47,14 +47,14 @@ class BlockGroup(Group):
             steps=cells[0].train.steps,
             shapes=tuple((name, config.shape(name)) for name in config.tensors),
             config=config,
-            rows=cells[0].table.rows,
+            rows=cells[0].data.rows,
             fixed=tuple((flag, seen.pop()) for flag, seen in values.items() if len(seen) == 1),
             decays=any(cell.train.weight_decay for cell in cells),
         )
 
     @property
     def specialisable(self) -> tuple[str, ...]:
-        return "d_k", "softmax", "layer_norm"
+        return "model.d_k", "model.softmax", "model.layer_norm"
 
     @property
     def _activations(self) -> int:
@@ -73,7 +73,7 @@ class BlockGroup(Group):
             cpu_lanes=64,
         )
 
-    def initial(self, cell: BlockCell, seeds: NDArray[np.uint32]) -> NDArray[np.float32]:
+    def initial(self, cell: BlockSpec, seeds: NDArray[np.uint32]) -> NDArray[np.float32]:
         train, given, draws = cell.train, dict(cell.init), _feature_draws(seeds.tobytes(), self.config.d_k)
         initial = np.zeros((len(seeds), self.size), np.float32)
         for name in self.config.tensors:
@@ -83,10 +83,10 @@ class BlockGroup(Group):
             initial[:, self.place(name, tensor)] = given.get(name, drawn)
         return initial
 
-    def settings(self, cell: BlockCell) -> Tree:
+    def settings(self, cell: BlockSpec) -> Tree:
         return {
             "flags": {flag: getattr(cell.model, flag) for flag in _FORWARD_FLAGS},
-            "signs": cell.table.signs,
+            "signs": cell.data.signs,
             "learning_rate": float(cell.train.learning_rate),
             "weight_decay": float(cell.train.weight_decay),
         }
@@ -101,16 +101,16 @@ class BlockGroup(Group):
         logits = block.apply({"params": params}, 2 * np.array(self.rows) - 1, masks)
         return _cross_entropy(logits * run.settings["signs"]).mean()
 
-    def records(self, cell: BlockCell, seeds: NDArray[Any], outputs: Outputs) -> Runs:
+    def records(self, cell: BlockSpec, seeds: NDArray[Any], outputs: Outputs) -> Runs:
         """Computes the final figures in float64, so that float32 noise can never solve a table."""
-        model, table = cell.model, cell.table
+        model, table = cell.model, cell.data
         params, diverged = self.own_params(cell, outputs)
         at_once = max(1, _RECHECK_ELEMENTS // self._activations)
         with np.errstate(all="ignore"):
             slices = (model.unflatten(params[i : i + at_once]) for i in range(0, len(params), at_once))
             logits = np.concatenate([float64.logits(model, part, table.tokens) for part in slices])
             metrics = float64.metrics(np.where(diverged[:, None], np.nan, logits * table.signs))
-        solved = cell.task.is_met_by(metrics["min_probability"])
+        solved = cell.goal.is_met_by(metrics["min_probability"])
         outcome = {"seed": seeds, "diverged": diverged, "solved": solved, "score": -metrics["loss"]}
         return make_runs(outcome | {"metrics": metrics, "curves": outputs.curves, "params": params})
 

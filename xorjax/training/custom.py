@@ -27,7 +27,7 @@ class CustomGroup(SequenceGroup):
         initial = np.zeros((len(seeds), self.size), np.float32)
         # One seed at a time, so that no run's start depends on how many there are.
         for row, seed in zip(initial, seeds, strict=True):
-            for name, values in self.module.initial(seed, cell.numbers).items():
+            for name, values in self.module.initial(seed, cell.parts[0].numbers).items():
                 row[self.spans[name]] = packed(values).ravel()
         return initial
 
@@ -53,7 +53,7 @@ class CustomGroup(SequenceGroup):
             keys = jax.vmap(partial(jax.random.fold_in, jax.random.key(batch.stream)))(
                 batch.part * rows + jnp.arange(rows)
             )
-        ids, numbers = self.dataset.layout.output_ids, run.settings["model"]
+        ids, numbers = self.dataset.layout.output_ids, self.module.bound.select(run.settings["options"])
         tensors = {name: unpacked(params[name], array.dtype) for name, array in self.module.stand_ins.items()}
         return CustomNetwork(self.module, tensors, ids, numbers, keys, platform=self.platform)
 
@@ -62,5 +62,5 @@ class CustomGroup(SequenceGroup):
 
     @property
     def evaluation_elements(self) -> int:
-        of_example = self.beam * self.dataset.longest * self.module.activations_of_a_token
+        of_example = self.scoring.beam * self.dataset.longest * self.module.activations_of_a_token
         return int(max(batch_elements(CACHED_ELEMENTS, self.platform), of_example))

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from xorjax.core.solving import least_lead
 from xorjax.models.network import Network
 from xorjax.tasks.encoding import END, PAD
-from xorjax.tasks.ties import handicapped
 
 
 class _Beams(NamedTuple):
@@ -44,7 +44,8 @@ def decode(
     def advance(beams: _Beams) -> _Beams:
         logits, cache = step(beams.cache, beams.last, beams.index)
         if targets is not None:
-            logits = handicapped(logits, targets[beams.index] - ids.start)
+            is_right = jnp.arange(len(ids))[None] == targets[beams.index] - ids.start
+            logits = jnp.where(is_right, logits - least_lead(logits), logits)
         in_prompt = beams.index + 1 < prompt_length
         # A beam with no choice to make has one continuation, which costs nothing.
         is_waiting = beams.is_ended | in_prompt

@@ -24,14 +24,6 @@ Sums = dict[str, Array]
 """For each figure, its numerator and its denominator."""
 
 
-def diagnose(network: Network, split: Sequence[Arrays], team: int) -> Metrics:
-    """Measures the `DIAGNOSTICS` that apply, and `reliability`: each bin's count, confidence and right answers.
-
-    A regression has no confidence, and so only the figures on attention.
-    """
-    return summed_diagnostics(diagnose_examples(network, split, team))
-
-
 def diagnose_examples(network: Network, split: Sequence[Arrays], team: int) -> list[Sums]:
     """Gives each example's share of the diagnostics, bucket by bucket."""
 

@@ -1,17 +1,8 @@
 """Lets truth tables that differ only in their labels share compiled code, by making the labels an input of each run."""
 
-from collections.abc import Hashable
 from typing import Any
 
-from xorjax.tasks.encoding import Arrays, Dataset
-
-
-def inputs_key(dataset: Dataset) -> Hashable:
-    """Equal for truth tables with the same rows and the same set of labels. Other data equal only themselves."""
-    if dataset.table_inputs is None:
-        return dataset
-    ((source, tokens, _),) = dataset.splits["train"]
-    return dataset.layout, dataset.table_inputs, source.tobytes(), tokens.tobytes()
+from xorjax.tasks.encoding import Arrays
 
 
 def targets_of(data: Any) -> list[Any]:

@@ -4,7 +4,6 @@ import abc
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any, Self
 
 import jax
@@ -17,28 +16,23 @@ from numpy.typing import NDArray
 from xorjax.core.runs import Runs, checkpoint_steps, make_runs
 from xorjax.engine import accelerator
 from xorjax.engine.group import Cost, Group, Metrics, Outputs, Params, Run, Tree
-from xorjax.metrics.own_metrics import DIAGNOSTICS, column_of
-from xorjax.metrics.plug_in import measure
-from xorjax.metrics.text_metrics import text_metrics
+from xorjax.metrics.metric import Metric
 from xorjax.models.network import Network
 from xorjax.parts import noise
 from xorjax.parts.optimisers import OPTIMISERS
 from xorjax.parts.optimisers.contract import Trained, make_optimiser
-from xorjax.plugins.binding import Bound, with_options
-from xorjax.plugins.checking import numbers_of
-from xorjax.study.sequence_cell import SequenceCell
-from xorjax.study.train_config import CURVE_EXAMPLES, Stages
+from xorjax.plugins.binding import Bound, numbers_of, with_options
+from xorjax.study.sequences import SequenceSpec, curve_names, trained_tensors
+from xorjax.study.spec import part_of
+from xorjax.study.train_config import CURVE_EXAMPLES
 from xorjax.tasks.answers import answers_shape
-from xorjax.tasks.curriculum import open_rows, stage_at
+from xorjax.tasks.curriculum import Stages, open_rows, stage_at
 from xorjax.tasks.encoding import Buckets, Dataset
 from xorjax.training.batches import Batch, batch_shapes, bucket_at, draw_batch, split_batch
-from xorjax.training.curves import WATCHED_SPLITS, Scores, sample_sizes, samples, scores_of
-from xorjax.training.diagnostics import diagnose_examples, summed_diagnostics
-from xorjax.training.evaluation import Evaluation, ExampleScores, by_column
+from xorjax.training.curves import WATCHED_SPLITS, sample_sizes, samples
+from xorjax.training.evaluation import Evaluation, Scoring, final_metrics, logits_where_asked
 from xorjax.training.labels import targets_of, with_targets
 from xorjax.training.mapping import slice_of, unsliced
-from xorjax.training.number_scoring import squared_errors
-from xorjax.training.scoring import Measures, logits_where_asked, token_losses
 
 # A device's part of a step must outweigh adding up the gradients.
 _SHARED_STEP_SECONDS = 1e-3
@@ -52,10 +46,10 @@ Variation = tuple[tuple[str, tuple[Any, ...]], ...]
 """The values that each switch has in a group. A rate has only True and False, for on and zero."""
 
 
-def _switches(cell: SequenceCell) -> dict[str, Any]:
+def _switches(cell: SequenceSpec) -> dict[str, Any]:
     """The traced settings that can turn code off."""
     names = ("schedule", "weight_decay", "clip_norm", "label_smoothing")
-    return cell.masks | {name: getattr(cell.train, name) for name in names}
+    return cell.architecture.masks | {name: getattr(cell.train, name) for name in names}
 
 
 def variation_of(switches: Sequence[Mapping[str, Any]]) -> Variation:
@@ -84,11 +78,17 @@ def resolved(variation: Variation, settings: Tree) -> dict[str, Any]:
     return known
 
 
+def _final_scoring(cell: SequenceSpec) -> Scoring:
+    """Leaves out the best checkpoint's usual scores on validation data, which are in the curves already."""
+    scoring, known = Scoring.of(cell), cell.data.kind.curves if cell.train.checkpoint == "best" else ()
+    return dataclasses.replace(scoring, metrics=tuple(metric for metric in scoring.metrics if metric not in known))
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SequenceGroup(Group):
     module: Any
-    dataset: Dataset
-    """The first cell's."""
+    scoring: Scoring
+    """With the first cell's data."""
     labels_vary: bool
     """Whether the cells have different truth tables. Then each run brings its own targets."""
     variation: Variation
@@ -97,50 +97,44 @@ class SequenceGroup(Group):
     curve_examples: int | str
     optimiser_part: Bound
     trained: Trained
-    metric_parts: tuple[Bound, ...]
-    diagnoses: bool
-    beam: int
 
     @property
-    def scores(self) -> Scores:
-        return scores_of(self.dataset)
+    def dataset(self) -> Dataset:
+        return self.scoring.dataset
 
     @property
     def curves(self) -> tuple[str, ...]:  # type: ignore[override]
-        return self.scores.curves
+        return *(metric.column for metric in self.scoring.kind.curves), "weight_norm"
 
     @property
     def chosen_by(self) -> str:
-        return self.scores.chosen_by
+        return self.scoring.kind.curves[1].column
 
     @classmethod
-    def covering(cls, cells: Sequence[SequenceCell]) -> Self:
+    def covering(cls, cells: Sequence[SequenceSpec]) -> Self:
         first, train, switches = cells[0], cells[0].train, [_switches(cell) for cell in cells]
         variation = variation_of(switches)
         shapes = dict(sorted(cls.shapes_for(first, variation).items()))
-        size, optimiser = sum(math.prod(shape) for shape in shapes.values()), first.part("optimiser")
-        curve_points, curve_spacing, curve_examples = first.watching
+        size, optimiser = sum(math.prod(shape) for shape in shapes.values()), part_of(first, "optimiser")
+        dataset = first.data.dataset
         return cls(
             steps=train.steps,
             shapes=tuple(shapes.items()),
             all_train=all(cell.num_params == size for cell in cells),
             average_last=train.average_last,
             keeps_best=train.checkpoint == "best",
-            curve_points=curve_points,
-            curve_spacing=curve_spacing,
-            buckets=len(first.data.splits["train"]),
-            module=first.module,
-            dataset=first.data,
-            labels_vary=any(cell.data != first.data for cell in cells),
+            curve_points=train.curve_points,
+            curve_spacing=train.curve_spacing,
+            buckets=len(dataset.splits["train"]),
+            module=first.architecture.module,
+            scoring=_final_scoring(first),
+            labels_vary=any(cell.data.dataset != dataset for cell in cells),
             variation=variation,
-            batch_size=first.batch_size,
-            curriculum=first.curriculum,
-            curve_examples=curve_examples,
+            batch_size=dataset.count("train") if train.batch_size == "full" else train.batch_size,
+            curriculum=train.curriculum,
+            curve_examples=train.curve_examples,
             optimiser_part=optimiser.bound if optimiser else with_options(OPTIMISERS.find(train.optimiser), {}),
-            trained=first.trained(shapes),
-            metric_parts=tuple(checked.bound for checked in first.train_parts if checked.key == "metric"),
-            diagnoses=train.diagnostics,
-            beam=train.beam,
+            trained=trained_tensors(first, shapes),
         )
 
     @classmethod
@@ -212,7 +206,7 @@ class SequenceGroup(Group):
         """About how many forward passes the evaluation is worth. Decoding and diagnostics count as several."""
         dataset = self.dataset
         tested = sum(dataset.count(split) for split in dataset.splits.keys() - {"train", "validation"})
-        passes = 1 + 3 * self.diagnoses + 3 * self.beam * (dataset.layout.form == "sequence")
+        passes = 1 + 3 * self.scoring.diagnoses + 3 * self.scoring.beam * dataset.layout.is_decoded
         return dataset.count("validation") + passes * tested
 
     def _passes(self, examples: int) -> int:
@@ -223,8 +217,8 @@ class SequenceGroup(Group):
     @property
     def _evaluated_passes(self) -> int:
         """About how many forward passes the evaluation makes one after another. Decoding makes one for each token."""
-        is_decoded = self.dataset.layout.form == "sequence"
-        decoding = self._passes(self.beam * self.dataset.count("test")) * self.dataset.longest * is_decoded
+        is_decoded = self.dataset.layout.is_decoded
+        decoding = self._passes(self.scoring.beam * self.dataset.count("test")) * self.dataset.longest * is_decoded
         return self._passes(self._evaluated_examples) + decoding
 
     def data(self) -> Tree:
@@ -241,15 +235,17 @@ class SequenceGroup(Group):
     def _own_data(self, run: Run, data: Tree) -> Tree:
         return with_targets(data, run.settings["targets"]) if self.labels_vary else data
 
-    def settings(self, cell: SequenceCell) -> Tree:
+    def settings(self, cell: SequenceSpec) -> Tree:
         values = _switches(cell) | {name: float(getattr(cell.train, name)) for name in _NUMBERS}
-        options = {"model": numbers_of(cell.model_parts), "train": numbers_of(cell.train_parts)}
-        targets = {"targets": targets_of(self._arrays_of(cell.data))} if self.labels_vary else {}
+        options = {"options": numbers_of(cell.parts)}
+        targets = {"targets": targets_of(self._arrays_of(cell.data.dataset))} if self.labels_vary else {}
         return as_numbers(self.variation, values) | options | targets
 
     def optimiser(self, run: Run) -> optax.GradientTransformation:
         settings = resolved(self.variation, run.settings)
-        return make_optimiser(self.optimiser_part, settings, settings["train"], self.trained)
+        return make_optimiser(
+            self.optimiser_part, settings, self.optimiser_part.select(settings["options"]), self.trained
+        )
 
     def bucket(self, step: Array) -> Array:
         return bucket_at(self.dataset, self.batch_size, step, self.curriculum)
@@ -268,125 +264,99 @@ class SequenceGroup(Group):
     @property
     def evaluates_in_lanes(self) -> bool:
         # Decoding and the diagnostics sort, which generated code cannot.
-        return not self.diagnoses and self.dataset.layout.form != "sequence"
+        return not self.scoring.diagnoses and not self.dataset.layout.is_decoded
 
     @property
     def is_timed(self) -> bool:
-        return self.diagnoses
+        return self.scoring.diagnoses
 
     def for_training(self) -> Self:
-        return dataclasses.replace(self, diagnoses=False, metric_parts=(), beam=1, slices=1)
+        return dataclasses.replace(self, scoring=Scoring(self.dataset, self.scoring.kind), slices=1)
 
     def loss(self, params: Params, batch: Batch, run: Run) -> Array:
         network = self.network(params, run, batch)
         logits, targets = logits_where_asked(network, batch.examples, self.dataset)
-        if self.dataset.numbers:
-            return squared_errors(logits, targets).sum() / batch.asked
-        logits = logits.reshape(targets.size, -1)
         smoothing = resolved(self.variation, run.settings)["label_smoothing"]
-        losses = token_losses(logits, targets.ravel(), network.output_ids, smoothing, self.dataset.rare_id)
-        return losses.sum() / batch.asked
+        losses = self.scoring.kind.loss(logits.reshape(targets.size, -1), targets.ravel(), self.dataset, smoothing)
+        return jnp.sum(losses) / batch.asked
 
     def monitor(self, params: Params, run: Run, data: Tree) -> Metrics:
-        train, validation = self._on_samples(params, run, data, WATCHED_SPLITS, {})
-        scores, trained = self.scores, jnp.where(run.trains, self.join(params), 0)
-        point = {"loss": train[scores.loss], f"train_{scores.train}": train[scores.train]}
-        point |= {f"validation_{name}": validation[name] for name in scores.validation}
-        return point | {"weight_norm": jnp.linalg.norm(trained)}
+        point = self._on_samples(params, run, data, WATCHED_SPLITS, self.scoring.kind.curves)
+        return point | {"weight_norm": jnp.linalg.norm(jnp.where(run.trains, self.join(params), 0))}
+
+    @property
+    def _watched_metrics(self) -> list[Metric]:
+        """The user's own metrics on validation data."""
+        return [metric for metric in self.scoring.metrics if metric.split == "validation" and not metric.measure]
 
     @property
     def watched(self) -> tuple[str, ...]:
-        return tuple(f"validation_{column_of(own.name)}" for own in self.metric_parts)
+        return tuple(metric.column for metric in self._watched_metrics)
 
     def watch(self, params: Params, run: Run, data: Tree) -> Metrics:
-        (validation,) = self._on_samples(params, run, data, ["validation"], self._measures(run))
-        return {f"validation_{name}": value for name, value in validation.items()}
+        return self._on_samples(params, run, data, ["validation"], self._watched_metrics)
 
     def _on_samples(
-        self, params: Params, run: Run, data: Tree, splits: Sequence[str], measures: Measures
-    ) -> list[Metrics]:
-        """Gives the metrics of each of these splits, on the examples that the curves take from it."""
-        evaluation = self._evaluation(params, run)
-        data = self._own_data(run, data)
+        self, params: Params, run: Run, data: Tree, splits: Sequence[str], metrics: Sequence[Metric]
+    ) -> Metrics:
+        """Measures each metric on the examples that the curves take from its split."""
+        evaluation, data = self._evaluation(params, run), self._own_data(run, data)
         taken = data["curves"]
-        if "both" not in taken:
-            each_split = ([taken[name]] if name in taken else data["splits"][name] for name in splits)
-            return [evaluation.of_split(split, measures) for split in each_split]
-        wanted = jax.tree.map(lambda array: array[-len(splits) :], taken["both"])
-        found = jax.lax.map(lambda sample: evaluation.of_split([sample], measures), wanted)
-        return [{name: values[i] for name, values in found.items()} for i in range(len(splits))]
-
-    def _measures(self, run: Run) -> Measures:
-        return {column_of(own.name): partial(measure, own, run.settings["train"]) for own in self.metric_parts}
+        if "both" in taken:
+            wanted = jax.tree.map(lambda array: array[-len(splits) :], taken["both"])
+            found = jax.lax.map(lambda sample: evaluation.of_split([sample], metrics), wanted)
+            return {metric.column: found[metric.column][splits.index(metric.split)] for metric in metrics}
+        point: Metrics = {}
+        for split in splits:
+            buckets = [taken[split]] if split in taken else data["splits"][split]
+            point |= evaluation.of_split(buckets, [metric for metric in metrics if metric.split == split])
+        return point
 
     def evaluate(self, params: Params, run: Run, data: Tree) -> Metrics:
-        return self._summaries(params, run, self._of_examples(params, run, self._evaluated_splits(run, data)))
+        return self._evaluation(params, run).final(self._evaluated_splits(run, data))
 
     def evaluate_slice(self, params: Params, run: Run, data: Tree, index: Array) -> Tree:
         splits = self._evaluated_splits(run, data)
         sliced = {name: tuple(slice_of(bucket, index, self.slices) for bucket in splits[name]) for name in splits}
-        return self._of_examples(params, run, sliced)
+        return self._evaluation(params, run).of_examples(sliced)
 
     def join_slices(self, params: Params, run: Run, data: Tree, slices: Tree) -> Metrics:
         splits = data["splits"]
         found = [{name: unsliced(stacked, splits[name]) for name, stacked in kind.items()} for kind in slices]
-        return self._summaries(params, run, found)
-
-    @property
-    def _on_validation(self) -> list[str]:
-        """The final metrics on validation data. The best checkpoint's usual ones are in the curves already."""
-        usual = () if self.keeps_best else self.scores.validation
-        return [*usual, *(column_of(own.name) for own in self.metric_parts)]
+        return self._evaluation(params, run).summary(found)
 
     def _evaluated_splits(self, run: Run, data: Tree) -> Buckets:
-        left_out = {"train"} if self._on_validation else {"train", "validation"}
-        return {name: split for name, split in self._own_data(run, data)["splits"].items() if name not in left_out}
+        return self.scoring.of_splits(self._own_data(run, data)["splits"])
 
     def _evaluation(self, params: Params, run: Run) -> Evaluation:
-        return Evaluation(self.network(params, run), self.dataset, self.team, self.in_lanes)
+        options, length_penalty = run.settings["options"], run.settings["length_penalty"]
+        return Evaluation(self.scoring, self.network(params, run), options, length_penalty, self.team, self.in_lanes)
 
-    def _of_examples(self, params: Params, run: Run, splits: Buckets) -> list[ExampleScores]:
-        """Gives each example's scores, those of its decoded answer, and its diagnostics."""
-        evaluation = self._evaluation(params, run)
-        scores = evaluation.of_examples(splits, self._measures(run), self.beam, run.settings["length_penalty"])
-        diagnosed = ["test"] if self.diagnoses else []
-        return [*scores, {name: diagnose_examples(evaluation.network, splits[name], self.team) for name in diagnosed}]
-
-    def _summaries(self, params: Params, run: Run, found: list[ExampleScores]) -> Metrics:
-        scores, decoded, diagnostics = found
-        splits = self._evaluation(params, run).summaries(scores, decoded, self._measures(run))
-        metrics = by_column(splits, self._on_validation)
-        return metrics | (summed_diagnostics(diagnostics["test"]) if self.diagnoses else {})
-
-    def records(self, cell: SequenceCell, seeds: NDArray[np.uint32], outputs: Outputs) -> Runs:
+    def records(self, cell: SequenceSpec, seeds: NDArray[np.uint32], outputs: Outputs) -> Runs:
         params, diverged = self.own_params(cell, outputs)
-        found = self._metrics(cell, outputs)
+        found = final_metrics(cell, outputs.metrics | self._from_curves(cell, outputs.curves))
         metrics = {name: np.where(diverged, np.float32("nan"), values) for name, values in found.items()}
         extras: dict[str, Any] = {
             name: outputs.metrics[name] for name in ("answers", "reliability") if name in outputs.metrics
         }
-        if small := cell.small_tensors:
+        # A logit bias's few numbers a head, such as ASCender's betas, stay with every run when its weights are let go.
+        of_bias = [name for name in cell.tensors if ".self.bias." in name and part_of(cell, "logit_bias")]
+        if small := [name for name in of_bias if cell.tensors[name].size <= cell.model.heads]:
             extras["bias_params"] = {name: outputs.params[:, self.spans[name]] for name in small}
-        solved, score = cell.task.is_met_by(metrics[cell.task.metric]), -metrics[self.chosen_by]
+        solved, score = cell.goal.is_met_by(metrics[cell.task.metric]), -metrics[self.chosen_by]
         outcome = {"seed": seeds, "diverged": diverged, "solved": solved, "score": score}
-        # Checkpoints were observed too, and may lie between the points that were asked for.
-        is_shown = np.isin(self.points, cell.curve_steps)
-        curves = outputs.curves | {name: outputs.curves[name][:, is_shown] for name in cell.curve_names}
-        in_order = {name: curves[name] for name in (*cell.curve_names, *curves)}
-        return make_runs(outcome | {"metrics": metrics, "curves": in_order, "params": params} | extras)
 
-    def _metrics(self, cell: SequenceCell, outputs: Outputs) -> dict[str, Any]:
-        """Gathers the figures from the device, from the curves and from the host, in the order of `runs.csv`."""
-        curves = outputs.curves
-        found: dict[str, Any] = {**outputs.metrics, "loss": curves["loss"][:, -1]}
-        if self.dataset.origin.shown:
-            found |= text_metrics(cell.data, dict(cell.task), cell.task.metrics, found["answers"])
-        found |= cell.derived_metrics(found)
-        validation = (f"validation_{name}" for name in self.scores.validation)
-        names = ["loss", *cell.task.metrics, *validation, *cell.directions]
-        if self.keeps_best:
-            is_checkpoint = np.isin(self.points, checkpoint_steps(self.steps))
-            best = np.nan_to_num(np.where(is_checkpoint, curves[self.chosen_by], np.nan), nan=np.inf).argmin(1)
-            found |= {name: curves[name][np.arange(len(best)), best] for name in names if name in curves}
-            found["best_step"] = self.points[best].astype(np.float32)
-        return {name: found[name] for name in (*names, *DIAGNOSTICS, "best_step") if name in found}
+        # Checkpoints were observed too, and may lie between the points that were asked for.
+        is_shown = np.isin(self.points, cell.train.curve_steps)
+        curves = {name: outputs.curves[name][:, is_shown] for name in curve_names(cell)}
+        curves |= {name: values for name, values in outputs.curves.items() if name not in curves}
+        return make_runs(outcome | {"metrics": metrics, "curves": curves, "params": params} | extras)
+
+    def _from_curves(self, cell: SequenceSpec, curves: Metrics) -> dict[str, Any]:
+        """Gives the final scores that the curves hold: the loss, and any others at the best checkpoint."""
+        if not self.keeps_best:
+            return {"loss": curves["loss"][:, -1]}
+        is_checkpoint = np.isin(self.points, checkpoint_steps(self.steps))
+        best = np.nan_to_num(np.where(is_checkpoint, curves[self.chosen_by], np.nan), nan=np.inf).argmin(1)
+        found = {name: curves[name][np.arange(len(best)), best] for name in cell.metrics if name in curves}
+        return found | {"best_step": self.points[best].astype(np.float32)}

@@ -17,8 +17,7 @@ from xorjax.models.transformer.names import declared_by
 from xorjax.models.transformer.network import TransformerNetwork, cached_elements, scores_computed, scores_held
 from xorjax.parts.attention.blockwise import LONGEST_PLAIN
 from xorjax.parts.attention.fused import why_not_fused
-from xorjax.plugins.binding import Numbers
-from xorjax.plugins.checking import numbers_of
+from xorjax.plugins.binding import Numbers, numbers_of
 from xorjax.training.batches import Batch, split_batch
 from xorjax.training.sequences import SequenceGroup, Variation, resolved
 
@@ -36,15 +35,15 @@ class TransformerGroup(SequenceGroup):
     @property
     def specialisable(self) -> tuple[str, ...]:
         masks = ("feed_forward", "norm", "positions", "softmax", "residual", "output_gate", "qk_norm", "sink")
-        return *_switches_of(self.module), *masks
+        return *_switches_of(self.module), *(f"model.{name}" for name in masks)
 
     @classmethod
     def shapes_for(cls, cell: Any, variation: Variation) -> dict[str, tuple[int, ...]]:
-        return masked_shapes(cell.module, variation, tuple(numbers_of(cell.model_parts).items()))
+        return masked_shapes(cell.architecture.module, variation, tuple(numbers_of(cell.architecture.parts).items()))
 
     def network(self, params: Params, run: Run, batch: Batch | None = None) -> TransformerNetwork:
         settings = resolved(self.variation, run.settings)
-        context = masked_context(self.module, settings, settings["model"])
+        context = masked_context(self.module, settings, settings["options"])
         if batch is not None:
             context = context._replace(stream=batch.stream, part=batch.part, is_padded=self.dataset.is_padded)
             context = context._replace(may_fuse=self.may_fuse)
@@ -87,9 +86,9 @@ class TransformerGroup(SequenceGroup):
     @property
     def evaluation_elements(self) -> int:
         sizes, length = self.module.sizes, self.dataset.longest
-        scores = self.beam * scores_held(sizes, length)
+        scores = self.scoring.beam * scores_held(sizes, length)
         # The diagnostics read all the weights of every layer.
-        scores = max(scores, int(self.depth * length)) if self.diagnoses else scores
+        scores = max(scores, int(self.depth * length)) if self.scoring.diagnoses else scores
         return 2 * batch_elements(cached_elements(sizes), self.platform) + 4 * sizes.heads * length * scores
 
     def pieces(self, batch: Batch) -> Batch | None:
@@ -115,7 +114,7 @@ def fused_kernel_fault(width: int) -> str:
 
 
 def _switches_of(module: Transformer) -> list[str]:
-    return [name for bound in module.sizes.parts if bound for name in bound.part.switches]
+    return [f"{bound.part.kind.key}.{name}" for bound in module.sizes.parts if bound for name in bound.part.switches]
 
 
 def masked_context(module: Transformer, settings: dict[str, Any], numbers: Numbers) -> Context:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from xorjax.models.transformer.config import Architecture
+from xorjax.models.transformer.config import Dimensions
 
 
 class Part(NamedTuple):
@@ -34,7 +34,7 @@ class Part(NamedTuple):
         return self.activation + ("" if self.head is None else f"[{self.head}]")
 
 
-def parts_of(sizes: Architecture, has_feed_forward: bool) -> list[Part]:
+def parts_of(sizes: Dimensions, has_feed_forward: bool) -> list[Part]:
     """Lists a model's parts in the order in which they run, each attention before its heads."""
     parts = []
     for stack, layers in sizes.stacks.items():
@@ -46,7 +46,7 @@ def parts_of(sizes: Architecture, has_feed_forward: bool) -> list[Part]:
     return parts
 
 
-def zeros_for(parts: Sequence[Part], sizes: Architecture) -> dict[str, Any]:
+def zeros_for(parts: Sequence[Part], sizes: Dimensions) -> dict[str, Any]:
     """Gives each activation of these parts a stand-in of zeros. It has the shape that one token has there."""
     shapes = {part.activation: (sizes.d_model,) if part.head is None else (sizes.heads, sizes.d_v) for part in parts}
     return {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}

@@ -11,12 +11,12 @@ from xorjax.analyses.selection import nothing_found, smallest_model
 from xorjax.core.errors import InputError
 from xorjax.models.block.config import SWITCHES, BlockConfig
 from xorjax.report.block_screen import set_lines
-from xorjax.runner.trainer import MAIN_RUNS, Trainer
 from xorjax.stats.minimality import RuledOut, minimality
 from xorjax.stats.verdicts import JudgedCell, Proof
-from xorjax.study.block import BlockCell
+from xorjax.study.block import BlockSpec
 from xorjax.study.study import Study
 from xorjax.trained.model import Model
+from xorjax.training.trainer import MAIN_RUNS, Trainer
 
 MAX_TENSOR_CELLS = 4096
 """The tensor search gives up after the size at which it has trained this many cells."""
@@ -61,17 +61,17 @@ def _search_tensors(study: Study, trainer: Trainer, scope: str) -> Model:
     raise nothing_found(study, smaller, scope)
 
 
-def _waves(cells: Sequence[Any]) -> Iterator[tuple[list[tuple[int, Proof]], list[BlockCell]]]:
+def _waves(cells: Sequence[Any]) -> Iterator[tuple[list[tuple[int, Proof]], list[BlockSpec]]]:
     """Yields whole sizes, smallest first: the cells that structure refutes, and the rest."""
     whole = [cell for cell in cells if cell.model.weights and cell.model.bias]
     if not whole:
         raise InputError("granularity='tensor' chooses among all the tensors, so it needs weights and bias on")
     proofs: list[tuple[int, Proof]] = []
-    wave: list[BlockCell] = []
+    wave: list[BlockSpec] = []
     for size in range(max(cell.num_params for cell in whole) + 1):
         for cell in whole:
             for model in _choices(cell.model, size):
-                if proof := prove_by_structure(model, cell.table):
+                if proof := prove_by_structure(model, cell.data):
                     proofs.append((size, proof))
                 else:
                     wave.append(dataclasses.replace(cell, model=model))

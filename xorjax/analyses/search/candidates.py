@@ -10,8 +10,9 @@ from typing import Any, NamedTuple, cast
 from xorjax.analyses.proofs.heads.proofs import prove
 from xorjax.analyses.proofs.heads.scope import sizes_of
 from xorjax.stats.verdicts import Proof
+from xorjax.study import describing
+from xorjax.study.sequences import SequenceSpec
 from xorjax.study.study import Study
-from xorjax.study.transformer_cell import TransformerCell
 
 
 class Sizes(NamedTuple):
@@ -27,7 +28,7 @@ class Sizes(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Candidate:
-    cell: TransformerCell
+    cell: SequenceSpec
     labels: Mapping[str, Any]
 
     @functools.cached_property
@@ -42,7 +43,9 @@ class Candidate:
     @functools.cached_property
     def _other_settings(self) -> str:
         cell = self.cell
-        return repr([cell.data_digest, cell.model.model_dump(exclude={*Sizes._fields, "layers"}), cell.train])
+        return repr(
+            [describing.data_digest(cell), cell.model.model_dump(exclude={*Sizes._fields, "layers"}), cell.train]
+        )
 
     def contains(self, other: "Candidate") -> bool:
         """Whether it has the other's parts and training, and is at least as large in every size."""
@@ -59,7 +62,7 @@ def in_order(study: Study) -> list[Size]:
     """Sorts a study's cells into sizes: the narrowest first, and at each width every size before those it contains."""
     sizes: dict[Hashable, list[Candidate]] = defaultdict(list)
     for variant in {variant.cell.id: variant for variant in study.variants}.values():
-        sizes[variant.cell.static_key].append(Candidate(cast(TransformerCell, variant.cell), variant.labels))
+        sizes[variant.cell.static_key].append(Candidate(cast(SequenceSpec, variant.cell), variant.labels))
     largest_first = sorted(map(tuple, sizes.values()), key=lambda size: size[0].sizes, reverse=True)
     return sorted(largest_first, key=lambda size: size[0].sizes.d_model)
 

@@ -2,11 +2,11 @@
 
 from xorjax.analyses.selection import model_of, nothing_found
 from xorjax.core.errors import InputError
-from xorjax.runner.trainer import MAIN_RUNS, Trainer
 from xorjax.stats.minimality import minimality
 from xorjax.stats.verdicts import JudgedCell
 from xorjax.study.study import Study
 from xorjax.trained.model import Model
+from xorjax.training.trainer import MAIN_RUNS, Trainer
 
 
 def search(study: Study, trainer: Trainer, granularity: str) -> Model:
@@ -19,11 +19,11 @@ def search(study: Study, trainer: Trainer, granularity: str) -> Model:
     tried = []
     for cell in sorted(study.cells, key=lambda cell: cell.num_params):
         judged = JudgedCell(trainer.train([cell], study.seeds, MAIN_RUNS)[cell.id])
-        if cell.task.is_met_by(judged.trained.best["metrics"][f"validation_{cell.task.metric}"])[0]:
-            return model_of(judged, [f"It is the first size to reach {cell.goal_text} on validation data."])
+        if cell.goal.is_met_by(judged.trained.best["metrics"][f"validation_{cell.task.metric}"])[0]:
+            return model_of(judged, [f"It is the first size to reach {cell.goal.text} on validation data."])
         tried.append(judged)
     goal = minimality(tried)
     if goal.best is None:
         raise nothing_found(study, goal.smaller, "of the study")
-    missed = f"No size reached {goal.best.cell.goal_text} on validation data, and this did best."
+    missed = f"No size reached {goal.best.cell.goal.text} on validation data, and this did best."
     return model_of(goal.best, [missed if goal.best.is_judged else "This size did best on validation data."])

@@ -11,14 +11,13 @@ from xorjax.analyses.search import summary
 from xorjax.analyses.search.candidates import in_order
 from xorjax.analyses.search.strategy import Search, Trial
 from xorjax.analyses.search.trials import is_costly, take
-from xorjax.analyses.selection import at_hand, model_of_run
 from xorjax.core.errors import NoModelFound
 from xorjax.core.formatting import counted, duration
 from xorjax.core.runs import Runs, best_solved_run
-from xorjax.runner.trainer import Trainer
-from xorjax.store.catalogue import Entry
 from xorjax.study.study import Study
 from xorjax.trained.model import Model
+from xorjax.trained.opening import trained_model
+from xorjax.training.trainer import Trainer
 
 
 def search_sizes(study: Study, trainer: Trainer, budget: float, write: Callable[[pd.DataFrame], None] | None) -> Model:
@@ -49,9 +48,9 @@ def _new_runs(trainer: Trainer) -> int:
 
 
 def _model_of(smallest: Trial, search: Search, trainer: Trainer) -> Model:
-    cell, run = smallest.judged.cell, _chosen_run(smallest, trainer)[0]
+    cell, run = smallest.judged.cell, _chosen_run(smallest, trainer)
     is_proved = bool(search.smaller) and all(candidate.proof for candidate in search.smaller)
-    model = model_of_run(cell.family, Entry.of(cell), run, proved_minimal=is_proved, note="", **at_hand(cell))
+    model = dataclasses.replace(trained_model(cell, run), proved_minimal=is_proved)
     return dataclasses.replace(model, note=summary.note(model, search), searched=summary.table(search))
 
 

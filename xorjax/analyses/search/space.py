@@ -4,9 +4,9 @@ from fractions import Fraction
 from typing import Any
 
 from xorjax.core.errors import InputError
-from xorjax.study.builder import Settings
 from xorjax.study.document import Document, Misfit
-from xorjax.training.curves import validated_metrics
+from xorjax.study.sequences import validated_metrics
+from xorjax.study.settings import Settings
 
 _TRAINING = {"steps": 2000, "learning_rate": 0.01}
 _GRID = {

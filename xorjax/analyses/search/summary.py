@@ -11,9 +11,10 @@ from xorjax.analyses.search.candidates import Candidate
 from xorjax.analyses.search.strategy import Search, Step, Trial
 from xorjax.core.formatting import aligned, counted, duration, flat_text, label_text, number, wrapped
 from xorjax.stats.minimality import RuledOut, minimality
+from xorjax.study import describing
 from xorjax.study.study import Study
 from xorjax.trained.model import Model
-from xorjax.training.curves import on_validation
+from xorjax.study.sequences import goal_on_validation
 
 _SHOWN_SIZES = ("d_model", "layers", "heads", "d_k", "d_ff")
 
@@ -38,8 +39,8 @@ def fate_of(candidate: Candidate, search: Search) -> Fate:
 
 
 def step_line(step: Step) -> str:
-    config = step.candidates[0].cell.config
-    has_feed_forward = any(candidate.cell.config.feed_forward for candidate in step.candidates)
+    config = step.candidates[0].cell.model
+    has_feed_forward = any(candidate.cell.model.feed_forward for candidate in step.candidates)
     sizes = [f"{name} {getattr(config, name)}" for name in _SHOWN_SIZES if name != "d_ff" or has_feed_forward]
     return f"Trying {', '.join(sizes)}{', briefly' if step.is_brief else ''}"
 
@@ -60,7 +61,7 @@ def note(model: Model, search: Search) -> str:
 def failure(search: Search, study: Study) -> str:
     """Says what became of every cell of a search that has found no model."""
     cell = study.cells[0]
-    lines = [f"no model solved {cell.task_name}.", *_fate_lines(search, "of the search")]
+    lines = [f"no model solved {describing.task_name(cell)}.", *_fate_lines(search, "of the search")]
     if search.trials:
         lines += wrapped(_nearest(min(search.trials, key=lambda trial: trial.least_loss)))
         lines += wrapped(_unfinished(search) or "More steps or seeds, or larger sizes, may find one.")
@@ -93,7 +94,7 @@ def _row(candidate: Candidate, search: Search) -> dict[str, Any]:
 
 def _labels(candidate: Candidate) -> dict[str, Any]:
     labels = dict(candidate.labels)
-    return labels if candidate.cell.config.feed_forward else labels | {"d_ff": 0}
+    return labels if candidate.cell.model.feed_forward else labels | {"d_ff": 0}
 
 
 def _choice(model: Model, search: Search) -> str:
@@ -105,7 +106,7 @@ def _choice(model: Model, search: Search) -> str:
     solved = f"{judged.trained.solved_seeds} of {counted(len(judged.trained.runs), 'seed')}"
     tested = f"{cell.task.metric} is {number(model.metrics[cell.task.metric])}"
     return (
-        f"{smallest} On validation data, {solved} reached {cell.goal_text}, of which seed {model.seed} is the best. "
+        f"{smallest} On validation data, {solved} reached {cell.goal.text}, of which seed {model.seed} is the best. "
         f"On the test data, which chose nothing, its {tested}{'' if model.solved else ', which misses the threshold'}."
     )
 
@@ -141,9 +142,9 @@ def _fate_lines(search: Search, which: str) -> list[str]:
 
 def _nearest(trial: Trial) -> str:
     cell, labels = trial.judged.cell, _labels(trial.candidate)
-    reached = number(float(on_validation(cell, trial.judged.trained.best["metrics"])[0])) or "NaN"
+    reached = number(float(goal_on_validation(cell, trial.judged.trained.best["metrics"])[0])) or "NaN"
     settings = ", ".join(f"{name} {label_text(value)}" for name, value in labels.items())
-    return f"The run with the lowest loss has {cell.task.metric} {reached}, against {cell.goal_text}: {settings}."
+    return f"The run with the lowest loss has {cell.task.metric} {reached}, against {cell.goal.text}: {settings}."
 
 
 def _unfinished(search: Search) -> str:

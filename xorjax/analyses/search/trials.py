@@ -9,11 +9,11 @@ from xorjax.analyses.search.candidates import Candidate
 from xorjax.analyses.search.strategy import Step, Trial
 from xorjax.core.formatting import counted
 from xorjax.core.runs import Runs
-from xorjax.runner.trainer import Trainer
 from xorjax.stats.verdicts import JudgedCell, TrainedCell
+from xorjax.study.sequences import SequenceSpec, goal_on_validation
 from xorjax.study.study import Study
-from xorjax.study.transformer_cell import TransformerCell
-from xorjax.training.curves import on_validation
+from xorjax.training.groups import covering
+from xorjax.training.trainer import Trainer
 
 BRIEF_SHARE = 1 / 4
 """The share of the seeds and of the steps that a brief trial gets."""
@@ -26,7 +26,7 @@ _ASSUMED_LANES = 16
 def is_costly(candidates: Sequence[Candidate], seeds: int) -> bool:
     """Whether, by the engine's estimates, training these in full takes much longer than compiling them."""
     cells = [candidate.cell for candidate in candidates]
-    cost = cells[0].family.group(cells).cost
+    cost = covering(cells).cost
     run_seconds = min(cost.seconds, cost.vector_seconds / _ASSUMED_LANES)
     return bool(len(cells) * seeds * run_seconds > _COSTLY_AFTER_COMPILES * cost.compile_seconds)
 
@@ -43,9 +43,9 @@ def take(step: Step, study: Study, trainer: Trainer) -> list[Trial]:
     return [Trial(candidate, _by_validation(judged_cells[cell.id]), step.is_brief) for candidate, cell in pairs]
 
 
-def _brief(cell: TransformerCell) -> TransformerCell:
+def _brief(cell: SequenceSpec) -> SequenceSpec:
     """Shortens a cell's training. A curriculum names its steps, so a cell with one keeps them all."""
-    if cell.curriculum:
+    if cell.train.curriculum:
         return cell
     shorter = {name: _share_of(getattr(cell.train, name)) for name in ("steps", "warmup")}
     return dataclasses.replace(cell, train=cell.train.model_copy(update=shorter))
@@ -63,7 +63,7 @@ def _by_validation(judged: JudgedCell) -> JudgedCell:
 
     def rejudged(runs: Runs) -> Runs:
         runs = runs.copy()
-        runs["solved"] = trained.cell.task.is_met_by(on_validation(trained.cell, runs["metrics"]))
+        runs["solved"] = trained.cell.goal.is_met_by(goal_on_validation(trained.cell, runs["metrics"]))
         return runs
 
     return JudgedCell(TrainedCell(trained.cell, rejudged(trained.runs), rejudged(trained.kept)))

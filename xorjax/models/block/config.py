@@ -1,14 +1,13 @@
 """The `[task]`, `[model]` and `[train]` of a study of the block. docs/reference/block.md has its equations."""
 
-import math
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from pydantic import Field
 
-from xorjax.core.config import TRACED, Config, Precision, Steps, WithNewKeys, names_from
-from xorjax.core.solving import TIE_MARGIN, meets
+from xorjax.core.config import TRACED, Config, Precision, Steps, names_from
+from xorjax.core.runs import curve_steps
 from xorjax.core.tensors import Tensor, unflatten
 from xorjax.tasks.files.table_file import TableFormat
 
@@ -65,6 +64,13 @@ class BlockConfig(Config):
         return tuple(name for name in SWITCHES if getattr(self, name))
 
     @property
+    def summary(self) -> str:
+        """Its scoring, its width and its parts, in words."""
+        parts = " + ".join(self.switches_on) or "no switch on"
+        trains = f", training only {' and '.join(self.trained) or 'nothing'}" if self.frozen else ""
+        return f"{self.scoring}, d_k {self.d_k}, {parts}{trains}"
+
+    @property
     def num_params(self) -> int:
         return sum(1 if name == "head_b" else self.d_k for name in self.trained)
 
@@ -106,13 +112,8 @@ class TableTask(TableFormat):
     confidence: Annotated[float, TRACED, Field(gt=0.5, lt=1)] = 0.9
     """A run has solved the table when every row gives its true label at least this probability."""
 
-    def is_met_by(self, min_probability: ArrayLike) -> NDArray[np.bool_]:
-        """Marks the runs that solve the table. However low the confidence is, no row may tie."""
-        probability_of_a_tie = 1 / (1 + math.exp(-TIE_MARGIN))
-        return meets(min_probability, max(self.confidence, probability_of_a_tie), 1)
 
-
-class BlockTrain(WithNewKeys):
+class BlockTrain(Config):
     """A block trains with Adam, on all rows at once."""
 
     steps: Steps = 1000
@@ -127,3 +128,8 @@ class BlockTrain(WithNewKeys):
     """The half-width of uniform noise on the trained tensors that start at zeros or ones."""
     precision: Precision = "highest"
     """`bfloat16` rounds the weights that a step sees. The block has no matrix products, so `high` changes nothing."""
+
+    @property
+    def curve_steps(self) -> NDArray[np.int64]:
+        """The step at each point of a run's curves."""
+        return curve_steps(self.steps)

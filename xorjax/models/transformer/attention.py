@@ -172,8 +172,9 @@ class SelfAttention(MultiHeadAttention):
         q, k, v = (self.project(name, x, context, parts.halves) for name in "qkv")
         lookup = Lookup(Queries(q, at[None, :, None]), k, v, real, length, context, is_causal=self.is_causal)
         if parts.logit_bias:
+            numbers = parts.logit_bias.select(context.numbers)
             arrays = {"x": x, "q": q, "k": k, "v": v, "visible": lookup.visible}
-            lookup = lookup._replace(bias=PartModule(parts.logit_bias, name="bias")(context.numbers, arrays))
+            lookup = lookup._replace(bias=PartModule(parts.logit_bias, name="bias")(numbers, arrays))
         q, k, v = self.tapped_heads(*self._with_positions(q, k, x, context), v, context)
         if context.is_decoding:
             k, v = cached(self, "keys", k, context), cached(self, "values", v, context)
@@ -196,7 +197,9 @@ class SelfAttention(MultiHeadAttention):
                 sides = [[switch(is_on, turn, half) for half in side] for side in sides]
         if parts.positions and not acts_on_embeddings(parts.positions.part):
             plug_in = partial(PartModule(parts.positions, name="positions"), at=at, max_length=self.sizes.max_length)
-            pairs = [plug_in(context.numbers, {"q": q, "k": k}) for q, k in zip(*sides, strict=True)]
+            pairs = [
+                plug_in(parts.positions.select(context.numbers), {"q": q, "k": k}) for q, k in zip(*sides, strict=True)
+            ]
             sides = [[q for q, _ in pairs], [k for _, k in pairs]]
         return jnp.concatenate(sides[0], -1), jnp.concatenate(sides[1], -1)
 
@@ -204,12 +207,13 @@ class SelfAttention(MultiHeadAttention):
     def _mix_by_part(self, lookup: Lookup, x: States) -> Heads:
         """Calls an attention function. Only a built-in one that treats each query alone can be given blocks."""
         attention, context = self.sizes.parts.attention, lookup.context
+        numbers = attention.select(context.numbers)
         part, sink = AttentionPart(attention, name="attention"), self.sink(context)
         shared: dict[str, Any] = {"causal": self.is_causal, "layer": self.layer, "max_length": self.sizes.max_length}
         shared["sink"] = jnp.full(self.sizes.heads, -jnp.inf) if sink is None else sink
 
         def shown(lookup: Lookup) -> Heads:
-            mixed, weights = part(context.numbers, self._arrays(lookup, x), **shared)
+            mixed, weights = part(numbers, self._arrays(lookup, x), **shared)
             self.show(lookup, weights, has_scores=attention.part.takes("scores"))
             return mixed
 
@@ -217,7 +221,7 @@ class SelfAttention(MultiHeadAttention):
             # Flax lets no bound module be called inside a loop of JAX's.
             variables = {"params": self.variables["params"].get("attention", {})}
             apart = AttentionPart(attention, parent=None)
-            return apart.apply(variables, context.numbers, self._arrays(lookup, x), **shared)[0]
+            return apart.apply(variables, numbers, self._arrays(lookup, x), **shared)[0]
 
         if attention.part.function in TAKE_ONE_QUERY and self.is_blockwise(lookup):
             return self.blockwise(lookup, of_block, shown)

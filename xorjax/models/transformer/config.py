@@ -1,15 +1,14 @@
 """The `[model]` of a Transformer study."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from xorjax.core.config import TRACED, YIELDS, Rate, WithNewKeys, names_from
+from xorjax.core.config import TRACED, Config, Rate, names_from
 from xorjax.core.errors import suggestion
-from xorjax.core.tensors import Tensor
-from xorjax.plugins.finding import is_plug_in, name_of
-from xorjax.study.train_config import PartName
+from xorjax.plugins.finding import PartName, is_plug_in, name_of
 
 PART_KINDS = {
     "logit_bias": "xorjax.parts.biases:LOGIT_BIASES",
@@ -19,6 +18,7 @@ PART_KINDS = {
     "activation": "xorjax.parts.activations:ACTIVATIONS",
 }
 """The keys that hold a part, each with where its kind lies."""
+KINDS = ("encoder", "decoder", "encoder_decoder")
 FREEZABLE = ("q", "k", "v", "o", "feed_forward", "embedding")
 PRESETS: dict[str, dict[str, Any]] = {
     "base": {"layers": 6, "d_model": 512, "d_ff": 2048, "heads": 8, "dropout": 0.1},
@@ -37,7 +37,7 @@ Size = Annotated[int, Field(ge=1, le=65_536)]
 
 
 @dataclass(frozen=True)
-class Architecture:
+class Dimensions:
     """All that is static in a Transformer, with the config's defaults worked out."""
 
     kind: str
@@ -65,8 +65,7 @@ class Architecture:
         return {stack: count for stack, count in layers.items() if stack in self.kind}
 
 
-# A plug-in's options become fields, so each new member of this class takes a name away from them.
-class TransformerConfig(WithNewKeys):
+class TransformerConfig(Config):
     """The Transformer of Vaswani et al. 2017, small by default. A part's options are further keys."""
 
     model_config = ConfigDict(extra="allow")
@@ -121,23 +120,23 @@ class TransformerConfig(WithNewKeys):
     """Any of `q`, `k`, `v`, `o`, `feed_forward` and `embedding`. They keep their random start."""
     logit_bias: PartName = "none"
     """`ascender` or a plug-in, which adds to the logits of every self-attention."""
-    attention: Annotated[PartName, YIELDS, name_of(PART_KINDS["attention"])] = "softmax"
+    attention: Annotated[PartName, name_of(PART_KINDS["attention"])] = "softmax"
     """How self-attention mixes the values. Cross-attention keeps the softmax."""
-    qk_norm: Annotated[bool, TRACED, YIELDS] = False
+    qk_norm: Annotated[bool, TRACED] = False
     """RMSNorm with a gain on each head's queries and keys, before any rotation."""
-    output_gate: Annotated[bool, TRACED, YIELDS] = False
+    output_gate: Annotated[bool, TRACED] = False
     """Multiplies each head's output by sigmoid(x W), before the output projection."""
-    sink: Annotated[bool, TRACED, YIELDS] = False
+    sink: Annotated[bool, TRACED] = False
     """One learnt logit a head, which joins the softmax and has no value."""
-    kv_heads: Annotated[Size | None, YIELDS] = None
+    kv_heads: Size | None = None
     """Heads of keys and values, each shared by adjacent query heads. Unset: `heads`."""
-    window: Annotated[int, TRACED, YIELDS, Field(ge=0, le=1_000_000)] = 0
+    window: Annotated[int, TRACED, Field(ge=0, le=1_000_000)] = 0
     """In self-attention a query sees only keys fewer than this many positions away. 0 is no limit."""
-    short_conv: Annotated[int, YIELDS, Field(ge=0, le=64)] = 0
+    short_conv: Annotated[int, Field(ge=0, le=64)] = 0
     """The taps of a causal depthwise convolution that is added to self-attention's input. 0 is none."""
-    rope_base: Annotated[float, TRACED, YIELDS, Field(gt=0)] = USUAL_ROPE_BASE
+    rope_base: Annotated[float, TRACED, Field(gt=0)] = USUAL_ROPE_BASE
     """The base of RoPE's frequencies."""
-    init_scale: Annotated[float, TRACED, YIELDS, Field(gt=0)] = 1.0
+    init_scale: Annotated[float, TRACED, Field(gt=0)] = 1.0
     """Multiplies every random initial weight."""
 
     @model_validator(mode="before")
@@ -162,9 +161,9 @@ class TransformerConfig(WithNewKeys):
             raise ValueError("a sink takes its share of a softmax, so it needs softmax = true")
         return self
 
-    def architecture(self, vocabulary: int, max_length: int, output_ids: range | None = None) -> Architecture:
+    def dimensions(self, vocabulary: int, max_length: int, output_ids: range | None = None) -> Dimensions:
         d_k = self.d_k or self.d_model // self.heads
-        return Architecture(
+        return Dimensions(
             kind=self.kind,
             encoder_layers=0 if self.kind == "decoder" else self.layers,
             decoder_layers=0 if self.kind == "encoder" else self.decoder_layers or self.layers,
@@ -182,19 +181,10 @@ class TransformerConfig(WithNewKeys):
             short_conv=self.short_conv,
         )
 
-    def tensors(self, sizes: Architecture) -> dict[str, Tensor]:
-        """Lists the tensors that the module declares at these sizes, apart from a logit bias's."""
-        from xorjax.models.transformer.module import Transformer
-        from xorjax.models.transformer.names import tensors_of
-
-        config = shaping_part(self).model_copy(update={"logit_bias": "none"})
-        module = Transformer(config, sizes.vocabulary, sizes.max_length, output_ids=sizes.output_ids, parent=None)
-        return dict(tensors_of(module))
-
 
 def static_part(config: TransformerConfig) -> TransformerConfig:
     """Gives one config for all the models that differ from this one only in their masks."""
-    sizes = config.architecture(vocabulary=1, max_length=1)
+    sizes = config.dimensions(vocabulary=1, max_length=1)
     names = ("kind", "d_model", "heads", "kv_heads", "d_k", "d_v", "d_ff", "short_conv", "scale_embeddings")
     kept = {name: getattr(sizes, name) for name in names}
     kept |= {"layers": sizes.encoder_layers if "encoder" in sizes.kind else sizes.decoder_layers}
@@ -215,3 +205,21 @@ def paper_training(d_model: int, warmup: Any) -> dict[str, Any]:
     peak = (d_model * (max(warmup, 1) if isinstance(warmup, int) else 1)) ** -0.5
     recipe = {"schedule": "inverse_sqrt", "warmup": warmup, "learning_rate": peak, "label_smoothing": 0.1}
     return recipe | {"beam": 4, "average_last": 5}
+
+
+def idle_model_keys(config: TransformerConfig, gives_label: bool) -> Iterator[str]:
+    """Yields the keys whose values make no difference to this model."""
+    if not config.feed_forward:
+        yield from ("d_ff", "activation")
+    if config.norm == "none":
+        yield "norm_type"
+    if config.positions != "rope":
+        yield "rope_base"
+    if config.kind != "encoder" or not gives_label:
+        yield "readout"
+    if config.kind == "encoder":
+        yield "decoder_layers"
+    if config.kind == "decoder" and config.decoder_layers:
+        yield "layers"
+    if config.logit_bias == "none":
+        yield "logit_bias"

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from xorjax.core.tensors import Tensor
-from xorjax.models.transformer.config import Architecture
+from xorjax.models.transformer.config import Dimensions
 from xorjax.models.transformer.context import Context
 from xorjax.parts import noise
 from xorjax.parts.norms import NORMS
@@ -28,7 +28,7 @@ Real = Bool[Array, "#batch tokens"]
 class Sublayer(nn.Module):
     """Wraps a subclass's `body` in its norm, dropout and residual connection."""
 
-    sizes: Architecture
+    sizes: Dimensions
 
     @nn.compact
     def __call__(self, x: States, context: Context, *inputs: Any) -> States:
@@ -51,7 +51,7 @@ class FeedForward(Sublayer):
         inputs = {"x": Dense(sizes.d_ff, trains, name="in")(x, context)}
         if activation.part.takes("gate"):
             inputs["gate"] = Dense(sizes.d_ff, trains, name="gate")(x, context)
-        hidden = PartModule(activation, name="activation")(context.numbers, inputs)
+        hidden = PartModule(activation, name="activation")(activation.select(context.numbers), inputs)
         return Dense(sizes.d_model, trains, name="out")(tapped(self, "hidden", hidden, context), context)
 
 
@@ -76,12 +76,12 @@ class Dense(nn.Module):
 class Normalisation(nn.Module):
     """Normalises each token's state."""
 
-    sizes: Architecture
+    sizes: Dimensions
 
     @nn.compact
     def __call__(self, x: States, context: Context) -> States:
         if plug_in := self.sizes.parts.norm_type:
-            return apply_part(self, plug_in, context.numbers, {"x": x})
+            return apply_part(self, plug_in, plug_in.select(context.numbers), {"x": x})
         own_param, rows = param_function(partial(param, self)), x.reshape(-1, x.shape[-1])
         return choose(context.masks.norm_type, lambda name, x: NORMS[name](x, own_param), rows).reshape(x.shape)
 

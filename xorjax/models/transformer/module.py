@@ -22,7 +22,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from xorjax.core.errors import InputError
 from xorjax.core.tensors import Tensor
 from xorjax.models.transformer.attention import CrossAttention, Memory, SelfAttention
-from xorjax.models.transformer.config import Architecture, TransformerConfig
+from xorjax.models.transformer.config import Dimensions, TransformerConfig
 from xorjax.models.transformer.context import Context, Masks
 from xorjax.models.transformer.layers import (
     FeedForward,
@@ -140,20 +140,20 @@ class Transformer(nn.Module):
         return tapped(self, "logits", logits, context)
 
     @property
-    def sizes(self) -> Architecture:
+    def sizes(self) -> Dimensions:
         config, ids = self.config, self.output_ids or range(self.vocabulary)
         if not isinstance(config, TransformerConfig):
             raise InputError("config must be a TransformerConfig; for a dict, give TransformerConfig(**config)")
         if not (isinstance(ids, range) and ids.step == 1 and 0 <= ids.start < ids.stop <= self.vocabulary):
             raise InputError(f"output_ids = {ids}: should be a range of adjacent ids, within range({self.vocabulary})")
-        sizes = config.architecture(self.vocabulary, self.max_length, ids)
+        sizes = config.dimensions(self.vocabulary, self.max_length, ids)
         return dataclasses.replace(sizes, parts=bound_parts(config, self.logit_bias))
 
 
 class Stack(nn.Module):
     """The encoder or the decoder: positions, layers, and under pre-norm a last norm."""
 
-    sizes: Architecture
+    sizes: Dimensions
     layers: int
     is_causal: bool
 
@@ -165,7 +165,8 @@ class Stack(nn.Module):
 
         x = choose(masks.positions, partial(self._add_positions, at, length), tapped(self, "embedding", x, context))
         if (plug_in := sizes.parts.positions) and acts_on_embeddings(plug_in.part):
-            x = PartModule(plug_in, name="positions")(context.numbers, {"x": x}, at=at, max_length=sizes.max_length)
+            numbers = plug_in.select(context.numbers)
+            x = PartModule(plug_in, name="positions")(numbers, {"x": x}, at=at, max_length=sizes.max_length)
         x = dropout(self, x, masks.dropout, context)
         for index in range(self.layers):
             asked = context.asked if index == self.layers - 1 else None
@@ -191,7 +192,7 @@ class Stack(nn.Module):
 class Layer(nn.Module):
     """Self-attention, then cross-attention if there is a memory, and then the feed-forward layer."""
 
-    sizes: Architecture
+    sizes: Dimensions
     is_causal: bool
     index: int
 

@@ -11,7 +11,7 @@ from flax.traverse_util import flatten_dict
 from jax import Array
 
 from xorjax.models.network import Network, batch_elements
-from xorjax.models.transformer.config import Architecture
+from xorjax.models.transformer.config import Dimensions
 from xorjax.models.transformer.context import Context, Masks
 from xorjax.models.transformer.module import Transformer
 from xorjax.models.transformer.names import stored_order
@@ -100,19 +100,19 @@ class TransformerNetwork(Network):
         return self.module.apply(variables, **self.arguments(source, tokens), context=context, mutable=mutable)
 
 
-def cached_elements(sizes: Architecture) -> int:
+def cached_elements(sizes: Dimensions) -> int:
     """The activations of a CPU's batch of evaluation: few enough for its cache, but enough to repay reading weights."""
     return max(2**18, 16 * sizes.d_model * (sizes.d_ff + len(sizes.output_ids)))
 
 
-def scores_held(sizes: Architecture, length: int) -> int:
+def scores_held(sizes: Dimensions, length: int) -> int:
     """How many scores a head holds at once, for each token. A plug-in that takes them gets all, however many."""
     attention = sizes.parts.attention
     takes_blocks = not sizes.parts.logit_bias and (not attention or attention.part.function in TAKE_ONE_QUERY)
     return BLOCK if takes_blocks and length > LONGEST_PLAIN else scores_computed(sizes, length)
 
 
-def scores_computed(sizes: Architecture, length: int) -> int:
+def scores_computed(sizes: Dimensions, length: int) -> int:
     """For how many keys a query gets a number. An attention that reads no square array is taken to work in chunks."""
     attention = sizes.parts.attention
     is_linear = attention and sizes.kind != "encoder_decoder" and not attention.part.takes("visible", *SCORES)

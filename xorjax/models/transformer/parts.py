@@ -3,7 +3,6 @@
 import pkgutil
 from typing import Any, NamedTuple
 
-from xorjax.core.config import yielding_keys
 from xorjax.core.errors import InputError, suggestion
 from xorjax.models.transformer.config import PART_KINDS, TransformerConfig
 from xorjax.parts.attention.contract import SCORES
@@ -11,7 +10,7 @@ from xorjax.plugins.binding import Bound, with_options
 from xorjax.plugins.checking import blaming
 from xorjax.plugins.finding import Part
 from xorjax.plugins.layer_probes import Sizes
-from xorjax.tasks.encoding import Dataset
+from xorjax.tasks.kind import DataSpec
 from xorjax.tasks.lengths import fewest_tokens, longest_trained, source_lengths, token_lengths
 
 KINDS = {key: pkgutil.resolve_name(place) for key, place in PART_KINDS.items()}
@@ -46,7 +45,8 @@ def _halves(attention: Any) -> int:
 
 def bound_parts(config: TransformerConfig, logit_bias: Any = None) -> Parts:
     """Gives each part its options, which are the config's further keys. `logit_bias` stands in for the config's."""
-    unused = dict(config.model_extra or {})
+    options = config.model_extra or {}
+    unused = set(options)
     parts: dict[str, Any] = {}
     for key, kind in KINDS.items():
         given = logit_bias if key == "logit_bias" and logit_bias is not None else _named_by(config, key)
@@ -56,10 +56,13 @@ def bound_parts(config: TransformerConfig, logit_bias: Any = None) -> Parts:
         part = kind.find(given)
         with blaming(part):
             kind.check_signature(part)
-        if taken := part.options.keys() & yielding_keys(TransformerConfig) & config.model_fields_set:
-            raise InputError(f"{part}: its option {taken.pop()!r} is also a key of the model; rename it")
-        parts[key] = with_options(part, {name: unused.pop(name) for name in part.options if name in unused})
-    if name := next(iter(unused), None):
+        for name in part.options.keys() & TransformerConfig.model_fields.keys() & config.model_fields_set:
+            if f"{key}.{name}" not in options:
+                raise InputError(f"{name!r} is a key of the model and an option of {part}; set '{key}.{name}' too")
+        spellings = {spelling: name for name in part.options for spelling in (name, f"{key}.{name}")}
+        values = {name: options[spelling] for spelling, name in spellings.items() if spelling in options}
+        parts[key], unused = with_options(part, values), unused - spellings.keys()
+    if name := min(unused, default=None):
         raise InputError(f"unknown key {name!r}. {suggestion(name, TransformerConfig.model_fields)}")
     if parts["attention"]:
         check_attention(parts["attention"].part, config, has_bias=parts["logit_bias"] is not None)
@@ -93,31 +96,29 @@ def check_attention(attention: Part, config: TransformerConfig, has_bias: bool) 
             raise InputError(f"{attention} does not combine with {setting}: {cause}")
     if not config.softmax:
         raise InputError(f"{attention} does not combine with softmax = false: it has replaced the softmax already")
-    d_k = config.architecture(vocabulary=1, max_length=1).d_k
+    d_k = config.dimensions(vocabulary=1, max_length=1).d_k
     if attention.takes("half_scores") and (d_k % 2 or (config.positions == "rope" and d_k < 4)):
         raise InputError(f"{attention} cuts q and k in halves, so d_k = {d_k} must be even, and with 'rope' at least 4")
 
 
-def probe_sizes(key: str, config: TransformerConfig, max_length: int) -> Sizes:
-    """Gives the sizes at which the model calls the part under this key."""
-    sizes = config.architecture(vocabulary=1, max_length=max_length)
-    return Sizes(
-        d_model=sizes.d_ff if key == "activation" else sizes.d_model,
-        heads=sizes.heads,
-        d_k=sizes.d_k // (_halves(config.attention) if key == "positions" else 1),
-        d_v=sizes.d_v,
-        max_length=max_length,
-        causal=tuple(stack == "decoder" for stack in sizes.stacks),
-        layers=max(sizes.stacks.values()),
+def part_sizes(key: str, config: TransformerConfig, data: DataSpec) -> Sizes:
+    """Gives the sizes at which the model calls the part under this key, with the data's lengths if they are at hand."""
+    dimensions, dataset = config.dimensions(vocabulary=1, max_length=data.longest), data.dataset
+    sizes = Sizes(
+        d_model=dimensions.d_ff if key == "activation" else dimensions.d_model,
+        heads=dimensions.heads,
+        d_k=dimensions.d_k // (_halves(config.attention) if key == "positions" else 1),
+        d_v=dimensions.d_v,
+        max_length=data.longest,
+        causal=tuple(stack == "decoder" for stack in dimensions.stacks),
+        layers=max(dimensions.stacks.values()),
         has_window=bool(config.window) and key == "attention",
     )
-
-
-def study_sizes(key: str, config: TransformerConfig, data: Dataset) -> Sizes:
-    """Gives the `probe_sizes` with the lengths of a study's data."""
-    sources = [source_lengths(data)] if config.kind == "encoder_decoder" else []
-    return probe_sizes(key, config, data.longest)._replace(
-        lengths=(*sources, token_lengths(data)),
-        longest_trained=longest_trained(data),
-        fewest_tokens=fewest_tokens(data),
+    if dataset is None:
+        return sizes
+    sources = [source_lengths(dataset)] if config.kind == "encoder_decoder" else []
+    return sizes._replace(
+        lengths=(*sources, token_lengths(dataset)),
+        longest_trained=longest_trained(dataset),
+        fewest_tokens=fewest_tokens(dataset),
     )

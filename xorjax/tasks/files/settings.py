@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from xorjax.metrics.names import BITS
+from xorjax.metrics import METRICS
+from xorjax.metrics.metric import Metric
 from xorjax.tasks.files.numbers import Mark
 from xorjax.tasks.files.table import ColumnKey, ColumnKeys
 from xorjax.tasks.files.text import FileFormat
@@ -14,13 +15,7 @@ from xorjax.tasks.tokeniser import Unit, text_library
 OWN_TASKS = {"classification": "encoder", "regression": "encoder", "pairs": "encoder_decoder", "text": "decoder"}
 """Each with its default kind of model."""
 FILE_KEYS = ("train_file", "validation_file", "test_file")
-NUMBER_METRICS = ("rmse", "mae", "r2")
-_METRICS = {
-    "regression": NUMBER_METRICS,
-    "classification": ("accuracy", "macro_f1", "nll", "perplexity"),
-    "pairs": ("exact_match", "accuracy", "token_f1", "nll", "perplexity", BITS),
-    "text": ("nll", "perplexity", "accuracy", BITS),
-}
+_DEFAULT_METRICS = {"classification": "accuracy", "regression": "rmse", "pairs": "exact_match", "text": "nll"}
 _FOR_ROWS = ("input", "output", "label", "header", "delimiter", "quoting", "totals", "missing")
 _NOT_FOR = {
     "regression": ("length", "bleu_tokeniser", "similar_labels"),
@@ -105,7 +100,7 @@ class OwnTask(FileFormat, Scored):
     @classmethod
     def _defaults_of_the_task(cls, values: dict[str, Any]) -> dict[str, Any]:
         name = values["name"]
-        return {"metric": _METRICS[name][0], "tokens": "characters" if name == "text" else "words"} | values
+        return {"metric": _DEFAULT_METRICS[name], "tokens": "characters" if name == "text" else "words"} | values
 
     @model_validator(mode="after")
     def _keys_fit_the_task(self) -> Self:
@@ -122,9 +117,8 @@ class OwnTask(FileFormat, Scored):
         return self
 
     @property
-    def metrics(self) -> list[str]:
-        # BLEU needs an optional library, so it is measured only where it is asked for.
-        return [*(["bleu"] if (self.name, self.metric) == ("pairs", "bleu") else []), *_METRICS[self.name]]
+    def metrics(self) -> list[Metric]:
+        return [metric for metric in METRICS[self.name] if not metric.is_optional or metric.name == self.metric]
 
 
 def _as_mark(name: Any) -> Any:
@@ -147,12 +141,4 @@ class RegressionTask(OwnTask):
         for key in ("tokens", "lowercase", "vocabulary", "too_long") if isinstance(self.input, tuple) else ():
             if getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"{key} applies to text, but a list of inputs holds numbers")
-        return self
-
-    @model_validator(mode="after")
-    def _threshold_can_be_met(self) -> Self:
-        if self.threshold is not None and self.metric == "r2" and self.threshold > 1:
-            raise ValueError(f"threshold = {self.threshold}: r2 is at most 1")
-        if self.threshold is not None and self.metric in ("rmse", "mae") and self.threshold < 0:
-            raise ValueError(f"threshold = {self.threshold}: {self.metric} is at least 0")
         return self

@@ -5,14 +5,14 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 
+from xorjax.study.spec import CellSpec
 from xorjax.analyses.proofs.block import prove, prove_by_structure
 from xorjax.core.formatting import counted
 from xorjax.core.runs import MAX_SEED
-from xorjax.runner.trainer import Trainer
-from xorjax.stats.minimality import MinimalSet, RuledOut
 from xorjax.stats.verdicts import JudgedCell, TrainedCell
-from xorjax.study.block import BlockCell, block_of
+from xorjax.study.block import BlockSpec
 from xorjax.study.study import Study
+from xorjax.training.trainer import Trainer
 
 _LEARNING_RATES = (0.01, 0.03, 0.1)
 # (init_scale, init_noise). Noise matters where weights are frozen: only the head is random there.
@@ -35,12 +35,12 @@ def judge(
         for done, (cell_id, own) in enumerate(trained.items(), 1):
             # Solved cells go through the cheap arguments too, as a check on the prover.
             attempt = prove_by_structure if own.solved_seeds or own.cell.num_params >= limit else prove
-            judged_cells[cell_id] = JudgedCell(own, attempt(own.cell.model, block_of(own).table))
+            judged_cells[cell_id] = JudgedCell(own, attempt(own.cell.model, own.cell.data))
             advance(done / len(trained))
 
     undecided = [own for own in judged_cells.values() if own.verdict == "not_found" and own.cell.num_params < limit]
     if study.second_try and undecided:
-        retries = {judged.cell.id: retry_cells(block_of(judged)) for judged in undecided}
+        retries = {judged.cell.id: retry_cells(judged.cell) for judged in undecided}
         cells = list(itertools.chain(*retries.values()))
         results = trainer.train(cells, retry_seeds(study.seeds), "second_try")
         for cell_id, group in retries.items():
@@ -49,7 +49,7 @@ def judge(
     return judged_cells
 
 
-def retry_cells(cell: BlockCell) -> list[BlockCell]:
+def retry_cells(cell: CellSpec) -> list[CellSpec]:
     """The same model, table and number of steps, from other starts and at other rates."""
     settings = (
         {"learning_rate": rate, "init_scale": scale, "init_noise": noise, "weight_decay": 0.0}
@@ -63,26 +63,3 @@ def retry_seeds(seeds: Sequence[int]) -> list[int]:
     used = set(seeds)
     unused = (seed for seed in range(MAX_SEED, 0, -1) if seed not in used)
     return sorted(itertools.islice(unused, min(len(seeds), _MAX_SEEDS)))
-
-
-def minimal_sets(judged_cells: Sequence[JudgedCell], solved: Sequence[JudgedCell]) -> tuple[MinimalSet, ...]:
-    """Finds the sets of switches that suffice under one scoring, while no subset of them solved at any width."""
-
-    def parts(judged: JudgedCell) -> frozenset[str]:
-        # With the scoring as one more element, sets under different scorings never hold each other.
-        return frozenset((judged.cell.model.scoring, *judged.cell.model.switches_on))
-
-    sufficient: dict[frozenset[str], JudgedCell] = {}
-    for judged in solved:
-        sufficient.setdefault(parts(judged), judged)
-    sets = []
-    for own, smallest in sufficient.items():
-        below = [judged for judged in judged_cells if parts(judged) < own]
-        if not any(judged.witness for judged in below):
-            tried = {parts(judged) for judged in below if not judged.cell.model.frozen}
-            is_whole = len(tried) == 2 ** (len(own) - 1) - 1
-            subsets = RuledOut.of(judged.proof for judged in below)
-            model = smallest.cell.model
-            name = f"{' + '.join(model.switches_on) or 'no component'} ({model.scoring})"
-            sets.append(MinimalSet(name, smallest, subsets, is_whole and not subsets.not_found))
-    return tuple(sets)

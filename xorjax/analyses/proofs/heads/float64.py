@@ -12,7 +12,7 @@ from scipy.special import expit, softmax
 
 from xorjax.analyses.proofs.heads.scope import layers_of, sizes_of
 from xorjax.parts.positions import POSITIONS
-from xorjax.study.transformer_cell import TransformerCell
+from xorjax.study.sequences import SequenceSpec
 from xorjax.tasks.encoding import FIRST_TOKEN
 
 Floats = NDArray[np.floating[Any]]
@@ -26,12 +26,12 @@ class Float64Model:
     The lead is `constant`, plus over all heads and keys the attention's weight times the key's *vote*.
     """
 
-    def __init__(self, cell: TransformerCell, params: Mapping[str, Any]) -> None:
-        self.cell, self.config, self.sizes = cell, cell.config, sizes_of(cell)
+    def __init__(self, cell: SequenceSpec, params: Mapping[str, Any]) -> None:
+        self.cell, self.config, self.sizes = cell, cell.model, sizes_of(cell)
         self.params = {name: np.asarray(tensor, np.float64) for name, tensor in params.items()}
         self.prefix = f"{self.config.kind}.0.self."
 
-        tokens = cell.data.splits["test"][0].tokens
+        tokens = cell.data.dataset.splits["test"][0].tokens
         states = self._embedded(tokens)
         self._at = 0 if cell.data.layout.mark_first else states.shape[1] - 1
         self._mark = states[0, self._at]

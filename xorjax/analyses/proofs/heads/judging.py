@@ -8,10 +8,10 @@ from xorjax.analyses.proofs.heads.proofs import prove
 from xorjax.analyses.proofs.heads.scope import is_covered
 from xorjax.analyses.proofs.heads.witness import can_be_solved, find_witness
 from xorjax.core.formatting import counted
-from xorjax.runner.trainer import Trainer
 from xorjax.stats.verdicts import JudgedCell, TrainedCell
+from xorjax.study.sequences import SequenceSpec
 from xorjax.study.study import Study
-from xorjax.study.transformer_cell import TransformerCell
+from xorjax.training.trainer import Trainer
 
 _SOLVER = "a search for keys with a linear programme for the values"
 
@@ -39,5 +39,5 @@ def _judged(trained: TrainedCell, second_try: bool) -> JudgedCell:
     return dataclasses.replace(judged, second_try=attempts, solver=_SOLVER)
 
 
-def _cell_of(trained: TrainedCell) -> TransformerCell:
-    return cast(TransformerCell, trained.cell)
+def _cell_of(trained: TrainedCell) -> SequenceSpec:
+    return cast(SequenceSpec, trained.cell)

@@ -13,7 +13,7 @@ from xorjax.analyses.proofs.heads.certificates import Certificate, counts_of_one
 from xorjax.analyses.proofs.heads.scope import allowed_mistakes, is_covered, layers_of, table_of
 from xorjax.core.formatting import counted
 from xorjax.stats.verdicts import Proof
-from xorjax.study.transformer_cell import TransformerCell
+from xorjax.study.sequences import SequenceSpec
 from xorjax.tasks.truth_table import TruthTable, row_text
 
 _MAX_ROWS_NAMED = 32
@@ -27,7 +27,7 @@ class Argument(NamedTuple):
     """The class is the polynomials of this degree, or with None the functions of the number of ones."""
 
 
-def prove(cell: TransformerCell) -> Proof | None:
+def prove(cell: SequenceSpec) -> Proof | None:
     """Gives a proof that no weights make this cell meet its threshold, if one of the arguments has one."""
     if not is_covered(cell):
         return None
@@ -35,9 +35,9 @@ def prove(cell: TransformerCell) -> Proof | None:
     return next(filter(None, (refute(argument, table, mistakes) for argument in arguments(cell))), None)
 
 
-def arguments(cell: TransformerCell) -> Iterator[Argument]:
+def arguments(cell: SequenceSpec) -> Iterator[Argument]:
     """Yields what is true of a covered cell, the simplest first."""
-    config = cell.config
+    config = cell.model
     if not layers_of(cell):
         yield Argument("without a layer, the logit is a constant p", 0)
         return

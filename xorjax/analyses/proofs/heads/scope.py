@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from xorjax.models.transformer.config import Architecture
-from xorjax.study.transformer_cell import TransformerCell
+from xorjax.models.transformer.config import Dimensions
+from xorjax.study.sequences import SequenceSpec
 from xorjax.tasks.encoding import FIRST_TOKEN
 from xorjax.tasks.truth_table import TruthTable
 
@@ -48,34 +48,34 @@ _SHARES_OF_ROWS = ("exact_match", "accuracy")
 _ROUNDING = 1e-6
 
 
-def is_covered(cell: TransformerCell) -> bool:
+def is_covered(cell: SequenceSpec) -> bool:
     """Whether this is a model of at most one layer of plain attention, judged by its right rows of a truth table."""
-    is_allowed = all(value in ALLOWED.get(key, ()) for key, value in cell.config)
-    has_plug_in = any(not checked.part.is_built_in for checked in cell.parts)
+    is_allowed = all(value in ALLOWED.get(key, ()) for key, value in cell.model)
+    has_plug_in = any(not part.is_built_in for part in cell.parts)
     # A table with one label gives the model one output, so nothing can go wrong.
     is_table = cell.data.table_inputs is not None and cell.data.layout.outputs == (0, 1)
     counts_rows = cell.task.metric in _SHARES_OF_ROWS and cell.task.threshold is not None
     return is_allowed and not has_plug_in and is_table and counts_rows and layers_of(cell) <= 1
 
 
-def sizes_of(cell: TransformerCell) -> Architecture:
-    return cell.config.architecture(cell.data.layout.vocabulary_size, cell.data.longest, cell.data.layout.output_ids)
+def sizes_of(cell: SequenceSpec) -> Dimensions:
+    return cell.model.dimensions(cell.data.layout.vocabulary_size, cell.data.longest, cell.data.layout.output_ids)
 
 
-def layers_of(cell: TransformerCell) -> int:
+def layers_of(cell: SequenceSpec) -> int:
     return sum(sizes_of(cell).stacks.values())
 
 
-def table_of(cell: TransformerCell) -> TruthTable:
+def table_of(cell: SequenceSpec) -> TruthTable:
     """Reads the table back from the arrays on which a covered cell is tested."""
-    ((_, tokens, targets),) = cell.data.splits["test"]
+    ((_, tokens, targets),) = cell.data.dataset.splits["test"]
     bits = tokens[tokens >= FIRST_TOKEN].reshape(len(tokens), -1) - FIRST_TOKEN
     labels = targets.max(1) - FIRST_TOKEN
     return TruthTable(tuple(map(tuple, bits.tolist())), tuple(labels.tolist()))
 
 
-def allowed_mistakes(cell: TransformerCell) -> int:
+def allowed_mistakes(cell: SequenceSpec) -> int:
     """How many rows a run may get wrong, and still meet the threshold. At 0.99, that is one of 128."""
-    rows = cell.data.count("test")
+    rows = cell.data.dataset.count("test")
     shares = np.arange(rows) / rows + _ROUNDING
-    return int(cell.task.is_met_by(shares.astype(np.float32)).sum())
+    return int(cell.goal.is_met_by(shares.astype(np.float32)).sum())

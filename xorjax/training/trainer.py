@@ -19,6 +19,7 @@ from xorjax.core.config import digest
 from xorjax.core.formatting import counted
 from xorjax.core.progress import Progress
 from xorjax.core.runs import Runs
+from xorjax.core.tensors import unpacked
 from xorjax.engine.backend import backend_name, fallback_warning
 from xorjax.engine.cache import bypassing_cache
 from xorjax.engine.cluster import check_same, from_leader, is_leader
@@ -31,7 +32,10 @@ from xorjax.store.array_file import ArrayFile
 from xorjax.store.collected import Collected
 from xorjax.store.held_runs import HeldRuns
 from xorjax.store.shards import adopt_fresh_runs, append_shard, fresh_store, stored_run
-from xorjax.study.spec import Cell
+from xorjax.study.describing import warnings_of
+from xorjax.study.sequences import SequenceSpec, curve_names
+from xorjax.study.spec import CellSpec
+from xorjax.training.evaluation import evaluate
 
 MAIN_RUNS = "table"
 """The purpose of the runs on a study's own seeds, under the name that `manifest.json` has for it."""
@@ -141,20 +145,20 @@ class Trainer:
     def _file(self, folder: str, key: str) -> ArrayFile | None:
         return ArrayFile(self._store / folder / f"{key}.npz") if self._store else None
 
-    def plan(self, cells: Sequence[Cell], seeds: Sequence[int], earlier_jobs: Sequence[Job] = ()) -> Plan:
+    def plan(self, cells: Sequence[CellSpec], seeds: Sequence[int], earlier_jobs: Sequence[Job] = ()) -> Plan:
         """Plans the runs that the store lacks. An interrupted plan is taken up, as another would round differently."""
         hardware, wanted = self.hardware, np.array(seeds, np.uint32)
         machine = self.provenance["device"], hardware.memory, hardware.lanes.width
         key = digest([[cell.id for cell in cells], wanted.tolist(), *machine])
         check_same(digest([key, __version__]))
-        stored = from_leader(Collected.read(self._store, cells, seeds))
+        stored = from_leader(Collected.read(self._store, cells, seeds, _rescored))
         missing = np.array([~np.isin(wanted, stored.seeds(cell.id)) for cell in cells], bool).reshape(-1, len(seeds))
         file = self._file("plans", key)
         earlier = from_leader(file.load() if file else None)
         is_resumed = earlier is not None and not (missing & ~earlier["planned"]).any()
         planned = earlier["planned"] if earlier and is_resumed else missing
 
-        held = _PROCESS_BYTES + _HELD_COPIES * len(seeds) * sum(cell.run_bytes for cell in cells)
+        held = _PROCESS_BYTES + _HELD_COPIES * len(seeds) * sum(_run_bytes(cell) for cell in cells)
         jobs = [Job(cell, wanted[row]) for cell, row in zip(cells, planned, strict=True)]
         programs = make_plan(jobs, hardware, self._every_step, held if hardware.platform == "cpu" else 0, earlier_jobs)
 
@@ -167,7 +171,7 @@ class Trainer:
         return Plan(unfinished, stored, int(missing.sum()), held, key, new_runs)
 
     def train(
-        self, cells: Sequence[Cell], seeds: Sequence[int], purpose: str, earlier_jobs: Sequence[Job] = ()
+        self, cells: Sequence[CellSpec], seeds: Sequence[int], purpose: str, earlier_jobs: Sequence[Job] = ()
     ) -> dict[str, TrainedCell]:
         """Trains the runs that the store lacks, and gives all by cell id.
 
@@ -175,10 +179,10 @@ class Trainer:
         """
         cells = list({cell.id: cell for cell in cells}.values())
         self._cell_ids |= {cell.id for cell in cells}
-        self._precisions |= {cell.precision for cell in cells}
+        self._precisions |= {cell.train.precision for cell in cells}
         self.provenance["precision"] = _precision_of(self._precisions)
         self.warn_about(cells)
-        for check in (check for cell in cells for check in cell.checks):
+        for check in checks_of(cells):
             self._note(check)
         plan, timings = self.plan(cells, seeds, earlier_jobs), self.timings[purpose]
         if plan.new_runs is not None and (file := self._file("plans", plan.key)):
@@ -252,8 +256,8 @@ class Trainer:
             if warning := fallback_warning(backend, shape, sum(len(job.seeds) for job in jobs), self.hardware):
                 self._warn(warning)
 
-    def warn_about(self, cells: Sequence[Cell]) -> None:
-        for note in (note for cell in cells for note in cell.notes):
+    def warn_about(self, cells: Sequence[CellSpec]) -> None:
+        for note in (note for cell in cells for note in warnings_of(cell)):
             self._warn(note, in_report=True)
 
     def _warn(self, message: str, in_report: bool = False) -> None:
@@ -270,6 +274,23 @@ class Trainer:
 def library_versions() -> dict[str, str]:
     libraries = {name: importlib.metadata.version(name) for name in _LIBRARIES}
     return {"xorjax": __version__, "python": platform.python_version()} | libraries
+
+
+def checks_of(cells: Iterable[CellSpec]) -> list[str]:
+    """Says what the checks of these cells' plug-ins found."""
+    return list(dict.fromkeys(part.report for cell in cells for part in cell.parts if part.report))
+
+
+def _run_bytes(cell: CellSpec) -> int:
+    """Estimates what one finished run takes in memory."""
+    if isinstance(cell, SequenceSpec):
+        return 6096 + 4 * len(curve_names(cell)) * cell.train.curve_points
+    return 250 + 4 * cell.num_params
+
+
+def _rescored(cell: SequenceSpec, params: Mapping[str, Any]) -> dict[str, float]:
+    typed = {name: unpacked(params[name], dtype) for name, dtype in cell.architecture.dtypes.items()}
+    return evaluate(cell, cell.architecture.network({**params, **typed}))
 
 
 def outdated_warnings(stored: Collected) -> list[str]:

@@ -1,0 +1,259 @@
+"""Builds the cells of a study on sequences. It finds each part, and makes each data set, only once."""
+
+import dataclasses
+import pkgutil
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from xorjax.core.config import C, lazy, validated
+from xorjax.core.errors import InputError
+from xorjax.models.custom import config as custom
+from xorjax.models.transformer import config as transformer
+from xorjax.plugins.finding import Part, is_plug_in
+from xorjax.plugins.locator import record_of
+from xorjax.plugins.revisions import REVISIONS
+from xorjax.study.keys import Keys, key_types, values_of
+from xorjax.study.sequences import SequenceSpec, metric_name, trained_tensors
+from xorjax.study.settings import Settings
+from xorjax.study.spec import TASK
+from xorjax.study.stated import check_goal, check_metric_names, check_stated, optax_options
+from xorjax.study.train_config import OPTIMISERS, OWN_METRICS, SequenceTrain, fitted_warmup
+from xorjax.tasks.bleu import check_bleu
+from xorjax.tasks.curriculum import check_curriculum
+from xorjax.tasks.encoding import encode_corpus, layout_for
+from xorjax.tasks.files.regression import binned, scaled_as
+from xorjax.tasks.files.settings import OWN_TASKS, RegressionTask
+from xorjax.tasks.kind import DataSpec, data_spec
+from xorjax.tasks.kinds import kind_of
+from xorjax.tasks.lengths import scored_spans
+from xorjax.tasks.settings import SCORING, SequenceTask
+from xorjax.tasks.source import TaskSource, files_read, find_task
+
+_TRAIN_PARTS = {"optimiser": OPTIMISERS, "metrics": OWN_METRICS}
+PART_KINDS = transformer.PART_KINDS | custom.PART_KINDS | _TRAIN_PARTS
+"""Every key that holds a part, with where its kind of part lies."""
+
+# These load JAX, which a study of the plain parts does not wait for.
+_use_every_core = lazy("xorjax.core.cpus:use_every_core")
+_blaming = lazy("xorjax.plugins.checking:blaming")
+_checked = lazy("xorjax.plugins.checking:checked")
+_check_attention = lazy("xorjax.models.transformer.parts:check_attention")
+_metric_sizes = lazy("xorjax.metrics.plug_in:sizes_for")
+
+Values = Mapping[str, Any]
+NamedParts = list[tuple[str, Part]]
+"""Parts with the keys that name them."""
+
+
+class SequenceBuilder:
+    """Builds cells of Transformers and of the user's own modules, which may meet in one study."""
+
+    def __init__(self, settings: Settings, owner_of: Callable[[str], str | None]) -> None:
+        self._settings = settings
+        kinds = settings.values("model.kind")
+        self._has_transformers = not kinds or not all(map(is_plug_in, kinds))
+
+        types: dict[str, Any] = {}
+        tasks = [self._source(name).config_class for name in settings.values(TASK) or [SequenceTask().name]]
+        # The last class decides what a key holds, and only a regression's `input` may be a list.
+        for cls in sorted(tasks, key=lambda cls: cls is RegressionTask):
+            types |= key_types("task", cls)
+        types |= key_types("model", transformer.TransformerConfig) if self._has_transformers else {}
+        types |= key_types("model", custom.CustomConfig) if any(map(is_plug_in, kinds)) else {}
+        types |= key_types("train", SequenceTrain)
+        for key in PART_KINDS:
+            for value in settings.values(_full_name(key)) if _full_name(key) in types else ():
+                types |= self._option_types(key, value)
+        self.keys = Keys(types, owner_of, self._replaced_keys())
+
+    def cell(self, values: Values) -> SequenceSpec:
+        source = self._source(values.get(TASK, SequenceTask().name))
+        is_custom = is_plug_in(values.get("model.kind"))
+        if not (is_custom or self._has_transformers):
+            raise InputError("model.kind is required, since other cells of the study name a module")
+        keys = [*(custom.PART_KINDS if is_custom else transformer.PART_KINDS), *_TRAIN_PARTS]
+        parts = [(key, part) for key in keys for part in self._parts(key, values.get(_full_name(key)))]
+        options = [(key, part, _options(key, part, values)) for key, part in parts]
+
+        stated, recipe = values_of("train", values), {} if is_custom else _preset_recipe(values)
+        train = _with_names(validated(SequenceTrain, recipe | stated, "train"), parts)
+        model = _custom_config(values, parts[0][1]) if is_custom else self._transformer_config(values, source)
+        # A metric of the user's own has no threshold unless the study states one.
+        is_own = values.get("task.metric") in [metric_name(name) for name, _ in train.metrics]
+        task = {**({"threshold": None} if is_own else {}), **values_of("task", values), "name": source.name}
+        task_config = _of_its_keys(source.config_class, task, "task")
+
+        data = self._data(source, task_config, model, train)
+        spec = SequenceSpec(task_config, _with_names(model, parts), _for_kind(train, stated, data, source.name), data)
+        check_metric_names(spec, self.keys.types)
+        check_goal(spec)
+        spec = self._with_parts(spec, [part for part in options if part[0] not in _TRAIN_PARTS])
+        if attention := dict(parts).get("attention"):
+            # A built-in attention is not probed, and may refuse this kind of model only when it is called.
+            with _blaming(attention):
+                _ = spec.tensors
+        spec = self._with_parts(spec, [part for part in options if part[0] in _TRAIN_PARTS])
+        check_curriculum(spec.train.curriculum, data.dataset)
+        check_bleu(spec.task, data.dataset.origin)
+        return spec
+
+    def check(self, cells: Sequence[SequenceSpec]) -> None:
+        check_stated(cells)
+
+    def _with_parts(self, spec: SequenceSpec, parts: Iterable[tuple[str, Part, Values]]) -> SequenceSpec:
+        """Checks each part with its options, and adds it. The sizes of one may depend on those before it."""
+        for key, part, options in parts:
+            checked = _checked(key, part, options, _sizes(key, part, spec), self._settings.once)
+            spec = dataclasses.replace(spec, parts=(*spec.parts, checked))
+        return spec
+
+    def _transformer_config(self, values: Values, source: TaskSource) -> transformer.TransformerConfig:
+        model = ({"kind": OWN_TASKS[source.name]} if source.name in OWN_TASKS else {}) | values_of("model", values)
+        if model.get("positions") != "rope" and "rope" in self._settings.values("model.positions"):
+            model.pop("rope_base", None)
+        return _of_its_keys(transformer.TransformerConfig, model, "model")
+
+    def _data(self, source: TaskSource, task: Any, model: Any, train: SequenceTrain) -> DataSpec:
+        examples, once = (source, repr(task.model_dump(exclude=SCORING))), self._settings.once
+        is_custom = isinstance(model, custom.CustomConfig)
+        model_kind, mark_first = (model.layout, True) if is_custom else (model.kind, model.readout == "first")
+        # A step reads one bucket.
+        buckets = 1 if train.batch_size == "full" else task.buckets
+
+        def encoded() -> DataSpec:
+            trained_layout, scaling = self._settings.encoding or (None, None)
+            corpus = once(examples, lambda: source.make(task))
+            if corpus.window and train.batch_size == "full":
+                raise InputError('batch_size = "full" does not apply to running text, whose windows start anywhere')
+            # A module of the user's own reads only token ids, so it gets numbers in bins.
+            corpus = scaled_as(binned(corpus) if corpus.numbers and is_custom else corpus, scaling)
+            kind = kind_of(corpus, task, model_kind)
+            layout = layout_for(corpus, kind.form, model_kind, mark_first)
+            layout = layout.within(trained_layout) if trained_layout else layout
+            paths = files_read(source, task, self._settings.folder)
+            files = {name: once(path, partial(record_of, path)) for name, path in paths.items()}
+            return data_spec(kind, encode_corpus(corpus, layout, kind.encode, buckets), files)
+
+        try:
+            return once((examples, is_custom, model_kind, mark_first, train.batch_size == "full"), encoded)
+        except InputError as error:
+            task_name = f"task {source.name!r}"
+            raise InputError(str(error) if task_name in str(error) else f"{task_name}: {error}") from None
+
+    def _source(self, name: Any) -> TaskSource:
+        return self._settings.once(("task", repr(name)), lambda: find_task(name, self._settings.folder))
+
+    def _parts(self, key: str, value: Any) -> list[Part]:
+        """Finds the parts that a key's value names, apart from the plain ones, of which there is nothing to record."""
+        if key == "metrics":
+            return [self._find(key, name) for name in (value if isinstance(value, Mapping) else ())]
+        # The config takes any name as a logit bias, since a function's is stored there. So it is checked here.
+        is_a_bias = key == "logit_bias" and value not in (None, "none")
+        is_tracked = is_a_bias or is_plug_in(value) or (isinstance(value, str) and value in REVISIONS)
+        return [self._find(key, value)] if is_tracked else []
+
+    def _find(self, key: str, name: Any) -> Part:
+        def find() -> Part:
+            _use_every_core()
+            kind = pkgutil.resolve_name(PART_KINDS[key])
+            part: Part = kind.find(name, self._settings.folder)
+            with _blaming(part):
+                kind.check_signature(part)
+            if part.is_built_in:
+                return part
+            # Tables tell parts apart by their names alone, so a function whose name another has gets a number.
+            taken = self._settings.once(("names", key), lambda: [*kind.built_in, *kind.other_names])
+            taken.append(part.name)
+            count = taken.count(part.name)
+            return part if count == 1 else dataclasses.replace(part, name=f"{part.name} #{count}")
+
+        return self._settings.once((key, id(name) if callable(name) else repr(name)), find)
+
+    def _option_types(self, key: str, value: Any) -> dict[str, Any]:
+        each = (key_types(key, part.options_class) for part in self._parts(key, value))
+        return {name: annotation for types in each for name, annotation in types.items()}
+
+    def _replaced_keys(self) -> list[str]:
+        """Lists the keys of each task, and the options of each part, that an override has replaced."""
+        names: list[str] = []
+        # A plug-in may have been replaced because its file is gone.
+        for name in self._settings.replaced(TASK):
+            with suppress(InputError):
+                names += key_types("task", self._source(name).config_class)
+        for key in PART_KINDS:
+            for value in self._settings.replaced(_full_name(key)):
+                with suppress(InputError):
+                    names += self._option_types(key, value)
+        return names
+
+
+def _full_name(key: str) -> str:
+    return f"train.{key}" if key in _TRAIN_PARTS else f"model.{key}"
+
+
+def _of_its_keys(cls: type[C], values: Values, section: str) -> C:
+    """Validates the keys that this class has. In a study of several tasks or parts, the rest are for the others."""
+    return validated(cls, {key: value for key, value in values.items() if key in cls.model_fields}, section)
+
+
+def _options(key: str, part: Part, values: Values) -> dict[str, Any]:
+    """Validates one part's options."""
+    section, given = _full_name(key).partition(".")[0], values_of(key, values)
+    if key == "optimiser":
+        given = optax_options(values_of("train", values), part) | given
+    part.require_options(given, section)
+    # Without `iter`, a config with an option named `keys` would be taken for a mapping.
+    return dict(iter(_of_its_keys(part.options_class, given, section)))
+
+
+def _with_names(config: C, parts: NamedParts) -> C:
+    """Puts each function's name in its place, as tables and files show it."""
+
+    def named(key: str, value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(named(key, item) for item in value)
+        return next((part.name for of_key, part in parts if of_key == key and part.function is value), value)
+
+    keys = {key for key, _ in parts}
+    return config.model_copy(update={key: named(key, value) for key, value in config if key in keys})
+
+
+def _custom_config(values: Values, module: Part) -> custom.CustomConfig:
+    layout = getattr(module.parameters.get("layout"), "default", getattr(module.function, "layout", None))
+    defaults = {"layout": layout} if isinstance(layout, str) else {}
+    return _of_its_keys(custom.CustomConfig, defaults | values_of("model", values), "model")
+
+
+def _preset_recipe(values: Values) -> dict[str, Any]:
+    """Gives the values of `[train]` that a Transformer's preset brings with it."""
+    if values.get("model.preset") is None:
+        return {}
+    sizes = {key: value for key, value in values_of("model", values).items() if key in ("preset", "d_model")}
+    d_model = validated(transformer.TransformerConfig, sizes | {"heads": 1}, "model").d_model
+    recipe = transformer.paper_training(d_model, values.get("train.warmup", 4000))
+    return recipe | {"warmup": fitted_warmup(4000, values.get("train.steps", SequenceTrain().steps))}
+
+
+def _for_kind(train: SequenceTrain, stated: Iterable[str], data: DataSpec, task_name: str) -> SequenceTrain:
+    """Refuses a stated key that means nothing for this kind of task, and takes a preset's value for it back."""
+    defaults = {key: SequenceTrain.model_fields[key].default for key in data.kind.refused_keys}
+    for key in defaults.keys() & stated:
+        if getattr(train, key) != defaults[key]:
+            answer = data.kind.name
+            raise InputError(f"train.{key} does not apply to the task {task_name!r}, which predicts one {answer}")
+    return train.model_copy(update=defaults)
+
+
+def _sizes(key: str, part: Part, spec: SequenceSpec) -> Any:
+    """Gives the sizes at which a cell calls a part, and refuses a part that does not go with the cell's settings."""
+    if key == "metrics":
+        return _metric_sizes(spec.data.layout.output_ids, bool(spec.data.regression), scored_spans(spec.data.dataset))
+    if key == "optimiser":
+        if spec.train.no_decay and part.takes("weight_decay") and not part.takes("mask"):
+            raise InputError(f"{part} applies weight_decay itself, so with no_decay it must also take `mask`")
+        return trained_tensors(spec, {name: tensor.shape for name, tensor in spec.tensors.items()})
+    if key == "attention":
+        _check_attention(part, spec.model, has_bias=spec.model.logit_bias != "none")
+    return spec.architecture.part_sizes(key)
