@@ -67,7 +67,7 @@ def recheck(folder):
     cells, outcomes, leads = pd.read_csv(Path(folder) / "cells.csv"), Counter(), []
     for name in cells.query("smallest")["saved_as"]:
         model = xorjax.minimal.load(Path(folder) / "models" / name)
-        task = model._task["name"]
+        task = model._spec.task.name
         table, heads = named_table(task), model.config["heads"] * model.config["layers"]
         leads.append(least_lead(model, task))
         is_right = tuple(model.predict(table.rows)) == table.labels and leads[-1] > 0

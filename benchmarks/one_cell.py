@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.processes import CORES, HERE, side_by_side, sweep, timed
 from benchmarks.ratios import median_and_range
-from xorjax.engine.simd.native import this_cpu
+from xorjax.engine.simd.kernel import this_cpu
 
 ONE_CELL = ("scoring=featurewise", "d_k=4", "weights=true", "bias=true", "positional_encoding=true", "softmax=true")
 ONE_CELL_RUNS = 65_536

@@ -32,7 +32,7 @@ def by_grid(task):
     solved = []
     for variant in study.variants:
         scores = trained[variant.cell.id].runs["metrics"]["validation_exact_match"]
-        if seeds := int(variant.cell.task.is_met_by(scores).sum()):
+        if seeds := int(variant.cell.goal.is_met_by(scores).sum()):
             solved.append({"params": variant.cell.num_params, "solved_seeds": seeds, **variant.labels})
     solved.sort(key=lambda cell: cell["params"])
     return {"cells": len(trained), "params": solved[0]["params"], "smallest_cells": solved[:3]}

@@ -76,7 +76,7 @@ def no_training(monkeypatch):
 def plain_figures(monkeypatch):
     """For tests of the folder, in which drawing would only take time."""
     monkeypatch.setattr("xorjax.report.page.rendered", lambda draw, kinds: dict.fromkeys(kinds, b'<svg width="9pt">'))
-    monkeypatch.setattr("xorjax.trained.transformer.TransformerModel._shown_attention", lambda model: {})
+    monkeypatch.setattr("xorjax.trained.sequences.SequenceModel._shown_attention", lambda model: {})
 
 
 @pytest.fixture

@@ -2,19 +2,24 @@ import itertools
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 
 from xorjax.core.progress import Progress
+from xorjax.core.runs import make_runs
 from xorjax.engine.devices import Hardware
+from xorjax.metrics.metric import Prediction
+from xorjax.metrics.tokens import TOKEN_F1
 from xorjax.models import BlockConfig
 from xorjax.models.block.config import SWITCHES, BlockTrain, TableTask
 from xorjax.runner.options import load_study
-from xorjax.training.trainer import Trainer
-from xorjax.study.block import BlockCell
-from xorjax.study.family_block import BLOCK
+from xorjax.study.block import BlockSpec
+from xorjax.tasks.token_scoring import cross_entropy
 from xorjax.tasks.truth_table import named_table
+from xorjax.trained.opening import trained_model
+from xorjax.training.trainer import Trainer
 
 RELEASED = Path(__file__).parent / "data" / "format-1"
 XOR_TOKENS = np.array([[-1, -1], [-1, 1], [1, -1], [1, 1]], np.float64)
@@ -32,7 +37,29 @@ def all_configs():
 
 
 def block_cell(model, task="xor", init=(), **train):
-    return BlockCell(BLOCK, TableTask(name=task), model, BlockTrain(**train), named_table(task), init)
+    return BlockSpec(TableTask(name=task), model, BlockTrain(**train), named_table(task), init=init)
+
+
+def model_with(cell, params):
+    """A model of a cell with these weights, which takes no training."""
+    blank = np.zeros(1)
+    fields = {
+        "seed": blank,
+        "solved": blank,
+        "metrics": dict.fromkeys(cell.metrics, blank),
+        "curves": {"loss": np.zeros((1, len(cell.train.curve_steps)))},
+        "params": np.concatenate([np.ravel(params[name]) for name in cell.tensors])[None].astype(np.float32),
+    }
+    return trained_model(cell, make_runs(fields))
+
+
+def token_losses(logits, targets, ids, smoothing=0.0, rare_id=None):
+    dataset = SimpleNamespace(layout=SimpleNamespace(output_ids=ids), rare_id=rare_id)
+    return cross_entropy(logits, targets, dataset, smoothing)
+
+
+def token_f1(predicted, targets, ids):
+    return TOKEN_F1.measure(Prediction(predicted, targets, targets != 0, word_ids=range(4, ids.stop)))[0]
 
 
 def one_run(group, cell, seed=0):

@@ -7,8 +7,9 @@ import numpy as np
 from xorjax.core.runs import make_runs, runs_to_keep
 from xorjax.runner.options import load_study
 from xorjax.runner.sweeping import run_study
-from xorjax.training.trainer import Trainer
 from xorjax.stats.verdicts import TrainedCell
+from xorjax.study.sequences import curve_names
+from xorjax.training.trainer import Trainer
 
 TINY = {
     "task": {"name": "reverse", "length": 4, "train_size": 50, "test_size": 10, "threshold": 0.9},
@@ -37,7 +38,7 @@ def planted_sweep(study, outcome, out=None):
 def _runs(cell, seeds, outcome):
     nll, score = (np.broadcast_to(values, seeds.shape).astype(np.float32) for values in outcome(cell, seeds))
     score = np.where(np.isnan(nll), np.nan, score)
-    curve = nll[:, None] * np.linspace(3, 1, len(cell.curve_steps), dtype=np.float32)
+    curve = nll[:, None] * np.linspace(3, 1, len(cell.train.curve_steps), dtype=np.float32)
     metrics = {"loss": nll, "exact_match": score, "nll": 1 - score, "validation_nll": nll, "entropy": nll + score}
     if cell.task.metric == "accuracy":
         metrics |= {"accuracy": score, "validation_accuracy": 1 - nll}
@@ -46,8 +47,11 @@ def _runs(cell, seeds, outcome):
         .normal(size=(len(seeds), sum(t.size for t in cell.tensors.values())))
         .astype(np.float32)
     )
-    fields = {"seed": seeds, "diverged": np.isnan(nll), "solved": cell.task.is_met_by(score), "score": -nll}
-    if cell.data.origin.shown:
-        fields["answers"] = np.zeros((len(seeds), len(cell.data.origin.shown), 1), np.int32)
-    curves = {name: np.full_like(curve, np.nan) for name in cell.curve_names} | {"loss": curve, "validation_nll": curve}
+    fields = {"seed": seeds, "diverged": np.isnan(nll), "solved": cell.goal.is_met_by(score), "score": -nll}
+    if cell.data.dataset.origin.shown:
+        fields["answers"] = np.zeros((len(seeds), len(cell.data.dataset.origin.shown), 1), np.int32)
+    curves = {name: np.full_like(curve, np.nan) for name in curve_names(cell)} | {
+        "loss": curve,
+        "validation_nll": curve,
+    }
     return make_runs(fields | {"metrics": metrics, "curves": curves, "params": params})

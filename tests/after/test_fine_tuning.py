@@ -26,7 +26,7 @@ def changed(before, after):
 def test_it_starts_where_the_model_is_and_keeps_its_settings(model):
     again = fit(init=model, **BARELY)
     assert again.metrics["nll"] == pytest.approx(model.evaluate()["nll"], rel=1e-5)
-    assert (again.config, again._description["train"]["batch_size"]) == (model.config, 4)
+    assert (again.config, again._spec.train.batch_size) == (model.config, 4)
     assert again.metrics == fit("reverse", init=model, **BARELY).metrics
 
 

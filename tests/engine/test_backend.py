@@ -11,7 +11,7 @@ from tests.accelerators import planned
 from tests.helpers import block_cell, cpu_trainer, transformer_cells
 from tests.simd.lanes import needs_generated_code
 from xorjax.engine import agreement, backend, effort
-from xorjax.engine.simd import native, translate
+from xorjax.engine.simd import kernel, translate
 from xorjax.models import BlockConfig
 
 CELL = block_cell(BlockConfig(d_k=2, layer_norm=False, softmax=False), steps=300)
@@ -80,8 +80,8 @@ def test_a_missing_rule_that_costs_much_time_is_told_before_the_training(capsys)
 @pytest.mark.parametrize("cause", ["a failed load", "the user's choice"])
 def test_a_failed_load_is_told_and_a_choice_is_not(cause, monkeypatch, capsys):
     if cause == "a failed load":
-        monkeypatch.setattr(native, "_llvm", native._llvm.__wrapped__)
-        monkeypatch.setattr(effort, "this_cpu", native.this_cpu.__wrapped__)
+        monkeypatch.setattr(kernel, "_llvm", kernel._llvm.__wrapped__)
+        monkeypatch.setattr(effort, "this_cpu", kernel.this_cpu.__wrapped__)
         monkeypatch.setitem(sys.modules, "llvmlite.binding", None)
     else:
         monkeypatch.setenv("XORJAX_SIMD", "0")

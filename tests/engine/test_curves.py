@@ -2,7 +2,6 @@ import dataclasses
 
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,6 +13,9 @@ from xorjax.core.runs import columns_of, curve_steps, make_runs
 from xorjax.engine.effort import widest_lanes
 from xorjax.engine.loop import average_shares
 from xorjax.engine.plan import Job, make_plan
+from xorjax.store.shards import append_shard
+from xorjax.study.sequences import solved_steps
+from xorjax.training.groups import covering
 
 CLOSELY = {"curve_points": 37, "curve_spacing": "log", "curve_examples": "all"}
 ADDING = {
@@ -64,7 +66,7 @@ def test_watching_more_closely_changes_no_bit_of_the_training(train, seeds):
 @pytest.mark.parametrize("curve_points", [2, 21, 101])
 def test_the_average_is_of_the_last_twentieths_of_the_training_whatever_the_curves(curve_points):
     (cell,) = transformer_cells(train={"steps": 100, "average_last": 3, "curve_points": curve_points})
-    group = cell.family.group([cell])
+    group = covering([cell])
     shares = {step: share for step, share in zip(group.points, average_shares(group), strict=True) if share}
     assert shares == pytest.approx(dict.fromkeys([90, 95, 100], 1 / 3))
 
@@ -95,7 +97,7 @@ def test_the_last_point_describes_the_saved_model(adding):
     assert last.weight_norm == pytest.approx(np.sqrt(squares), rel=1e-5)
 
     def ranks_of_the_truth(split):
-        pairs = [list(map(int, cell.data.layout.names(row[:2]))) for row in cell.data.splits[split][0].tokens]
+        pairs = [list(map(int, cell.data.layout.names(row[:2]))) for row in cell.data.dataset.splits[split][0].tokens]
         shares = model.predict_proba(pairs)
         return np.array([(own > own[sum(pair) % 7]).sum() for own, pair in zip(shares, pairs, strict=True)])
 
@@ -133,19 +135,20 @@ def test_solved_step_follows_the_tasks_metric(task, expected):
         validation_nll=[[2, 1, 3], [3, 3, 2], [0.5, np.nan, np.nan]],
         validation_accuracy=[[0, 0.5, 0.99], [0, 0.98, 0.98], [0, 1, 1]],
     )
-    np.testing.assert_array_equal(cell.solved_steps(runs), expected)
+    np.testing.assert_array_equal(solved_steps(cell, runs), expected)
 
 
 @pytest.mark.slow
-def test_runs_from_before_these_curves_join_new_ones():
-    (cell,) = transformer_cells(train={"diagnostics": True})
+@pytest.mark.parametrize(("field", "name"), [("curves", "weight_norm"), ("metrics", "token_f1")])
+def test_runs_that_were_stored_without_a_curve_or_a_metric_are_not_reused(tmp_path, field, name):
+    (cell,) = transformer_cells()
     new = cpu_trainer().train([cell], [0], "table")[cell.id].kept
-    old_curves = {name: new["curves"][name] for name in sorted(cell.curve_names[:4])}
-    old = make_runs({name: new[name] for name in columns_of(new) if name != "answers"} | {"curves": old_curves})
-    updated = cell.up_to_date(old)
-    assert updated.dtype == new.dtype
-    assert np.isnan(updated["curves"]["weight_norm"]).all()
-    assert (cell.test_answers(updated), len(cell.test_answers(new)["input"])) == ({}, 20)
+    old = make_runs(columns_of(new) | {field: {key: x for key, x in columns_of(new[field]).items() if key != name}})
+    append_shard(tmp_path, {cell.id: old}, {})
+    stored = cpu_trainer(store=tmp_path).plan([cell], [0]).stored
+    assert (len(stored), stored.retraining_reasons) == (0, {f"they were stored without {name}": 1})
+    append_shard(tmp_path, {cell.id: new}, {})
+    assert len(cpu_trainer(store=tmp_path).plan([cell], [0]).stored) == 1
 
 
 @pytest.mark.parametrize(
@@ -162,12 +165,3 @@ def test_runs_from_before_these_curves_join_new_ones():
 def test_bad_values_are_named(train, message):
     with pytest.raises(InputError, match=message):
         transformer_cells(train=train)
-
-
-def test_a_plug_ins_option_keeps_a_name_that_has_become_a_key():
-    def mine(learning_rate, curve_points=3.5, curriculum=True):
-        return optax.sgd(learning_rate * curve_points * curriculum)
-
-    (cell,) = transformer_cells(train={"optimiser": mine, "curve_points": 0.5})
-    assert cell.part("optimiser").options == {"curve_points": 0.5, "curriculum": True}
-    assert (len(cell.curve_steps), cell.curriculum) == (21, ())

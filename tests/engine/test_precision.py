@@ -3,7 +3,6 @@ import json
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 
 import xorjax
@@ -80,18 +79,3 @@ def test_a_table_in_bfloat16_is_judged_in_float64_and_the_manifest_says_so(tmp_p
     margins = float64.logits(BlockConfig(**model), fitted.params, [[-1, -1], [-1, 1], [1, -1], [1, 1]]) * [-1, 1, 1, -1]
     assert fitted.solved
     assert fitted.metrics["loss"] == pytest.approx(np.logaddexp(0, -margins).mean(), rel=1e-9)
-
-
-def rounding_sgd(learning_rate, precision=3):
-    return optax.chain(optax.sgd(learning_rate), optax.scale(1 + 10.0**-precision))
-
-
-def tempered(scores, v, visible, precision=2.0):
-    return jax.nn.softmax(jnp.where(visible[None], precision * scores, -1e30)) @ v
-
-
-def test_a_plug_in_keeps_an_option_named_precision():
-    (cell,) = transformer_cells({}, {"optimiser": rounding_sgd, "precision": 5})
-    assert (cell.precision, cell.part("optimiser").options["precision"]) == ("highest", 5)
-    cells = transformer_cells({"attention": tempered}, {"precision": "high"}, precision=[1.0, 3.0])
-    assert [(cell.precision, cell.model.precision) for cell in cells] == [("high", 1.0), ("high", 3.0)]

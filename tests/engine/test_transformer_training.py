@@ -6,17 +6,14 @@ import numpy as np
 import optax
 import pytest
 
-from tests.helpers import cpu_trainer, loss_and_gradient, one_run, transformer_cells
+from tests.helpers import cpu_trainer, loss_and_gradient, one_run, token_f1, token_losses, transformer_cells
 from xorjax.core.runs import STEP_LOSS
 from xorjax.core.tensors import unflatten
 from xorjax.engine.compiling import compiler_options
 from xorjax.engine.workers import jitted
 from xorjax.models.transformer.context import Masks
-from xorjax.parts.optimisers import OPTIMISERS
-from xorjax.parts.optimisers.contract import Trained, make_optimiser
-from xorjax.parts.schedules import make_schedule
+from xorjax.parts.optimisers import OPTIMISERS, Trained, make_optimiser, make_schedule
 from xorjax.plugins.binding import with_options
-from xorjax.training.scoring import token_f1, token_losses
 from xorjax.training.transformer import TransformerGroup
 
 SEEDS = np.arange(2, dtype=np.uint32)

@@ -15,6 +15,8 @@ from xorjax import InputError
 from xorjax.core.tensors import packed, unpacked
 from xorjax.minimal import fit, load
 from xorjax.runner.options import load_study
+from xorjax.study.spec import part_of
+from xorjax.training.groups import covering
 
 COPY = {"length": 3, "metric": "accuracy", "train_size": 400, "test_size": 80, "warmup": 10, "learning_rate": 0.02}
 STEADY = {"learning_rate": RATE, "schedule": "constant", "warmup": 0}
@@ -36,7 +38,7 @@ def around(body):
 def optimiser_of(module, **train):
     """Gives the optimiser that trains a module, and random values for its tensors."""
     (cell,) = module_cells(module, train=STEADY | train)
-    group, rng = cell.family.group([cell]), np.random.default_rng(0)
+    group, rng = covering([cell]), np.random.default_rng(0)
     return group.optimiser(one_run(group, cell)), {name: np.float32(rng.normal(size=s)) for name, s in group.shapes}
 
 
@@ -227,7 +229,7 @@ def of_every_kind(self, x):
 @pytest.mark.slow
 def test_a_matrix_is_what_mixes_features():
     (cell,) = module_cells(around(of_every_kind))
-    roles = cell.module.roles
+    roles = cell.architecture.module.roles
     assert {name: role[1:] for name, role in roles.items() if role.kind == "matrix"} == {
         "PreNorm_0.Dense_0.kernel": ((), 1),
         "full.kernel": ((), 2),
@@ -358,14 +360,16 @@ def test_streams_of_any_name_give_their_own_random_numbers_in_training():
             return logits + first - second
 
     (cell,) = module_cells(Noisy)
-    tensors, tokens = cell.module.initial(0, {}), jnp.ones(4, int)
-    plain, noisy = (cell.module.call(tensors, {}, tokens, jax.random.key(0), train)[0] for train in (False, True))
+    tensors, tokens = cell.architecture.module.initial(0, {}), jnp.ones(4, int)
+    plain, noisy = (
+        cell.architecture.module.call(tensors, {}, tokens, jax.random.key(0), train)[0] for train in (False, True)
+    )
     assert (plain != noisy).all()
 
 
 def test_one_name_is_a_list_of_one_to_muon():
     def options(names):
         (cell,) = transformer_cells(train={"optimiser": "muon", "no_muon": names})
-        return cell.part("optimiser").options
+        return dict(part_of(cell, "optimiser").options)
 
     assert options("ff") == options(["ff"])

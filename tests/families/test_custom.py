@@ -19,6 +19,7 @@ from tests.models.networks import stepwise_logits
 from xorjax import CheckpointError, InputError
 from xorjax.core.tensors import unflatten
 from xorjax.minimal import fit, load
+from xorjax.training.groups import covering
 
 
 def around(body):
@@ -107,7 +108,7 @@ def test_an_initialiser_alone_tells_two_modules_apart():
 @pytest.mark.parametrize("module", [Attending, Summing])
 def test_dropout_acts_in_training_alone_and_decoding_equals_the_full_pass(module):
     (cell,) = module_cells(module)
-    group = cell.family.group([cell])
+    group = covering([cell])
     run, tokens = one_run(group, cell), jnp.array([5, 9, 4, 7])
 
     @jax.jit
@@ -135,7 +136,7 @@ def test_training_equals_a_plain_flax_loop():
     (cell,) = module_cells(GatedConvolution, {"width": 8}, train, {"train_size": 30})
     ours = unflatten(cell.tensors, cpu_trainer().train([cell], [2, 3], "table")[cell.id].best["params"][0])
 
-    (_, tokens, targets), ids = cell.data.splits["train"][0], cell.data.layout.output_ids
+    (_, tokens, targets), ids = cell.data.dataset.splits["train"][0], cell.data.layout.output_ids
     module, optimiser = GatedConvolution(14, width=8), optax.sgd(0.1, 0.9)
 
     def loss(params):

@@ -40,8 +40,8 @@ def random_weights(cell, count, scale=1.0):
 
 def flax_leads(cell, weights):
     """For each set of weights and each row, the logit of label 1 minus that of label 0."""
-    layout, ((source, tokens, _),) = cell.data.layout, cell.data.splits["test"]
-    module = Transformer(cell.config, layout.vocabulary_size, cell.data.longest, output_ids=layout.output_ids)
+    layout, ((source, tokens, _),) = cell.data.layout, cell.data.dataset.splits["test"]
+    module = Transformer(cell.model, layout.vocabulary_size, cell.data.longest, output_ids=layout.output_ids)
     apply = jax.jit(jax.vmap(lambda params: module.apply({"params": params}, tokens, source if source.size else None)))
     logits = np.asarray(apply(weights), np.float64)[:, :, 0 if layout.mark_first else -1]
     return logits[..., 1] - logits[..., 0]

@@ -20,6 +20,7 @@ from xorjax.analyses.proofs.heads.proofs import Argument, prove
 from xorjax.core.tensors import unflatten
 from xorjax.models import TransformerConfig
 from xorjax.runner.options import load_study
+from xorjax.study import describing
 from xorjax.study.document import read_document
 from xorjax.tasks.truth_table import all_rows, named_table
 
@@ -170,7 +171,7 @@ def test_a_new_key_gets_no_proof_even_at_its_default():
 
     cell = table_cell("xor", heads=1)
     assert prove(cell)
-    assert prove(dataclasses.replace(cell, config=Newer(**cell.config.model_dump()))) is None
+    assert prove(dataclasses.replace(cell, model=Newer(**cell.model.model_dump()))) is None
 
 
 def test_someone_has_decided_for_each_key_whether_the_arguments_allow_it():
@@ -196,7 +197,7 @@ def reached(**model):
 
 def false_proofs(tables, model, **task):
     cells = load_study(study(task, model, grid={"task": tables}), None).cells if tables else []
-    return [cell.task_name for cell in cells if prove(cell)]
+    return [describing.task_name(cell) for cell in cells if prove(cell)]
 
 
 @pytest.mark.parametrize("model", tiered(COVERED, quick=COVERED[:1]), ids=str)
@@ -214,7 +215,7 @@ def test_no_table_of_trained_weights_is_called_impossible():
     cells = load_study(study({}, train={"steps": 400, "learning_rate": 0.03}, grid=grid), None).cells
     trained = cpu_trainer().train(cells, range(4), "table").values()
     for heads, positions in itertools.product(grid["heads"], grid["positions"]):
-        alike = [own for own in trained if (own.cell.config.heads, own.cell.config.positions) == (heads, positions)]
+        alike = [own for own in trained if (own.cell.model.heads, own.cell.model.positions) == (heads, positions)]
         cell, params = alike[0].cell, np.concatenate([own.runs["params"] for own in alike])
         tables = tables_of(flax_leads(cell, unflatten(cell.tensors, params)))
         assert len(tables) > 5
@@ -230,8 +231,8 @@ def arguing(degree_of):
 
 
 UNSOUND = {
-    "a degree too low": ({}, arguing(lambda cell: cell.config.heads - 1)),
-    "a degree for each head of keys": ({"kv_heads": 1}, arguing(lambda cell: cell.config.kv_heads)),
+    "a degree too low": ({}, arguing(lambda cell: cell.model.heads - 1)),
+    "a degree for each head of keys": ({"kv_heads": 1}, arguing(lambda cell: cell.model.kv_heads)),
     "a window is no position": ({"positions": "none", "window": 3}, arguing(lambda cell: None)),
     "rope is no position": ({"positions": "rope"}, arguing(lambda cell: None)),
     "a feed-forward layer": ({"heads": 1, "feed_forward": True}, allowing("feed_forward")),

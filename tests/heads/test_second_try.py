@@ -19,6 +19,7 @@ from xorjax.core.tensors import Start, unflatten
 from xorjax.minimal import fit, load
 from xorjax.runner.options import load_study
 from xorjax.stats.verdicts import Proof, TrainedCell
+from xorjax.study import describing
 from xorjax.study.document import read_document
 from xorjax.tasks.truth_table import named_table
 
@@ -32,7 +33,7 @@ def untrained(cell, seeds=1):
 
 
 def margins(cell, run):
-    return named_table(cell.task_name).signs * flax_leads(cell, unflatten(cell.tensors, run["params"]))[0]
+    return named_table(describing.task_name(cell)).signs * flax_leads(cell, unflatten(cell.tensors, run["params"]))[0]
 
 
 def judged(cell, runs):
@@ -170,7 +171,7 @@ def test_head_count_meets_the_bound_and_lists_what_is_left(tmp_path, plain_figur
         assert "For 18 of 18 tasks" in text
         assert "No task is left open" in text
 
-    monkeypatch.setattr(judging, "can_be_solved", lambda cell: cell.task_name != tasks[5])
+    monkeypatch.setattr(judging, "can_be_solved", lambda cell: describing.task_name(cell) != tasks[5])
     screen = " ".join(str(xorjax.sweep.run("head-count", settings=settings, quiet=True)).split())
     assert "For 17 of 18 tasks" in screen
     assert f"only not found: {tasks[5]}." in screen

@@ -14,7 +14,7 @@ def test_a_blocks_attention_gives_its_logits(small_model):
     rng = np.random.default_rng(0)
     for config in (config for config in all_configs() if config.weights and config.bias and not config.layer_norm):
         params = {name: rng.normal(size=config.shape(name)) for name in config.tensors}
-        model = dataclasses.replace(small_model, _description=block_cell(config, "parity:3").description, params=params)
+        model = dataclasses.replace(small_model, _spec=block_cell(config, "parity:3"), params=params)
         (attention,) = model.attention([1, 0, 1]).values()
         logit = (attention.weights @ attention.v).ravel() @ params["head_w"] + params["head_b"]
         assert logit == pytest.approx(float64.logits(config, params, [[1, -1, 1]])[0], rel=1e-4, abs=1e-5)
@@ -30,7 +30,7 @@ def test_a_blocks_attention_gives_its_logits(small_model):
 def test_a_block_predicts_from_its_frozen_tensors_too_into_an_array_of_the_callers_own(small_model):
     config = all_configs()[0]
     params = {name: np.full(config.shape(name), 0.5, np.float32) for name in config.tensors}
-    model = dataclasses.replace(small_model, _description=block_cell(config).description, params=params)
+    model = dataclasses.replace(small_model, _spec=block_cell(config), params=params)
     ones = model.predict_proba([[0, 1], [1, 1]])
     np.testing.assert_allclose(ones, float64.probabilities(config, params, [[-1, 1], [1, 1]]), rtol=1e-12)
     assert ones.flags.writeable

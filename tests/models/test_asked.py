@@ -8,6 +8,7 @@ from tests.helpers import one_run, transformer_cells
 from tests.tiers import tiered
 from xorjax.engine.step_cost import gradient_flops
 from xorjax.tasks import asked
+from xorjax.training.groups import covering
 
 FIXED, VARIED = {"length": 6, "min_length": 6}, {"length": 6, "min_length": 2}
 CASES = {
@@ -29,7 +30,7 @@ CASES = {
 def test_the_asked_positions_give_the_loss_and_gradient_of_all(case, monkeypatch):
     model, task = CASES[case]
     (cell,) = transformer_cells(model | {"dropout": 0.2}, task=task)
-    group = cell.family.group([cell])
+    group = covering([cell])
     run = one_run(group, cell)
 
     def figures(run, data):

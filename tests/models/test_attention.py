@@ -11,7 +11,7 @@ from xorjax import InputError
 from xorjax.models import Transformer, TransformerConfig
 from xorjax.parts.attention import ATTENTIONS
 from xorjax.parts.attention.softpick import softpick
-from xorjax.plugins.layer_probes import Sizes, probe_inputs
+from xorjax.plugins.layer_probes import LayerSizes, probe_inputs
 
 BARE = {"norm": "none", "feed_forward": False, "positions": "none", "scale_embeddings": False, "heads": 4, "d_k": 4}
 SHARED = {"qk_norm": True, "output_gate": True, "kv_heads": 2, "short_conv": 3, "positions": "rope", "rope_base": 7.0}
@@ -43,7 +43,7 @@ def test_chunks_join_up(name, tokens):
 
 
 def test_the_example_deltanet_matches_the_loops():
-    x, q, k, v, _ = probe_inputs(Sizes(d_model=6, heads=2, d_k=4, d_v=3, max_length=9), 9)
+    x, q, k, v, _ = probe_inputs(LayerSizes(d_model=6, heads=2, d_k=4, d_v=3, max_length=9), 9)
     w = np.random.default_rng(0).normal(size=(6, 2)).astype(np.float32)
     mixed = deltanet(x, q, k, v, np.ones(9, bool), lambda *_, **__: w)
     np.testing.assert_allclose(mixed, reference.deltanet(x, q, k, v, w), atol=1e-4)

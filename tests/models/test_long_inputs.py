@@ -15,6 +15,7 @@ from tests.tiers import tiered
 from xorjax.models.transformer import attention
 from xorjax.parts.attention import TAKE_ONE_QUERY, blockwise, fused
 from xorjax.training import transformer as training
+from xorjax.training.groups import covering
 
 CASES = {
     "encoder": {},
@@ -34,7 +35,7 @@ def use_blocks(monkeypatch):
 
 def cell_and_group(model, **changes):
     (cell,) = transformer_cells({"layers": 2} | model, task={"min_length": 4, "length": 10})
-    return cell, dataclasses.replace(cell.family.group([cell]), **changes)
+    return cell, dataclasses.replace(covering([cell]), **changes)
 
 
 def loss_and_gradient(cell, group):

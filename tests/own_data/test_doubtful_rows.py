@@ -8,7 +8,10 @@ import pytest
 from xorjax import CheckpointError, InputError
 from xorjax.plugins.locator import FileLocator
 from xorjax.runner.options import load_study
-from xorjax.study.saved_task import restored_dataset
+from xorjax.store.catalogue import Entry
+from xorjax.store.descriptions import read_spec
+from xorjax.store.legacy import older_readings
+from xorjax.study.restoring import found_dataset
 from xorjax.tasks import examples
 from xorjax.tasks.files.text import lenient_reading
 from xorjax.tasks.source import find_task
@@ -209,12 +212,12 @@ def test_a_model_of_an_earlier_release_still_finds_the_data_that_it_was_trained_
     encoding = {"encoding": "cp1252" if b"\x92" in files[0] else "utf-16-le"} if isinstance(files[0], bytes) else {}
     with lenient_reading():
         (cell,) = load_study({"task": task | encoding}, None).cells
-    description = cell.description
+    description = Entry.of(cell).description
     description["task"]["settings"]["encoding"] = None
-    assert restored_dataset(description, FileLocator()).digest == digest
+    assert found_dataset(read_spec(description), FileLocator(), older_readings).digest == digest
     description["task"]["digest"] = "another"
     with pytest.raises(CheckpointError, match="has changed"):
-        restored_dataset(description, FileLocator())
+        found_dataset(read_spec(description), FileLocator(), older_readings)
 
 
 @pytest.mark.parametrize(

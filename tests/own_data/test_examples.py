@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from xorjax import InputError
-from xorjax.metrics.text_metrics import macro_f1
+from xorjax.metrics.tokens import MACRO_F1
 from xorjax.runner.options import load_study
 from xorjax.tasks import buckets
 from xorjax.tasks.tokeniser import Tokeniser
@@ -55,7 +55,7 @@ def test_held_out_inputs_are_apart_from_training_and_have_no_say_in_the_vocabula
 
 def test_lowercase_does_not_change_what_is_held_out(tmp_path):
     files = {"train": table((text.title(), label) for text, label in ROWS)}
-    kept, lowered = (cell_of(tmp_path, files, lowercase=flag).data.origin.shown for flag in (False, True))
+    kept, lowered = (cell_of(tmp_path, files, lowercase=flag).data.dataset.origin.shown for flag in (False, True))
     assert [example.line for example in kept] == [example.line for example in lowered]
 
 
@@ -142,4 +142,4 @@ def test_skewed_lengths_waste_little_and_every_example_is_as_likely(tmp_path):
 
 
 def test_macro_f1():
-    assert macro_f1(list("aabc"), list("abbb")) == pytest.approx((2 / 3 + 2 / 4 + 0) / 3)
+    assert MACRO_F1.of_text(list("aabc"), list("abbb"), None) == pytest.approx((2 / 3 + 2 / 4 + 0) / 3)

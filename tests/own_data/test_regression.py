@@ -9,11 +9,12 @@ import pandas as pd
 import pytest
 
 import xorjax
-from tests.helpers import loss_and_gradient, transformer_cells
+from tests.helpers import loss_and_gradient, model_with, transformer_cells
 from tests.tiers import tiered
 from xorjax import InputError
 from xorjax.minimal import fit, load
 from xorjax.runner.options import load_study
+from xorjax.training.groups import covering
 
 SMALL = {"layers": 1, "d_model": 16, "heads": 2, "d_ff": 32, "norm": "pre"}
 OFFSET = 1e9
@@ -117,13 +118,13 @@ def test_every_kind_reads_the_numbers_and_starts_at_the_squared_error_of_its_pre
     houses(30).to_csv(tmp_path / "a.csv", index=False)
     study = {"task": {"name": "regression", "train_file": tmp_path / "a.csv"}, "train": {"batch_size": "full"}}
     (cell,) = load_study(study | {"model": SMALL | {"positions": "learned"} | model}, None).cells
-    group = cell.family.group([cell])
+    group = covering([cell])
     loss, gradients, _ = loss_and_gradient(group, cell)
     assert np.abs(gradients["slopes"]).max(1).all()
 
     params = group.split(group.initial(cell, np.uint32([0]))[0])
-    untrained = cell.family.model(params, 0, False, {}, None, None, False, "", cell.description)
-    inputs, outputs = cell.data.numbers.inputs["train"], cell.data.numbers.outputs["train"]
+    untrained = model_with(cell, params)
+    inputs, outputs = cell.data.dataset.numbers.inputs["train"], cell.data.dataset.numbers.outputs["train"]
     assert loss == pytest.approx(np.mean((untrained.predict(inputs) - outputs) ** 2) / outputs.var(), rel=1e-4)
 
 
@@ -183,7 +184,7 @@ def test_a_plug_in_metric_may_be_named_rmse_on_any_other_task(tmp_path):
         return logits[:, 0]
 
     (cell,) = transformer_cells(train={"metrics": {rmse: "higher"}}, task={"metric": "rmse", "threshold": -3.0})
-    assert cell.task.is_met_by(np.float32([-2, -4])).tolist() == [True, False]
+    assert cell.goal.is_met_by(np.float32([-2, -4])).tolist() == [True, False]
     houses(30).to_csv(tmp_path / "a.csv", index=False)
     with pytest.raises(InputError, match="must be a new one"):
         load_study({"task": {"name": "regression", "train_file": tmp_path / "a.csv"}}, {"metrics": {rmse: "lower"}})

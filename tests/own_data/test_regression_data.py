@@ -8,6 +8,7 @@ import pytest
 
 from xorjax import InputError
 from xorjax.runner.options import load_study
+from xorjax.study import describing
 from xorjax.study.document import parse_assignment
 from xorjax.tasks.files.in_memory import given_table, in_memory
 from xorjax.tasks.files.records import read_number_inputs
@@ -38,7 +39,7 @@ def cells(tmp_path):
 
 
 def all_rows(cell):
-    numbers = cell.data.numbers
+    numbers = cell.data.dataset.numbers
     splits = (np.column_stack([numbers.inputs[name], outputs]) for name, outputs in numbers.outputs.items())
     return sorted(map(tuple, np.concatenate(list(splits)).tolist()))
 
@@ -103,9 +104,9 @@ def test_a_point_that_may_part_thousands_is_not_guessed_between_semicolons(cells
 def test_rows_with_gaps_are_dropped_on_request_and_odd_values_are_pointed_out(cells):
     (cell,) = cells(table(with_cell(9, 0, "n/a")), missing="drop")
     assert all_rows(cell) == ROWS[:7] + ROWS[8:]
-    assert "line 9" in cell.notes[0]
+    assert "line 9" in next(iter(describing.warnings_of(cell)))
     (cell,) = cells(table(with_cell(9, 1, 19500)))
-    assert "line 9: 'year' is 19500" in cell.notes[0]
+    assert "line 9: 'year' is 19500" in next(iter(describing.warnings_of(cell)))
     assert cells(table())[0].notes == []
 
 
@@ -160,22 +161,22 @@ def test_null_in_json_is_a_gap(cells):
 
 def test_only_the_training_rows_decide_the_scaling(cells):
     (cell,) = cells(table())
-    numbers, tested = cell.data.numbers, {shown.line - 2 for shown in cell.data.origin.shown}
+    numbers, tested = cell.data.dataset.numbers, {shown.line - 2 for shown in cell.data.dataset.origin.shown}
     held_out = {tuple(row) for row in numbers.inputs["validation"].tolist()} | {ROWS[i][:2] for i in tested}
     trained = np.array([row for row in ROWS if row[:2] not in held_out])
     scales = (*numbers.scaling.inputs, numbers.scaling.output)
     np.testing.assert_allclose([scale[1:] for scale in scales], np.transpose([trained.mean(0), trained.std(0)]))
 
     (other,) = cells(table([np.multiply(row, 1000).tolist() if row[:2] in held_out else row for row in ROWS]))
-    assert other.data.numbers.scaling == numbers.scaling
-    np.testing.assert_equal(other.data.splits["train"], cell.data.splits["train"])
+    assert other.data.dataset.numbers.scaling == numbers.scaling
+    np.testing.assert_equal(other.data.dataset.splits["train"], cell.data.dataset.splits["train"])
     assert other.id != cell.id
 
 
 def test_a_large_offset_costs_no_precision_and_a_constant_column_is_zero(cells):
     (plain,) = cells(table())
     (moved,) = cells(table([(1e9 + area, 0.1, 1e12 + price) for area, _, price in ROWS]))
-    (ours,), (theirs,) = moved.data.splits["train"], plain.data.splits["train"]
+    (ours,), (theirs,) = moved.data.dataset.splits["train"], plain.data.dataset.splits["train"]
     np.testing.assert_allclose(ours.source[:, 0], theirs.source[:, 0], atol=1e-6)
     np.testing.assert_allclose(ours.targets, theirs.targets, atol=1e-6)
     assert not ours.source[:, 1].any()
@@ -185,12 +186,12 @@ def test_a_large_offset_costs_no_precision_and_a_constant_column_is_zero(cells):
 def test_an_output_that_equals_the_mean_is_still_asked_for(cells, tmp_path):
     text = table([(i, i % 3 - 1) for i in range(30)], names=("x", "y"))
     (cell,) = cells(text, validation_file=tmp_path / "a.csv", test_file=tmp_path / "a.csv", split_overlap="keep")
-    assert np.count_nonzero(cell.data.splits["train"][0].targets) == 30
+    assert np.count_nonzero(cell.data.dataset.splits["train"][0].targets) == 30
 
 
 def test_copies_of_a_row_stay_in_one_split(cells):
     (cell,) = cells(table([(i, *row) for i, row in enumerate(ROWS * 2)], names=("id", *NAMES)))
-    areas = {name: set(inputs[:, 0]) for name, inputs in cell.data.numbers.inputs.items()}
+    areas = {name: set(inputs[:, 0]) for name, inputs in cell.data.dataset.numbers.inputs.items()}
     assert sum(map(len, areas.values())) == len(ROWS)
 
 
@@ -224,8 +225,8 @@ def test_settings_that_cannot_apply_are_refused(cells, overrides, message):
 
 def test_thresholds_keep_to_the_direction_and_the_size_of_their_metric(cells):
     (r2,), (rmse,) = cells(table(), metric="r2", threshold=-0.5), cells(table(), threshold=1e-9)
-    assert r2.task.is_met_by(np.float32([-0.4, -0.6])).tolist() == [True, False]
-    assert rmse.task.is_met_by(np.float32([5e-10, 2e-9])).tolist() == [True, False]
+    assert r2.goal.is_met_by(np.float32([-0.4, -0.6])).tolist() == [True, False]
+    assert rmse.goal.is_met_by(np.float32([5e-10, 2e-9])).tolist() == [True, False]
 
 
 def test_a_constant_output_is_refused(cells):
@@ -250,7 +251,7 @@ def test_one_column_is_text_unless_it_holds_numbers(cells):
 def test_classification_hints_at_regression_where_labels_look_like_amounts(cells, labels, is_hinted):
     rows = [(f"text {i}", label) for i, label in enumerate(labels.split() * 20)]
     (cell,) = cells(table(rows, names=("text", "label")), name="classification")
-    assert any("'regression'" in note for note in cell.notes) == is_hinted
+    assert any("'regression'" in note for note in list(describing.warnings_of(cell))) == is_hinted
 
 
 def test_arrays_and_frames_are_checked_as_files_are():

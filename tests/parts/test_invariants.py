@@ -9,7 +9,7 @@ import pytest
 
 from examples.deltanet import deltanet
 from examples.my_attention import squared
-from tests.helpers import one_run, transformer_cells
+from tests.helpers import model_with, one_run, transformer_cells
 from tests.models.networks import EVERY_OPTION, stepwise_logits
 from tests.parts import own_parts
 from tests.tiers import tiered
@@ -76,15 +76,15 @@ def logits_of(cell, source=TOKENS, tokens=TOKENS, group=None, compute=_logits):
 
 def test_masked_equals_absent(name):
     cell = cell_of(name)
-    flipped = {key: not getattr(cell.config, key) for key in ("qk_norm", "output_gate", "bias")}
-    other = {"window": 0 if cell.config.window else 2, "norm": "pre"}
-    if cell.config.attention in ("softmax", "differential"):
-        other |= {"sink": not cell.config.sink}
-    if cell.config.attention in ("linear", "gated_linear", deltanet):
+    flipped = {key: not getattr(cell.model, key) for key in ("qk_norm", "output_gate", "bias")}
+    other = {"window": 0 if cell.model.window else 2, "norm": "pre"}
+    if cell.model.attention in ("softmax", "differential"):
+        other |= {"sink": not cell.model.sink}
+    if cell.model.attention in ("linear", "gated_linear", "deltanet"):
         del other["window"]
-    if cell.config.positions == "rope":
+    if cell.model.positions == "rope":
         other |= {"positions": "learned", "rope_base": 10_000.0}
-    neighbour = dataclasses.replace(cell, config=cell.config.model_copy(update=flipped | other))
+    neighbour = dataclasses.replace(cell, model=cell.model.model_copy(update=flipped | other))
     for own, other in [(cell, neighbour), (neighbour, cell)]:
         masked = logits_of(own, group=TransformerGroup.covering([own, other]))
         np.testing.assert_allclose(masked, logits_of(own), atol=2e-4)
@@ -105,8 +105,8 @@ def test_cached_decoding_equals_the_full_pass(name):
 
 
 def test_saving_round_trips(name, tmp_path):
-    cell, losses = cell_of(name), np.zeros(1, np.float32)
-    model = cell.family.model(random_params(cell), 0, False, {}, losses, np.zeros(1, int), False, "", cell.description)
+    cell = cell_of(name)
+    model = model_with(cell, random_params(cell))
     loaded = load(model.save(tmp_path), **{key: value for key, value in CASES[name].items() if callable(value)})
     assert loaded.config == model.config
     np.testing.assert_allclose(jax.jit(loaded._network.logits)(TOKENS, TOKENS), logits_of(cell), atol=2e-4)

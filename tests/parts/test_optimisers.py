@@ -7,7 +7,7 @@ from examples.my_optimiser import cautious
 from tests.helpers import cpu_trainer, one_run, transformer_cells
 from tests.tiers import tiered
 from xorjax import InputError
-from xorjax.parts.schedules import make_schedule
+from xorjax.parts.optimisers import make_schedule
 from xorjax.training.transformer import TransformerGroup
 
 RATE = 0.02
@@ -83,7 +83,9 @@ def test_a_table_of_a_plug_in_is_no_matrix():
         return jax.nn.softmax(jax.numpy.where(visible[None], scores, -1e30)) @ v * rates[:, None]
 
     (cell,) = transformer_cells({"logit_bias": by_distance, "attention": with_rates})
-    kinds = {name.rpartition(".")[2]: cell.kind_of(name, tensor.shape) for name, tensor in cell.tensors.items()}
+    kinds = {
+        name.rpartition(".")[2]: cell.architecture._kind_of(name, tensor.shape) for name, tensor in cell.tensors.items()
+    }
     assert [kinds[name] for name in ("projection", "table", "rates", "w")] == ["matrix", "other", "other", "matrix"]
 
 

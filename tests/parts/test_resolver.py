@@ -6,7 +6,7 @@ from tests.helpers import transformer_cells
 from tests.models.networks import random_network
 from xorjax import InputError
 from xorjax.parts.activations import ACTIVATIONS
-from xorjax.parts.schedules import SCHEDULES
+from xorjax.parts.optimisers import SCHEDULES
 from xorjax.plugins.finding import PartKind
 
 

@@ -79,4 +79,4 @@ def test_further_training_fits_the_warm_up_and_asks_for_a_plug_in_optimiser():
     model = fit("copy", config=config | {"optimiser": optax.adamw, "beta2": 0.5}, seeds=1, steps=2)
     with pytest.raises(InputError, match=r"trained with the optimiser 'adamw'.*config=\{'optimiser'"):
         fit(init=model)
-    assert fit(init=model, config={"optimiser": "sgd"}, steps=6)._description["train"]["warmup"] == 3
+    assert fit(init=model, config={"optimiser": "sgd"}, steps=6)._spec.train.warmup == 3

@@ -8,7 +8,7 @@ import xorjax
 from tests.helpers import cpu_trainer, transformer_cells
 from tests.tiers import tiered
 from xorjax import InputError
-from xorjax.plugins.probing import cuts
+from xorjax.plugins.probing import cut_points
 from xorjax.runner.options import load_study
 from xorjax.tasks.lengths import source_lengths, token_lengths
 
@@ -99,7 +99,7 @@ def test_a_part_is_refused_only_for_a_length_that_the_study_has():
 
 def test_an_encoders_positions_need_not_work_for_one_token():
     (cell,) = transformer_cells({"positions": lambda x: x + jnp.arange(len(x))[:, None]}, task=LABELS)
-    assert "no leak" in cell.checks[0]
+    assert "no leak" in cell.parts[0].report
 
 
 def test_a_metric_may_read_late_tokens():
@@ -108,7 +108,7 @@ def test_a_metric_may_read_late_tokens():
 
     task = FEW | {"min_length": 8, "length": 8}
     (cell,) = transformer_cells({"kind": "decoder"}, {"metrics": {late_accuracy: "higher"}}, task)
-    assert "finite" in cell.checks[0]
+    assert "finite" in cell.parts[0].report
 
 
 @pytest.mark.slow
@@ -138,6 +138,6 @@ def test_the_lengths_are_those_at_which_a_sweep_calls_a_part(kind):
 
 
 def test_every_cut_is_tried_while_that_is_cheap_and_then_the_likeliest():
-    assert sorted(cuts(300, work=2 * 300**2)) == list(range(1, 300))
-    assert {4095, 2048, 256, 64} < set(few := cuts(4096, work=4 * 4096**2))
-    assert (len(few), cuts(1, work=1)) == (8, [])
+    assert sorted(cut_points(300, work=2 * 300**2)) == list(range(1, 300))
+    assert {4095, 2048, 256, 64} < set(few := cut_points(4096, work=4 * 4096**2))
+    assert (len(few), cut_points(1, work=1)) == (8, [])

@@ -77,7 +77,7 @@ def test_a_knock_outs_effect_keeps_to_its_range_and_hides_no_ruined_seed(metric,
 @pytest.mark.slow
 def test_warnings_go_into_the_report_and_the_manifest_as_text(tmp_path, monkeypatch, capsys, command):
     note = "the <b>data</b> are odd"
-    monkeypatch.setattr("xorjax.study.sequence_cell.SequenceCell.notes", [note])
+    monkeypatch.setattr("xorjax.training.trainer.warnings_of", lambda cell: [note])
     study = TINY | {"seeds": 2, "train": {"steps": 2, "warmup": 1}, "task": TINY["task"] | {"length": 2}}
     pages = []
     for _ in range(2):

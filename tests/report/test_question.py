@@ -15,6 +15,7 @@ from xorjax.report.figures.lengths import length_pictures
 from xorjax.report.mistakes import confusion_sheet, find_mistakes
 from xorjax.report.task_view import task_views
 from xorjax.runner.options import load_study
+from xorjax.study import describing
 from xorjax.tasks.answers import answer_columns
 
 LABELS = ["<b>", "=1+1", "c"]
@@ -96,7 +97,7 @@ def test_logarithmic_points_get_a_logarithmic_axis(erring):
 @pytest.mark.parametrize("kind", ["encoder", "decoder", "encoder_decoder"])
 def test_answers_are_written_as_the_task_gives_them(kind):
     (cell,) = transformer_cells({"kind": kind})
-    said = cell.data.splits["test"][0].targets.copy()
+    said = cell.data.dataset.splits["test"][0].targets.copy()
     # An answer that does not end is wrong too.
     said[0, np.flatnonzero(said[0])[-1]] = 0
     table = pd.DataFrame(answer_columns(cell.data, said))
@@ -165,5 +166,5 @@ def test_the_findings_of_xor_all_name_the_cells_that_tie(visit, xor_all):
 )
 def test_keys_that_make_no_difference(changes, idle, used):
     (cell,) = load_study({"task": {"name": "copy", "length": 2}, "model": {"kind": "decoder"}}, changes).cells
-    assert cell.idle_keys >= set(idle)
-    assert cell.idle_keys.isdisjoint(used)
+    assert describing.idle_keys(cell) >= set(idle)
+    assert describing.idle_keys(cell).isdisjoint(used)

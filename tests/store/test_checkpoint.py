@@ -24,7 +24,7 @@ def test_a_model_comes_back_whole(small_model, tmp_path, monkeypatch, name):
     loaded = load(name)
     for name in ("params", "losses", "loss_steps", "config", "seed", "solved", "metrics", "note", "proved_minimal"):
         np.testing.assert_equal(getattr(loaded, name), getattr(small_model, name))
-    assert loaded._description == small_model._description
+    assert loaded._spec == small_model._spec
     assert loaded.explain() == small_model.explain()
 
 

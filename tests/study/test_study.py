@@ -3,6 +3,7 @@ import pytest
 from tests.helpers import all_configs, transformer_cells
 from xorjax import InputError
 from xorjax.runner.options import load_study
+from xorjax.study import describing
 from xorjax.study.document import bundled_studies, parse_assignment, read_document
 
 
@@ -142,7 +143,9 @@ def test_a_set_value_whose_brackets_do_not_match_is_told_how_to_quote():
 @pytest.mark.parametrize(("warmup", "is_told"), [(20, False), (21, True)])
 def test_a_warm_up_longer_than_the_training_gets_a_warning(warmup, is_told):
     (cell,) = transformer_cells(train={"steps": 20, "warmup": warmup})
-    assert any("warmup = 21 is longer than steps = 20" in note for note in cell.notes) == is_told
+    assert (
+        any("warmup = 21 is longer than steps = 20" in note for note in list(describing.warnings_of(cell))) == is_told
+    )
 
 
 def test_the_options_of_a_bias_go_with_it_when_it_is_overridden():

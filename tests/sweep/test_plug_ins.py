@@ -11,6 +11,7 @@ from xorjax import CheckpointError, InputError
 from xorjax.minimal import fit, load
 from xorjax.models.transformer.context import Context, Masks
 from xorjax.models.transformer.network import TransformerNetwork
+from xorjax.study.spec import part_of
 
 DECAY = """
 import jax.numpy as jnp
@@ -98,7 +99,9 @@ def test_decoding_with_the_cache_gives_the_logits_of_the_whole_sequence():
     (cell,) = transformer_cells({"kind": "decoder", "logit_bias": "ascender", "neighbours": 2, "positions": "rope"})
     rng = np.random.default_rng(0)
     params = {name: rng.normal(size=t.shape).astype(np.float32) * 0.5 for name, t in cell.tensors.items()}
-    network = TransformerNetwork(cell.module, params, Context(Masks.of(cell.model), cell.part("logit_bias").options))
+    network = TransformerNetwork(
+        cell.architecture.module, params, Context(Masks.of(cell.model), part_of(cell, "logit_bias").options)
+    )
     source, tokens = jnp.zeros(0, int), jnp.asarray(rng.integers(4, 14, 7))
 
     def stepped(params):

@@ -7,7 +7,9 @@ import pytest
 from tests.helpers import one_run, transformer_cells
 from xorjax.core.errors import InputError
 from xorjax.runner.options import load_study
+from xorjax.study import describing
 from xorjax.tasks.encoding import PAD
+from xorjax.training.groups import covering
 
 FULL = {"batch_size": "full"}
 WIDE = {"name": "copy", "min_length": 1, "length": 40, "train_size": 3000, "buckets": 4}
@@ -24,7 +26,7 @@ def inputs_of(data, split):
 
 def drawn(cell, steps):
     """The examples that count in each step's batch, as tuples of ids."""
-    group = cell.family.group([cell])
+    group = covering([cell])
     run, data, batches = one_run(group, cell), group.data(), []
     draws = [jax.jit(lambda step, b=b: group.batch(step, run, data, b).examples) for b in range(group.buckets)]
     for step, bucket in zip(steps, jax.vmap(group.bucket)(np.array(steps, np.int32)), strict=True):
@@ -70,7 +72,7 @@ def test_a_tasks_own_option_may_be_called_train_fraction():
 
 def test_a_full_batch_is_every_example_once_even_where_lengths_have_buckets():
     (bucketed,), (cell,) = (transformer_cells(train={"batch_size": size}, task=WIDE) for size in (8, "full"))
-    assert len(bucketed.data.splits["train"]) > 1
+    assert len(bucketed.data.dataset.splits["train"]) > 1
     for batch in drawn(cell, [0, 7]):
         assert len(batch) == len(set(batch)) == 3000
 
@@ -97,19 +99,19 @@ def test_a_stage_counts_lengths_as_the_task_does():
     (cell,) = transformer_cells({"kind": "decoder"}, {"curriculum": [[0, 2]]}, task)
     # Two numbers of two digits, a plus, the mark, and a sum of three digits.
     assert max(len(example) for batch in drawn(cell, range(10)) for example in batch) == 9
-    assert cell.trained_lengths == (1, 2)
+    assert describing.trained_lengths(cell) == (1, 2)
     used = sum(len(example) <= 9 for example in drawn(transformer_cells({"kind": "decoder"}, FULL, task)[0], [0])[0])
-    assert f"{used} examples of length 1 to 2 for training" in cell.asked[1]
-    assert "the curriculum stops at length 2" in cell.notes[0]
+    assert f"{used} examples of length 1 to 2 for training" in describing.question(cell)[1]
+    assert "the curriculum stops at length 2" in next(iter(describing.warnings_of(cell)))
 
 
 def test_a_curriculum_is_one_value_and_a_list_of_them_is_an_axis():
     stages = [[0, 2], [500, 4]]
     task = {"name": "copy", "min_length": 2, "length": 4, "train_size": 50, "test_size": 10}
     study = {"task": task, "model": {"kind": "encoder"}}
-    assert [cell.curriculum for cell in load_study(study, {"curriculum": stages}).cells] == [((0, 2), (500, 4))]
+    assert [cell.train.curriculum for cell in load_study(study, {"curriculum": stages}).cells] == [((0, 2), (500, 4))]
     varied = load_study(study | {"baseline": {"curriculum": []}}, {"curriculum": [[], stages]})
-    assert [len(cell.curriculum) for cell in varied.cells] == [0, 2]
+    assert [len(cell.train.curriculum) for cell in varied.cells] == [0, 2]
     assert (
         "stage from step 500 never starts" in load_study(study, {"curriculum": stages, "steps": 500}).cells[0].notes[0]
     )

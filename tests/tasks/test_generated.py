@@ -92,7 +92,7 @@ def inputs_of(split):
 )
 def test_held_out_inputs_are_never_trained_on(task):
     (cell,) = transformer_cells({"kind": "encoder_decoder"}, task={"train_size": 2000, "test_size": 100} | task)
-    splits = {name: inputs_of(split) for name, (split,) in cell.data.splits.items()}
+    splits = {name: inputs_of(split) for name, (split,) in cell.data.dataset.splits.items()}
     assert set(splits) == {"train", "validation", "test", *(f"at_{n}" for n in task.get("test_lengths", []))}
     for name, inputs in splits.items():
         assert len(set(inputs)) == len(inputs) > 0

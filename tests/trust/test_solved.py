@@ -20,8 +20,8 @@ from xorjax.models.block.config import TableTask
 from xorjax.runner.options import load_study
 from xorjax.store import checkpoint
 from xorjax.store.shards import append_shard, read_shards
-from xorjax.tasks.encoding import END, MARK, PAD, Arrays
-from xorjax.training.scoring import decode_example
+from xorjax.tasks.encoding import END, MARK, PAD
+from xorjax.training.decoding import decode
 
 ROWS = [[0, 0], [0, 1], [1, 0], [1, 1]]
 ENCODER = {"kind": "encoder", "layers": 1, "d_model": 8, "heads": 1}
@@ -132,8 +132,8 @@ def is_decoded_rightly(probabilities, beam):
         return jnp.log(jnp.array(probabilities))[jnp.maximum(token - END, 0)], cache
 
     network = SimpleNamespace(output_ids=range(END, END + 3), start_decoding=lambda *_: ((), ()), step=step)
-    example = Arrays(np.zeros(0, int), np.array([MARK, 4, PAD]), np.array([4, END, PAD]))
-    return bool(jax.jit(lambda: decode_example(network, example, 3, beam, 0.0))()["exact_match"])
+    prompt, targets = jnp.array([MARK, PAD, PAD]), jnp.array([4, END, PAD])
+    return bool((jax.jit(lambda: decode(network, np.zeros(0, int), prompt, beam, 0.0, targets))() == targets).all())
 
 
 @pytest.mark.parametrize("beam", [1, 3])
@@ -156,8 +156,13 @@ def test_one_rule_says_what_meets_a_threshold():
 
 
 def test_no_confidence_lets_the_block_solve_by_a_tie():
-    assert TableTask(confidence=0.50000001).is_met_by([0.50000006, 0.501]).tolist() == [False, True]
-    assert TableTask(confidence=1 - 1e-9).is_met_by([1 - 1e-8, 1.0]).tolist() == [False, True]
+    assert load_study({"task": {"confidence": 0.50000001}}, None).cells[0].goal.is_met_by(
+        [0.50000006, 0.501]
+    ).tolist() == [False, True]
+    assert load_study({"task": {"confidence": 1 - 1e-9}}, None).cells[0].goal.is_met_by([1 - 1e-8, 1.0]).tolist() == [
+        False,
+        True,
+    ]
     runs = make_runs({"solved": np.ones(2, bool), "metrics": {"min_probability": np.array([0.50000006, 0.501])}})
     cell = dataclasses.replace(block_cell({}), task=TableTask(confidence=0.50000001))
     assert cell.may_rest_on_ties(runs).tolist() == [True, False]

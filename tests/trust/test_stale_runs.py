@@ -13,8 +13,8 @@ from tests.tiers import tiered
 from xorjax import InputError
 from xorjax.minimal import load
 from xorjax.runner.options import load_study
-from xorjax.training.trainer import Trainer
 from xorjax.training.block import BlockGroup
+from xorjax.training.trainer import Trainer
 
 pytestmark = pytest.mark.usefixtures("plain_figures")
 

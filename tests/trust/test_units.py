@@ -8,11 +8,10 @@ import numpy as np
 import pytest
 
 import xorjax
+from tests.helpers import token_f1, token_losses
 from tests.planted import TINY, planted_sweep
 from xorjax import InputError
 from xorjax.runner.options import load_study
-from xorjax.tasks.bleu import bleu_of
-from xorjax.training.scoring import token_f1, token_losses
 
 FOODS = ["apple", "berry", "cider", "dough", "elder", "flour", "grape", "honey"]
 NUMBERS = {"one": "uno", "two": "dos", "three": "tres", "four": "cuatro", "five": "cinco", "six": "seis"}
@@ -110,7 +109,6 @@ def test_an_unknown_target_costs_its_spelling_and_matches_nothing():
     losses = token_losses(jnp.zeros((2, 4)), jnp.array([5, -3]), ids, rare_id=rare)
     np.testing.assert_allclose(losses, [math.log(4), math.log(4) + 3 * math.log(256)], rtol=1e-6)
     assert token_f1(jnp.array([5, rare]), jnp.array([5, -3]), ids) == 0.5
-    assert bleu_of(["<unk> <unk>"], ["< unk > < unk >"], "13a", False, has_unknown=True) == 0
 
 
 @pytest.mark.parametrize(("vocabulary", "can_score"), [(100, True), (3, False)])

@@ -15,7 +15,6 @@ from xorjax.stats.verdicts import TrainedCell
 from xorjax.study.sequences import SequenceSpec
 from xorjax.tasks.kind import DataSpec
 from xorjax.training.batches import batch_shapes
-from xorjax.training.groups import covering
 from xorjax.training.trainer import Trainer
 
 
@@ -79,5 +78,11 @@ def _step_costs(cell: SequenceSpec, trainer: Trainer) -> dict[str, float]:
 
 def step_flops(cell: SequenceSpec) -> float:
     """Counts the operations in the loss and its gradient, on an average batch."""
-    shares = [share for *_, share in batch_shapes(cell.data.dataset, cell.data.dataset.count("train") if cell.train.batch_size == "full" else cell.train.batch_size)]
+    shares = [
+        share
+        for *_, share in batch_shapes(
+            cell.data.dataset,
+            cell.data.dataset.count("train") if cell.train.batch_size == "full" else cell.train.batch_size,
+        )
+    ]
     return sum(share * gradient_flops(cell, bucket) for bucket, share in enumerate(shares))

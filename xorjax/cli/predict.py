@@ -16,13 +16,12 @@ from xorjax.core.formatting import printable
 from xorjax.core.paths import is_file
 from xorjax.minimal import load
 from xorjax.store.checkpoint import INDEX
-from xorjax.tasks.files.number_rows import file_table, given_table
+from xorjax.tasks.files.in_memory import given_table
 from xorjax.tasks.files.numbers import Mark, is_number
-from xorjax.tasks.files.records import read_inputs
+from xorjax.tasks.files.records import read_inputs, read_number_inputs
 from xorjax.tasks.files.settings import DecimalMark
-from xorjax.tasks.files.table_file import bit_rows, read_columns, without_remarks
 from xorjax.tasks.files.text import MAX_DATA_BYTES, FileFormat, Source, decode, read_text
-from xorjax.tasks.truth_table import Bits, all_rows
+from xorjax.tasks.truth_table import Bits, all_rows, bit_rows, read_columns, without_remarks
 
 _PlugIn = Annotated[
     str | None, Option(metavar="FILE.py:NAME", help="The model's plug-in under this key, if its file moved or changed.")
@@ -116,7 +115,7 @@ def _number_outputs(loaded: Any, inputs: list[str] | None, reading: Source, deci
             _check_is_no_file_name(given)
             rows += list(given_table([given], names, decimal, trained, first=len(rows) + 1))
         else:
-            rows += list(file_table(text, source, names, columns, decimal, trained))
+            rows += list(read_number_inputs(text, source, names, columns, decimal, trained))
     return list(regression.scaling.output.written(_predicted(loaded, rows, reading)))
 
 

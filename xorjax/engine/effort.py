@@ -7,7 +7,7 @@ from typing import NamedTuple
 from xorjax.core.errors import InputError
 from xorjax.engine.group import Cost, Group
 from xorjax.engine.simd.graph import UnsupportedError
-from xorjax.engine.simd.native import this_cpu
+from xorjax.engine.simd.kernel import this_cpu
 
 CHECKED_STEPS, CHECKED_EVALUATIONS = 4, 2
 """How many runs XLA takes through a step at a time, and how many it evaluates, to check generated code."""

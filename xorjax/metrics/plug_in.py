@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 from xorjax.plugins.binding import Bound, Contract, Fault, Numbers
 from xorjax.plugins.finding import Part
 from xorjax.plugins.identity import program_digest
-from xorjax.plugins.probing import TOLERANCE, are_finite, change, trying_tokens
+from xorjax.plugins.probing import TOLERANCE, are_finite, probed_on, relative_difference
 
 _MORE_PADDING, _DISTINCT_ROWS = 3, 61
 
@@ -41,7 +41,7 @@ def measure(bound: Bound, numbers: Numbers, answer: Answer) -> Float[Array, "2"]
     return jnp.stack([jnp.where(answer.asked, value, 0).sum(), answer.asked.sum()])
 
 
-class Sizes(NamedTuple):
+class MetricSizes(NamedTuple):
     """What a probe needs to know of the examples that a metric meets."""
 
     outputs: int | None = None
@@ -50,8 +50,8 @@ class Sizes(NamedTuple):
     """An example of each length: that length, its tokens without padding, and the start and end of the asked ones."""
 
 
-def sizes_for(output_ids: range, is_regression: bool, spans: Any = ()) -> Sizes:
-    return Sizes(None if is_regression else len(output_ids), spans)
+def sizes_for(output_ids: range, is_regression: bool, spans: Any = ()) -> MetricSizes:
+    return MetricSizes(None if is_regression else len(output_ids), spans)
 
 
 class MetricContract(Contract):
@@ -59,21 +59,21 @@ class MetricContract(Contract):
         if not part.takes("logits"):
             raise Fault(f"it must take `logits`, and may take {', '.join(Answer._fields[1:])}, by those names")
 
-    def programs(self, bound: Bound, numbers: Numbers, sizes: Sizes) -> list[Any]:
+    def programs(self, bound: Bound, numbers: Numbers, sizes: MetricSizes) -> list[Any]:
         digests = []
         for span in sizes.spans:
-            with trying_tokens(span[0]):
+            with probed_on(span[0]):
                 digests.append(program_digest(partial(measure, bound), dict(numbers), _probe(sizes.outputs, *span)))
         return digests
 
-    def check(self, bound: Bound, numbers: Numbers, sizes: Sizes) -> str:
+    def check(self, bound: Bound, numbers: Numbers, sizes: MetricSizes) -> str:
         for tokens, real, *asked in sizes.spans:
             found = _measured(bound, numbers, _probe(sizes.outputs, tokens, real, *asked))
             if not are_finite(found):
                 raise Fault(f"its value is not finite for random logits on {tokens} tokens")
             other = _probe(sizes.outputs, real if real < tokens else tokens + _MORE_PADDING, real, *asked)
             try:
-                by = change(found, _measured(bound, numbers, other))
+                by = relative_difference(found, _measured(bound, numbers, other))
             except Exception:
                 # It need not accept a length that the study lacks.
                 continue
@@ -82,13 +82,13 @@ class MetricContract(Contract):
                 raise Fault(f"it leaks padding: on {tokens} tokens, more padding moves it by {by:.2g}; {advice}")
         return "right shape, finite, no leak of padding"
 
-    def sample(self, bound: Bound, numbers: Numbers, sizes: Sizes) -> Any:
+    def sample(self, bound: Bound, numbers: Numbers, sizes: MetricSizes) -> Any:
         total, weight = _measured(bound, numbers, _probe(sizes.outputs, *sizes.spans[-1]))
         return total / weight
 
 
 def _measured(bound: Bound, numbers: Numbers, answer: Answer) -> Any:
-    with trying_tokens(len(answer.asked)):
+    with probed_on(len(answer.asked)):
         return jax.device_get(jax.jit(measure, static_argnums=0)(bound, dict(numbers), answer))
 
 

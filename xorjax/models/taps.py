@@ -12,7 +12,7 @@ from jax import Array
 from jax.errors import TracerArrayConversionError
 
 from xorjax.core.errors import InputError
-from xorjax.plugins.python_file import failure
+from xorjax.plugins.python_file import describe_error
 
 LOGITS = "logits"
 
@@ -32,7 +32,7 @@ class Replacement:
             new = jnp.asarray(self.new(x) if callable(self.new) else self.new, x.dtype)
         except Exception as error:
             advice = ". Use jax.numpy in the place of numpy" if isinstance(error, TracerArrayConversionError) else ""
-            cause = failure(error, self.new if callable(self.new) else len)
+            cause = describe_error(error, self.new if callable(self.new) else len)
             raise InputError(f"replacing {self.name!r}, of shape {x.shape}, failed: {cause}{advice}") from error
         if not _fits(new.shape, x.shape):
             raise InputError(

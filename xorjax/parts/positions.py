@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from xorjax.parts.switching import may_be_on
 from xorjax.plugins.binding import Bound, Fault
 from xorjax.plugins.finding import Part
-from xorjax.plugins.layer_part import Arguments, LayerPart, of_shape
-from xorjax.plugins.layer_probes import Inputs, Place
+from xorjax.plugins.layer_part import Arguments, LayerPart, checked_shape
+from xorjax.plugins.layer_probes import CallSite, LayerInputs
 
 USUAL_BASE = 10_000.0
 
@@ -86,17 +86,19 @@ class PositionsContract(LayerPart):
                 "A term of the logits is a logit_bias"
             )
 
-    def arguments(self, inputs: Inputs, place: Place) -> Arguments:
+    def arguments(self, inputs: LayerInputs, place: CallSite) -> Arguments:
         at = place.start + jnp.arange(len(inputs.x))
         return {"x": inputs.x, "q": inputs.q, "k": inputs.k, "at": at, "max_length": place.max_length}
 
     def result(self, bound: Bound, returned: Any, arguments: Arguments) -> Any:
         if acts_on_embeddings(bound.part):
-            return of_shape(returned, arguments["x"].shape, "its result", arguments["x"].dtype)
+            return checked_shape(returned, arguments["x"].shape, "its result", arguments["x"].dtype)
         if not (isinstance(returned, tuple | list) and len(returned) == 2):
             raise TypeError("it takes q and k, so it should return the pair (q, k)")
         shape, dtype = arguments["q"].shape, arguments["q"].dtype
-        return tuple(of_shape(side, shape, f"its {name}", dtype) for name, side in zip("qk", returned, strict=True))
+        return tuple(
+            checked_shape(side, shape, f"its {name}", dtype) for name, side in zip("qk", returned, strict=True)
+        )
 
 
 POSITIONS = PositionsContract(

@@ -13,7 +13,7 @@ from xorjax.core.config import digest
 from xorjax.core.errors import InputError
 from xorjax.plugins.binding import Bound, Fault, PartSpec
 from xorjax.plugins.finding import Part
-from xorjax.plugins.python_file import definition, failure
+from xorjax.plugins.python_file import describe_error, source_location
 
 Once = Callable[[Hashable, Callable[[], Any]], Any]
 """Calls a function once for each key, and then gives the same result again."""
@@ -79,10 +79,10 @@ def blaming(part: Part) -> Iterator[None]:
     except InputError:
         raise
     except Fault as fault:
-        raise InputError(f"{part}: {fault}{definition(part.function)}") from None
+        raise InputError(f"{part}: {fault}{source_location(part.function)}") from None
     except Exception as error:
         occasion = "".join(f" {note}" for note in getattr(error, "__notes__", ()) if note.startswith("on "))
-        raise InputError(f"{part} failed{occasion}: {failure(error, part.function)}{_advice(error)}") from error
+        raise InputError(f"{part} failed{occasion}: {describe_error(error, part.function)}{_advice(error)}") from error
 
 
 def _advice(error: Exception) -> str:

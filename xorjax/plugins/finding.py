@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, PlainSerializer, SerializeAsAny, create_mo
 
 from xorjax.core.config import TRACED, C, Config, digest, with_tuples
 from xorjax.core.errors import InputError, suggestion
-from xorjax.plugins.python_file import definition, file_digest, function_in, named_file
+from xorjax.plugins.python_file import file_digest, load_function, source_location, split_file_name
 
 # Its default may be a tuple all the same.
 _ANY_PLAIN = Annotated[bool | int | float | str | None, SerializeAsAny()]
@@ -45,9 +45,9 @@ class PartKind:
             return Part(self, name, self.built_in[name])
         if self.takes_plug_ins and callable(name):
             return Part(self, name_for(name), name)
-        if self.takes_plug_ins and isinstance(name, str) and (named := named_file(name, folder)):
+        if self.takes_plug_ins and isinstance(name, str) and (named := split_file_name(name, folder)):
             file, function = named
-            return Part(self, name, function_in(file, function), file)
+            return Part(self, name, load_function(file, function), file)
         raise InputError(f"unknown {self.key} {name!r}. {self.hint(name)}")
 
     def hint(self, name: Any) -> str:
@@ -132,7 +132,7 @@ class Part:
             if default is ... and name not in values:
                 raise InputError(
                     f"{self}: {section}.{name} is required, since that argument has no default and is not one that "
-                    f"xorjax fills: {', '.join(self.kind.given)}{definition(self.function)}"
+                    f"xorjax fills: {', '.join(self.kind.given)}{source_location(self.function)}"
                 )
 
     def config_class(self, base: type[C]) -> type[C]:

@@ -116,8 +116,3 @@ class TokenWise(LayerPart):
 
     def result(self, bound: Bound, returned: Any, arguments: Arguments) -> Any:
         return checked_shape(returned, arguments["x"].shape, "its result", arguments["x"].dtype)
-
-
-Lookup = ParamGetter  # FORWARD
-of_shape = checked_shape  # FORWARD
-broadcast = checked_broadcast  # FORWARD

@@ -191,8 +191,3 @@ def sample(bound: Bound, numbers: Numbers, sizes: LayerSizes) -> Any:
         return sampled(PartCall.values, calls[-1], min(sizes.max_length, 1024), causal=False)
     samples = [sampled(PartCall.rows, call, sizes.lengths_at(call.site)[-1], call.site.causal) for call in calls]
     return np.concatenate(samples)
-
-
-Inputs = LayerInputs  # FORWARD
-Place = CallSite  # FORWARD
-Sizes = LayerSizes  # FORWARD

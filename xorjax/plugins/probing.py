@@ -84,8 +84,3 @@ def find_leak(run: Callable[[slice], Any], cuts: Iterable[int], window: int = 0)
         if (by := relative_difference(before[watched], run(changed)[watched])) > TOLERANCE:
             return cut, by
     return 0, 0.0
-
-
-trying_tokens = probed_on  # FORWARD
-change = relative_difference  # FORWARD
-cuts = cut_points  # FORWARD

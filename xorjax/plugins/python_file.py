@@ -157,9 +157,3 @@ class _SourceOnlyLoader(SourceFileLoader):
 
     def get_code(self, fullname: str) -> CodeType:
         return self.source_to_code(self.get_data(self.path), self.path)
-
-
-named_file = split_file_name  # FORWARD
-function_in = load_function  # FORWARD
-failure = describe_error  # FORWARD
-definition = source_location  # FORWARD

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from xorjax.study.describing import task_name
 from xorjax.core.formatting import counted, listed, visible
 from xorjax.report.data import MAX_TASKS
 from xorjax.stats.minimality import Minimality
+from xorjax.study.describing import task_name
 
 _MOST_NAMED = 100
 

@@ -37,10 +37,9 @@ from xorjax.study.sequences import SequenceSpec, sequence_id, solved_steps
 from xorjax.study.settings import Settings
 from xorjax.study.spec import CASE, SECTIONS, TASK, CellSpec
 from xorjax.tasks.encoding import Dataset, digest_of, with_targets
-from xorjax.tasks.files.doubts import guessing
 from xorjax.tasks.files.settings import FILE_KEYS
-from xorjax.tasks.files.table_file import names_a_file
-from xorjax.tasks.files.text import EncodingError
+from xorjax.tasks.files.text import EncodingError, lenient_reading
+from xorjax.tasks.truth_table import names_a_file
 
 Values = dict[str, Any]
 Rescore = Callable[[Any, Mapping[str, Any]], Mapping[str, float]]
@@ -96,7 +95,7 @@ def older_readings(spec: SequenceSpec, task: Mapping[str, Any], fault: InputErro
     encodings = [{"encoding": name} for name in _GUESSED_ENCODINGS] if isinstance(fault, EncodingError) else [{}]
     for encoding in encodings:
         try:
-            with guessing():
+            with lenient_reading():
                 dataset = read_dataset(spec, {**task, **encoding})
         except InputError:
             continue
@@ -289,7 +288,7 @@ class OlderFolder:
                 name for name in builder.keys.targets(key.partition(".")[2]) if name.split(".")[0] not in SECTIONS
             ]
             by_full_name |= dict.fromkeys([key] if key.startswith("task.") else options or [key], value)
-        with guessing():
+        with lenient_reading():
             cell = builder.cell(by_full_name)
         if self._recorded_digest(cell) is None:
             files = [file for key in FILE_KEYS for file in located.get(f"task.{key}", ())]

@@ -19,11 +19,10 @@ from xorjax.study.spec import TASK, CellSpec
 from xorjax.study.train_config import OPTIMISERS, SequenceTrain
 from xorjax.tasks.files.in_memory import InMemory
 from xorjax.tasks.files.settings import FILE_KEYS, OWN_TASKS, OwnTask, RegressionTask
-from xorjax.tasks.files.table_file import load_table
 from xorjax.tasks.generated import TASKS
 from xorjax.tasks.settings import Scored, SequenceTask
 from xorjax.tasks.source import find_task
-from xorjax.tasks.truth_table import is_table_name
+from xorjax.tasks.truth_table import is_table_name, load_table
 
 _BLOCK_CONFIGS: dict[str, type[Config]] = {"task": TableTask, "model": BlockConfig, "train": BlockTrain}
 _OWN_MODULE = "a Flax module of your own"

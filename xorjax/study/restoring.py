@@ -37,14 +37,14 @@ def with_model_code(spec: SequenceSpec, locator: FileLocator) -> SequenceSpec:
 
 def with_metric_code(spec: SequenceSpec, locator: FileLocator) -> SequenceSpec:
     """Finds the user's own metrics. It leaves out, with a warning, those that cannot be found."""
-    from xorjax.metrics.plug_in import Sizes
+    from xorjax.metrics.plug_in import MetricSizes
 
     parts, recorded = [], [part for part in spec.parts if part.key == "metrics"]
     if spec.train.metrics and not recorded:
         warn_caller(f"left out, since the model does not note their files: {', '.join(dict(spec.train.metrics))}")
     for part in recorded:
         try:
-            parts.append(_restored(part, Sizes(), locator))
+            parts.append(_restored(part, MetricSizes(), locator))
         except CheckpointError as error:
             warn_caller(f"a metric is left out: {error}")
     return dataclasses.replace(spec, parts=(*(part for part in spec.parts if part.key != "metrics"), *parts))

@@ -25,7 +25,7 @@ from xorjax.tasks.settings import Scored
 
 if TYPE_CHECKING:
     from xorjax.models.architecture import Architecture
-    from xorjax.parts.optimisers.contract import Trained
+    from xorjax.parts.optimisers import Trained
 
 # These load JAX, which a study's first checks do not wait for.
 _ARCHITECTURES = {
@@ -119,7 +119,7 @@ def plug_in_metrics(train: SequenceTrain) -> list[Metric]:
 
 def trained_tensors(spec: SequenceSpec, shapes: Mapping[str, tuple[int, ...]]) -> "Trained":
     """Describes these tensors to the cell's optimiser."""
-    from xorjax.parts.optimisers.contract import Trained
+    from xorjax.parts.optimisers import Trained
 
     return Trained(steps=spec.train.steps, no_decay=spec.train.no_decay, **spec.architecture.tensor_roles(shapes))
 

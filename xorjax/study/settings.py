@@ -9,8 +9,8 @@ from xorjax.study.keys import ALIASES
 from xorjax.study.spec import TASK
 from xorjax.tasks.files.in_memory import InMemory
 from xorjax.tasks.files.settings import FILE_KEYS, OWN_TASKS
-from xorjax.tasks.files.table_file import names_a_file
 from xorjax.tasks.generated import TASKS
+from xorjax.tasks.truth_table import names_a_file
 
 T = TypeVar("T")
 

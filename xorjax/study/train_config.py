@@ -84,7 +84,7 @@ class SequenceTrain(Config):
     """`sgd` has momentum `beta1`. `muon` is for the hidden matrices, with Adam on the rest."""
     learning_rate: Annotated[float, TRACED, Field(gt=0)] = 0.003
     """The peak rate."""
-    schedule: Annotated[str, TRACED, name_of("xorjax.parts.schedules:SCHEDULES")] = "cosine"
+    schedule: Annotated[str, TRACED, name_of("xorjax.parts.optimisers:SCHEDULES")] = "cosine"
     """The rate after the warm-up. `linear` and `cosine` end at zero. `wsd` stays at the peak, and falls
     linearly to zero over the last fifth."""
     warmup: Annotated[int, TRACED, Field(ge=0, le=10_000_000)] = _WARMUP

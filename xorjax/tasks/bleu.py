@@ -7,8 +7,8 @@ from typing import Any
 
 from xorjax.metrics.tokens import sacrebleu
 from xorjax.tasks.corpus import Origin
-from xorjax.tasks.files.doubts import doubt
 from xorjax.tasks.files.settings import OwnTask
+from xorjax.tasks.files.text import refuse_guess
 from xorjax.tasks.settings import Scored
 
 _LONGEST_N_GRAM = 4
@@ -33,7 +33,7 @@ def check_bleu(task: Scored, origin: Origin) -> None:
     if isinstance(task, OwnTask) and task.metric == "bleu":
         references = tuple(example.output for example in origin.shown)
         if reason := _why_unscorable(references, task.bleu_tokeniser):
-            doubt(reason)
+            refuse_guess(reason)
 
 
 @functools.lru_cache(maxsize=16)

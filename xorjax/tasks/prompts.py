@@ -12,7 +12,7 @@ from xorjax.core.errors import InputError, warn_caller
 from xorjax.core.formatting import counted
 from xorjax.tasks.encoding import END, FIRST_TOKEN, UNKNOWN, Layout, Prompt
 from xorjax.tasks.examples import Example, Input, Output, Token, as_rows, as_tokens, checked_example
-from xorjax.tasks.files.number_rows import given_table
+from xorjax.tasks.files.in_memory import given_table
 from xorjax.tasks.kind import DataSpec, Regression
 from xorjax.tasks.scaling import Table
 from xorjax.tasks.tokeniser import RARE, Tokeniser

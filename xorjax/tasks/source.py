@@ -8,17 +8,16 @@ from typing import Any
 
 from xorjax.core.errors import InputError
 from xorjax.plugins.finding import Part
-from xorjax.plugins.python_file import failure, named_file
+from xorjax.plugins.python_file import describe_error, split_file_name
 from xorjax.tasks.corpus import Corpus, Origin
 from xorjax.tasks.examples import Example, listed_splits, sampled_splits
 from xorjax.tasks.files.examples import SPLITS, own_corpus
 from xorjax.tasks.files.in_memory import InMemory
 from xorjax.tasks.files.regression import regression_corpus
 from xorjax.tasks.files.settings import FILE_KEYS, OWN_TASKS, OwnTask, RegressionTask
-from xorjax.tasks.files.table_file import TableFormat, load_table, names_a_file
 from xorjax.tasks.generated import TASKS
 from xorjax.tasks.settings import MAX_LENGTH, Scored, SequenceTask
-from xorjax.tasks.truth_table import is_table_name
+from xorjax.tasks.truth_table import TableFormat, is_table_name, load_table, names_a_file
 
 _SAMPLED_TRAIN_SIZE = 20_000
 
@@ -69,7 +68,7 @@ def _own_task(name: str, folder: Path, given: InMemory | None) -> TaskSource:
 
 
 def _names_a_table(name: str, folder: Path) -> bool:
-    is_function = name in TASKS.built_in or named_file(name, folder)
+    is_function = name in TASKS.built_in or split_file_name(name, folder)
     return not is_function and (is_table_name(name) or names_a_file(name, folder))
 
 
@@ -109,7 +108,7 @@ def _generated_corpus(part: Part, task: SequenceTask) -> Corpus:
     except InputError:
         raise
     except Exception as error:
-        raise InputError(f"it failed with {failure(error, part.function)}") from error
+        raise InputError(f"it failed with {describe_error(error, part.function)}") from error
 
 
 def _generated(part: Part, task: SequenceTask, fraction: float | None) -> Corpus:

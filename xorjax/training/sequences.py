@@ -19,8 +19,7 @@ from xorjax.engine.group import Cost, Group, Metrics, Outputs, Params, Run, Tree
 from xorjax.metrics.metric import Metric
 from xorjax.models.network import Network
 from xorjax.parts import noise
-from xorjax.parts.optimisers import OPTIMISERS
-from xorjax.parts.optimisers.contract import Trained, make_optimiser
+from xorjax.parts.optimisers import OPTIMISERS, Trained, make_optimiser
 from xorjax.plugins.binding import Bound, numbers_of, with_options
 from xorjax.study.sequences import SequenceSpec, curve_names, trained_tensors
 from xorjax.study.spec import part_of

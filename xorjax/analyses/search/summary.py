@@ -12,9 +12,9 @@ from xorjax.analyses.search.strategy import Search, Step, Trial
 from xorjax.core.formatting import aligned, counted, duration, flat_text, label_text, number, wrapped
 from xorjax.stats.minimality import RuledOut, minimality
 from xorjax.study import describing
+from xorjax.study.sequences import goal_on_validation
 from xorjax.study.study import Study
 from xorjax.trained.model import Model
-from xorjax.study.sequences import goal_on_validation
 
 _SHOWN_SIZES = ("d_model", "layers", "heads", "d_k", "d_ff")
 

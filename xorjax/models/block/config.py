@@ -9,7 +9,7 @@ from pydantic import Field
 from xorjax.core.config import TRACED, Config, Precision, Steps, names_from
 from xorjax.core.runs import curve_steps
 from xorjax.core.tensors import Tensor, unflatten
-from xorjax.tasks.files.table_file import TableFormat
+from xorjax.tasks.truth_table import TableFormat
 
 MAX_WIDTH = 64
 NORM_EPSILON = 1e-5

@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Float
 from xorjax.models.block.config import NEUTRAL, NORM_EPSILON, OFFSETS, WEIGHTS, BlockConfig
 from xorjax.models.taps import LOGITS, Taps
 from xorjax.parts.switching import switch
-from xorjax.plugins.parameters import param
+from xorjax.plugins.linen import param
 
 
 class ComponentMasks(NamedTuple):

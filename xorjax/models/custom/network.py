@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from xorjax.models.custom.frameworks import submodule_tap
 from xorjax.models.custom.module import FlatModule
-from xorjax.models.custom.submodules import submodule_tap
 from xorjax.models.network import Network, batch_elements
 from xorjax.models.taps import LOGITS
 

@@ -15,8 +15,8 @@ from xorjax.models.transformer.module import Transformer
 from xorjax.models.transformer.names import tensors_of
 from xorjax.models.transformer.network import TransformerNetwork
 from xorjax.models.transformer.parts import part_sizes
-from xorjax.parts.optimisers.plug_in_matrices import matrices_of
 from xorjax.plugins.binding import Bound, numbers_of
+from xorjax.plugins.matrices import matrices_of
 
 
 class TransformerArchitecture(Architecture):

@@ -35,8 +35,7 @@ from xorjax.parts.noise import Rows
 from xorjax.parts.norms import rms_norm
 from xorjax.parts.positions import POSITIONS, acts_on_embeddings
 from xorjax.parts.switching import may_be_on, switch
-from xorjax.plugins.module import PartModule
-from xorjax.plugins.parameters import is_dry_run, param
+from xorjax.plugins.linen import PartModule, is_dry_run, param
 
 
 class Memory(NamedTuple):

@@ -17,8 +17,7 @@ from xorjax.parts import noise
 from xorjax.parts.norms import NORMS
 from xorjax.parts.switching import choose, may_be_on, switch
 from xorjax.plugins.layer_part import param_function
-from xorjax.plugins.module import PartModule, apply_part
-from xorjax.plugins.parameters import param
+from xorjax.plugins.linen import PartModule, apply_part, param
 
 States = Float[Array, "batch tokens d_model"]
 Real = Bool[Array, "#batch tokens"]

@@ -38,8 +38,7 @@ from xorjax.models.transformer.names import declared_by
 from xorjax.models.transformer.parts import bound_parts
 from xorjax.parts.positions import POSITIONS, acts_on_embeddings
 from xorjax.parts.switching import choose, switch
-from xorjax.plugins.module import PartModule
-from xorjax.plugins.parameters import param
+from xorjax.plugins.linen import PartModule, param
 from xorjax.tasks.encoding import PAD
 
 Tokens = Int[Array, "batch tokens"]

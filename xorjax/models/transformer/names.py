@@ -10,7 +10,7 @@ from flax.traverse_util import flatten_dict
 from xorjax.core.tensors import Tensor
 from xorjax.models.transformer.context import Context, Masks
 from xorjax.plugins.binding import Numbers
-from xorjax.plugins.parameters import DECLARED
+from xorjax.plugins.linen import DECLARED
 
 # The order is part of the stored format. A layer's number sorts in the place of "LAYER", and any new name last.
 _STACK_ORDER = ("embedding", "slopes", "output", "encoder", "decoder", "positions", "LAYER")

@@ -9,7 +9,7 @@ from xorjax.parts.attention.contract import SCORES
 from xorjax.plugins.binding import Bound, with_options
 from xorjax.plugins.checking import blaming
 from xorjax.plugins.finding import Part
-from xorjax.plugins.layer_probes import Sizes
+from xorjax.plugins.layer_probes import LayerSizes
 from xorjax.tasks.kind import DataSpec
 from xorjax.tasks.lengths import fewest_tokens, longest_trained, source_lengths, token_lengths
 
@@ -101,10 +101,10 @@ def check_attention(attention: Part, config: TransformerConfig, has_bias: bool) 
         raise InputError(f"{attention} cuts q and k in halves, so d_k = {d_k} must be even, and with 'rope' at least 4")
 
 
-def part_sizes(key: str, config: TransformerConfig, data: DataSpec) -> Sizes:
+def part_sizes(key: str, config: TransformerConfig, data: DataSpec) -> LayerSizes:
     """Gives the sizes at which the model calls the part under this key, with the data's lengths if they are at hand."""
     dimensions, dataset = config.dimensions(vocabulary=1, max_length=data.longest), data.dataset
-    sizes = Sizes(
+    sizes = LayerSizes(
         d_model=dimensions.d_ff if key == "activation" else dimensions.d_model,
         heads=dimensions.heads,
         d_k=dimensions.d_k // (_halves(config.attention) if key == "positions" else 1),

@@ -6,15 +6,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from xorjax.plugins.binding import Bound, Numbers
-from xorjax.plugins.layer_part import Arguments, LayerPart, Lookup, Maps, of_shape
-from xorjax.plugins.layer_probes import Inputs, Place
+from xorjax.plugins.layer_part import Arguments, LayerPart, Maps, ParamGetter, checked_shape
+from xorjax.plugins.layer_probes import CallSite, LayerInputs
 
 SCORES = ("scores", "half_scores")
-GIVEN = (*Inputs._fields, *SCORES, "real", "causal", "layer", "max_length", "sink", "dropout", "param", "show")
+GIVEN = (*LayerInputs._fields, *SCORES, "real", "causal", "layer", "max_length", "sink", "dropout", "param", "show")
 
 
 class AttentionContract(LayerPart):
-    def arguments(self, inputs: Inputs, place: Place) -> Arguments:
+    def arguments(self, inputs: LayerInputs, place: CallSite) -> Arguments:
         q, k = inputs.q, inputs.k
         middle = q.shape[-1] // 2
         halves = [q[..., half] @ k[..., half].mT for half in (slice(middle), slice(middle, None))]
@@ -24,13 +24,13 @@ class AttentionContract(LayerPart):
         return inputs._asdict() | scores | others | {"kept": jnp.ones(())} | place._asdict()
 
     def call(
-        self, bound: Bound, arguments: Arguments, numbers: Numbers, lookup: Lookup, maps: Maps | None = None
+        self, bound: Bound, arguments: Arguments, numbers: Numbers, get_param: ParamGetter, maps: Maps | None = None
     ) -> Any:
         def dropout(weights: Array) -> Array:
             return weights if arguments["kept"] is None else weights * arguments["kept"]
 
-        return super().call(bound, arguments | {"dropout": dropout}, numbers, lookup, maps)
+        return super().call(bound, arguments | {"dropout": dropout}, numbers, get_param, maps)
 
     def result(self, bound: Bound, returned: Any, arguments: Arguments) -> Array:
         q, v = arguments["q"], arguments["v"]
-        return of_shape(returned, (*q.shape[:2], v.shape[2]), "its result, (heads, tokens, d_v),", v.dtype)
+        return checked_shape(returned, (*q.shape[:2], v.shape[2]), "its result, (heads, tokens, d_v),", v.dtype)

@@ -9,7 +9,7 @@ from jax import Array
 
 from xorjax.plugins.binding import Numbers
 from xorjax.plugins.layer_part import Arguments
-from xorjax.plugins.module import on_each_example
+from xorjax.plugins.linen import vmap_part
 
 
 class AttentionPart(nn.Module):
@@ -20,7 +20,7 @@ class AttentionPart(nn.Module):
     @nn.compact
     def __call__(self, numbers: Numbers, arrays: Arguments, **shared: Any) -> tuple[Array, Array | None]:
         def attend(v: Array) -> Any:
-            return on_each_example(self, self.bound, numbers, arrays | {"v": v}, **shared)
+            return vmap_part(self, self.bound, numbers, arrays | {"v": v}, **shared)
 
         if not self.is_mutable_collection("intermediates") or self.is_initializing():
             return attend(arrays["v"])[0], None

@@ -13,8 +13,8 @@ from xorjax.parts.biases import LOGIT_BIASES
 from xorjax.parts.biases.contract import total
 from xorjax.plugins.binding import with_options
 from xorjax.plugins.checking import blaming
-from xorjax.plugins.layer_probes import Inputs
-from xorjax.plugins.module import on_each_example
+from xorjax.plugins.layer_probes import LayerInputs
+from xorjax.plugins.linen import vmap_part
 
 
 class LogitBias(nn.Module):
@@ -39,9 +39,9 @@ class LogitBias(nn.Module):
         chex.assert_rank([x, query, key, value], [3, 4, 4, 4])
         batch, tokens, _ = x.shape
         visible = jnp.broadcast_to(True if mask is None else mask, (batch, 1, tokens, tokens))[:, 0].astype(bool)
-        inputs = Inputs(x, query.swapaxes(1, 2), key.swapaxes(1, 2), value.swapaxes(1, 2), visible)
+        inputs = LayerInputs(x, query.swapaxes(1, 2), key.swapaxes(1, 2), value.swapaxes(1, 2), visible)
         part = LOGIT_BIASES.find(self.function)
         with blaming(part):
             LOGIT_BIASES.check_signature(part)
-        terms, _ = on_each_example(self, with_options(part, self.options or {}), {}, inputs._asdict())
+        terms, _ = vmap_part(self, with_options(part, self.options or {}), {}, inputs._asdict())
         return jax.vmap(total)(terms, inputs.q)

@@ -5,12 +5,11 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 
-from xorjax.study.spec import CellSpec
 from xorjax.analyses.proofs.block import prove, prove_by_structure
 from xorjax.core.formatting import counted
 from xorjax.core.runs import MAX_SEED
 from xorjax.stats.verdicts import JudgedCell, TrainedCell
-from xorjax.study.block import BlockSpec
+from xorjax.study.spec import CellSpec
 from xorjax.study.study import Study
 from xorjax.training.trainer import Trainer
 

@@ -1,1 +1,0 @@
-from xorjax.engine.simd.kernel import this_cpu as this_cpu  # FORWARD

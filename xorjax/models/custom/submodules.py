@@ -1,1 +1,0 @@
-from xorjax.models.custom.frameworks import submodule_tap as submodule_tap  # FORWARD

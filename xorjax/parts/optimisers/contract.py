@@ -1,2 +1,0 @@
-from xorjax.parts.optimisers import Trained as Trained  # FORWARD
-from xorjax.parts.optimisers import make_optimiser as make_optimiser  # FORWARD

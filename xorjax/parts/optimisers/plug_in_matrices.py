@@ -1,1 +1,0 @@
-from xorjax.plugins.matrices import matrices_of as matrices_of  # FORWARD
