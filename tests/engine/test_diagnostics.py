@@ -12,7 +12,7 @@ from tests.models.networks import random_network
 from xorjax.analyses.tables import step_flops
 from xorjax.engine.flops import count_flops
 from xorjax.tasks.encoding import Arrays, padded
-from xorjax.training.diagnostics import _with_noise, diagnose
+from xorjax.training.diagnostics import _with_noise, diagnose_examples, summed_diagnostics
 
 
 def test_each_figure_matches_its_definition_on_unpadded_examples():
@@ -20,7 +20,9 @@ def test_each_figure_matches_its_definition_on_unpadded_examples():
     rows = [rng.integers(4, 9, n) for n in (9, 7, 9, 7)]
     answers = [rng.integers(4, 9, len(row)) for row in rows]
     split = [Arrays(np.zeros((4, 0), np.int32), padded(rows, 12), padded(answers, 12))]
-    ours = jax.jit(lambda params: diagnose(dataclasses.replace(network, params=params), split, 1))(network.params)
+    ours = jax.jit(
+        lambda params: summed_diagnostics(diagnose_examples(dataclasses.replace(network, params=params), split, 1))
+    )(network.params)
 
     @jax.jit
     def traced(params, row):

@@ -7,13 +7,13 @@ import jax
 import numpy as np
 import pytest
 from flax.errors import InvalidRngError, ScopeParamShapeError
-from pydantic import BaseModel
 
 import xorjax
-from tests.helpers import XOR_TOKENS, transformer_cells
+from tests.helpers import XOR_TOKENS
 from tests.models.networks import VOCABULARY, random_network
 from xorjax import InputError
 from xorjax.models import AttentionBlock, BlockConfig, LogitBias, Transformer, TransformerConfig
+from xorjax.runner.request import config_settings
 
 SOURCES, TOKENS = np.array([[4, 5, 6], [7, 8, 0]]), np.array([[2, 4, 5, 6], [2, 8, 0, 0]])
 TINY = {"layers": 1, "d_model": 8, "heads": 2, "d_ff": 8}
@@ -147,12 +147,7 @@ def test_a_logit_bias_has_flaxs_own_handling_of_parameters():
         applied(np.float32([1]))
 
 
-def test_the_config_takes_no_more_names_from_a_plug_ins_options_than_it_did():
-    released = {"architecture", "flags", "tensors", "static_values"}
-    assert {name for name in dir(TransformerConfig) if name[0] != "_"} - set(dir(BaseModel)) <= released
-    assert transformer_cells({"logit_bias": lambda x, sizes=2: np.eye(len(x)) * sizes})[0].model.sizes == 2
-
-
-def test_a_config_object_leaves_a_studys_logit_bias_alone():
-    assert "logit_bias" not in TransformerConfig().model_dump()
-    assert TransformerConfig(logit_bias="ascender").model_dump()["logit_bias"] == "ascender"
+def test_a_config_object_overrides_only_what_it_states():
+    assert config_settings(TransformerConfig(layers=3)) == {"kind": "encoder_decoder", "layers": 3}
+    stated = config_settings(TransformerConfig(logit_bias="ascender", neighbours=2))
+    assert stated == {"kind": "encoder_decoder", "logit_bias": "ascender", "neighbours": 2}

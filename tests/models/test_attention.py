@@ -89,7 +89,7 @@ def test_init_scale_scales_what_is_drawn_and_shares_a_program():
 
 def test_rope_base_is_for_the_cells_that_have_rope():
     cells = transformer_cells(positions=["none", "rope"], rope_base=[100.0, 10_000.0])
-    assert [cell.takes("model", "rope_base") for cell in cells] == [False, True, True]
+    assert ["model.rope_base" in cell.settings for cell in cells] == [False, True, True]
     assert cells[2].id == transformer_cells({"positions": "rope"})[0].id != cells[1].id
 
 

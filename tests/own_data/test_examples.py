@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from xorjax import InputError
 from xorjax.metrics.tokens import MACRO_F1
 from xorjax.runner.options import load_study
+from xorjax.study import describing
 from xorjax.tasks import buckets
 from xorjax.tasks.tokeniser import Tokeniser
 from xorjax.training.batches import batch_shapes, bucket_at, draw_batch
@@ -46,10 +47,10 @@ def test_subwords_merge_what_is_common_and_labels_inputs_lose_their_punctuation(
 
 
 def test_held_out_inputs_are_apart_from_training_and_have_no_say_in_the_vocabulary(tmp_path):
-    data = cell_of(tmp_path, {"train": table(ROWS * 2)}).data
+    data = cell_of(tmp_path, {"train": table(ROWS * 2)}).data.dataset
     assert [data.count(name) for name in ("train", "validation", "test")] == [64, 8, 8]
     assert not {example.input.split()[0] for example in data.origin.shown} & set(data.layout.ids)
-    shuffled = cell_of(tmp_path, {"train": table(ROWS[::-1])}).data
+    shuffled = cell_of(tmp_path, {"train": table(ROWS[::-1])}).data.dataset
     assert {example.input for example in shuffled.origin.shown} == {example.input for example in data.origin.shown}
 
 
@@ -79,7 +80,7 @@ def test_an_edited_file_is_another_cell_and_a_resaved_one_is_not(tmp_path):
     ],
 )
 def test_nothing_misleading_or_lost_goes_untold(tmp_path, files, task, note):
-    assert note in "\n".join(cell_of(tmp_path, {"train": table(ROWS)} | files, **task).notes)
+    assert note in "\n".join(list(describing.warnings_of(cell_of(tmp_path, {"train": table(ROWS)} | files, **task))))
 
 
 @pytest.mark.parametrize(
@@ -106,7 +107,7 @@ def test_bad_data_names_the_cause(tmp_path, files, task, message):
 
 def test_running_text_trains_on_windows_of_its_start_and_is_tested_on_all_of_its_end(tmp_path):
     text = "".join(random.Random(0).choices("abc \n", k=1000))
-    data = cell_of(tmp_path, {"train": text}, "text", length=8).data
+    data = cell_of(tmp_path, {"train": text}, "text", length=8).data.dataset
 
     def spelt(ids):
         return "".join(data.layout.names(i for i in np.ravel(ids).tolist() if i))
@@ -133,7 +134,7 @@ def test_buckets_pad_as_little_as_any_cut(lengths, most):
 
 def test_skewed_lengths_waste_little_and_every_example_is_as_likely(tmp_path):
     lengths = np.random.default_rng(0).lognormal(3, 0.6, 6000).astype(int) + 1
-    data = cell_of(tmp_path, {"train": table((f"w{i} " + "a " * n, i % 2) for i, n in enumerate(lengths))}).data
+    data = cell_of(tmp_path, {"train": table((f"w{i} " + "a " * n, i % 2) for i, n in enumerate(lengths))}).data.dataset
     train = data.splits["train"]
     assert sum((b.tokens > 0).sum() for b in train) / sum(b.tokens.size for b in train) > 0.7
     steps = np.bincount(jax.vmap(lambda step: bucket_at(data, 4, step))(np.arange(2000)))

@@ -25,7 +25,7 @@ def saved(path, rows):
 
 def dataset(folder, task, rows, **keys):
     (cell,) = load_study({"task": {"name": task, "train_file": saved(folder / "data.csv", rows)} | keys}, None).cells
-    return cell.data
+    return cell.data.dataset
 
 
 @pytest.mark.parametrize("name", FILES)

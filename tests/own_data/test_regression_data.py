@@ -68,7 +68,7 @@ def test_however_a_table_is_saved_it_gives_the_same_numbers_and_the_same_cell(ce
     (plain,), (cell,) = cells(table(), **COLUMNS), cells(text, file)
     assert all_rows(cell) == ROWS
     assert cell.id == plain.id
-    assert "the numbers in 'area', 'year', and the output 'price'" in cell.read_as
+    assert "the numbers in 'area', 'year', and the output 'price'" in describing.read_as(cell)
 
 
 def test_a_table_without_a_header_loses_no_row(cells):
@@ -107,7 +107,7 @@ def test_rows_with_gaps_are_dropped_on_request_and_odd_values_are_pointed_out(ce
     assert "line 9" in next(iter(describing.warnings_of(cell)))
     (cell,) = cells(table(with_cell(9, 1, 19500)))
     assert "line 9: 'year' is 19500" in next(iter(describing.warnings_of(cell)))
-    assert cells(table())[0].notes == []
+    assert list(describing.warnings_of(cells(table())[0])) == []
 
 
 def test_a_code_for_no_value_is_not_taken_for_an_amount(cells):
@@ -126,7 +126,7 @@ def test_two_texts_are_told_the_limit_at_once(cells, keys):
     )
     with pytest.raises(InputError, match=r"text in 'first' and 'second'. A regression reads one column of text, or"):
         cells(text, output="score", **keys)
-    assert "the text in 'first'" in cells(text, output="score", input="first")[0].read_as
+    assert "the text in 'first'" in describing.read_as(cells(text, output="score", input="first")[0])
 
 
 def test_numbers_are_not_left_unused_for_a_column_that_only_has_a_usual_name(cells):
@@ -180,7 +180,7 @@ def test_a_large_offset_costs_no_precision_and_a_constant_column_is_zero(cells):
     np.testing.assert_allclose(ours.source[:, 0], theirs.source[:, 0], atol=1e-6)
     np.testing.assert_allclose(ours.targets, theirs.targets, atol=1e-6)
     assert not ours.source[:, 1].any()
-    assert "ignores 'year'" in moved.notes[0]
+    assert "ignores 'year'" in next(iter(describing.warnings_of(moved)))
 
 
 def test_an_output_that_equals_the_mean_is_still_asked_for(cells, tmp_path):
@@ -201,7 +201,11 @@ def test_a_list_of_columns_is_one_setting_and_every_choice_of_them_has_the_same_
         one, other = cells(table(), sections={"grid": {"input": levels}})
         assert one.id != other.id
         assert one.goal == other.goal
-        assert one.unit_of("rmse") == other.unit_of("rmse") != cells(table(), data_seed=1)[0].unit_of("rmse")
+        assert (
+            describing.unit_of(one, "rmse")
+            == describing.unit_of(other, "rmse")
+            != describing.unit_of(cells(table(), data_seed=1)[0], "rmse")
+        )
 
 
 @pytest.mark.parametrize(
@@ -236,12 +240,12 @@ def test_a_constant_output_is_refused(cells):
 
 def test_one_column_is_text_unless_it_holds_numbers(cells):
     texts = table([(f"house {i}", row[2]) for i, row in enumerate(ROWS)], names=("what", "worth"))
-    assert "the text in 'what', and the output 'worth'" in cells(texts)[0].read_as
+    assert "the text in 'what', and the output 'worth'" in describing.read_as(cells(texts)[0])
     with pytest.raises(InputError, match="line 2: 'what' is 'house 0', which is not a number"):
         cells(texts, input=["what"])
     bits = table([(f"{i:06b}", i) for i in range(40)], names=("x", "y"))
-    assert "the numbers in 'x'" in cells(bits)[0].read_as
-    assert "the text in 'x'" in cells(bits, tokens="characters")[0].read_as
+    assert "the numbers in 'x'" in describing.read_as(cells(bits)[0])
+    assert "the text in 'x'" in describing.read_as(cells(bits, tokens="characters")[0])
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from tests.helpers import cpu_trainer, one_run, transformer_cells
 from tests.tiers import tiered
 from xorjax import InputError
 from xorjax.parts.optimisers import make_schedule
+from xorjax.study import describing
 from xorjax.training.transformer import TransformerGroup
 
 RATE = 0.02
@@ -135,5 +136,8 @@ def test_defaults_of_optax_that_differ_from_the_study_get_a_warning():
     (own,), (matched,) = (
         transformer_cells(train={"optimiser": optax.adamw} | options) for options in ({}, {"b2": 0.98, "eps": 1e-9})
     )
-    assert [note.partition("keeps its own ")[2][:10] for note in own.notes] == ["b2 = 0.999", "eps = 1e-0"]
-    assert matched.notes == []
+    assert [note.partition("keeps its own ")[2][:10] for note in list(describing.warnings_of(own))] == [
+        "b2 = 0.999",
+        "eps = 1e-0",
+    ]
+    assert list(describing.warnings_of(matched)) == []

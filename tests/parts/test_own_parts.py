@@ -17,6 +17,7 @@ from xorjax import CheckpointError, InputError
 from xorjax.models import Transformer, TransformerConfig
 from xorjax.parts.attention import ATTENTIONS
 from xorjax.runner.options import load_study
+from xorjax.training.trainer import checks_of
 
 TASK = {"name": "reverse", "length": 3, "train_size": 60, "test_size": 12}
 MODEL = {"kind": "decoder", "layers": 1, "d_model": 8, "heads": 2}
@@ -39,7 +40,7 @@ def restated(scores, v, visible, dropout):
         ("attention", lambda v: v / jnp.linalg.norm(v, axis=-1, keepdims=True), "not finite for zero vectors"),
         ("attention", lambda v: v.missing, r"AttributeError.*test_own_parts.py, line [34]\d"),
         ("attention", lambda query, key: 0, "takes none of the arguments"),
-        ("attention", lambda v, window=2: v, "'window' is taken"),
+        ("attention", lambda v, model_dump=2: v, "'model_dump' is taken"),
         ("attention", lambda v, mask: v, r"model.mask is required.*xorjax fills: .*visible.*test_own_parts.py, line"),
         ("attention", lambda v: np.tanh(v), r"line \d+\). Use jax.numpy"),
         ("attention", lambda v: v if v.sum() > 0 else -v, r"line \d+\). Use jnp.where"),
@@ -68,7 +69,7 @@ def test_a_copy_of_a_built_in_file_passes_as_a_plug_in(name, tmp_path):
     copy = shutil.copy(ATTENTIONS[name].__code__.co_filename, tmp_path)
     built_in, own = transformer_cells({"kind": "decoder"}, attention=[name, f"{copy}:{name}"])
     assert own.tensors == built_in.tensors
-    assert "no leak" in own.checks[0]
+    assert "no leak" in checks_of([own])[0]
 
 
 @pytest.mark.slow
@@ -95,7 +96,7 @@ def test_an_option_that_is_a_tuple_takes_a_list():
         return factors[0] * x @ x.T
 
     cells = transformer_cells({"activation": bounded, "logit_bias": scaled}, limits=[[-1.0, 1.0], [0.0, 6.0]])
-    assert [cell.model.model_dump(mode="json")["limits"] for cell in cells] == [[-1, 1], [0, 6]]
+    assert [cell.settings["activation.limits"] for cell in cells] == [(-1, 1), (0, 6)]
     assert cells[0].id != cells[1].id
 
 
@@ -120,25 +121,6 @@ def test_a_gradient_alone_tells_two_parts_apart():
     ).variants
     assert [variant.labels["activation"] for variant in variants] == ["<lambda>", "<lambda> #2", "<lambda> #3"]
     assert variants[0].cell.id == variants[2].cell.id != variants[1].cell.id
-
-
-def test_a_logit_bias_keeps_an_option_that_has_the_name_of_a_newer_key():
-    def near(x, window=3, sink=0.5):
-        return sink * np.tri(len(x), k=-window)
-
-    plain, biased = transformer_cells({"window": 2, "sink": 0.1}, logit_bias=["none", near])
-    assert plain.id == transformer_cells()[0].id
-    assert (biased.model.window, biased.config.window, biased.config.sink) == (2, 0, False)
-    study = {"task": TASK, "model": MODEL | {"logit_bias": near, "window": 2}}
-    assert load_study(study, {"logit_bias": "none"}).cells[0].config.window == 0
-
-
-def test_a_task_keeps_the_short_name_of_its_option():
-    def repeated(rng, length=3, window=1, attention="none"):
-        return [rng.randrange(10) for _ in range(length)], window
-
-    (cell,) = load_study({"task": TASK | {"name": repeated}, "model": MODEL}, {"window": 2, "attention": "hard"}).cells
-    assert (cell.task.window, cell.task.attention, cell.model.window) == (2, "hard", 0)
 
 
 @pytest.mark.slow

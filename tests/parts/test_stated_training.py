@@ -7,6 +7,7 @@ from tests.helpers import transformer_cells
 from xorjax import InputError
 from xorjax.minimal import fit
 from xorjax.runner.options import load_study
+from xorjax.study import describing
 
 STUDY = {"task": {"name": "copy", "length": 2, "train_size": 40, "test_size": 10}, "model": {"kind": "decoder"}}
 
@@ -22,7 +23,7 @@ def with_own_betas(learning_rate):
 @pytest.mark.parametrize(("steps", "warmup"), [(1, 0), (50, 25), (199, 99), (200, 100), (5000, 100)])
 def test_the_default_warm_up_is_at_most_half_of_the_training(steps, warmup):
     (default,), (stated,), (former,) = (cells(steps=steps, **own) for own in ({}, {"warmup": warmup}, {"warmup": 100}))
-    assert (default.train.warmup, default.id, default.notes) == (warmup, stated.id, [])
+    assert (default.train.warmup, default.id, list(describing.warnings_of(default))) == (warmup, stated.id, [])
     assert (former.train.warmup, former.id == default.id) == (100, steps >= 200)
 
 
@@ -36,7 +37,7 @@ def test_a_preset_shortens_its_warm_up_and_keeps_the_peak_of_the_paper(steps, wa
 def test_what_only_the_default_steps_would_cut_short_is_refused(late):
     with pytest.raises(InputError, match=f"train.{next(iter(late))} needs more .* Set train.steps"):
         cells(**late)
-    assert cells(**late, steps=1000)[0].notes
+    assert list(describing.warnings_of(cells(**late, steps=1000)[0]))
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from xorjax import InputError
 from xorjax.plugins.probing import cut_points
 from xorjax.runner.options import load_study
 from xorjax.tasks.lengths import source_lengths, token_lengths
+from xorjax.training.trainer import checks_of
 
 FEW = {"train_size": 40, "test_size": 4}
 LABELS = FEW | {"name": "first", "min_length": 4, "length": 4}
@@ -92,7 +93,7 @@ def test_top_k_trains():
 
 
 def test_a_part_is_refused_only_for_a_length_that_the_study_has():
-    assert "no leak" in transformer_cells({"attention": top(5)}, task=LABELS)[0].checks[0]
+    assert "no leak" in checks_of([transformer_cells({"attention": top(5)}, task=LABELS)[0]])[0]
     with pytest.raises(InputError, match="failed on 3 tokens"):
         transformer_cells({"attention": top(5)}, task=LABELS | {"test_lengths": [2]})
 
@@ -117,7 +118,7 @@ def test_rounding_that_tips_a_choice_on_many_tokens_is_no_leak():
         # The offset stands for rounding that differs between two lengths.
         return x @ x.T + 1e-3 * (len(x) > 300) > 0.5
 
-    assert transformer_cells({"logit_bias": near}, task=LABELS | {"test_lengths": [200, 400]})[0].checks
+    assert checks_of([transformer_cells({"logit_bias": near}, task=LABELS | {"test_lengths": [200, 400]})[0]])
 
 
 @pytest.mark.release
@@ -133,8 +134,8 @@ def test_the_lengths_are_those_at_which_a_sweep_calls_a_part(kind):
     (cell,) = transformer_cells(model, {"steps": 2}, task)
     seen = {True: set(), False: set()}
     cpu_trainer().train([cell], [0], "table")
-    assert seen[True] == set(token_lengths(cell.data))
-    assert seen[False] <= {*source_lengths(cell.data), cell.data.longest}
+    assert seen[True] == set(token_lengths(cell.data.dataset))
+    assert seen[False] <= {*source_lengths(cell.data.dataset), cell.data.longest}
 
 
 def test_every_cut_is_tried_while_that_is_cheap_and_then_the_likeliest():

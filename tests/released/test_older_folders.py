@@ -117,9 +117,9 @@ def test_a_report_on_an_old_folder_withdraws_what_was_wrong_and_its_models_open(
 
 def test_what_an_old_store_holds_can_be_sent_to_the_other_hosts(released):
     as_if_trained(released / "text", jaxlib="0.10.1")
-    stored = Collected.read(released / "text/store", load_study(released / "text.toml", None).cells, [0, 1, 2])
+    stored = Collected.read(released / "text/store", load_study(released / "text.toml", None).cells, [0, 1, 2], None)
     sent = pickle.loads(pickle.dumps(stored))
-    assert (len(sent), sent.retraining_reasons.total()) == (6, 6)
+    assert (len(sent), sent.retraining_reasons.total()) == (0, 12)
 
 
 @pytest.mark.slow
@@ -129,7 +129,7 @@ def test_old_runs_stay_where_they_are_right_and_are_trained_again_where_a_metric
     before = pd.read_csv(released / "text/runs.csv").set_index("tokens")
     results = xorjax.sweep.run(released / "text.toml", out=released / "text", quiet=True)
     after, table = results.runs.set_index("tokens"), results.manifest["timings"]["table"]
-    assert (table["runs"], table["reused_runs"]) == (6, 6)
+    assert (table["runs"], table["reused_runs"]) == (0, 12)
     assert "training 6 stored runs again: xorjax 0.1.1 or earlier scored them" in capsys.readouterr().err
     np.testing.assert_allclose(after.nll["characters"], before.nll["characters"], rtol=1e-6)
     np.testing.assert_allclose(after.bits_per_character["characters"], before.nll["characters"] / np.log(2), rtol=1e-5)

@@ -16,7 +16,7 @@ from xorjax.report.mistakes import confusion_sheet, find_mistakes
 from xorjax.report.task_view import task_views
 from xorjax.runner.options import load_study
 from xorjax.study import describing
-from xorjax.tasks.answers import answer_columns
+from xorjax.tasks.answers import token_columns
 
 LABELS = ["<b>", "=1+1", "c"]
 
@@ -100,7 +100,7 @@ def test_answers_are_written_as_the_task_gives_them(kind):
     said = cell.data.dataset.splits["test"][0].targets.copy()
     # An answer that does not end is wrong too.
     said[0, np.flatnonzero(said[0])[-1]] = 0
-    table = pd.DataFrame(answer_columns(cell.data, said))
+    table = pd.DataFrame(token_columns(cell.data.dataset, said))
     assert table.truth.tolist() == [" ".join(given.split()[::-1]) for given in table.input]
     assert table.correct.tolist() == [False] + [True] * 19
 

@@ -23,6 +23,7 @@ from xorjax.engine.plan import Job, make_plan
 from xorjax.engine.simd import kernel, translate
 from xorjax.engine.simd.codegen import emit_module
 from xorjax.models import BlockConfig
+from xorjax.runner.examine import _without_diagnostics
 from xorjax.training.evaluation import Evaluation
 
 pytestmark = [needs_generated_code, pytest.mark.usefixtures("plain_figures")]
@@ -261,7 +262,10 @@ def test_the_plan_says_why_a_group_gets_no_generated_code(model, steps, seeds, m
 def test_a_few_short_runs_take_the_code_that_the_tuning_has_made(steps, lanes):
     (cell,) = transformer_cells({"d_model": 32}, {"steps": steps, "diagnostics": True})
     hardware = Hardware(tuple(jax.devices("cpu")), 2**32, Lanes(16))
-    table, tuning = (Job(cell, np.arange(2, dtype=np.uint32)), Job(cell.for_tuning(), np.arange(1000, dtype=np.uint32)))
+    table, tuning = (
+        Job(cell, np.arange(2, dtype=np.uint32)),
+        Job(_without_diagnostics(cell), np.arange(1000, dtype=np.uint32)),
+    )
     assert make_plan([table], hardware)[0].shapes[0].why_xla
     (shape,) = make_plan([table], hardware, earlier=[tuning])[0].shapes
     assert (shape.lanes, bool(shape.why_xla)) == (lanes, lanes == 1)

@@ -59,8 +59,8 @@ def test_a_file_lies_beside_its_study_but_an_overriding_one_beside_the_user(tmp_
     (tmp_path / "t.csv").write_text("0,1\n1,0\n")
     (tmp_path / "here" / "t.csv").write_text("0,0\n1,1\n")
     monkeypatch.chdir(tmp_path / "here")
-    assert study_of(tmp_path, '[task]\nname = "t.csv"').cells[0].table.code == "10"
-    assert study_of(tmp_path, "", {"task": "t.csv"}).cells[0].table.code == "01"
+    assert study_of(tmp_path, '[task]\nname = "t.csv"').cells[0].data.code == "10"
+    assert study_of(tmp_path, "", {"task": "t.csv"}).cells[0].data.code == "01"
 
 
 def test_an_id_follows_what_decides_the_result_and_nothing_else(tmp_path):

@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from xorjax import InputError
 from xorjax.runner.options import load_study
+from xorjax.study import describing
 from xorjax.tasks.truth_table import TableFormat, load_table, named_table
 
 # Not symmetric, so that a swapped or dropped column shows.
@@ -146,7 +147,7 @@ def test_the_keys_say_outright_how_a_table_is_read_and_do_not_change_its_cell(tm
     keys = {"encoding": "shift_jis", "delimiter": ":", "skip_rows": 1}
     (cell,) = load_study({"task": {"name": tmp_path / "odd.txt"} | keys}, None).cells
     assert cell.id == load_study({"task": {"name": "table:1101"}}, None).cells[0].id
-    assert "the inputs are '入力', 'b'" in cell.read_as
+    assert "the inputs are '入力', 'b'" in describing.read_as(cell)
 
 
 @pytest.mark.parametrize("top", ["a,b,y\nO,O,O\n", "O,O,O\n", "a,b,y\nO,O,l\n"])

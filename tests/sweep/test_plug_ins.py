@@ -11,7 +11,7 @@ from xorjax import CheckpointError, InputError
 from xorjax.minimal import fit, load
 from xorjax.models.transformer.context import Context, Masks
 from xorjax.models.transformer.network import TransformerNetwork
-from xorjax.study.spec import part_of
+from xorjax.training.trainer import checks_of
 
 DECAY = """
 import jax.numpy as jnp
@@ -43,7 +43,7 @@ def cells(bias, kind="decoder", **grid):
         (lambda x: None, "encoder", "should be an array"),
         (lambda x: 1 / 0, "encoder", r"ZeroDivisionError.*test_plug_ins.py, line"),
         (lambda states: 0, "encoder", "takes some of the arguments"),
-        (lambda x, heads=2: 0, "encoder", "'heads' is taken"),
+        (lambda x, _hidden=2: 0, "encoder", "'_hidden' is taken"),
         ("ascendr", "encoder", "Did you mean 'ascender'"),
         ("absent.py:f", "encoder", "no such file"),
     ],
@@ -57,7 +57,7 @@ def test_a_bias_that_looks_ahead_but_minds_padding_suits_an_encoder_alone():
     def ahead(x, visible):
         return (x @ (visible[-1] @ x))[None]
 
-    assert "sees the future" in cells(ahead, "encoder")[0].checks[0]
+    assert "sees the future" in checks_of([cells(ahead, "encoder")[0]])[0]
     with pytest.raises(InputError, match="leaks the future"):
         cells(ahead, "encoder_decoder")
 
@@ -99,9 +99,7 @@ def test_decoding_with_the_cache_gives_the_logits_of_the_whole_sequence():
     (cell,) = transformer_cells({"kind": "decoder", "logit_bias": "ascender", "neighbours": 2, "positions": "rope"})
     rng = np.random.default_rng(0)
     params = {name: rng.normal(size=t.shape).astype(np.float32) * 0.5 for name, t in cell.tensors.items()}
-    network = TransformerNetwork(
-        cell.architecture.module, params, Context(Masks.of(cell.model), part_of(cell, "logit_bias").options)
-    )
+    network = TransformerNetwork(cell.architecture.module, params, Context(Masks.of(cell.model), cell.settings))
     source, tokens = jnp.zeros(0, int), jnp.asarray(rng.integers(4, 14, 7))
 
     def stepped(params):

@@ -39,7 +39,7 @@ def test_reversing_needs_positions(results):
 def test_a_saved_models_predictions_give_its_reported_metrics(results):
     (name,) = results.models
     model = load(results.out / "models" / name)
-    data = transformer_cells(MODEL, task=TASK | {"train_size": None})[0].data
+    data = transformer_cells(MODEL, task=TASK | {"train_size": None})[0].data.dataset
     for split, metric in (("test", "exact_match"), ("at_5", "exact_match_at_5")):
         inputs = [[model.classes[i - 4] for i in row if i >= 4] for row in data.splits[split][0].source.tolist()]
         right = [output == word[::-1] for word, output in zip(inputs, model.predict(inputs), strict=True)]

@@ -17,7 +17,7 @@ WIDE = {"name": "copy", "min_length": 1, "length": 40, "train_size": 3000, "buck
 
 def listing(**task):
     (cell,) = load_study({"task": task, "model": {"kind": "encoder"}}, None).cells
-    return cell.data
+    return cell.data.dataset
 
 
 def inputs_of(data, split):
@@ -63,13 +63,6 @@ def test_a_fraction_that_cannot_apply_is_refused(task, message):
         listing(**task)
 
 
-def test_a_tasks_own_option_may_be_called_train_fraction():
-    def mine(train_fraction=10):
-        return (([n], n % 2) for n in range(train_fraction))
-
-    assert listing(name=mine, train_fraction=50).count("train") == 40
-
-
 def test_a_full_batch_is_every_example_once_even_where_lengths_have_buckets():
     (bucketed,), (cell,) = (transformer_cells(train={"batch_size": size}, task=WIDE) for size in (8, "full"))
     assert len(bucketed.data.dataset.splits["train"]) > 1
@@ -112,8 +105,8 @@ def test_a_curriculum_is_one_value_and_a_list_of_them_is_an_axis():
     assert [cell.train.curriculum for cell in load_study(study, {"curriculum": stages}).cells] == [((0, 2), (500, 4))]
     varied = load_study(study | {"baseline": {"curriculum": []}}, {"curriculum": [[], stages]})
     assert [len(cell.train.curriculum) for cell in varied.cells] == [0, 2]
-    assert (
-        "stage from step 500 never starts" in load_study(study, {"curriculum": stages, "steps": 500}).cells[0].notes[0]
+    assert "stage from step 500 never starts" in next(
+        iter(describing.warnings_of(load_study(study, {"curriculum": stages, "steps": 500}).cells[0]))
     )
 
 

@@ -9,8 +9,9 @@ import pytest
 from tests.helpers import transformer_cells
 from xorjax import InputError
 from xorjax.tasks.corpus import Corpus
-from xorjax.tasks.encoding import encode
+from xorjax.tasks.encoding import encode_corpus, layout_for
 from xorjax.tasks.generated import TASKS
+from xorjax.tasks.kinds import kind_of
 
 SAMPLED = [name for name in TASKS.built_in if name not in ("scan", "modular_addition")]
 
@@ -116,7 +117,10 @@ def test_held_out_inputs_are_never_trained_on(task):
     ],
 )
 def test_layouts(kind, output, expected):
-    (arrays,) = encode(Corpus({"train": [(("a", "b"), output)]}), kind, mark_first=True).splits["train"]
+    corpus = Corpus({"train": [(("a", "b"), output)]})
+    task_kind = kind_of(corpus, None, kind)
+    layout = layout_for(corpus, task_kind.form, kind, mark_first=True)
+    (arrays,) = encode_corpus(corpus, layout, task_kind.encode, buckets=1).splits["train"]
     assert tuple(array[0].tolist() for array in arrays) == expected
 
 

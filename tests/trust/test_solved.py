@@ -19,6 +19,7 @@ from xorjax.core.solving import meets
 from xorjax.models.block.config import TableTask
 from xorjax.runner.options import load_study
 from xorjax.store import checkpoint
+from xorjax.store.legacy import trusted_runs
 from xorjax.store.shards import append_shard, read_shards
 from xorjax.tasks.encoding import END, MARK, PAD
 from xorjax.training.decoding import decode
@@ -165,7 +166,8 @@ def test_no_confidence_lets_the_block_solve_by_a_tie():
     ]
     runs = make_runs({"solved": np.ones(2, bool), "metrics": {"min_probability": np.array([0.50000006, 0.501])}})
     cell = dataclasses.replace(block_cell({}), task=TableTask(confidence=0.50000001))
-    assert cell.may_rest_on_ties(runs).tolist() == [True, False]
+    trusted, _ = trusted_runs(cell, runs, {"versions": {"xorjax": "0.1.6"}}, rescore=None)
+    assert trusted["metrics"]["min_probability"].tolist() == [0.501]
 
 
 @pytest.mark.parametrize(("scores", "best"), [([9, np.nan, np.inf, -5], 3), ([9, np.nan, np.nan, np.nan], 1)])

@@ -115,7 +115,7 @@ def test_an_unknown_target_costs_its_spelling_and_matches_nothing():
 def test_an_unknown_token_that_the_data_writes_out_is_no_prize_for_a_small_vocabulary(tmp_path, vocabulary, can_score):
     (tmp_path / "a.txt").write_text(" ".join(random.Random(0).choices([*FOODS, "<unk>", "<unk>"], k=600)))
     task = {"name": "text", "train_file": tmp_path / "a.txt", "tokens": "words", "vocabulary": vocabulary}
-    data = load_study({"task": task}, None).cells[0].data
+    data = load_study({"task": task}, None).cells[0].data.dataset
     assert any((bucket.targets == data.layout.ids["<unk>"]).any() for bucket in data.splits["test"]) == can_score
 
 

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from xorjax.analyses.knockouts import tables
 from xorjax.core.errors import InputError
 from xorjax.core.formatting import printable, sentences
 from xorjax.core.progress import Progress
@@ -164,6 +163,8 @@ def _measured(
 
 def _by_family(results: Results, rows: list[int]) -> tuple[dict[Any, list[int]], dict[int, str]]:
     """Sorts cells by the `knock_out` of their family, and says why the others have none."""
+    from xorjax.analyses.knockouts import tables
+
     by_family, left_out = defaultdict(list), {}
     for row in rows:
         try:

@@ -46,7 +46,7 @@ class Request(NamedTuple):
 def config_settings(config: Any) -> dict[str, Any]:
     """Reads `fit`'s config from a dict, a config object, JSON text, or the path of a JSON file."""
     if isinstance(config, Config):
-        return config.model_dump(mode="json")
+        return config.model_dump(mode="json", include={"kind", *config.model_fields_set})
     if isinstance(config, str | os.PathLike):
         is_text = isinstance(config, str) and config.lstrip().startswith("{")
         try:

@@ -16,7 +16,6 @@ from xorjax.core.paths import PathLike, as_folder
 from xorjax.plugins.locator import FileLocator
 from xorjax.report.model_view import MAX_ATTENTIONS, Attention, AttentionMaps, ModelView
 from xorjax.store.files import replacing
-from xorjax.store.models import description_of, save_model
 from xorjax.study.spec import CellSpec, flat_settings
 
 
@@ -125,6 +124,8 @@ class Model(abc.ABC):
 
     def save(self, path: PathLike) -> Path:
         """Writes a checkpoint to that folder. A model there is replaced, or set aside if edited. Other files stay."""
+        from xorjax.store.models import save_model
+
         self._refuse_interventions("save")
         save_model(self, as_folder(path))
         return as_folder(path)
@@ -134,6 +135,8 @@ class Model(abc.ABC):
 
         With a path, they are also written there as an `.npz` file, which `numpy.load` opens without xorjax.
         """
+        from xorjax.store.models import description_of
+
         self._refuse_interventions("to_numpy")
         arrays: dict[str, Any] = {name: np.array(tensor) for name, tensor in self.params.items()}
         arrays["description"] = np.array(json.dumps(description_of(self)))
