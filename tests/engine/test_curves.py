@@ -13,6 +13,7 @@ from xorjax.core.runs import columns_of, curve_steps, make_runs
 from xorjax.engine.effort import widest_lanes
 from xorjax.engine.loop import average_shares
 from xorjax.engine.plan import Job, make_plan
+from xorjax.runner.options import load_study
 from xorjax.store.shards import append_shard
 from xorjax.study.sequences import solved_steps
 from xorjax.training.groups import covering
@@ -88,7 +89,7 @@ def adding():
 
 
 def test_the_last_point_describes_the_saved_model(adding):
-    (model,), (cell,) = adding.models.values(), xorjax.sweep.load_study(ADDING, None).cells
+    (model,), (cell,) = adding.models.values(), load_study(ADDING, None).cells
     last = adding.curves[adding.curves.seed == model.seed].iloc[-1]
     squares = sum(
         (tensor.astype(float) ** 2).sum() for name, tensor in model.params.items() if cell.tensors[name].trains

@@ -206,7 +206,7 @@ def test_sizes_that_do_not_go_together_are_left_out():
 def test_each_task_goes_to_the_search_that_suits_it():
     def route(task, settings=None):
         request = search_request(task, settings, {})
-        return request.study.cells[0].model.kind, len(request.study.seeds), request.sizes is not None
+        return request.study.cells[0].model.kind, len(request.study.seeds), request.searches_sizes
 
     def echo(rng, length=3):
         word = [rng.randrange(9) for _ in range(length)]

@@ -155,7 +155,7 @@ def test_the_terms_are_masks_and_a_masked_term_is_an_absent_one(options):
     assert len({cell.static_key for cell in cells}) == 1
     shared = TransformerGroup.covering(cells)
     # Each term alone, and none.
-    for cell in (cell for cell in cells if sum(getattr(cell.model, name) for name in TERMS) < 2):
+    for cell in (cell for cell in cells if sum(cell.settings[f"logit_bias.{name}"] for name in TERMS) < 2):
         masked, alone = loss_and_gradient(shared, cell), loss_and_gradient(TransformerGroup.covering([cell]), cell)
         assert masked[2] == alone[2] == cell.num_params
         jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-6), masked[:2], alone[:2])

@@ -41,7 +41,7 @@ def test_a_study_with_diagnostics_writes_its_tables_and_draws_them_again(tmp_pat
 @pytest.mark.parametrize(("plain_nll", "saved"), [(0.5, [True, False, True]), (5.0, [False, False, True])])
 def test_the_best_cell_with_a_bias_is_saved_and_drawn_whether_or_not_it_wins(tmp_path, capsys, plain_nll, saved):
     def outcome(cell, seeds):
-        return (3 - cell.model.beta if cell.parts else plain_nll), 0.5
+        return (3 - cell.settings["logit_bias.beta"] if cell.parts else plain_nll), 0.5
 
     cases = [{"name": "plain"}] + [{"name": f"b{beta}", "logit_bias": "ascender", "beta": beta} for beta in (1.0, 2.0)]
     cells = planted_sweep(TINY | {"seeds": 1, "case": cases}, outcome, tmp_path).cells
@@ -59,8 +59,8 @@ def test_the_reader_switches_the_sensitivity_by_task_term_and_metric(tmp_path, v
     jitter = np.array([0.01, -0.02, 0.03, 0.0])
 
     def outcome(cell, seeds):
-        slope = (0.1 if cell.model.alignment else -0.2) * (2 if cell.task.name == "copy" else 1)
-        return 1 + cell.model.beta, 0.5 + cell.model.beta * (slope + jitter)
+        slope = (0.1 if cell.settings["logit_bias.alignment"] else -0.2) * (2 if cell.task.name == "copy" else 1)
+        return 1 + cell.settings["logit_bias.beta"], 0.5 + cell.settings["logit_bias.beta"] * (slope + jitter)
 
     study = TINY | {"seeds": 4, "grid": {"task": ["reverse", "copy"], "logit_bias": ["ascender"], "beta": [0.0, 1.0]}}
     page = visit(planted_sweep(study | {"case": [{"name": n} | on for n, on in ONLY.items()]}, outcome, tmp_path))

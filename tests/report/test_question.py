@@ -137,7 +137,9 @@ def test_xor_heads_has_whole_curves_and_no_test_size(visit, tmp_path):
 @pytest.mark.release
 def test_the_attention_of_ascender_beta_is_that_of_a_model_whose_bias_is_on(visit, tmp_path):
     small = {"seeds": 1, "test_size": 20, "train_size": 50, "layers": 1, "d_model": 8, "diagnostics": False}
-    with planted_training(lambda cell, seeds: (2 + cell.model.beta - cell.model.separation, 0.5)):
+    with planted_training(
+        lambda cell, seeds: (2 + cell.settings["logit_bias.beta"] - cell.settings["logit_bias.separation"], 0.5)
+    ):
         results = xorjax.sweep.run("ascender-beta", settings=small | {"beta": [0.0, 3.0]}, out=tmp_path, quiet=True)
     assert results.cells.beta[results.cells.best].item() == 0
     assert re.search(r"beta +3", visit(results).locator("details pre").text_content())

@@ -25,7 +25,8 @@ def sweep(monkeypatch):
         def solved_steps(cell, runs):
             return np.array(steps[cell.model.heads], float)[runs["seed"]]
 
-        monkeypatch.setattr("xorjax.training.curves.solved_steps", solved_steps)
+        for module in ("gather", "frames"):
+            monkeypatch.setattr(f"xorjax.report.{module}.solved_steps", solved_steps)
         return planted_sweep(STUDY | changes, lambda cell, seeds: (0.5 + seeds / 100, 0.5), out)
 
     return run

@@ -135,7 +135,7 @@ def decay(q, param, rate=0.1):
 
 def test_a_grid_in_which_one_cell_lacks_a_factor_gives_the_contrasts_that_exist():
     def outcome(cell, seeds):
-        gain = {None: 0.0, 0.1: 0.1, 20.0: 0.4}[getattr(cell.model, "rate", None)]
+        gain = {None: 0.0, 0.1: 0.1, 20.0: 0.4}[cell.settings.get("logit_bias.rate", None)]
         return 1.0, gain + seeds / 100 + np.random.default_rng(int(gain * 10)).normal(size=len(seeds)) / 1000
 
     results = planted_sweep(TINY | {"seeds": 6, "grid": {"logit_bias": ["none", decay], "rate": [0.1, 20.0]}}, outcome)
@@ -149,7 +149,7 @@ def test_a_grid_in_which_one_cell_lacks_a_factor_gives_the_contrasts_that_exist(
 
 def test_every_setting_of_an_option_is_compared_with_the_plain_model_that_lacks_it():
     def outcome(cell, seeds):
-        return 1.0, seeds / 100 + cell.model.heads / 10 + getattr(cell.model, "neighbours", 0) / 100
+        return 1.0, seeds / 100 + cell.model.heads / 10 + cell.settings.get("logit_bias.neighbours", 0) / 100
 
     grid = {"logit_bias": ["none", "ascender"], "neighbours": [1, 2], "heads": [1, 2]}
     results = planted_sweep(TINY | {"seeds": 6, "baseline": {"logit_bias": "none"}, "grid": grid}, outcome)

@@ -114,7 +114,7 @@ def test_a_change_counts_if_it_shows_at_any_of_the_studys_lengths():
         return lambda x: jnp.eye(1) * (2 if len(x) == length else 1) + 0 * x @ x.T
 
     def digest(length):
-        part = transformer_cells({"logit_bias": doubled_at(length)}, task=ONE_LENGTH)[0].part("logit_bias")
+        part = transformer_cells({"logit_bias": doubled_at(length)}, task=ONE_LENGTH)[0].parts[0]
         sizes = part.sizes._replace(max_length=2000, lengths=((4, 9, 2000),))
         return str(part.part.kind.programs(part.bound, {}, sizes))
 

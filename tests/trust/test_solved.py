@@ -19,7 +19,7 @@ from xorjax.core.solving import meets
 from xorjax.models.block.config import TableTask
 from xorjax.runner.options import load_study
 from xorjax.store import checkpoint
-from xorjax.store.legacy import trusted_runs
+from xorjax.store.legacy import without_lucky_ties
 from xorjax.store.shards import append_shard, read_shards
 from xorjax.tasks.encoding import END, MARK, PAD
 from xorjax.training.decoding import decode
@@ -166,7 +166,7 @@ def test_no_confidence_lets_the_block_solve_by_a_tie():
     ]
     runs = make_runs({"solved": np.ones(2, bool), "metrics": {"min_probability": np.array([0.50000006, 0.501])}})
     cell = dataclasses.replace(block_cell({}), task=TableTask(confidence=0.50000001))
-    trusted, _ = trusted_runs(cell, runs, {"versions": {"xorjax": "0.1.6"}}, rescore=None)
+    trusted = without_lucky_ties(cell, runs, {"versions": {"xorjax": "0.1.6"}}, rescore=None)
     assert trusted["metrics"]["min_probability"].tolist() == [0.501]
 
 

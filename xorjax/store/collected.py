@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from xorjax.core.runs import STEP_LOSS, Runs, columns_of, make_runs, merge_runs, runs_to_keep
 from xorjax.stats.verdicts import TrainedCell
-from xorjax.store.legacy import Rescore, former_id, trusted_runs
+from xorjax.store.legacy import TIES, WRONG_SUMS, Rescore, former_id, has_wrong_sums, without_lucky_ties
 from xorjax.store.shards import read_shards
 from xorjax.study.sequences import SequenceSpec, curve_names
 from xorjax.study.spec import CellSpec
@@ -77,6 +77,8 @@ class Collected:
 
 def _reusable(cell: CellSpec, runs: Runs, provenance: Mapping[str, Any], rescore: Rescore) -> tuple[Runs, str]:
     """Gives the stored runs that can stand for new ones, and says why the others cannot."""
+    if has_wrong_sums(provenance):
+        return runs[:0], WRONG_SUMS
     if isinstance(cell, SequenceSpec):
         wanted = {"metrics": cell.metrics, "curves": curve_names(cell)}
         lacking = [name for field, names in wanted.items() for name in names if name not in columns_of(runs[field])]
@@ -84,7 +86,7 @@ def _reusable(cell: CellSpec, runs: Runs, provenance: Mapping[str, Any], rescore
             lacking.append("their answers to the test")
         if lacking:
             return runs[:0], f"they were stored without {lacking[0]}"
-    return trusted_runs(cell, runs, provenance, rescore)
+    return without_lucky_ties(cell, runs, provenance, rescore), TIES
 
 
 def _light(runs: Runs) -> Runs:

@@ -119,7 +119,7 @@ def release_warnings(folder: Path) -> list[str]:
     reasons = []
     with suppress(InputError):
         manifest = read_manifest(folder)
-        if any(map(_has_wrong_sums, [manifest, *manifest.get("reused_from", ())])):
+        if any(map(has_wrong_sums, [manifest, *manifest.get("reused_from", ())])):
             reasons.append(WRONG_SUMS)
         # The block, which has no curves, was always judged in float64.
         if _may_have_ties(manifest) and "curves.csv" in manifest["tables"] and has_truth_table(folder):
@@ -143,11 +143,9 @@ def former_id(cell: CellSpec) -> tuple[str, str] | None:
     return None if cell_id == cell.id else (cell_id, reason)
 
 
-def trusted_runs(cell: CellSpec, runs: Runs, provenance: Mapping[str, Any], rescore: Rescore) -> tuple[Runs, str]:
-    """Gives the runs that no fault of their release can have touched, and the fault that may have touched the rest."""
-    if _has_wrong_sums(provenance):
-        return runs[:0], WRONG_SUMS
-    return runs[~_may_rest_on_ties(cell, runs, rescore)] if _may_have_ties(provenance) else runs, TIES
+def without_lucky_ties(cell: CellSpec, runs: Runs, provenance: Mapping[str, Any], rescore: Rescore) -> Runs:
+    """Leaves out the runs that may owe a score to a tie, if their release could count one as right."""
+    return runs[~_may_rest_on_ties(cell, runs, rescore)] if _may_have_ties(provenance) else runs
 
 
 def tie_corrections(model: Any, release: str, with_data: Callable[[], CellSpec]) -> dict[str, Any]:
@@ -170,7 +168,7 @@ def tie_corrections(model: Any, release: str, with_data: Callable[[], CellSpec])
     return {}
 
 
-def _has_wrong_sums(provenance: Mapping[str, Any]) -> bool:
+def has_wrong_sums(provenance: Mapping[str, Any]) -> bool:
     """Whether JAX's issue 39103 may have touched the gradients or the scores of the runs that were trained there."""
     jaxlib, platform = provenance.get("versions", {}).get("jaxlib"), provenance.get("device", {}).get("platform")
     return release_of(provenance) <= (0, 1, 5) and jaxlib == "0.10.2" and platform == "cpu"

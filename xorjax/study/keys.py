@@ -62,6 +62,10 @@ class Keys:
         """Gives the full names that a resolved key sets."""
         return [key] if key in self.types else [name for name in self._matches(key) if name in self.types]
 
+    def is_replaced(self, key: Any) -> bool:
+        """Whether a key means only options of parts that an override has replaced."""
+        return bool(self._matches(str(key))) and not self.targets(str(key))
+
     def expanded(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Gives the value of each resolved key to all its targets."""
         return {target: value for key, value in values.items() for target in self.targets(key)}

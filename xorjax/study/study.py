@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -59,7 +58,7 @@ class Study:
 def build_study(document: Document, overrides: Mapping[str, Any] | None = None) -> Study:
     """Builds a study. An override replaces its key wherever that is set, and a list makes it an axis of the grid."""
     try:
-        return _build(document, dict(flatten(plain(overrides or {}))))
+        return _build(document, plain(overrides or {}))
     except InputError as error:
         raise InputError(f"{document.source}: {error}") from None
 
@@ -80,7 +79,7 @@ def plain(value: Any) -> Any:
 def _build(document: Document, overrides: dict[str, Any]) -> Study:
     content = document.content | {key: overrides.pop(key) for key in _OPTIONS if key in overrides}
     _check_layout(content)
-    overrides = {key: from_working_folder(key, value) for key, value in overrides.items()}
+    overrides = {key: from_working_folder(key, value) for key, value in flatten(overrides)}
     written, settings = _read(content, overrides, document.folder)
     settings = dataclasses.replace(settings, encoding=document.encoding)
 
@@ -133,18 +132,12 @@ def _read(content: Mapping[str, Any], overrides: Mapping[str, Any], folder: Path
 
 def _without_replaced_options(content: dict[str, Any], keys: Keys) -> dict[str, Any]:
     """Takes the options of each part that an override has replaced out of `baseline` and `tuned`."""
-
-    def is_replaced(name: Any) -> bool:
-        with suppress(InputError):
-            return not keys.targets(keys.resolve(str(name), "the study"))
-        return False
-
     content, tuned, baseline = dict(content), content.get("tuned"), content.get("baseline")
     if isinstance(baseline, dict):
-        content["baseline"] = {key: value for key, value in flatten(baseline) if not is_replaced(key)}
+        content["baseline"] = {key: value for key, value in flatten(baseline) if not keys.is_replaced(key)}
     names = tuned if isinstance(tuned, list) else [tuned]
-    if any(map(is_replaced, names)):
-        content["tuned"] = [name for name in names if not is_replaced(name)]
+    if any(map(keys.is_replaced, names)):
+        content["tuned"] = [name for name in names if not keys.is_replaced(name)]
         content["tuning_seeds"] = content.get("tuning_seeds") if content["tuned"] else None
     return content
 
