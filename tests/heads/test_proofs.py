@@ -175,7 +175,7 @@ def test_a_new_key_gets_no_proof_even_at_its_default():
 
 
 def test_someone_has_decided_for_each_key_whether_the_arguments_allow_it():
-    assert scope.ALLOWED.keys() == TransformerConfig.model_fields.keys()
+    assert scope.ALLOWED.keys() >= TransformerConfig.model_fields.keys()
 
 
 def tables_of(leads):

@@ -24,6 +24,7 @@ ALLOWED: dict[str, Container[Any]] = {
     "readout": ("first", "last"),
     "feed_forward": (False,),
     "norm": ("none",),
+    "mixer": ("attention",),
     "attention": ("softmax",),
     "softmax": (True, False),
     # A key and a value depend on one bit and its position, and on no other bit.
