@@ -34,7 +34,8 @@ def plain_name(column: str) -> str:
 def known_metric(column: str) -> Metric:
     """Finds the metric that a name's last words stand for, as in `validation_nll` or `accuracy_at_8`."""
     name = "_" + column.partition("_at_")[0]
-    return next((metric for metric in _KNOWN if name.endswith(f"_{metric.name}")), Metric(column, 0))
+    endings = [metric for metric in _KNOWN if name.endswith(f"_{metric.name}")]
+    return max(endings, key=lambda metric: len(metric.name), default=Metric(column, 0))
 
 
 def direction(column: str) -> int:

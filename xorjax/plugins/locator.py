@@ -51,7 +51,7 @@ class FileLocator:
     @classmethod
     def of(cls, loaded_from: Path, files: PathLike | None, plug_ins: Sequence[Any], keys: Collection[str] = ()) -> Self:
         """Checks the arguments of a `load`."""
-        if not (isinstance(plug_ins, list | tuple) and all(callable(own) or ".py:" in str(own) for own in plug_ins)):
+        if not (isinstance(plug_ins, list | tuple) and all(callable(code) or ".py:" in str(code) for code in plug_ins)):
             raise InputError("plug_ins must be a list of functions, classes or names such as 'mine.py:squared'")
         if files is not None and not as_folder(files).is_dir():
             raise InputError(f"files = {str(files)!r}: expected the folder in which the data and the code lie")
@@ -79,8 +79,8 @@ class FileLocator:
         file, _, function = name.rpartition(":")
         # A study numbers the functions that share a name, as in "<lambda> #2".
         function, _, number = function.partition(" #")
-        named = [own for own in self.plug_ins if str(name_for(own)).rpartition(":")[2] == function]
-        in_its_file = [own for own in named if Path(str(own)).name == Path(name).name]
+        named = [code for code in self.plug_ins if str(name_for(code)).rpartition(":")[2] == function]
+        in_its_file = [code for code in named if Path(str(code)).name == Path(name).name]
         for plug_in in (in_its_file or named)[int(number) - 1 if number.isdecimal() else 0 :]:
             return plug_in
         found = filter(is_file, self._given_places(file) if file else ())

@@ -31,7 +31,7 @@ from xorjax.store.tables import read_texts
 from xorjax.study.builder import builder_for
 from xorjax.study.describing import data_digest
 from xorjax.study.document import parse_assignment
-from xorjax.study.keys import flatten
+from xorjax.study.keys import flatten, values_of
 from xorjax.study.restoring import read_dataset, with_model_code
 from xorjax.study.sequences import SequenceSpec, sequence_id, solved_steps
 from xorjax.study.settings import Settings
@@ -325,9 +325,9 @@ class OlderFolder:
     def _like(self, saved: Description, varied: Values, row: int) -> Entry:
         """Gives a saved model's description the settings of a row."""
         description = {
-            "config": saved["config"] | {key[6:]: value for key, value in varied.items() if key.startswith("model.")},
+            "config": saved["config"] | values_of("model", varied),
             "task": saved["task"] | {"num_params": int(self._snapshot[0]["summary"]["cells"]["num_params"][row])},
-            "train": saved["train"] | {key[6:]: value for key, value in varied.items() if key.startswith("train.")},
+            "train": saved["train"] | values_of("train", varied),
         }
         steps = read_spec(upgraded_description(description)).train.curve_steps
         return Entry("", description, self._shapes(description), steps.tolist())

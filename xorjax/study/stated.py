@@ -127,4 +127,4 @@ def _tensor_names(cell: SequenceSpec) -> Iterator[tuple[str, str, list[str]]]:
     named += [(key, str(name)) for key in ("muon_tensors", "no_muon") for name in options.get(key, ())]
     for key, name in named:
         axes = 2 if key == "muon_tensors" else 0
-        yield key, name, [own for own, tensor in cell.tensors.items() if tensor.trains and len(tensor.shape) >= axes]
+        yield key, name, [full for full, tensor in cell.tensors.items() if tensor.trains and len(tensor.shape) >= axes]

@@ -237,7 +237,7 @@ def encode_corpus(corpus: Corpus, layout: Layout, encode: Encoder, buckets: int)
         saving = _TRAINING_SAVING if name == "train" else _EVALUATION_SAVING
         homes = bucket_of_each(lengths.max(1), lengths, buckets, saving)
         members = ([rows[i] for i in np.flatnonzero(homes == home)] for home in range(homes.max() + 1))
-        splits[name] = tuple(Arrays(*map(padded, zip(*own, strict=True))) for own in members)
+        splits[name] = tuple(Arrays(*map(padded, zip(*bucket, strict=True))) for bucket in members)
         if corpus.numbers:
             splits[name] = _with_numbers(splits[name], homes, corpus.numbers, name)
         orders[name] = np.argsort(np.argsort(homes, kind="stable"))
@@ -288,7 +288,7 @@ def digest_of(corpus: Corpus | Dataset, layout: Layout, splits: Buckets) -> str:
 
 def _has_unknown_targets(splits: Buckets) -> bool:
     targets = (bucket.targets for split in splits.values() for bucket in split)
-    return any(own.dtype.kind == "i" and (own < 0).any() for own in targets)
+    return any(ids.dtype.kind == "i" and (ids < 0).any() for ids in targets)
 
 
 def _with_written_unknowns(splits: Buckets, layout: Layout) -> Buckets:

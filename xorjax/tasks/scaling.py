@@ -74,7 +74,7 @@ class Scaling:
     def binned(self, train: Table) -> Self:
         """Cuts each input at its quantiles in the training data. Every bin holds some of those."""
         cuts = np.quantile(train, np.arange(1, BINS) / BINS, axis=0, method="lower").T
-        edges = (np.unique(own[own < largest]).tolist() for own, largest in zip(cuts, train.max(0), strict=True))
+        edges = (np.unique(ends[ends < largest]).tolist() for ends, largest in zip(cuts, train.max(0), strict=True))
         return dataclasses.replace(self, edges=tuple(map(tuple, edges)))
 
     def tokens(self, table: Table) -> list[tuple[str, ...]]:

@@ -144,8 +144,10 @@ class BlockModel(Model):
         )
         maps = AttentionMaps.of("attention weights a_j", stacked)
         note = "Each row is one input, and each column the weight that the first token gives to a token of it."
-        note += " Each feature has weights of its own, shown as a head." * (config.scoring == "featurewise")
-        note += " Capped at the first rows and features." * (maps.is_cut or len(rows) < len(table.rows))
+        if config.scoring == "featurewise":
+            note += " Each feature has weights of its own, shown as a head."
+        if maps.is_cut or len(rows) < len(table.rows):
+            note += " Capped at the first rows and features."
         surface = None
         if self.num_inputs == 2:
             points = np.stack(np.meshgrid(SURFACE_AXIS, SURFACE_AXIS), -1)

@@ -29,7 +29,7 @@ class Model(abc.ABC):
     solved: bool
     """Whether it meets its task's threshold on the test data. No lucky tie between logits helps it to."""
     metrics: dict[str, float]
-    """This run's figures, as in `runs.csv`."""
+    """This run's scores, as in `runs.csv`."""
     losses: NDArray[np.float32]
     """`losses[i]` is the loss before step `loss_steps[i]`. From `fit`, that is before step `i`."""
     loss_steps: NDArray[np.int64]
@@ -109,7 +109,7 @@ class Model(abc.ABC):
         for name in replacements:
             self._check_replaceable(name)
         added = tuple(Replacement(name, new) for name, new in replacements.items())
-        note = f"{self.note}\nReplaced since: {', '.join(replacements)}. Only `evaluate` gives the figures for that."
+        note = f"{self.note}\nReplaced since: {', '.join(replacements)}. Only `evaluate` gives the scores for that."
         return dataclasses.replace(self, note=note.lstrip(), _replacements=self._replacements + added)
 
     def to_flax(self) -> tuple[Any, Any]:
