@@ -13,7 +13,6 @@ from xorjax.models.custom import config as custom
 from xorjax.models.transformer import config as transformer
 from xorjax.plugins.finding import Part, is_plug_in
 from xorjax.plugins.locator import record_of
-from xorjax.plugins.revisions import REVISIONS
 from xorjax.study.keys import Keys, key_types, values_of
 from xorjax.study.sequences import SequenceSpec, metric_name, trained_tensors
 from xorjax.study.settings import Settings
@@ -90,9 +89,9 @@ class SequenceBuilder:
         check_metric_names(spec, self.keys.types)
         check_goal(spec)
         spec = self._with_parts(spec, [part for part in options if part[0] not in _TRAIN_PARTS])
-        if attention := dict(parts).get("attention"):
-            # A built-in attention is not probed, and may refuse this kind of model only when it is called.
-            with _blaming(attention):
+        # A built-in part is not probed, and may refuse this kind of model only when it is called.
+        for part in (part for key, part in parts if key in ("mixer", "attention")):
+            with _blaming(part):
                 _ = spec.tensors
         spec = self._with_parts(spec, [part for part in options if part[0] in _TRAIN_PARTS])
         check_curriculum(spec.train.curriculum, data.dataset)
@@ -151,8 +150,8 @@ class SequenceBuilder:
             return [self._find(key, name) for name in (value if isinstance(value, Mapping) else ())]
         # The config takes any name as a logit bias, since a function's is stored there. So it is checked here.
         is_a_bias = key == "logit_bias" and value not in (None, "none")
-        is_tracked = is_a_bias or is_plug_in(value) or (isinstance(value, str) and value in REVISIONS)
-        return [self._find(key, value)] if is_tracked else []
+        is_recorded = is_a_bias or is_plug_in(value) or _is_recorded_built_in(key, value)
+        return [self._find(key, value)] if is_recorded else []
 
     def _find(self, key: str, name: Any) -> Part:
         def find() -> Part:
@@ -191,6 +190,14 @@ class SequenceBuilder:
 
 def _full_name(key: str) -> str:
     return f"train.{key}" if key in _TRAIN_PARTS else f"model.{key}"
+
+
+def _is_recorded_built_in(key: str, name: Any) -> bool:
+    """Whether a built-in part replaces the model's own code, as a mixer replaces attention, or else has options."""
+    if key in custom.PART_KINDS or not isinstance(name, str) or (key, name) == ("logit_bias", "none"):
+        return False
+    kind = pkgutil.resolve_name(PART_KINDS[key])
+    return callable(kind.built_in.get(name)) and bool(kind.other_names or kind.find(name).options)
 
 
 def _of_its_keys(cls: type[C], values: Values, section: str) -> C:
