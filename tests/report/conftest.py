@@ -61,9 +61,8 @@ def betas(tmp_path_factory):
     """Two seeds of a study with a baseline, betas, long names, wide sizes, and cells that solve and that do not."""
 
     def outcome(cell, seeds):
-        return 2 - cell.settings["logit_bias.beta"], 0.5 + cell.settings["logit_bias.beta"] * (
-            0.45 if cell.settings["logit_bias.alignment"] else -0.2
-        ) + 0.01 * seeds
+        beta, aligns = cell.settings["logit_bias.beta"], cell.settings["logit_bias.alignment"]
+        return 2 - beta, 0.5 + beta * (0.45 if aligns else -0.2) + 0.01 * seeds
 
     names = {"alignment, and nothing else that might pull the tokens together": {"cohesion": False}}
     names["cohesion only"] = {"alignment": False}

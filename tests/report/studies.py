@@ -3,6 +3,7 @@
 import subprocess
 
 from tests.programs import program
+from xorjax.report.canvas import TEXT_WIDTH, Canvas
 
 NAMES = ["<b>", "=1+1", "50%_a", "$x$", "결과", "_a|b", "[c]*\\", "</script>", "a&b#{}~^--"]
 BLOCKS = {
@@ -20,6 +21,12 @@ def odd_tokens(rng):
 
 
 odd_tokens.__name__ = "<i>과제 $t$"
+
+
+def drawn_axes(draw, width=TEXT_WIDTH):
+    canvas = Canvas(width)
+    draw(canvas)
+    return canvas.figure.axes
 
 
 def column(page, sheet, title):

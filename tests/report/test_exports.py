@@ -4,6 +4,7 @@ import dataclasses
 import re
 import shutil
 import subprocess
+from functools import partial
 from pathlib import Path
 from urllib.parse import urlparse
 from urllib.request import url2pathname
@@ -14,14 +15,15 @@ import pandas as pd
 import pytest
 
 from tests.programs import program
-from tests.report.studies import NAMES, pdf_text
+from tests.report.studies import NAMES, drawn_axes, pdf_text
 from tests.tiers import tiered
-from xorjax.report.figures.canvas import COLUMN, TEXT_WIDTH, fitted, rendered, text_width
-from xorjax.report.figures.diagnostics import bias_parameters_figure, reliability_figure
-from xorjax.report.figures.model import attention_figure, attention_parts
-from xorjax.report.markup import latex
-from xorjax.report.model_view import AttentionMaps
-from xorjax.report.sheets import Column, Sheet
+from xorjax.analyses.diagnostics import draw_bias_parameters, draw_reliability
+from xorjax.report.canvas import COLUMN, TEXT_WIDTH, fitted, rendered, text_width
+from xorjax.report.cells import with_labels
+from xorjax.report.document import Column, Table
+from xorjax.report.markup import latex_table
+from xorjax.report.model_plots import attention_plots
+from xorjax.report.model_view import AttentionMaps, ModelView
 from xorjax.store.tables import csv_bytes
 
 STUDIES = tiered(["blocks", "cases", "betas"], quick=["blocks", "cases"])
@@ -98,9 +100,13 @@ def test_the_csv_files_hold_the_numbers_in_full(blocks, cases):
         assert own.variant.tolist() == ["'=1+1", *NAMES[2:]]
 
 
-def test_a_table_without_its_own_numbers_exports_what_it_shows_and_no_formula():
-    columns = [Column("=a", ["@b", "c"], False), Column("n", ["-1,200", ""], True), Column("n", ["007", "1"], True)]
-    assert csv_bytes(Sheet("own", columns, "").frame).decode() == "'=a,n,n_\n'@b,-1200.0,007\nc,,1\n"
+def test_a_csv_file_keeps_each_label_and_holds_no_formula(cases):
+    factors = {"=a": ["@b", "c"], "n": ["-1,200", "3"], "id": ["007", "1"], "version": ["1.1", "1.10"]}
+    data = cases._report_data
+    design = dataclasses.replace(data.summary.design, tasks=["t", "t"], factors=factors)
+    data = dataclasses.replace(data, summary=dataclasses.replace(data.summary, design=design))
+    text = csv_bytes(with_labels(data, pd.DataFrame({"n": [5, 6]}))).decode()
+    assert text == "task,'=a,n,id,version,n_\nt,'@b,-1200,007,1.1,5\nt,c,3,1,1.10,6\n"
 
 
 @pytest.mark.parametrize(("study", "options"), [("blocks", "twocolumn"), ("cases", "")])
@@ -125,7 +131,7 @@ def test_a_table_needs_only_booktabs_and_gives_way_to_a_float_of_the_users_own(c
 
 def test_a_long_table_of_long_texts_breaks_into_pages_and_lines(tmp_path):
     texts = [f"row{number} " + r"[x] \input{y} % " * 6 + "z" * 90 for number in range(60)]
-    (tmp_path / "long.tex").write_text(latex(Sheet("long_1", [Column("input", texts, False)], "Two\n\nlines")))
+    (tmp_path / "long.tex").write_text(latex_table(Table("long_1", [], [Column.text("input", texts)], "Two\n\nlines")))
     log, text = compiled(tmp_path, r"\input{long}", "booktabs")
     assert not re.search(r"Overfull|Float too large", log)
     assert (re.findall(r"row(\d+)", text), text.count("z")) == (list(map(str, range(60))), 60 * 90)
@@ -137,12 +143,9 @@ def test_panels_of_many_factors_have_titles_that_differ(width):
     titles = [f"{shared * count}heads = {heads}, {shared * count}end" for count in (1, 4) for heads in (1, 2)]
     bins = pd.DataFrame({"bin": 1, "count": 20, "confidence": 0.5, "accuracy": 0.4}, index=range(4))
     values = pd.DataFrame({"layer": "encoder.0", "parameter": "_beta", "value": -0.0125}, index=range(4))
-    for draw in (
-        lambda: reliability_figure(titles, bins, width),
-        lambda: bias_parameters_figure(titles, values, width),
-    ):
-        own = [axes.texts[0].get_text() for axes in draw().axes]
-        assert (len(set(own)), measured(rendered(draw, ["svg"])["svg"])[0] <= width) == (4, True)
+    for draw in (partial(draw_reliability, titles, bins), partial(draw_bias_parameters, titles, values)):
+        shown = {axes.get_title() for axes in drawn_axes(draw, width)}
+        assert (len(shown), measured(rendered(draw, ["svg"], width)["svg"])[0] <= width) == (4, True)
 
 
 def test_labels_wrap_to_their_width_and_lose_nothing_while_there_are_lines():
@@ -156,11 +159,13 @@ def test_labels_wrap_to_their_width_and_lose_nothing_while_there_are_lines():
 def test_large_attention_maps_come_in_parts_that_each_fit_a_page(tokens, heads):
     names, weights = [f"a long token {i}" for i in range(tokens)], np.ones((heads, tokens, tokens)) / tokens
     attention = AttentionMaps("self", names, names, weights.tolist(), {}, False)
-    parts = attention_parts([attention, dataclasses.replace(attention, name="cross")])
-    shown = [(strip.title, own.name) for part in parts for strip in part for own in strip.maps]
+    parts = list(
+        attention_plots(ModelView("", "", [attention, dataclasses.replace(attention, name="cross")], "", None))
+    )
+    shown = [pair for part in parts for pair in part.numbers.groupby(["attention", "map"], sort=False).size().index]
     assert shown == [(name, f"head {head + 1}") for name in ("self", "cross") for head in range(heads)]
     for limit in (COLUMN, TEXT_WIDTH):
-        svg = rendered(lambda limit=limit: attention_figure(parts[0], limit), ["svg"])["svg"]
+        svg = rendered(parts[0].draw, ["svg"], limit)["svg"]
         width, height, points, _ = measured(svg)
         assert (width <= limit, points) == (True, 7)
     assert height < 8

@@ -1,4 +1,4 @@
-"""No table shows a figure that no run had, and no warning is lost."""
+"""No table shows a number that no run had, and no warning is lost."""
 
 import json
 import re
@@ -11,9 +11,9 @@ import xorjax
 from tests.cli.conftest import read_file
 from tests.cli.test_compare import with_value
 from tests.planted import TINY, planted_sweep
+from xorjax.analyses.knockouts.summary import KnockoutView
+from xorjax.analyses.lengths import length_plots
 from xorjax.report.data import KnockoutData
-from xorjax.report.figures.lengths import length_pictures
-from xorjax.report.knockout_view import KnockoutView
 from xorjax.report.task_view import task_views
 
 pytestmark = pytest.mark.usefixtures("plain_figures")
@@ -56,9 +56,9 @@ def test_an_effect_that_diverged_runs_hide_is_not_denied():
 def test_a_band_stays_within_its_metrics_range(tmp_path, metric, low, high):
     rows = [(arm, seed, value, value) for arm in "xy" for seed, value in enumerate([0.01, 0.02, 0.99])]
     pd.DataFrame(rows, columns=["arm", "seed", metric, f"{metric}_at_9"]).to_csv(tmp_path / "runs.csv")
-    (picture,) = length_pictures(task_views(read_file(tmp_path / "runs.csv", metric))[0])
-    assert set(picture.numbers.low) == {low}
-    assert 1 <= picture.numbers.high.max() <= high
+    (plot,) = length_plots(task_views(read_file(tmp_path / "runs.csv", metric))[0])
+    assert set(plot.numbers.low) == {low}
+    assert 1 <= plot.numbers.high.max() <= high
 
 
 @pytest.mark.parametrize(

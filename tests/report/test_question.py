@@ -10,9 +10,10 @@ import pytest
 import xorjax
 from tests.helpers import transformer_cells
 from tests.planted import planted_training
-from xorjax.report.figures.curves import curves_pictures
-from xorjax.report.figures.lengths import length_pictures
-from xorjax.report.mistakes import confusion_sheet, find_mistakes
+from tests.report.studies import drawn_axes
+from xorjax.analyses.curves import curves_plots
+from xorjax.analyses.lengths import length_plots
+from xorjax.analyses.mistakes import confusion_tables, find_mistakes
 from xorjax.report.task_view import task_views
 from xorjax.runner.options import load_study
 from xorjax.study import describing
@@ -79,17 +80,17 @@ def test_the_page_says_what_was_asked_and_what_each_case_changes(visit, erring):
 
 
 def test_the_figure_of_lengths_plots_the_runs_and_marks_what_was_trained(erring):
-    (picture,) = length_pictures(*task_views(erring._report_data))
+    (plot,) = length_plots(*task_views(erring._report_data))
     means = erring.runs.groupby("case")[["accuracy_at_5", "accuracy_at_9"]].mean()
-    np.testing.assert_allclose(picture.numbers["mean"], means.to_numpy().ravel(), rtol=1e-6)
-    assert picture.numbers[["length", "trained"]].to_numpy().tolist() == [[5, True], [9, False]] * 2
-    (shading,) = picture.draw().axes[0].patches
+    np.testing.assert_allclose(plot.numbers["mean"], means.to_numpy().ravel(), rtol=1e-6)
+    assert plot.numbers[["length", "trained"]].to_numpy().tolist() == [[5, True], [9, False]] * 2
+    (shading,) = drawn_axes(plot.draw)[0].patches
     assert shading.get_x() < 4 < 7 < shading.get_x() + shading.get_width() < 8
 
 
 def test_logarithmic_points_get_a_logarithmic_axis(erring):
-    (picture,) = curves_pictures(*task_views(erring._report_data))
-    panels = {axes.get_title(): axes.get_xscale() for axes in picture.draw().axes if axes.lines}
+    (plot,) = curves_plots(*task_views(erring._report_data))
+    panels = {axes.get_title(): axes.get_xscale() for axes in drawn_axes(plot.draw) if axes.lines}
     assert panels.keys() >= {"training loss", "train_accuracy", "validation_accuracy", "weight_norm"}
     assert set(panels.values()) == {"log"}
 
@@ -105,14 +106,12 @@ def test_answers_are_written_as_the_task_gives_them(kind):
     assert table.correct.tolist() == [False] + [True] * 19
 
 
-def test_of_many_classes_the_most_confused_stand_alone_and_nothing_is_lost(erring):
+def test_of_many_classes_the_most_confused_stand_alone_and_nothing_is_lost():
     truths = [str(label) for label in range(50)] * 2
     answers = pd.DataFrame({"truth": truths, "prediction": [*truths[:-1], "30"]})
     answers["correct"] = answers.truth == answers.prediction
-    (task,) = task_views(erring._report_data)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(vars(task.notes), "mistakes", find_mistakes(answers, 0, 0, are_classes=True))
-        columns = {column.title: column.texts for column in confusion_sheet(task, "confusion").columns}
+    (table,) = confusion_tables(find_mistakes(answers, 0, 0, are_classes=True), "confusion", "a model")
+    columns = {column.title: column.texts for column in table.columns}
     labels = columns.pop("truth")
     assert (len(labels), labels[-3:]) == (21, ["30", "49", "(others)"])
     assert columns["said 30"][-3:] == ["2", "1", "0"]
@@ -128,8 +127,8 @@ def test_xor_heads_has_whole_curves_and_no_test_size(visit, tmp_path):
     assert "nothing is held out" in page.locator("main").inner_text()
     assert "choice of test data" not in page.locator("main").inner_text()
     assert "such as 0, is drawn at" in page.locator("main").inner_text()
-    (picture,) = curves_pictures(*task_views(results._report_data))
-    for axes in picture.draw().axes:
+    (plot,) = curves_plots(*task_views(results._report_data))
+    for axes in drawn_axes(plot.draw):
         low, high = axes.get_ylim()
         assert all(low < value < high for line in axes.lines for value in line.get_ydata())
 

@@ -59,7 +59,7 @@ def test_the_findings_are_those_that_were_planted(visit, cases):
     assert re.search(r"The best model on validation data has \d[\d,]* parameters \(결과\)", text)
     assert f"1 of 54 runs diverged (1 in {NAMES[-1]})" in text
     assert cases.cells.query("best").case.tolist() == ["결과"]
-    assert "Best model on validation data" in str(cases)
+    assert "The best model on validation data has" in str(cases)
     assert not xorjax.minimal.load(cases.out / "models" / cases.cells.query("best").saved_as.item()).solved
 
 

@@ -3,21 +3,23 @@ import html
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import xorjax
+from tests.helpers import python
 from tests.planted import TINY, planted_sweep
 from xorjax import InputError
+from xorjax.analyses import ANALYSES
 from xorjax.core.progress import Progress
-from xorjax.report.contents import report_sections
+from xorjax.report.canvas import rendered
+from xorjax.report.cells import cells_table
+from xorjax.report.contents import Analysis, full_report
 from xorjax.report.data import TaskNotes
-from xorjax.report.figures.canvas import rendered
-from xorjax.report.figures.model import attention_figure, attention_parts
-from xorjax.report.markup import latex
-from xorjax.report.model_view import Attention, AttentionMaps
+from xorjax.report.markup import latex_table
+from xorjax.report.model_plots import attention_plots
+from xorjax.report.model_view import Attention, AttentionMaps, ModelView
 from xorjax.report.page import report_files
-from xorjax.report.sheets import cells_sheet
-from xorjax.report.task_view import task_views
 from xorjax.runner.writing import report_again
 from xorjax.stats.design import Measurements
 
@@ -29,9 +31,13 @@ def outcome(cell, seeds):
     return 3 - cell.model.heads, 0.45 * cell.model.heads + 0.01 * np.sin(seeds * cell.model.heads)
 
 
+def files_of(data):
+    """Every plot must draw."""
+    return report_files(full_report(data, ANALYSES, {}), warn=pytest.fail)
+
+
 def page_text(data):
-    """Every figure must draw."""
-    return html.unescape(report_files(data, {}, None, warn=pytest.fail)["report.html"].decode())
+    return html.unescape(files_of(data)["report.html"].decode())
 
 
 @pytest.mark.parametrize(
@@ -79,7 +85,7 @@ def test_a_large_study_is_capped_and_says_so():
     text = page_text(large)
     assert all(f"{capped} 1,500" in text for capped in ("Capped: the first 64 of", "Capped at 1,000 of", "at 2 of"))
     assert "Capped at 1,000 of 1,499 rows; effects.csv has them all" in text
-    assert latex(report_sections(large, task_views(large), {})[1].sheet).count(r"\toprule") == 25
+    assert latex_table(cells_table(large, [])).count(r"\toprule") == 25
 
 
 @pytest.mark.parametrize(("terms", "expected"), [(["dot"], []), (["dot", "cohesion"], ["dot", "cohesion"])])
@@ -88,9 +94,8 @@ def test_the_terms_of_the_logits_are_drawn_where_there_are_several(terms, expect
     attention = Attention(
         list("abc"), list("abc"), logits, logits, logits, np.exp(logits), dict.fromkeys(terms, logits)
     )
-    svg = rendered(lambda: attention_figure(*attention_parts([AttentionMaps.of("self", attention)]), 6.8), ["svg"])[
-        "svg"
-    ].decode()
+    (plot,) = attention_plots(ModelView("", "", [AttentionMaps.of("self", attention)], "", None))
+    svg = rendered(plot.draw, ["svg"])["svg"].decode()
     assert [term for term in terms if f">{term} (\N{PLUS-MINUS SIGN}2)<" in svg] == expected
     assert svg.count("<image") == 1 + len(expected)
 
@@ -120,7 +125,7 @@ def test_a_folder_with_someone_elses_report_is_refused(tmp_path, name):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("plain_figures")
-@pytest.mark.parametrize("broken", ["report.page.rendered", "report.page.report_files", "families.model.Model._view"])
+@pytest.mark.parametrize("broken", ["report.page.rendered", "report.page.report_files", "trained.model.Model._view"])
 def test_a_failure_in_drawing_loses_no_table(tmp_path, capsys, monkeypatch, broken):
     def fail(*arguments):
         raise RuntimeError("no ink")
@@ -152,6 +157,31 @@ def test_the_report_again_on_another_metric_and_with_bad_input(tmp_path):
         report_again(folder, None, quiet)
 
 
+@pytest.mark.usefixtures("plain_figures")
+def test_a_new_analysis_gets_its_file_its_section_and_its_findings(tmp_path, request):
+    def measure(outcome, trainer):
+        return {row: pd.DataFrame({"norm": [1.5 + row], "note": "<b>"}) for row in range(len(outcome.rows))}
+
+    def findings(task):
+        yield f"The largest norm is {task.data.table('weight_norms.csv').norm.max()}."
+
+    ANALYSES.append(Analysis(table="weight_norms.csv", measure=measure, findings=findings))
+    request.addfinalizer(ANALYSES.pop)
+    results = planted_sweep(HEADS, outcome, tmp_path)
+    assert (tmp_path / "weight_norms.csv").read_text() == "heads,norm,note\n1,1.5,<b>\n2,2.5,<b>\n"
+    page = (tmp_path / "report.html").read_text()
+    assert "<h2>Weight norms</h2>" in page
+    assert "| heads = 2 | 2.500 | &lt;b&gt; |" in (tmp_path / "tables/weight_norms.md").read_text()
+    again = report_again(tmp_path, None, Progress(quiet=True))
+    assert (tmp_path / "report.html").read_text() == page
+    assert all("The largest norm is 2.5." in text for text in (str(results), results._repr_html_(), page, again))
+
+
+def test_the_analyses_load_neither_jax_nor_matplotlib():
+    code = "import sys, xorjax.analyses, xorjax.report.screen; print({'jax', 'matplotlib'} & set(sys.modules))"
+    assert python("-c", code).stdout == "set()\n"
+
+
 def with_summary(data, **changes):
     return dataclasses.replace(data, summary=dataclasses.replace(data.summary, **changes))
 
@@ -161,7 +191,7 @@ def test_the_page_says_what_was_asked_and_what_its_intervals_cover(blocks):
     data = planted_sweep(HEADS | CASES, outcome)._report_data
     notes = data.summary.tasks["reverse"]
     told = with_summary(data, tasks={"reverse": dataclasses.replace(notes, asked=["Say <it> back."])})
-    page = report_files(told, {}, None, warn=pytest.fail)["report.html"].decode()
+    page = files_of(told)["report.html"].decode()
     section = page[page.index("What was asked") : page.index("<nav>")]
     assert "<li>Say &lt;it&gt; back.</li>" in section
     assert "<dt>b</dt><dd>bias = false</dd>" in section
@@ -178,7 +208,7 @@ def test_cells_without_sizes_verdicts_curves_or_models_get_a_page(sizes):
     kept = {name: data.summary.cells[name] for name in ("seeds", "diverged_seeds")}
     cells = {name: [None] * 4 for name in data.summary.cells} | kept | {"num_params": sizes}
     notes = TaskNotes("exact_match", goal="", models=[], curves=[], shown_row=None)
-    files = report_files(with_summary(data, cells=cells, tasks={"reverse": notes}), {}, None, warn=pytest.fail)
+    files = files_of(with_summary(data, cells=cells, tasks={"reverse": notes}))
     page = re.sub(r"(?s)<script>.*</script>|<style>.*</style>|data:[^\"]*", "", files["report.html"].decode())
     assert re.findall(r"\b(?:None|nan|verdict|saved as|Learning curves)\b", page) == []
     assert ("figures/parameters.pdf" in files) == ("3,400" in page) == ("parameters" in page) == any(sizes)
@@ -190,5 +220,5 @@ def test_the_steps_of_runs_that_never_solved_are_not_averaged_in_the_table_of_ce
     data = planted_sweep(HEADS, outcome)._report_data
     values = data.runs.values | {"solved_step": np.array([[5.0] * 5 + [np.inf]] * 2)}
     data = dataclasses.replace(data, runs=dataclasses.replace(data.runs, values=values, last_steps=[9, 9]))
-    titles = [column.title for column in cells_sheet(data, ["exact_match"]).columns]
+    titles = [column.title for column in cells_table(data, ["exact_match"]).columns]
     assert ("exact_match" in titles, "solved_step" in titles) == (True, False)

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from tests.planted import TINY, planted_sweep
+from xorjax.analyses.solving import solving_plots
 from xorjax.core.progress import Progress
-from xorjax.report.figures.canvas import COLUMN, rendered
-from xorjax.report.solving import solving_pictures
+from xorjax.report.canvas import COLUMN, rendered
 from xorjax.report.task_view import task_views
 from xorjax.runner.writing import report_again
 
@@ -25,8 +25,7 @@ def sweep(monkeypatch):
         def solved_steps(cell, runs):
             return np.array(steps[cell.model.heads], float)[runs["seed"]]
 
-        for module in ("gather", "frames"):
-            monkeypatch.setattr(f"xorjax.report.{module}.solved_steps", solved_steps)
+        monkeypatch.setattr("xorjax.report.gather.solved_steps", solved_steps)
         return planted_sweep(STUDY | changes, lambda cell, seeds: (0.5 + seeds / 100, 0.5), out)
 
     return run
@@ -86,10 +85,10 @@ def test_cells_that_are_checked_at_other_steps_are_not_compared(sweep):
 
 
 def test_the_figure_fits_a_column_and_gives_its_numbers(sweep):
-    (picture,) = solving_pictures(task_views(sweep(STEPS)._report_data)[0])
-    lines = {name: own[["step", "share_solved"]].to_numpy().tolist() for name, own in picture.numbers.groupby("cell")}
+    (plot,) = solving_plots(task_views(sweep(STEPS)._report_data)[0])
+    lines = {name: own[["step", "share_solved"]].to_numpy().tolist() for name, own in plot.numbers.groupby("cell")}
     assert lines["heads = 2"] == [[0, 0], [100, 0.25], [150, 0.5], [200, 0.75], [250, 1], [1000, 1]]
     assert lines["heads = 4"] == [[0, 0], [1000, 0]]
-    svg = rendered(picture.draw, ["svg"])["svg"].decode()
+    svg = rendered(plot.draw, ["svg"])["svg"].decode()
     assert float(re.search(r'width="([\d.]+)pt"', svg)[1]) <= 72 * COLUMN
     assert "heads = 1 (baseline)" in svg

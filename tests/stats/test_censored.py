@@ -6,8 +6,8 @@ from benchmarks import censoring
 from tests.stats.test_statistics import DECIDED, factorial
 from tests.tiers import tiered
 from xorjax.stats.censored import STEP_SEEDS, median_interval, median_step, share_solved
+from xorjax.stats.contrasts import comparisons_frame, effects_frame
 from xorjax.stats.design import Design, Measurements
-from xorjax.stats.effects import comparisons_frame, effects_frame
 
 NEVER = np.inf
 PAIR = factorial({"case": "xy"}, case="x")

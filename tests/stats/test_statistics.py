@@ -6,8 +6,8 @@ from scipy import stats
 
 from tests.tiers import tiered
 from xorjax.metrics.names import direction
+from xorjax.stats.contrasts import comparisons_frame, effects_frame
 from xorjax.stats.design import Design, Measurements
-from xorjax.stats.effects import comparisons_frame, effects_frame
 from xorjax.stats.paired import holm, paired_tests
 
 SWITCH = ["true", "false"]

@@ -1,202 +1,172 @@
-"""Decides what a report holds, and in what order."""
+"""Decides what the document holds, and in what order: for the page, for a notebook and for the terminal."""
 
-import dataclasses
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from typing import TYPE_CHECKING
 
-import numpy as np
 import pandas as pd
 
-from xorjax.core.formatting import sentences
+from xorjax.core.formatting import counted
 from xorjax.metrics.names import SOLVED
-from xorjax.report import diagnostics
-from xorjax.report.data import MAX_DRAWN_TASKS, ReportData
-from xorjax.report.figures.curves import curves_pictures
-from xorjax.report.figures.lengths import length_pictures
-from xorjax.report.figures.study import forest_figure, grid_figure, parameters_figure
-from xorjax.report.grid import OFF, ON, ablation_grid
-from xorjax.report.knockout_page import knockout_pictures, knockouts_sheet, sets_sheet
-from xorjax.report.knockout_view import KnockoutView
-from xorjax.report.mistakes import confusion_sheet, mistakes_sheet
-from xorjax.report.model_pictures import attention_pictures, surface_pictures
-from xorjax.report.model_view import ModelView
-from xorjax.report.picture import Picture, subject
-from xorjax.report.sheets import (
-    FACTORS,
-    REFERENCES,
-    Sheet,
-    cell_labels,
-    cells_sheet,
-    comparisons_sheet,
-    effects_sheet,
-    side_by_side,
+from xorjax.report.cells import cells_table, name_columns, parameters_plots, tasks_text, with_labels
+from xorjax.report.data import MAX_DRAWN_TASKS, MAX_TASKS, ReportData, TaskNotes
+from xorjax.report.document import (
+    Block,
+    Column,
+    Definitions,
+    Folded,
+    Heading,
+    Paragraph,
+    Report,
+    Section,
+    Sentences,
+    Table,
+    Verbatim,
 )
-from xorjax.report.solving import solving_pictures, solving_sheet
-from xorjax.report.task_view import TaskView, effect_names, largest
+from xorjax.report.effects import comparisons_plots, effect_sections, effects_plots
+from xorjax.report.findings import cautions, conclusions, outcome_sentences
+from xorjax.report.grid import grid_plots
+from xorjax.report.model_plots import attention_plots, surface_plots
+from xorjax.report.model_view import ModelView
+from xorjax.report.outcome import Outcome
+from xorjax.report.task_view import TaskView, for_each_task, task_views
+from xorjax.stats.paired import MIN_SEEDS
 
-_MAX_CONTRASTS = 24
-_MAX_INTERACTIONS = 8
-_REPEATS = "A cell that does not take a factor stands at each of its levels."
+if TYPE_CHECKING:
+    from xorjax.training.trainer import Trainer
 
-
-@dataclass(frozen=True)
-class Section:
-    title: str
-    pictures: Sequence[Picture] = ()
-    sheet: Sheet | None = None
-    other_metrics: Sheet | None = None
-    chart: diagnostics.Chart | None = dataclasses.field(default=None, kw_only=True)
-    findings: Sequence[str] = dataclasses.field(default=(), kw_only=True)
-    """Sentences that open the section."""
-
-    @property
-    def sheets(self) -> list[Sheet]:
-        """The tables to export."""
-        return [sheet for sheet in (self.sheet, self.other_metrics, self.chart.sheet if self.chart else None) if sheet]
+_COVERAGE = (
+    "The intervals cover the luck of the seeds, and not the choice of test data: "
+    "other test examples would give somewhat different scores."
+)
+_ABOUT_SETTINGS = (
+    "These are shared by all the cells. "
+    "The links under each figure and table lead to files beside this page, in figures/ and tables/."
+)
 
 
-def report_sections(data: ReportData, tasks: Sequence[TaskView], model_views: Mapping[str, ModelView]) -> list[Section]:
-    def each(pictures: Callable[[TaskView], Iterator[Picture]], most: int = MAX_DRAWN_TASKS) -> list[Picture]:
-        numbered = [(number, task, p) for number, task in enumerate(tasks[:most], 1) for p in pictures(task)]
-        return [p if len(data.summary.tasks) == 1 else _of_task(p, number, task) for number, task, p in numbered]
+@dataclass(frozen=True, kw_only=True)
+class Analysis:
+    """Turns a study's results into a table and into parts of its report. Every member is optional.
 
-    def shown(pictures: Callable[[ModelView], Iterator[Picture]]) -> list[Picture]:
-        return each(lambda task: pictures(model_views[task.name]) if task.name in model_views else iter(()))
+    `measure` and `annotate` run once, after training. `sections` and `findings` see only what the output folder
+    keeps, so that `xorjax report` can run them again. They must not import JAX.
+    """
 
-    metric_of = {task: notes.metric for task, notes in data.summary.tasks.items()}
-    metric_of |= {task.name: task.metric for task in tasks}
+    table: str = ""
+    """The name of its CSV file, such as "costs.csv"."""
+    measure: Callable[[Outcome, "Trainer"], Mapping[int, pd.DataFrame]] | None = None
+    """Gives each cell's part of the table, by the cell's place in `outcome.rows`. It may leave out any cell."""
+    annotate: Callable[[TaskView, Outcome], TaskNotes] | None = None
+    """Gives a task's notes with more filled in. The folder's snapshot then keeps these in the place of the table."""
+    sections: Callable[[ReportData, Sequence[TaskView]], Iterable[Section]] | None = None
+    """Gives its sections of the page. Without this, its table is shown as it is."""
+    findings: Callable[[TaskView], Iterable[str]] = lambda task: ()
+    """Gives sentences for a task's findings, on the page and in the terminal."""
 
-    def sheets(name: str, frame: pd.DataFrame, sheet: Callable[..., Sheet]) -> list[Sheet | None]:
-        is_own = frame["metric"] == frame["task"].map(metric_of)
-        parts = {name: frame[is_own], f"{name}-other-metrics": frame[~is_own]}
-        return [sheet(title, part) if len(part) else None for title, part in parts.items()]
 
-    comparisons = sheets("comparisons", data.comparisons, comparisons_sheet)
-    effects = sheets("effects", data.effects, effects_sheet) if any(len(task.effects) for task in tasks) else []
-    printed = [*dict.fromkeys([*metric_of.values(), "nll" if "nll" in data.runs.values else "loss"])]
+def full_report(
+    data: ReportData, analyses: Sequence[Analysis], models: Mapping[str, ModelView], metric: str | None = None
+) -> Report:
+    """Makes the document of the page. `models` are those that it draws, by task."""
+    summary, tasks = data.summary, task_views(data, metric)
+    main_metrics = [metric or notes.metric for notes in summary.tasks.values()]
+    loss = "nll" if "nll" in data.runs.values else "loss"
+    printed = [name for name in (*main_metrics, loss) if name in data.runs.values]
+
+    def of_models(blocks_of: Callable[[ModelView], Iterable[Block]]) -> list[Block]:
+        return for_each_task(tasks, lambda task: blocks_of(models[task.name]) if task.name in models else ())
+
     sections = [
-        Section("Ablation grid", each(_grid, len(tasks))),
-        Section("Cells", (), cells_sheet(data, [metric for metric in printed if metric in data.runs.values])),
-        Section("Against the baseline", each(_comparisons), *comparisons),
-        Section("Effects", each(_effects), *effects),
-        Section(
-            "Sensitivity to beta", each(diagnostics.sensitivity_pictures), chart=diagnostics.sensitivity_chart(tasks)
-        ),
-        Section("Parameters against success", each(_parameters)),
-        Section("Score against length", each(length_pictures)),
-        Section("Steps to the threshold", each(solving_pictures), solving_sheet(tasks)),
-        Section("Learning curves", each(curves_pictures)),
-        *_answer_sections(tasks),
-        Section("Calibration", each(diagnostics.reliability_pictures)),
-        Section("Cost", (), diagnostics.costs_sheet(data)),
-        *(Section(sheet.name.replace("_", " ").capitalize(), (), sheet) for sheet in diagnostics.other_sheets(data)),
-        Section("The bias's parameters", each(diagnostics.bias_pictures)),
-        *_knockout_sections(data),
-        Section("Attention", shown(attention_pictures)),
-        Section("Decision surface", shown(surface_pictures)),
+        Section("Ablation grid", for_each_task(tasks, grid_plots, MAX_TASKS)),
+        Section("Cells", [cells_table(data, printed)]),
+        *effect_sections(data, tasks),
+        Section("Parameters against success", for_each_task(tasks, parameters_plots)),
+        *(section for analysis in analyses for section in _sections_of(analysis, data, tasks)),
+        Section("Attention", of_models(_attention)),
+        Section("Decision surface", of_models(surface_plots)),
+        Section("Settings", [Definitions([pair for pair in summary.settings if pair[1]]), Paragraph(_ABOUT_SETTINGS)]),
     ]
-    return [section for section in sections if section.pictures or section.sheet]
-
-
-def _answer_sections(tasks: Sequence[TaskView]) -> Iterator[Section]:
-    for number, task in enumerate(tasks, 1):
-        title, name = (f" on {task.name}", f"-{number}") if len(tasks) > 1 else ("", "")
-        yield Section(f"Mistakes{title}", (), mistakes_sheet(task, f"mistakes{name}"))
-        yield Section(f"Confusion matrix{title}", (), confusion_sheet(task, f"confusion{name}"))
-
-
-def _knockout_sections(data: ReportData) -> Iterator[Section]:
-    if data.summary.knockouts:
-        view = KnockoutView(data, data.summary.knockouts)
-        yield Section("Knock-outs", knockout_pictures(view), knockouts_sheet(view), findings=view.findings)
-        yield Section("Small sets of heads", (), sets_sheet(view))
-
-
-def _of_task(picture: Picture, number: int, task: TaskView) -> Picture:
-    slug = re.sub(r"[^a-z0-9]+", "-", task.name.lower())[-24:].strip("-")
-    return dataclasses.replace(picture, name=f"{picture.name}-{number}-{slug}".rstrip("-"), task=task.name)
-
-
-def _grid(task: TaskView) -> Iterator[Picture]:
-    if len(task.rows) > 1:
-        grid = ablation_grid(task)
-        levels = {level for labels in (*grid.rows, *grid.headers.values()) for level in labels}
-        caption = sentences(
-            subject(task, f"Each cell's {_mean_of(task)}"),
-            f"{ON} is on and {OFF} is off." if ON in levels else "",
-            _REPEATS if len(task.design.places[task.name]) > len(task.rows) else "",
-            grid.note,
-        )
-        yield Picture("grid", "", caption, partial(grid_figure, grid), grid, numbers=_cell_numbers(task, task.cells))
-
-
-def _mean_of(task: TaskView) -> str:
-    if task.is_censored:
-        return f"mean {task.metric} (the first check that met the threshold, or else the last step)"
-    return task.label if task.metric == SOLVED else f"mean {task.metric}{task.finished_text}"
-
-
-def _cell_numbers(task: TaskView, cells: pd.DataFrame) -> pd.DataFrame:
-    known = cells[["num_params", "verdict", "diverged_seeds", "saved_as"]].dropna(axis=1, how="all")
-    means = cells[["mean"]].rename(columns={"mean": "success_rate" if task.metric == SOLVED else f"{task.metric}_mean"})
-    return side_by_side(cell_labels(task.data, list(cells.index)), means, known)
-
-
-def _comparisons(task: TaskView) -> Iterator[Picture]:
-    shown = largest(task.comparisons.dropna(subset="effect"), _MAX_CONTRASTS).sort_index()
-    if len(shown):
-        baseline = shown["baseline"].iloc[0]
-        if shown["baseline"].nunique() > 1:
-            levels = ", ".join(f"{factor} = {level}" for factor, level in task.design.baseline.items())
-            baseline = f"{levels}, all else equal"
-        caption = sentences(
-            subject(task, f"Each variant's {_mean_of(task)} minus the baseline's"),
-            f"The baseline is {baseline}.",
-            _dots(shown),
-            _capped(len(shown), len(task.comparisons), "comparisons"),
-        )
-        draw = partial(forest_figure, task, shown, list(shown["variant"]), f"{task.label} minus the baseline's")
-        yield Picture("comparisons", "", caption, draw, numbers=shown)
-
-
-def _effects(task: TaskView) -> Iterator[Picture]:
-    effects = task.effects.dropna(subset="effect")
-    main, interactions = (effects[effects["kind"] == kind] for kind in ("main", "interaction"))
-    parts = largest(main, _MAX_CONTRASTS).sort_index(), largest(interactions, _MAX_INTERACTIONS)
-    if len(shown := pd.concat(parts)):
-        caption = sentences(
-            subject(task, f"The effect of each factor on the {_mean_of(task)}"),
-            FACTORS if len(interactions) else "",
-            REFERENCES,
-            _dots(shown),
-            _capped(len(parts[0]), len(main), "main effects"),
-            _capped(len(parts[1]), len(interactions), "interactions"),
-        )
-        draw = partial(forest_figure, task, shown, effect_names(shown), f"change in {task.label}")
-        yield Picture("effects", "", caption, draw, numbers=shown)
-
-
-def _dots(contrasts: pd.DataFrame) -> str:
-    """Says how to read a forest plot. It speaks only of the intervals and tests that these contrasts have."""
-    has_lines, is_tested = contrasts["low"].notna().any(), contrasts["p_adjusted"].notna().any()
-    return sentences(
-        "Differences are paired by seed.",
-        "Lines are 95% intervals over the seeds, which may be narrower than the marks." if has_lines else "",
-        "A filled mark is clear after correcting for the number of tests, and a hollow one is not."
-        if is_tested
-        else "There are too few seeds to test them.",
+    opening = [Section("Findings", _findings(data, tasks, analyses)), Section("What was asked", _asked(data, tasks))]
+    return Report(
+        title=summary.name,
+        subtitles=[text for text in (summary.description, _size_text(data)) if text],
+        opening=[section for section in opening if section.blocks],
+        sections=[section for section in sections if section.blocks],
     )
 
 
-def _parameters(task: TaskView) -> Iterator[Picture]:
-    cells = task.cells[np.isfinite(task.cells["mean"])].dropna(subset="num_params")
-    if task.has_one_unit() and cells["num_params"].nunique() > 1:
-        caption = subject(task, f"Each cell's {_mean_of(task)} against its number of parameters")
-        draw = partial(parameters_figure, task, cells)
-        yield Picture("parameters", "", caption, draw, numbers=_cell_numbers(task, cells))
+def notebook_blocks(data: ReportData, analyses: Sequence[Analysis]) -> list[Block]:
+    """Gives what a notebook shows of a study: its findings, its grid, and its comparisons and effects."""
+    tasks = task_views(data)
+    return [
+        Heading(f"{data.summary.name}: {_size_text(data)}"),
+        *_findings(data, tasks, analyses),
+        *for_each_task(tasks, grid_plots, MAX_TASKS),
+        *for_each_task(tasks, comparisons_plots),
+        *for_each_task(tasks, effects_plots),
+    ]
 
 
-def _capped(shown: int, total: int, noun: str) -> str:
-    return f"Shown are the {shown} clearest and largest of {total:,} {noun}." if shown < total else ""
+def findings_sections(data: ReportData, analyses: Sequence[Analysis], metric: str | None = None) -> Iterator[Section]:
+    """Gives what the terminal shows of a study that was not trained just now."""
+    for task in task_views(data, metric):
+        yield Section(f"{data.summary.name} on {task.name}", [Sentences(task_findings(task, analyses), "findings")])
+    yield Section("", [Sentences(cautions(data), "cautions")])
+
+
+def task_findings(task: TaskView, analyses: Sequence[Analysis] = ()) -> list[str]:
+    return [*outcome_sentences(task), *task.notes.models, *task_conclusions(task, analyses)]
+
+
+def task_conclusions(task: TaskView, analyses: Sequence[Analysis]) -> list[str]:
+    return [*conclusions(task), *(sentence for analysis in analyses for sentence in analysis.findings(task))]
+
+
+def _sections_of(analysis: Analysis, data: ReportData, tasks: Sequence[TaskView]) -> Iterable[Section]:
+    if analysis.sections:
+        return analysis.sections(data, tasks)
+    frame, name = data.table(analysis.table), analysis.table.removesuffix(".csv")
+    if frame.empty:
+        return []
+    labels, columns = name_columns(data, list(frame.index)), [Column.of(values) for _, values in frame.items()]
+    table = Table(name, labels, columns, f"From {analysis.table}.", with_labels(data, frame))
+    return [Section(name.replace("_", " ").capitalize(), [table.trimmed()])]
+
+
+def _size_text(data: ReportData) -> str:
+    cells, tasks = counted(len(data.cells), "cell"), tasks_text(list(data.summary.tasks))
+    return f"{cells} on {tasks}, with {counted(data.seeds, 'seed')} each"
+
+
+def _findings(data: ReportData, tasks: Sequence[TaskView], analyses: Sequence[Analysis]) -> list[Block]:
+    warnings, count = cautions(data), len(data.summary.tasks)
+    if count > MAX_DRAWN_TASKS:
+        described = f"findings and grids for the first {len(tasks)}, and " if count > len(tasks) else ""
+        shown = f"{described}figures for the first {MAX_DRAWN_TASKS}"
+        warnings.append(f"Capped: of {count:,} tasks, this page has {shown}. The CSV files hold them all.")
+    return [
+        Sentences(data.summary.overview, "findings"),
+        *for_each_task(tasks, lambda task: [Sentences(task_findings(task, analyses), "findings")], MAX_TASKS),
+        *([Paragraph(_COVERAGE)] if any(map(_has_intervals_on_test_data, tasks)) else []),
+        Sentences(warnings, "cautions"),
+    ]
+
+
+def _has_intervals_on_test_data(task: TaskView) -> bool:
+    # Only a truth table is compared by its success rate, and it has no test data.
+    has_test_data = task.notes.holds_out and task.notes.metric != SOLVED
+    has_intervals = task.notes.goal or any(tests["low"].notna().any() for tests in (task.comparisons, task.effects))
+    return bool(task.data.seeds >= MIN_SEEDS and has_intervals and has_test_data)
+
+
+def _asked(data: ReportData, tasks: Sequence[TaskView]) -> list[Block]:
+    blocks = for_each_task(tasks, lambda task: [Sentences(task.notes.asked)] if task.notes.asked else [], MAX_TASKS)
+    if cases := [(name, change or "nothing") for name, change in data.summary.cases.items()]:
+        blocks += [Heading("What each case changes"), Definitions(cases)]
+    return blocks
+
+
+def _attention(model: ModelView) -> list[Block]:
+    plots = list(attention_plots(model))
+    return [*plots, Folded("This model in full", Verbatim(model.explanation))] if plots else []

@@ -10,15 +10,13 @@ import pandas as pd
 from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
-from xorjax.stats.design import Design, Measurements, numbered
-from xorjax.stats.effects import comparisons_frame, effects_frame
+from xorjax.stats.contrasts import comparisons_frame, effects_frame
+from xorjax.stats.design import Design, Measurements
 
 MAX_TASKS = 16
 """The tasks that get findings and a grid of their own."""
 MAX_DRAWN_TASKS = 6
-"""The tasks that get figures too."""
-MAX_CURVE_POINTS = 501
-TEXT_TASKS = ("pairs", "text")
+"""The tasks that get plots too."""
 _RIVALS = "rivals."
 
 
@@ -33,7 +31,7 @@ class Curves:
     is_log: bool = False
     """Whether the steps are spaced by a ratio."""
     is_thinned: bool = False
-    """Whether the runs have more than `MAX_CURVE_POINTS`, of which these are an even choice."""
+    """Whether the runs have more points, of which these are an even choice."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +52,8 @@ class Mistakes:
 
 @dataclass(frozen=True)
 class TaskNotes:
+    """What the report says of one task, as far as that cannot be worked out from the runs' metrics."""
+
     metric: str
     """What the findings are about, unless the reader asks for another."""
     goal: str
@@ -76,6 +76,8 @@ class TaskNotes:
 
 @dataclass(frozen=True)
 class KnockoutData:
+    """The knock-outs that a report shows."""
+
     method: str
     """What stood in for a part: "zero" or "mean"."""
     parts: dict[str, list[Any]]
@@ -103,9 +105,9 @@ class Summary:
     settings: list[tuple[str, str]]
     """What all the cells share, and what they ran on."""
     tables: dict[str, dict[str, list[Any]]]
-    """The columns of the family's further tables, by file name. `row` is the cell."""
-    has_units: bool = False
-    """False in the folders of 0.1.1 and before, which did not record what each cell was scored on."""
+    """The columns of the analyses' tables, by file name. `row` is the cell."""
+    has_units: bool = True
+    """Whether `design.units` is filled in. The store fills it in for a snapshot that lacks it."""
     directions: dict[str, int] = dataclasses.field(default_factory=dict)
     """For each plug-in metric, 1 if higher is better and -1 if lower is."""
     last_steps: list[int] = dataclasses.field(default_factory=list)
@@ -143,14 +145,14 @@ class ReportData:
         return {"effects.csv": self.effects} | ({"comparisons.csv": self.comparisons} if len(self.comparisons) else {})
 
     def shown(self, metric: str) -> NDArray[np.float64]:
-        """Every run's figure as the screen and the report summarise it, with a row for each cell."""
+        """Gives every run's value as the screen and the report summarise it, with a row for each cell."""
         values = np.full(self.runs.diverged.shape, np.nan)
         for rows in self.summary.design.rows.values() if metric in self.runs.values else ():
             values[rows] = self.runs.shown(metric, rows)
         return values
 
     def table(self, name: str) -> pd.DataFrame:
-        """Gives one of the family's further tables, or an empty one if the study has none of that name."""
+        """Gives an analysis's table, indexed by the cell's row, or an empty one if the study has none of that name."""
         table = pd.DataFrame(self.summary.tables.get(name, {"row": []}))
         # No rows would make an index of floats, which pandas 2 slices by label and with a warning.
         return table.astype({"row": int}).set_index("row")
@@ -170,6 +172,7 @@ class ReportData:
         return is_alike and all(np.array_equal(ours[name], theirs[name], equal_nan=True) for name in ours)
 
     def stored(self) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
+        """Gives what a snapshot holds: the summary as JSON, and the runs as arrays. `restored` is the reverse."""
         arrays = _arrays(self.runs)
         rivals = [arrays | _arrays(rival) for rival in self.runs.rivals]
         if rivals:
@@ -178,13 +181,13 @@ class ReportData:
 
     @classmethod
     def restored(cls, stored: dict[str, Any], arrays: dict[str, NDArray[Any]]) -> "ReportData":
-        own = {name: array for name, array in arrays.items() if not name.startswith(_RIVALS)}
+        chosen = {name: array for name, array in arrays.items() if not name.startswith(_RIVALS)}
         count = len(arrays.get(f"{_RIVALS}diverged", ()))
-        rivals = tuple(_measurements({name: arrays[_RIVALS + name][i] for name in own}) for i in range(count))
+        rivals = tuple(_measurements({name: arrays[_RIVALS + name][i] for name in chosen}) for i in range(count))
         summary = TypeAdapter(Summary).validate_python(stored)
         known: dict[str, Any] = {"directions": summary.directions, "last_steps": summary.last_steps}
-        runs = dataclasses.replace(_measurements(own), rivals=rivals, **known)
-        return cls(summary if summary.has_units else _with_assumed_units(summary, runs), runs)
+        runs = dataclasses.replace(_measurements(chosen), rivals=rivals, **known)
+        return cls(summary, runs)
 
 
 def _arrays(runs: Measurements) -> dict[str, NDArray[Any]]:
@@ -193,12 +196,3 @@ def _arrays(runs: Measurements) -> dict[str, NDArray[Any]]:
 
 def _measurements(arrays: dict[str, NDArray[Any]]) -> Measurements:
     return Measurements(arrays["diverged"], {name: array for name, array in arrays.items() if name != "diverged"})
-
-
-def _with_assumed_units(summary: Summary, runs: Measurements) -> Summary:
-    """Adds units to the summary of a folder from 0.1.1, so that outputs of text are not compared across tokenisers."""
-    design = summary.design
-    factors = [labels for factor, labels in design.factors.items() if factor in ("tokens", "vocabulary", "lowercase")]
-    keys = [key[1:] if key[0] in TEXT_TASKS else () for key in zip(design.tasks, *factors, strict=True)]
-    units = dict.fromkeys(runs.values, numbered(keys))
-    return dataclasses.replace(summary, design=dataclasses.replace(design, units=units))

@@ -1,13 +1,16 @@
-"""A table as Markdown and as LaTeX, and a figure as LaTeX, in which a user's text stays text."""
+"""Renders the document as text for the terminal, and its tables and plots as Markdown and LaTeX.
+
+In each of them, a user's text stays text.
+"""
 
 import itertools
 import re
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
-from xorjax.core.formatting import visible
-from xorjax.report.figures.canvas import COLUMN
-from xorjax.report.sheets import Column, Sheet
+from xorjax.core.formatting import aligned, printable, visible, wrapped
+from xorjax.report.canvas import COLUMN
+from xorjax.report.document import Block, Column, Heading, Paragraph, Plot, Section, Sentences, Table, Verbatim
 from xorjax.store.folder import FIGURES
 
 _LINES_A_PAGE = 40
@@ -46,26 +49,50 @@ _LATEX = str.maketrans(
 )
 
 
-def markdown(sheet: Sheet) -> str:
+def terminal_text(sections: Iterable[Section]) -> str:
+    """Writes sections with a blank line between them. It leaves out what only a page can show, such as plots."""
+    texts = []
+    for section in sections:
+        lines = [line for block in section.blocks for line in _terminal_lines(block)]
+        if lines:
+            texts.append("\n".join([section.title, *lines] if section.title else lines))
+    return printable("\n\n".join(texts))
+
+
+def _terminal_lines(block: Block) -> list[str]:
+    match block:
+        case Heading(text) | Verbatim(text):
+            return [text] if text else []
+        case Paragraph(text):
+            return wrapped(text)
+        case Sentences(items, style):
+            return [line for item in items for line in wrapped(item, "- " if style == "findings" else "", "  ")]
+        case Table(labels=labels, values=values):
+            sides = "<" * len(labels) + "".join(">" if column.is_numeric else "<" for column in values)
+            return [*aligned([[column.title for column in block.columns], *block.rows], sides), *wrapped(block.caption)]
+    return []
+
+
+def markdown_table(table: Table) -> str:
     def escaped(text: str) -> str:
         return _MARKDOWN.sub(r"\\\g<0>", text).translate(_ENTITIES)
 
-    columns = [column for column in sheet.columns if column.is_printed]
+    columns = [column for column in table.columns if column.is_printed]
     header, *rows = _rows(columns, lambda text, _: escaped(text))
     rule = ["---:" if column.is_numeric else "---" for column in columns]
-    return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows)) + f"\n{escaped(sheet.note)}\n"
+    return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows)) + f"\n{escaped(table.caption)}\n"
 
 
-def latex(sheet: Sheet) -> str:
+def latex_table(table: Table) -> str:
     """Writes a table and its caption for LaTeX to input. A long one is several, so it needs only booktabs."""
-    columns = [column for column in sheet.columns if column.is_printed]
+    columns = [column for column in table.columns if column.is_printed]
     header, *rows = (" & ".join(row) + r" \\" for row in _rows(columns, _latex_cell))
     start = r"\begin{tabular}{" + "".join("r" if column.is_numeric else "l" for column in columns) + "}"
     letters = sum(min(_LETTERS_A_LINE, max(map(len, [column.title, *column.texts]))) for column in columns)
     kind = "table*" if _LETTER * letters + _COLUMN_GAP * len(columns) > COLUMN else "table"
     parts = []
     for first, end in itertools.pairwise([*_page_starts(columns), len(rows)]):
-        caption = r"{\tablename~\thetable, continued.\par}" if first else _caption(sheet.name, sheet.note, "tab")
+        caption = r"{\tablename~\thetable, continued.\par}" if first else _caption(table.name, table.caption, "tab")
         lines = [
             rf"\xorjaxfloat{{{kind}}}{{{caption}}}{{%",
             rf"\footnotesize\setlength\tabcolsep{{4pt}}\noindent\xorjaxfit{{{start}",
@@ -84,35 +111,37 @@ def _page_starts(columns: Sequence[Column]) -> list[int]:
     """Gives the first row of each page."""
     starts, lines = [0], 0
     for number, row in enumerate(zip(*(column.texts for column in columns), strict=True)):
-        own = max(len(textwrap.wrap(text, _LETTERS_A_LINE)) if len(text) > _LETTERS_A_LINE else 1 for text in row)
-        if lines and lines + own > _LINES_A_PAGE:
+        height = max(len(_cell_lines(text)) for text in row)
+        if lines and lines + height > _LINES_A_PAGE:
             starts.append(number)
             lines = 0
-        lines += own
+        lines += height
     return starts
 
 
-def _latex_cell(text: str, is_numeric: bool) -> str:
+def _cell_lines(text: str) -> list[str]:
     """Wraps a long text, which would otherwise make the whole table shrink."""
     if len(text) <= _LETTERS_A_LINE:
-        return _latex_text(text, is_numeric)
-    lines = (_latex_text(line, is_numeric) for line in textwrap.wrap(text, _LETTERS_A_LINE, break_on_hyphens=False))
-    return r"\begin{tabular}[t]{@{}l@{}}" + r"\\".join(lines) + r"\end{tabular}"
+        return [text]
+    return textwrap.wrap(text, _LETTERS_A_LINE, break_on_hyphens=False) or [""]
 
 
-def latex_figure(name: str, caption: str, inches: float) -> str:
+def _latex_cell(text: str, is_numeric: bool) -> str:
+    lines = [_latex_text(line, is_numeric) for line in _cell_lines(text)]
+    return lines[0] if len(lines) == 1 else r"\begin{tabular}[t]{@{}l@{}}" + r"\\".join(lines) + r"\end{tabular}"
+
+
+def latex_figure(plot: Plot, inches: float) -> str:
     """Writes a figure and its caption for LaTeX to input. It keeps its size, unless the page is smaller."""
-    kind = "figure*" if inches > COLUMN else "figure"
-    size = (
-        rf"width=\ifdim{inches:.2f}in>\linewidth\linewidth\else{inches:.2f}in\fi,height=0.85\textheight,keepaspectratio"
-    )
-    text = _caption(name, caption, "fig")
+    name, kind = plot.name, "figure*" if inches > COLUMN else "figure"
+    width = rf"\ifdim{inches:.2f}in>\linewidth\linewidth\else{inches:.2f}in\fi"
+    text = _caption(name, plot.caption, "fig")
     lines = [
         f"% Needs graphicx, and {name}.pdf in {FIGURES}/ or wherever LaTeX looks for graphics.",
         rf"\begin{{{kind}}}[tp]",
         r"\centering",
         rf"\IfFileExists{{{FIGURES}/{name}.pdf}}{{\def\xorjaxfolder{{{FIGURES}/}}}}{{\def\xorjaxfolder{{}}}}",
-        rf"\includegraphics[{size}]{{\xorjaxfolder {name}.pdf}}",
+        rf"\includegraphics[width={width},height=0.85\textheight,keepaspectratio]{{\xorjaxfolder {name}.pdf}}",
         _stand_ins(text) + text,
         rf"\end{{{kind}}}",
     ]
@@ -120,7 +149,7 @@ def latex_figure(name: str, caption: str, inches: float) -> str:
 
 
 def _caption(name: str, text: str, prefix: str) -> str:
-    """The short caption is what LaTeX writes to its other files, so it holds nothing of the user's."""
+    """Writes a caption and its label. LaTeX copies the short caption to other files, so that has no user's text."""
     label = re.sub(r"[^A-Za-z0-9]+", "-", name)
     return rf"\caption[{label}]{{{_latex_text(text, False)}}}\label{{{prefix}:{label}}}"
 

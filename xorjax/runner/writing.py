@@ -1,7 +1,7 @@
 """Writes results to an output folder: all at the end of a sweep, and the report again on request."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,14 +9,14 @@ from typing import Any
 import pandas as pd
 from pydantic import TypeAdapter, ValidationError
 
+from xorjax.analyses import ANALYSES
 from xorjax.core.errors import InputError
 from xorjax.core.formatting import counted, printable, wrapped
 from xorjax.core.progress import Progress
+from xorjax.report.contents import findings_sections, full_report, notebook_blocks
 from xorjax.report.data import ReportData
-from xorjax.report.findings import cautions, task_findings
+from xorjax.report.markup import terminal_text
 from xorjax.report.model_view import ModelView
-from xorjax.report.screen import written_screen
-from xorjax.report.task_view import task_views
 from xorjax.runner.knockout_tables import kept_knockouts
 from xorjax.runner.made import Made
 from xorjax.runner.results import Results
@@ -67,7 +67,7 @@ def write(manifest: dict[str, Any], made: Made, folder: Path, progress: Progress
         # They are on the screen too, so a full disk need not fail the sweep.
         with suppress(OSError), drafting(folder, (), progress.warn) as draft:
             write_json(draft / MANIFEST, manifest)
-    screen = f"{made.screen}\n\n{written_screen(folder, files, list(made.models))}"
+    screen = f"{made.screen}\n\n{_written(folder, files, list(made.models))}"
     return Results(manifest, folder, dataclasses.replace(made, screen=screen))
 
 
@@ -90,8 +90,7 @@ def write_comparison(folder: Path, data: ReportData, progress: Progress) -> str:
         drafting(folder, (*_REPORT_NAMES, *_STATISTICS, SNAPSHOT), progress.warn) as draft,
     ):
         _write_snapshot(draft, data, {})
-        findings = _write_analysis(draft, data, {}, None, progress)
-    return _analysis_screen(folder, data, findings)
+        return _write_statistics_and_report(folder, draft, data, {}, None, progress)
 
 
 def report_again(folder: Path, metric: str | None, progress: Progress) -> str:
@@ -99,8 +98,7 @@ def report_again(folder: Path, metric: str | None, progress: Progress) -> str:
     check_snapshot(folder)
     with claimed(folder, progress.warn), drafting(folder, (*_REPORT_NAMES, *_STATISTICS), progress.warn) as draft:
         data, model_views = stored_report_data(folder)
-        findings = _write_analysis(draft, data, model_views, metric, progress)
-    return _analysis_screen(folder, data, findings + warning_lines(data))
+        return _write_statistics_and_report(folder, draft, data, model_views, metric, progress)
 
 
 def stored_report_data(folder: Path) -> tuple[ReportData, dict[str, ModelView]]:
@@ -115,16 +113,27 @@ def stored_report_data(folder: Path) -> tuple[ReportData, dict[str, ModelView]]:
         ) from None
 
 
-def findings_lines(data: ReportData, metric: str | None) -> list[str]:
-    lines = []
-    for task in task_views(data, metric):
-        lines += [f"{data.summary.name} on {task.name}"]
-        lines += [line for sentence in task_findings(task) for line in wrapped(sentence, "- ", "  ")] + [""]
-    return lines + [line for sentence in cautions(data) for line in wrapped(sentence)]
+def findings_screen(data: ReportData, last_line: str, metric: str | None = None) -> str:
+    return f"{terminal_text(findings_sections(data, ANALYSES, metric))}\n{printable(last_line)}"
 
 
-def warning_lines(data: ReportData) -> list[str]:
-    return [line for warning in data.summary.warnings for line in wrapped(f"Warning: {warning}")]
+def results_html(data: ReportData) -> str:
+    from xorjax.report.page import notebook_html
+
+    return notebook_html(notebook_blocks(data, ANALYSES))
+
+
+def findings_lines(data: ReportData, metric: None) -> list[str]:  # FORWARD
+    return findings_screen(data, "").splitlines()  # FORWARD
+
+
+def warning_lines(data: ReportData) -> list[str]:  # FORWARD
+    return []  # FORWARD
+
+
+def _written(folder: Path, files: Sequence[str], models: Sequence[str]) -> str:
+    saved = [f"{MODELS}/{name}" for name in models] if len(models) <= 6 else [f"{len(models)} models in {MODELS}/"]
+    return printable("\n".join([f"Written to {folder}:", *wrapped(", ".join([*files, *saved]), "  ", "  ")]))
 
 
 def _model_views(data: ReportData, models: Mapping[str, Model], progress: Progress) -> ModelViews:
@@ -139,19 +148,15 @@ def _model_views(data: ReportData, models: Mapping[str, Model], progress: Progre
     return model_views
 
 
-def _write_analysis(
-    draft: Path, data: ReportData, model_views: ModelViews, metric: str | None, progress: Progress
-) -> list[str]:
-    """Writes the statistics and the report. Gives the lines of the findings."""
-    findings = findings_lines(data, metric)
+def _write_statistics_and_report(
+    folder: Path, draft: Path, data: ReportData, model_views: ModelViews, metric: str | None, progress: Progress
+) -> str:
+    """Gives the closing screen."""
+    screen = findings_screen(data, f"Written to {folder}: {', '.join([*_REPORT_NAMES, *data.statistics])}", metric)
     with progress.stage("Writing the report"):
         _write_tables(draft, data.statistics)
         _write_report(draft, data, model_views, metric, progress)
-    return findings
-
-
-def _analysis_screen(folder: Path, data: ReportData, findings: list[str]) -> str:
-    return printable("\n".join([*findings, f"Written to {folder}: {', '.join([*_REPORT_NAMES, *data.statistics])}"]))
+    return screen
 
 
 def _write_tables(draft: Path, tables: Mapping[str, pd.DataFrame]) -> None:
@@ -169,10 +174,9 @@ def _write_snapshot(draft: Path, data: ReportData, model_views: ModelViews) -> N
 def _write_report(
     draft: Path, data: ReportData, model_views: ModelViews, metric: str | None, progress: Progress
 ) -> None:
-    # Matplotlib loads only here, so that a sweep without a folder never pays for it.
     from xorjax.report.page import report_files
 
-    for name, content in report_files(data, model_views, metric, progress.warn).items():
+    for name, content in report_files(full_report(data, ANALYSES, model_views, metric), progress.warn).items():
         (draft / name).parent.mkdir(exist_ok=True)
         with replacing(draft / name) as file:
             file.write(content)

@@ -23,7 +23,7 @@ def _is_lacking(values: NDArray[np.float64], diverged: NDArray[np.bool_]) -> NDA
 
 
 def numbered(keys: Sequence[Hashable]) -> list[int]:
-    """A number for each key, equal where the keys are."""
+    """Gives a number for each key, equal where the keys are."""
     numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
     return [numbers[key] for key in keys]
 
@@ -74,12 +74,12 @@ class Design:
         return np.array(self.units[metric])[rows] if metric in self.units else np.zeros(len(rows), np.int64)
 
     def reference(self, task: str, factor: str) -> str:
-        """The level that effects are measured from: the baseline's, or else off, or else the first."""
+        """Gives the level that effects are measured from: the baseline's, or else off, or else the first."""
         levels = self.levels[task][factor]
         return next(level for level in (self.baseline.get(factor), "false", levels[0]) if level in levels)
 
     def name(self, row: int) -> str:
-        """What tells a cell from the others of its task. Empty where it is the only one."""
+        """Gives what tells a cell from the others of its task. It is empty where it is the only one."""
         labels = {factor: self.factors[factor][row] for factor in self.levels[self.tasks[row]]}
         parts = (level if f == CASE else f"{f} = {level}" for f, level in labels.items() if level != ABSENT)
         return ", ".join(parts)
@@ -105,7 +105,7 @@ class Measurements:
     rivals: tuple["Measurements", ...] = ()
     """In a tuned study: the same cells at the values still in doubt. A cell that has fewer repeats its chosen one."""
     directions: dict[str, int] = field(default_factory=dict)
-    """Those of the plug-in metrics."""
+    """For each plug-in metric, 1 if higher is better and -1 if lower is."""
     last_steps: Sequence[int] = ()
     """How long each cell was watched. `solved_step` is infinite for a run that had not solved by then."""
 
@@ -114,7 +114,7 @@ class Measurements:
         return self.directions.get(metric, direction(metric))
 
     def value_range(self, metric: str) -> tuple[float, float]:
-        """The lowest and the highest value that the metric can have. Its name says, unless the runs show otherwise."""
+        """Gives the metric's lowest and highest possible value. Its name says, unless the runs show otherwise."""
         low, high = value_range(metric)
         values = self.values.get(metric, np.zeros(0))
         values = values[np.isfinite(values)]
@@ -128,16 +128,16 @@ class Measurements:
         return high - low
 
     def is_share(self, metric: str) -> bool:
-        """Whether the metric counts right answers, so that a run which gives none scores 0."""
+        """Says whether the metric counts right answers, so that a run which gives none scores 0."""
         low, high = self.value_range(metric)
         return self.direction(metric) > 0 and low == 0 and high < np.inf
 
     def is_censored(self, metric: str) -> bool:
-        """Whether the metric is `solved_step`, of which a run that never got there gives only a lower bound."""
+        """Says whether the metric is `solved_step`, of which a run that never got there gives only a lower bound."""
         return metric == SOLVED_STEP and metric not in self.directions and len(self.last_steps) > 0
 
     def lacks(self, metric: str, rows: Sequence[int]) -> NDArray[np.bool_]:
-        """Which of these cells do not measure the metric."""
+        """Marks those of these cells that do not measure the metric."""
         return _is_lacking(self.values[metric][rows], self.diverged[rows])
 
     def scored(self, metric: str, rows: Sequence[int]) -> NDArray[np.float64]:
@@ -162,7 +162,7 @@ class Measurements:
         return np.where(_is_lacking(values, diverged)[:, None], np.nan, scores)
 
     def ranked(self, metric: str, rows: Sequence[int]) -> NDArray[np.float64]:
-        """The scores at all the tuned values in doubt, as (values, cells, seeds), each cell's lowest mean first."""
+        """Gives the scores at all tuned values in doubt, as (values, cells, seeds), each cell's lowest mean first."""
         layers = (self, *self.rivals)
         # Tuning may choose between cells of which only some measure the metric.
         values = np.concatenate([layer.values.get(metric, self.values[metric])[rows] for layer in layers])
@@ -183,7 +183,7 @@ class Measurements:
         return values
 
     def means(self, metric: str, rows: Sequence[int]) -> NDArray[np.float64]:
-        """Each cell's mean of what is `shown`, or NaN where that is nothing. It may be infinite."""
+        """Gives each cell's mean of what is `shown`, or NaN where that is nothing. It may be infinite."""
         values = self.shown(metric, rows)
         with np.errstate(invalid="ignore"):
             return np.asarray(np.nansum(values, 1) / (~np.isnan(values)).sum(1))

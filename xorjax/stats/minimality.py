@@ -82,7 +82,7 @@ class Minimality:
         return list({judged.cell.id: judged for judged in chosen if judged}.values())
 
     def saved_run(self, judged: JudgedCell) -> Runs:
-        """The run that stands for one of the `models`: its best, which for the smallest must have solved the task."""
+        """Gives the run that stands for one of the `models`: its best, which for the smallest must have solved."""
         trained = judged.witness or judged.trained
         return trained.best_solved if judged is self.smallest else trained.best
 
@@ -152,11 +152,11 @@ def _minimal_sets(judged_cells: Sequence[JudgedCell], solved: Sequence[JudgedCel
     for judged in solved:
         sufficient.setdefault(parts(judged), judged)
     sets = []
-    for own, smallest in sufficient.items():
-        below = [judged for judged in judged_cells if parts(judged) < own]
+    for switches, smallest in sufficient.items():
+        below = [judged for judged in judged_cells if parts(judged) < switches]
         if not any(judged.witness for judged in below):
             tried = {parts(judged) for judged in below if not judged.cell.model.frozen}
-            is_whole = len(tried) == 2 ** (len(own) - 1) - 1
+            is_whole = len(tried) == 2 ** (len(switches) - 1) - 1
             subsets = RuledOut.of(judged.proof for judged in below)
             model = smallest.cell.model
             name = f"{' + '.join(model.switches_on) or 'no component'} ({model.scoring})"

@@ -22,7 +22,7 @@ Floats = NDArray[np.float64]
 
 
 class _Estimate(NamedTuple):
-    """A figure for each contrast, before any correction."""
+    """Each field has a value for each contrast, before any correction."""
 
     effect: Floats
     seeds: NDArray[np.int64]
@@ -46,15 +46,15 @@ def paired_tests(
     In a tuned study, `rivals` are the same contrasts at the values in doubt. A conclusion must hold for all of them,
     so the p-value is the largest, and the interval spans all their intervals.
     """
-    own = _estimate(differences, flip, limit)
-    is_testable = own.seeds >= MIN_SEEDS
+    chosen = _estimate(differences, flip, limit)
+    is_testable = chosen.seeds >= MIN_SEEDS
     alpha = ALPHA if rivals is None else TUNED_ALPHA
     level = alpha / max(is_testable.sum(), 1)
-    low, high = own.effect - own.margin, own.effect + own.margin
-    p_value, is_tied = own.p_value, own.is_tied
-    needed = seeds_needed(own.effect, own.spread, own.is_exact, level)
+    low, high = chosen.effect - chosen.margin, chosen.effect + chosen.margin
+    p_value, is_tied = chosen.p_value, chosen.is_tied
+    needed = seeds_needed(chosen.effect, chosen.spread, chosen.is_exact, level)
     for rival in (_estimate(other, flip, limit) for other in rivals or ()):
-        agrees = (rival.effect * own.effect > 0) & (rival.seeds >= MIN_SEEDS)
+        agrees = (rival.effect * chosen.effect > 0) & (rival.seeds >= MIN_SEEDS)
         low = np.fmin(low, rival.effect - rival.margin)
         high = np.fmax(high, rival.effect + rival.margin)
         p_value = np.maximum(p_value, np.where(agrees, rival.p_value, 1))
@@ -64,14 +64,14 @@ def paired_tests(
 
     p_value = np.where(is_testable, p_value, np.nan)
     p_adjusted = np.minimum(1, holm(p_value) * (ALPHA / alpha))
-    outcomes = [~is_testable, is_tied, ~(p_adjusted <= ALPHA), own.effect > 0]
+    outcomes = [~is_testable, is_tied, ~(p_adjusted <= ALPHA), chosen.effect > 0]
     conclusion = np.select(outcomes, ["too_few_seeds", "tied", "undecided", "higher"], "lower")
     # Where seeds failed, it is unknown how many more would, and so what more of them would show.
-    is_predictable = (conclusion == "undecided") & (own.seeds == differences.shape[1])
-    needed = np.where(is_predictable, np.maximum(needed, own.seeds + 1), np.nan)
+    is_predictable = (conclusion == "undecided") & (chosen.seeds == differences.shape[1])
+    needed = np.where(is_predictable, np.maximum(needed, chosen.seeds + 1), np.nan)
     low, high = (np.where(is_testable, np.clip(end, -limit, limit), np.nan) for end in (low, high))
-    results = low, high, p_value, p_adjusted, conclusion, own.seeds, needed
-    return {"effect": own.effect} | dict(zip(COLUMNS, results, strict=True))
+    results = low, high, p_value, p_adjusted, conclusion, chosen.seeds, needed
+    return {"effect": chosen.effect} | dict(zip(COLUMNS, results, strict=True))
 
 
 def _estimate(differences: Floats, flip: Floats | None, limit: Floats | float) -> _Estimate:
@@ -98,8 +98,16 @@ def _estimate(differences: Floats, flip: Floats | None, limit: Floats | float) -
     return _Estimate(effect, seeds, spread, margin, p_value, is_exact, is_tied)
 
 
+def mean_interval(values: Floats) -> tuple[float, float]:
+    """Gives Student's 95% interval for a mean. It is NaN for too few values, or if one is infinite."""
+    if len(values) < MIN_SEEDS or not np.isfinite(values).all():
+        return np.nan, np.nan
+    margin = stdtrit(len(values) - 1, 1 - ALPHA / 2) * values.std(ddof=1) / np.sqrt(len(values))
+    return values.mean() - margin, values.mean() + margin
+
+
 def sign_test(differences: Floats) -> Floats:
-    """The two-sided p-value of each row, were a difference as likely to lie above zero as below."""
+    """Gives the two-sided p-value of each row, were a difference as likely to lie above zero as below."""
     above, below = (differences > 0).sum(1), (differences < 0).sum(1)
     return np.minimum(1, 2 * bdtr(np.minimum(above, below), above + below, 0.5))
 

@@ -4,6 +4,7 @@ A few seeds often cannot rank the values. So beside its chosen value a variant k
 not clearly worse. The statistics ask of a finding that it holds for those too.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -42,12 +43,12 @@ class Tuned:
 
 
 def shortlist(variants: Sequence[Variant], tuned: Sequence[str], tuning: Mapping[str, TrainedCell]) -> list[Variant]:
-    """The variants at each value that the tuning runs do not rule out. `tuning` holds those runs by cell id."""
-    kept = []
+    """Gives the variants at each value that the tuning runs do not rule out. `tuning` has those runs by cell id."""
+    kept: list[Variant] = []
     for group in _groups(variants, tuned):
         runs = [tuning[variant.cell.id] for variant in group]
-        is_open = in_doubt(np.array([_run_losses(own) for own in runs]), _first_choice(runs))
-        kept += [variant for variant, own in zip(group, is_open, strict=True) if own]
+        is_open = in_doubt(np.array([_run_losses(trained) for trained in runs]), _first_choice(runs))
+        kept += itertools.compress(group, is_open)
     return kept
 
 
@@ -68,7 +69,7 @@ def choose_values(
         finalists = [candidate for candidate in candidates if candidate.trained]
         losses = np.array([_all_losses(candidate) for candidate in finalists])
         leader = _lowest(losses)
-        still_open = [own for own, is_open in zip(finalists, in_doubt(losses, leader), strict=True) if is_open]
+        still_open = list(itertools.compress(finalists, in_doubt(losses, leader)))
         chosen = first if first in still_open else finalists[leader]
         rivals = tuple(candidate for candidate in still_open if candidate is not chosen)
         choices.append(Tuned(candidates, chosen, rivals, chosen is not first, _edges(chosen, group, tuned)))
@@ -76,7 +77,7 @@ def choose_values(
 
 
 def in_doubt(losses: Floats, leader: int) -> NDArray[np.bool_]:
-    """Which values are not clearly worse than the leader. `losses` is (values, seeds), and inf where a run diverged.
+    """Marks the values that are not clearly worse than the leader. `losses` is (values, seeds), with inf if diverged.
 
     Fewer than `EXACT_SEEDS` seeds rule nothing out: on a task that is learnt suddenly or never, they often all agree
     by luck, and then look very sure.
@@ -93,7 +94,7 @@ def in_doubt(losses: Floats, leader: int) -> NDArray[np.bool_]:
 
 
 def _groups(variants: Sequence[Variant], tuned: Sequence[str]) -> list[list[Variant]]:
-    """The variants that differ only in tuned fields."""
+    """Groups the variants that differ only in tuned fields."""
     groups: dict[tuple[Any, ...], list[Variant]] = defaultdict(list)
     for variant in variants:
         untuned = tuple(value for column, value in variant.labels.items() if column not in tuned)
@@ -110,7 +111,7 @@ def _first_choice(runs: Sequence[TrainedCell]) -> int:
 
 
 def _run_losses(trained: TrainedCell) -> Floats:
-    """A figure for each run, lower for a better one."""
+    """Gives a number for each run, which is lower for a better one."""
     losses = trained.losses
     if trained.cell.goal.chosen_by:
         return losses
@@ -126,7 +127,7 @@ def _all_losses(candidate: Candidate) -> Floats:
 
 
 def _lowest(losses: Floats) -> int:
-    """The value with the fewest diverged runs, and among those the lowest mean loss."""
+    """Finds the value with the fewest diverged runs, and among those the lowest mean loss."""
     is_finite = np.isfinite(losses)
     return int(np.lexsort((losses.sum(1, where=is_finite), -is_finite.sum(1)))[0])
 

@@ -18,7 +18,7 @@ Verdict = Literal["solved", "impossible", "not_found"]
 
 
 def success_interval(successes: int, trials: int) -> tuple[float, float]:
-    """The exact (Clopper-Pearson) two-sided 95% interval."""
+    """Gives the exact (Clopper-Pearson) two-sided 95% interval."""
     low = betaincinv(successes, trials - successes + 1, 0.025) if successes else 0.0
     high = betaincinv(successes + 1, trials - successes, 0.975) if successes < trials else 1.0
     return float(low), float(high)
@@ -91,9 +91,8 @@ class TrainedCell:
         It is a sum and not a mean over the tokens, since only some kinds of model are also asked for an end token.
         """
         is_scored = ~self.runs["diverged"] & np.isfinite(self.runs["score"])
-        return np.where(
-            is_scored, -self.runs["score"].astype(np.float64) * (self.cell.goal.validation_size or 1), np.inf
-        )
+        answers = self.cell.goal.validation_size or 1
+        return np.where(is_scored, -self.runs["score"].astype(np.float64) * answers, np.inf)
 
     @cached_property
     def standing(self) -> tuple[int, float]:

@@ -18,7 +18,7 @@ for (const view of document.querySelectorAll("#sensitivity")) {
     selects.reduce((remaining, select, i) => {
       const values = [...new Set(remaining.map((response) => response[select.name]))];
       const value = values.includes(wanted[i]) ? wanted[i] : values[0];
-      select.replaceChildren(...values.map((own) => new Option(own, own, false, own === value)));
+      select.replaceChildren(...values.map((name) => new Option(name, name, false, name === value)));
       return remaining.filter((response) => response[select.name] === value);
     }, responses)[0];
 

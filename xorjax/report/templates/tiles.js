@@ -37,7 +37,7 @@ for (const grid of document.querySelectorAll(".grid")) {
     const step = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] }[event.key];
     if (!step || event.altKey || event.metaKey) return;
     event.preventDefault();
-    let row = tiles.findIndex((own) => own.includes(current));
+    let row = tiles.findIndex((line) => line.includes(current));
     let column = tiles[row].indexOf(current);
     let next;
     do next = tiles[(row += step[0])]?.[(column += step[1])];

@@ -1,1 +1,0 @@
-"""The report's figures. Importing any of these modules loads Matplotlib."""

@@ -1,0 +1,74 @@
+"""Plots in which each cell is a line, such as its learning curve."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from xorjax.core.formatting import sentences
+from xorjax.report.canvas import INK, SERIES, Canvas
+from xorjax.report.document import Plot
+from xorjax.report.task_view import TaskView
+from xorjax.stats.design import ABSENT
+from xorjax.study.spec import CASE
+
+BAND: dict[str, Any] = {"alpha": 0.13, "linewidth": 0}
+"""The arguments of `Axes.fill_between` for the band around a line."""
+
+
+class Line(NamedTuple):
+    name: str
+    points: pd.DataFrame
+    style: dict[str, Any]
+    """Its arguments for `Axes.plot`."""
+
+
+Draw = Callable[[Canvas, Sequence[Line]], None]
+
+
+def line_plots(task: TaskView, name: str, caption: str, points: pd.DataFrame, draw: Draw) -> Iterator[Plot]:
+    """Makes as many plots as it takes to give each cell a colour. A baseline that they all share is in each.
+
+    The index of `points` is the row of their cell. `draw` draws the lines of one plot, whose legend is made here.
+    """
+    rows = points.index.unique().tolist()
+    baselines = [row for row in rows if row == task.shared_baseline]
+    others = [row for row in rows if row not in baselines]
+    dashed = [
+        Line(f"{_short_name(task, row)} (baseline)", points.loc[[row]], {"color": INK, "linestyle": "--"})
+        for row in baselines
+    ]
+    caption = sentences(caption, *(f"The dashed line is {line.name}." for line in dashed))
+
+    parts = max(1, math.ceil(len(others) / len(SERIES)))
+    size = math.ceil(len(others) / parts)
+    for part in range(parts):
+        group = others[part * size : (part + 1) * size]
+        lines = dashed + [
+            Line(_short_name(task, row), points.loc[[row]], {"color": colour, "marker": marker})
+            for row, (colour, marker) in zip(group, SERIES, strict=False)
+        ]
+        numbers = points[points.index.isin(baselines + group)].rename(index=task.cell_name).reset_index(names="cell")
+        yield Plot(name, caption, partial(_draw_with_legend, draw, lines), numbers).as_part(part + 1, parts)
+
+
+def _draw_with_legend(draw: Draw, lines: Sequence[Line], canvas: Canvas) -> None:
+    canvas.legend |= {line.name: line.style for line in lines}
+    draw(canvas, lines)
+
+
+def _short_name(task: TaskView, row: int) -> str:
+    """Names a cell in a legend. Among many factors, the switches that are off go unsaid."""
+    name = task.cell_name(row)
+    if len(task.levels) > 2:
+        labels = {factor: task.design.factors[factor][row] for factor in task.levels}
+        parts = [
+            level if factor == CASE else factor if level == "true" else f"{factor} {level}"
+            for factor, level in labels.items()
+            if level not in ("false", ABSENT)
+        ]
+        name = ", ".join(parts) or "all off"
+    diverged = task.cells["diverged_seeds"][row]
+    return f"{name} ({diverged} diverged)" if diverged else name
