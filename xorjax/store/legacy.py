@@ -24,7 +24,8 @@ from xorjax.stats.design import numbered
 from xorjax.store.catalogue import Entry
 from xorjax.store.checkpoint import INDEX
 from xorjax.store.descriptions import Description, read_parts, read_spec
-from xorjax.store.folder import MODELS, STORE, read_manifest, seeds_of
+from xorjax.store.folder import KNOCKOUT_FILES, MODELS, STORE, read_manifest, seeds_of
+from xorjax.store.knockouts import has_knockouts
 from xorjax.store.shards import release_of, runs_of_seed
 from xorjax.store.snapshot import read_snapshot
 from xorjax.store.tables import read_texts
@@ -131,6 +132,16 @@ def has_truth_table(folder: Path) -> bool:
     """Whether a folder's study has such a task. Training drives the rows that a model cannot tell apart to a tie."""
     tasks = read_snapshot(folder)[0]["summary"]["tasks"]
     return not all(notes.get("holds_out", True) for notes in tasks.values())
+
+
+def has_older_knockouts(folder: Path) -> bool:
+    """Whether a folder has knock-outs of 0.1.6 to take into its store. Only its snapshot and its tables have those.
+
+    On a truth table that release is likely to have scored ties, so there its tables are set aside.
+    """
+    with suppress(InputError):
+        return (folder / KNOCKOUT_FILES[0]).exists() and not (has_knockouts(folder / STORE) or has_truth_table(folder))
+    return False
 
 
 def former_id(cell: CellSpec) -> tuple[str, str] | None:
