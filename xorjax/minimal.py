@@ -5,14 +5,21 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from xorjax.core.errors import InputError
+from xorjax.core.errors import InputError, PathLike, as_folder, is_file
 from xorjax.core.interrupts import plain_interrupts
-from xorjax.core.paths import PathLike, as_folder, is_file
 from xorjax.core.platforms import computing_on
 from xorjax.core.progress import Progress
 from xorjax.plugins.locator import FileLocator
-from xorjax.runner.options import check_settings, parse_budget
-from xorjax.runner.request import Request, config_settings, given_study, is_study, search_request, task_study
+from xorjax.runner.options import (
+    FitPlan,
+    check_settings,
+    config_settings,
+    given_study,
+    is_study,
+    parse_budget,
+    search_request,
+    task_study,
+)
 from xorjax.store.checkpoint import INDEX, check_destination
 from xorjax.study.block import with_initial_weights
 from xorjax.trained.model import Model
@@ -78,17 +85,17 @@ def fit(
     options = {"seeds": seeds, "steps": steps, "learning_rate": learning_rate, "confidence": confidence, "label": label}
     options = {key: value for key, value in options.items() if value is not None}
     with plain_interrupts(), computing_on(device):
-        request = _planned(task, None if config is None else config_settings(config), settings, options, init, frozen)
-        if seconds and not request.searches_sizes:
+        plan = _planned(task, None if config is None else config_settings(config), settings, options, init, frozen)
+        if seconds and not plan.searches_sizes:
             raise InputError("budget is for the search over a Transformer's sizes, and this is no such search")
-        if request.searches_sizes and granularity == "tensor":
+        if plan.searches_sizes and granularity == "tensor":
             raise InputError("granularity='tensor' is for the block; to freeze a Transformer's parts, set 'frozen'")
         if folder:
             check_destination(folder)
 
-        from xorjax.runner.fitting import fit_request, save_fitted
+        from xorjax.runner.fitting import fit_model, save_fitted
 
-        model = fit_request(request, None if is_study(task) else granularity, seconds, folder, device, quiet)
+        model = fit_model(plan, None if is_study(task) else granularity, seconds, folder, device, quiet)
     if folder:
         save_fitted(model, folder, Progress(quiet))
     return model
@@ -117,22 +124,22 @@ def _check_together(task: Any, config: Any, settings: Any, init: Any, frozen: An
         raise InputError("init needs a config, which says what model the weights belong to")
 
 
-def _planned(task: Any, config: Any, settings: Any, options: Mapping[str, Any], init: Any, frozen: Any) -> Request:
+def _planned(task: Any, config: Any, settings: Any, options: Mapping[str, Any], init: Any, frozen: Any) -> FitPlan:
     if isinstance(init, Model):
         from xorjax.runner.fine_tuning import fine_tuning_cell
 
-        return Request(*fine_tuning_cell(init, task, config or {}, frozen, options))
+        return FitPlan(*fine_tuning_cell(init, task, config or {}, frozen, options))
     if is_study(task):
-        return Request(given_study(task, config or settings, options))
+        return FitPlan(given_study(task, config or settings, options))
     task = "xor" if task is None else task
     if config is None:
         return search_request(task, settings, options)
     study = task_study(task, config, options)
-    return Request(study, study.cells[0] if init is None else with_initial_weights(study.cells[0], init))
+    return FitPlan(study, study.cells[0] if init is None else with_initial_weights(study.cells[0], init))
 
 
 def save(model: Model, path: PathLike) -> Path:
-    """The same as `model.save(path)`."""
+    """Saves a model, as `model.save(path)` does."""
     if not isinstance(model, Model):
         raise InputError(f"save takes a model and then a path, but its first argument is a {type(model).__name__}")
     return model.save(path)

@@ -11,15 +11,15 @@ from xorjax.engine import loop
 from xorjax.engine.devices import find_hardware
 from xorjax.engine.precision import in_precision
 from xorjax.engine.running import CompiledProgram
-from xorjax.runner import doctor, machine
+from xorjax.runner import doctor
 
-BRIEF = doctor.Trial("block", {"seeds": 16, "train": {"steps": 40}})
-LONG = doctor.TRIALS[-1]
+BRIEF = doctor.DeviceCheck("block", {"seeds": 16, "train": {"steps": 40}})
+LONG = doctor.CHECKS[-1]
 
 
 @pytest.fixture
 def with_a_gpu(monkeypatch):
-    monkeypatch.setattr(doctor, "TRIALS", [BRIEF])
+    monkeypatch.setattr(doctor, "CHECKS", [BRIEF])
     monkeypatch.setattr(doctor, "all_hardware", lambda: [find_hardware("cpu"), pretended()])
 
 
@@ -53,7 +53,7 @@ def test_it_lists_what_a_bug_report_needs_and_checks_every_family(command):
 
 @pytest.mark.release
 def test_an_accelerator_is_also_checked_on_long_inputs_in_bfloat16(command, with_a_gpu, monkeypatch):
-    monkeypatch.setattr(doctor, "TRIALS", [LONG])
+    monkeypatch.setattr(doctor, "CHECKS", [LONG])
     monkeypatch.setattr("xorjax.training.transformer.fused_kernel_fault", lambda width: "too old")
     # The CPU that stands in has no products of bfloat16.
     monkeypatch.setattr(loop, "in_precision", lambda precision, _, step: in_precision(precision, "cpu", step))
@@ -130,7 +130,7 @@ def test_it_says_what_to_do_about_a_gpu_that_jax_does_not_see(
     monkeypatch.delenv("JAX_PLATFORMS", raising=False)
     for name, value in (variables | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}).items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(machine, "accelerator_packages", lambda: packages)
-    monkeypatch.setattr(doctor, "TRIALS", [])
+    monkeypatch.setattr(doctor, "accelerator_packages", lambda: packages)
+    monkeypatch.setattr(doctor, "CHECKS", [])
     out = command("doctor")[1]
     assert f"This machine has a GPU (Tesla T4), but JAX does not see it. {advice}" in out

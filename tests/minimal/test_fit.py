@@ -9,7 +9,7 @@ from tests.helpers import FIVE_PARAMETERS, XOR_LABELS, XOR_TOKENS
 from xorjax import InputError, NoModelFound
 from xorjax.minimal import fit
 from xorjax.models import AttentionBlock, BlockConfig
-from xorjax.runner.request import task_study
+from xorjax.runner.options import task_study
 
 
 def assert_solves_xor(model):

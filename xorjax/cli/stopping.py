@@ -7,13 +7,16 @@ file is written whole or not at all. If the main thread is waiting for a call, i
 import os
 import signal
 import socket
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from xorjax.core import interrupts
+from xorjax.core.errors import InputError
 from xorjax.core.formatting import printable
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -23,17 +26,18 @@ _TERMINAL_RESET = "\n\x1b[?25h"
 
 
 @dataclass
-class Farewell:
+class ShutdownHooks:
     """What the command has to say and to do if it is stopped."""
 
     advice: str = "Run the same command again to go on."
     tell_others: Callable[[int], None] | None = None
-    """In a cluster, stops the other processes. It is given the signal's number."""
+    """In a cluster, this stops the other processes. It is given the signal's number."""
 
 
-farewell = Farewell()
-exit_lock = threading.Lock()
-"""Held by the thread that ends the process, so that only one has the last word."""
+shutdown_hooks = ShutdownHooks()
+farewell = shutdown_hooks  # FORWARD
+_exit_lock = threading.Lock()
+"""The thread that ends the process holds this, so that only one has the last word."""
 _has_unwound = threading.Event()
 
 
@@ -73,13 +77,13 @@ def stopping_on_signals() -> Iterator[None]:
 
 def stop(number: int) -> None:
     """Ends the process for that signal, with 128 plus its number as the exit status."""
-    exit_lock.acquire()
+    _exit_lock.acquire()
     try:
         # Ctrl-C may have ended the program that reads the output, too.
         with suppress(OSError):
-            _say_last(f"Stopped by {'Ctrl-C' if number == signal.SIGINT else 'SIGTERM'}. {farewell.advice}")
-        if farewell.tell_others:
-            farewell.tell_others(number)
+            _say_last(f"Stopped by {'Ctrl-C' if number == signal.SIGINT else 'SIGTERM'}. {shutdown_hooks.advice}")
+        if shutdown_hooks.tell_others:
+            shutdown_hooks.tell_others(number)
         else:
             _has_unwound.wait(_GRACE_SECONDS)
     finally:
@@ -104,5 +108,33 @@ def _say_last(line: str) -> None:
     os.dup2(nowhere, 2)
     # While a cluster connects, standard output leads to standard error too.
     os.dup2(nowhere, 1)
-    text = _TERMINAL_RESET * os.isatty(errors) + printable(line) + "\n"
-    os.write(errors, text.encode())
+    reset = _TERMINAL_RESET if os.isatty(errors) else ""
+    os.write(errors, f"{reset}{printable(line)}\n".encode())
+
+
+def report_error(error: Exception) -> int:
+    """Prints an error that needs no traceback, and gives the exit status for it."""
+    print(printable(f"error: {error}"), file=sys.stderr, flush=True)
+    return 2 if isinstance(error, InputError) else 1
+
+
+@contextmanager
+def in_cluster(address: str, processes: int | None, process_id: int | None, quiet: bool) -> Iterator[bool]:
+    """Yields whether this process leads. It joins before the study is read, since checking a plug-in starts JAX."""
+    from xorjax.core.progress import Progress
+    from xorjax.engine import cluster
+
+    with Progress(quiet).stage(f"Waiting for the other processes ({address})"):
+        cluster.join(address, processes, process_id)
+    shutdown_hooks.tell_others = cluster.stop_all
+    try:
+        with cluster.output_to_stderr(), cluster.until_the_leader_ends(on_stop=stop):
+            yield cluster.is_leader()
+    except Exception as error:
+        # If the cluster is being stopped, the error comes from that, and this waits for the end.
+        _exit_lock.acquire()
+        if not isinstance(error, InputError | OSError):
+            traceback.print_exc()
+            error = RuntimeError("the cluster failed. Finished work is kept: run the command again")
+        # An orderly exit would wait for the others, which are waiting for this process.
+        os._exit(report_error(error))

@@ -1,1 +1,1 @@
-"""What every other package builds on: errors, configs, records of runs, and the interfaces of families and parts."""
+"""What every other package builds on: errors, configs, the record of a run, and output to the terminal."""

@@ -1,4 +1,4 @@
-"""The errors that xorjax raises on purpose."""
+"""The errors that xorjax raises on purpose, and the checks of the paths that users give."""
 
 import difflib
 import os
@@ -7,6 +7,8 @@ import traceback
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
+
+PathLike = str | os.PathLike[str]
 
 
 class InputError(ValueError):
@@ -26,7 +28,7 @@ class SoundnessError(RuntimeError):
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """The sentence that follows "unknown X": the nearest known word, or else all of them."""
+    """Writes the sentence that follows "unknown X". It names the nearest known word, or else all of them."""
     choices = {choice.lower(): choice for choice in known}
     nearest = difflib.get_close_matches(word.lower(), choices, n=1)
     if nearest:
@@ -40,3 +42,20 @@ def warn_caller(message: str) -> None:
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
     inside = [level for level, file in enumerate(files, 1) if file.startswith(package)]
     warnings.warn(message, stacklevel=inside[-1] + 1)
+
+
+def as_folder(path: PathLike) -> Path:
+    """Turns what a user gave as a folder into a local path, or refuses it."""
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fspath(path):
+        raise InputError(f"expected the path of a folder, got {path!r}")
+    if "://" in os.fspath(path):
+        raise InputError(f"{path}: only local folders are supported, not URLs")
+    return Path(path).expanduser()
+
+
+def is_file(path: Path) -> bool:
+    """Says whether something other than a folder is there. Text too long to be a path is not."""
+    try:
+        return path.exists() and not path.is_dir()
+    except (OSError, ValueError):
+        return False

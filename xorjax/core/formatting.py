@@ -15,12 +15,12 @@ _UNSHOWABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\
 
 
 def printable(text: str) -> str:
-    """A user's text with its control characters spelt out, so that it cannot drive the terminal."""
+    """Spells out the control characters in a user's text, so that it cannot drive the terminal."""
     return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
 
 
 def visible(text: str) -> str:
-    """A user's text on one line, with what no page, table or figure can hold spelt out."""
+    """Puts a user's text on one line, and spells out what no page, table or plot can hold."""
     return _UNSHOWABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 

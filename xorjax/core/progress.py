@@ -14,6 +14,8 @@ _HEARTBEAT_SECONDS = 15
 
 
 class Progress:
+    """Shows notes, warnings and the stage that is under way. `quiet` hides all but the warnings."""
+
     def __init__(self, quiet: bool) -> None:
         self._quiet = quiet
         self._console = Console(stderr=True, highlight=False, soft_wrap=True)
@@ -42,15 +44,18 @@ class Progress:
     @contextmanager
     def stage(self, title: str) -> Iterator[Callable[[float], None]]:
         """Shows that this stage is under way. Call what it yields with the share of the work that is done."""
-        start, done = time.monotonic(), [0.0, 0.0]
+        start, share_done, seconds_taken = time.monotonic(), 0.0, 0.0
 
         def advance(share: float) -> None:
-            done[:] = share, time.monotonic() - start
+            nonlocal share_done, seconds_taken
+            share_done, seconds_taken = share, time.monotonic() - start
 
         def status() -> str:
-            (share, taken), elapsed = done, time.monotonic() - start
-            left = f", {share:.0%} done, about {max(taken / share - elapsed, 0):.0f} s left" if share else ""
-            return f"{title}: {elapsed:.0f} s{left}"
+            elapsed = time.monotonic() - start
+            if not share_done:
+                return f"{title}: {elapsed:.0f} s"
+            left = max(seconds_taken / share_done - elapsed, 0)
+            return f"{title}: {elapsed:.0f} s, {share_done:.0%} done, about {left:.0f} s left"
 
         if self._quiet:
             yield advance

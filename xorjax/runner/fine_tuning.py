@@ -13,7 +13,7 @@ from xorjax.models.transformer.config import FREEZABLE
 from xorjax.parts.optimisers import OPTIMISERS
 from xorjax.plugins.finding import name_for
 from xorjax.plugins.saved import setting_for
-from xorjax.runner.request import task_setting, task_study
+from xorjax.runner.options import task_setting, task_study
 from xorjax.store.legacy import older_readings
 from xorjax.study.block import with_initial_weights
 from xorjax.study.document import Document
@@ -30,8 +30,6 @@ from xorjax.tasks.truth_table import is_table_name
 from xorjax.trained.model import Model
 
 _TASKS_ON_EXAMPLES = ("classification", "regression", "pairs")
-
-
 _HOW_TEXT_IS_CUT = ("tokens", "lowercase", "vocabulary", "length", "max_length", "too_long")
 
 
@@ -56,7 +54,7 @@ def fine_tuning_cell(
         cell = dataclasses.replace(cell, train=cell.train.model_copy(update={"warmup": warmup}))
 
     held = _tensors_named(held_names, cell.tensors, freezable)
-    start = Start(_fitted(model, cell), held)
+    start = Start(_inherited_weights(model, cell), held)
     cell = dataclasses.replace(with_initial_weights(cell, start.values) if study.is_of_block else cell, start=start)
     if not cell.num_params:
         raise InputError("frozen leaves nothing to train")
@@ -163,7 +161,7 @@ def _tensors_named(names: Sequence[str], tensors: Mapping[str, Tensor], parts: S
     return frozenset(tensor for name in names for tensor in under[name])
 
 
-def _fitted(model: Model, cell: CellSpec) -> dict[str, NDArray[np.float32]]:
+def _inherited_weights(model: Model, cell: CellSpec) -> dict[str, NDArray[np.float32]]:
     """Gives the model's values for the cell's tensors. A table of positions is cut to fit a task of shorter inputs."""
     if spare := [name for name in model.params if name not in cell.tensors]:
         raise InputError(f"init: the model has the tensor {spare[0]!r}, which these settings leave out")
@@ -174,13 +172,13 @@ def _fitted(model: Model, cell: CellSpec) -> dict[str, NDArray[np.float32]]:
     for name, tensor in cell.tensors.items():
         if name not in model.params:
             raise InputError(f"init: these settings need the tensor {name!r}, which the model does not have")
-        own = packed(np.asarray(model.params[name]).astype(dtypes.get(name, np.float32)))
-        differing = {sizes for sizes in zip(own.shape, tensor.shape, strict=False) if sizes[0] != sizes[1]}
+        old = packed(np.asarray(model.params[name]).astype(dtypes.get(name, np.float32)))
+        differing = {sizes for sizes in zip(old.shape, tensor.shape, strict=False) if sizes[0] != sizes[1]}
         is_by_length = differing == {lengths}
-        if own.ndim != len(tensor.shape) or (differing and not (is_by_length and lengths[1] < lengths[0])):
+        if old.ndim != len(tensor.shape) or (differing and not (is_by_length and lengths[1] < lengths[0])):
             cause = f": the task has {lengths[1]} positions, and the model {lengths[0]}" if is_by_length else ""
-            raise InputError(f"init: the model's {name!r} has the shape {own.shape}, not {tensor.shape}{cause}")
-        if tensor.trains and not np.isfinite(own).all():
+            raise InputError(f"init: the model's {name!r} has the shape {old.shape}, not {tensor.shape}{cause}")
+        if tensor.trains and not np.isfinite(old).all():
             raise InputError(f"init: the model's {name!r} is not finite, as after a run that diverged")
-        values[name] = own[tuple(map(slice, tensor.shape))]
+        values[name] = old[tuple(map(slice, tensor.shape))]
     return values

@@ -20,7 +20,7 @@ from xorjax.core.progress import Progress
 from xorjax.engine.devices import find_hardware
 from xorjax.report.screen import file_lines
 from xorjax.runner.examine import examine, examine_study
-from xorjax.runner.request import Request
+from xorjax.runner.options import FitPlan
 from xorjax.stats.minimality import minimality
 from xorjax.stats.verdicts import JudgedCell
 from xorjax.store.checkpoint import checkpoint_paths, load_checkpoint
@@ -38,11 +38,11 @@ _SEARCH_FOLDER = "search"
 _SEARCHES = {"block": block.search, "transformer": ladder.search}
 
 
-def fit_request(
-    request: Request, granularity: str | None, budget: float | None, out: Path | None, device: str | None, quiet: bool
+def fit_model(
+    plan: FitPlan, granularity: str | None, budget: float | None, out: Path | None, device: str | None, quiet: bool
 ) -> Model:
     """Trains what is asked for. A study's cells are searched in their family's own way if there is a `granularity`."""
-    (study, cell, sizes), progress = request, Progress(quiet)
+    (study, cell, sizes), progress = plan, Progress(quiet)
     folder = out / _SEARCH_FOLDER if out and sizes else None
     store = folder and folder / STORE
     trainer = Trainer(find_hardware(device), progress, store, every_step=True, holds_runs=sizes)

@@ -1,13 +1,17 @@
-"""The finished runs that a sweep holds in memory."""
+"""The finished runs that a sweep holds outside its folder."""
 
+import tempfile
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from xorjax.core.errors import CheckpointError
 from xorjax.core.runs import STEP_LOSS, Runs, columns_of, make_runs, merge_runs, runs_to_keep
 from xorjax.stats.verdicts import TrainedCell
 from xorjax.store.legacy import TIES, WRONG_SUMS, Rescore, former_id, has_wrong_sums, without_lucky_ties
@@ -17,6 +21,7 @@ from xorjax.study.spec import CellSpec
 from xorjax.tasks.answers import answers_shape
 
 _KEPT_PARAM_BYTES = 4096
+_IN_MEMORY_BYTES = 64 * 2**20
 
 
 class Collected:
@@ -32,6 +37,7 @@ class Collected:
 
     @classmethod
     def read(cls, store: Path | None, cells: Sequence[CellSpec], seeds: Sequence[int], rescore: Rescore) -> Self:
+        """Reads the stored runs that can be reused, and notes why any others cannot."""
         collected, by_id = cls(), {cell.id: cell for cell in cells}
         former = {found[0]: (cell.id, found[1]) for cell in cells if store and (found := former_id(cell))}
         reasons: dict[tuple[str, int], str] = {}
@@ -90,7 +96,47 @@ def _reusable(cell: CellSpec, runs: Runs, provenance: Mapping[str, Any], rescore
 
 
 def _light(runs: Runs) -> Runs:
-    heavy = {"answers"}
-    heavy |= {"params"} if runs.dtype["params"].itemsize > _KEPT_PARAM_BYTES else set()
-    heavy |= {"curves"} if STEP_LOSS in (runs.dtype["curves"].names or ()) else set()
-    return make_runs({name: column for name, column in columns_of(runs).items() if name not in heavy})
+    """Leaves out the columns that only a cell's best runs keep."""
+    is_heavy = {
+        "answers": True,
+        "params": runs.dtype["params"].itemsize > _KEPT_PARAM_BYTES,
+        "curves": STEP_LOSS in columns_of(runs["curves"]),
+    }
+    return make_runs({name: column for name, column in columns_of(runs).items() if not is_heavy.get(name)})
+
+
+class HeldRuns:
+    """Holds every run of a sweep that has no folder, so that any of them can become a model.
+
+    They are in memory, and once they are many, in a temporary file that goes when this object does.
+    """
+
+    def __init__(self) -> None:
+        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._places: dict[str, list[tuple[Any, Any, int]]] = defaultdict(list)
+        """By cell id, the seeds, the type and the offset of each batch of runs."""
+
+    def add(self, finished: Mapping[str, Runs]) -> None:
+        # A full disk must not cost the sweep its tables. `find` then says that the run is missing.
+        with suppress(OSError):
+            for cell_id, runs in finished.items():
+                offset = self._file.seek(0, 2)
+                self._file.write(runs.tobytes())
+                self._places[cell_id].append((runs["seed"].copy(), runs.dtype, offset))
+
+    def find(self, cell_id: str, seed: int) -> Runs:
+        for seeds, dtype, offset in self._places[cell_id]:
+            for index in np.flatnonzero(seeds == seed).tolist():
+                self._file.seek(offset + index * dtype.itemsize)
+                return np.frombuffer(self._file.read(dtype.itemsize), dtype)
+        raise CheckpointError("the temporary folder had no room for this run; give the sweep a folder as `out`")
+
+    def __getstate__(self) -> Any:
+        self._file.seek(0)
+        return self._file.read(), self._places
+
+    def __setstate__(self, state: Any) -> None:
+        HeldRuns.__init__(self)
+        content, self._places = state
+        self._file.write(content)

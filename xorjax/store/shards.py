@@ -16,8 +16,7 @@ import numpy as np
 from xorjax import __version__
 from xorjax.core.errors import CheckpointError
 from xorjax.core.runs import Runs
-from xorjax.store.array_file import ArrayFile
-from xorjax.store.files import unique_name, write_json
+from xorjax.store.files import ArrayFile, unique_name, write_json
 
 _PROVENANCE = "provenance"
 _REPLACED = "replaced.json"
@@ -25,6 +24,8 @@ _REPLACED = "replaced.json"
 
 @dataclass(frozen=True)
 class Shard:
+    """The runs that were asked for of one file, by cell id."""
+
     path: Path
     runs: dict[str, Runs]
     provenance: dict[str, Any] | None
@@ -37,7 +38,7 @@ def append_shard(store: Path, runs: Mapping[str, Runs], provenance: Mapping[str,
 
 
 def fresh_store(store: Path) -> Path:
-    """Where a fresh sweep keeps its runs until it has them all."""
+    """Says where a fresh sweep keeps its runs until it has them all."""
     return store / "fresh-unfinished"
 
 
@@ -81,12 +82,12 @@ def release_of(provenance: Mapping[str, Any]) -> tuple[int, ...]:
 
 
 def _fresh_folders(store: Path) -> list[Path]:
-    """The latest first."""
+    """Lists the folders of finished fresh sweeps, the latest first."""
     return sorted(store.glob("fresh-" + "[0-9]" * 6), reverse=True)
 
 
 def read_shards(store: Path, cell_ids: Iterable[str], seeds: Iterable[int]) -> Iterator[Shard]:
-    """The stored runs of these cells and seeds, one shard at a time: together they may not fit.
+    """Yields the stored runs of these cells and seeds, one shard at a time: together they may not fit.
 
     Where a run comes twice, the first is the one that counts.
     """

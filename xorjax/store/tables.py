@@ -53,7 +53,7 @@ def read_csv(path: Path, types: Mapping[str, str], has_all_types: bool = True) -
         if pd.api.types.infer_dtype(column) == "string":
             values = {text: unguarded(text) for text in column.dropna().unique()}
             is_mixed = types.get(str(name)) == _MIXED
-            table[name] = column.map({text: _value(own) for text, own in values.items()} if is_mixed else values)
+            table[name] = column.map({text: _value(values[text]) for text in values} if is_mixed else values)
     return table.astype({name: kind for name, kind in types.items() if kind == _MIXED})
 
 
