@@ -17,7 +17,7 @@ from xorjax.runner.made import run_note
 from xorjax.runner.results import Results
 from xorjax.runner.writing import findings_lines, stored_report_data, warning_lines
 from xorjax.store.catalogue import CELLS_COPY, manifest_digest, read_entry, read_head, read_ids
-from xorjax.store.folder import MANIFEST, MODELS, STORE, check_release, read_manifest
+from xorjax.store.folder import MANIFEST, MODELS, STORE, check_marker, read_manifest
 from xorjax.store.legacy import TEXT_COLUMNS, OlderFolder
 from xorjax.store.shards import stored_run
 from xorjax.store.snapshot import check_snapshot
@@ -27,7 +27,7 @@ from xorjax.trained.opening import saved_model, stored_model
 
 
 def load_results(folder: Path, files: PathLike | None, plug_ins: Sequence[Any]) -> Results:
-    check_release(folder)
+    check_marker(folder)
     check_snapshot(folder, "load")
     where = FileLocator.of(folder, files, plug_ins)
     manifest, head = read_manifest(folder), read_head(folder)
