@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from xorjax.core.errors import CheckpointError, InputError
@@ -28,7 +29,7 @@ from xorjax.store.folder import KNOCKOUT_FILES, MODELS, STORE, read_manifest, se
 from xorjax.store.knockouts import has_knockouts
 from xorjax.store.shards import release_of, runs_of_seed
 from xorjax.store.snapshot import read_snapshot
-from xorjax.store.tables import read_texts
+from xorjax.store.tables import read_csv, read_texts, text_columns
 from xorjax.study.builder import builder_for
 from xorjax.study.describing import data_digest
 from xorjax.study.document import parse_assignment
@@ -239,6 +240,18 @@ class OlderFolder:
     """By row, those that a run has confirmed."""
     _made: dict[Any, Any] = dataclasses.field(default_factory=dict)
     """What its cells share, such as their data."""
+
+    @property
+    def cell_count(self) -> int:
+        return len(self._snapshot[0]["summary"]["design"]["tasks"])
+
+    @cached_property
+    def cell_ids(self) -> list[str]:
+        return [self.cell_id(row) for row in range(self.cell_count)]
+
+    def table(self, name: str) -> pd.DataFrame:
+        types = text_columns("case", "task.name", *TEXT_COLUMNS.get(name, ()))
+        return read_csv(self.path / name, types, has_all_types=False)
 
     def entry_and_run(self, row: int, seed: int) -> tuple[Entry, Runs]:
         faults: list[InputError] = []
