@@ -14,9 +14,8 @@ from tests.helpers import cpu_trainer
 from tests.manual.pages import blocks
 from tests.parts import own_parts
 from tests.tiers import tiered
-from xorjax.analyses.proofs.heads import certificates, proofs, scope
-from xorjax.analyses.proofs.heads.certificates import disjoint_certificates, is_valid, monomials
-from xorjax.analyses.proofs.heads.proofs import Argument, prove
+from xorjax.analyses.proofs import heads_prover as prover
+from xorjax.analyses.proofs.heads_prover import Argument, disjoint_certificates, is_valid, monomials, prove
 from xorjax.core.tensors import unflatten
 from xorjax.models import TransformerConfig
 from xorjax.runner.options import load_study
@@ -88,7 +87,7 @@ def test_only_positive_weights_that_balance_are_a_certificate():
 
 
 def test_a_wrong_linear_programme_proves_nothing(monkeypatch):
-    monkeypatch.setattr(certificates, "linprog", lambda costs, **_: SimpleNamespace(x=np.ones(len(costs))))
+    monkeypatch.setattr(prover, "linprog", lambda costs, **_: SimpleNamespace(x=np.ones(len(costs))))
     assert disjoint_certificates(monomials(all_rows(2), 1), (0, 0, 0, 1), 1) is None
 
 
@@ -175,7 +174,7 @@ def test_a_new_key_gets_no_proof_even_at_its_default():
 
 
 def test_someone_has_decided_for_each_key_whether_the_arguments_allow_it():
-    assert scope.ALLOWED.keys() >= TransformerConfig.model_fields.keys()
+    assert prover.ALLOWED.keys() >= TransformerConfig.model_fields.keys()
 
 
 def tables_of(leads):
@@ -223,11 +222,11 @@ def test_no_table_of_trained_weights_is_called_impossible():
 
 
 def allowing(key):
-    return lambda monkeypatch: monkeypatch.setitem(scope.ALLOWED, key, scope.ANY)
+    return lambda monkeypatch: monkeypatch.setitem(prover.ALLOWED, key, prover.ANY)
 
 
 def arguing(degree_of):
-    return lambda monkeypatch: monkeypatch.setattr(proofs, "arguments", lambda cell: [Argument("", degree_of(cell))])
+    return lambda monkeypatch: monkeypatch.setattr(prover, "arguments", lambda cell: [Argument("", degree_of(cell))])
 
 
 UNSOUND = {
@@ -238,7 +237,7 @@ UNSOUND = {
     "a feed-forward layer": ({"heads": 1, "feed_forward": True}, allowing("feed_forward")),
     "a norm": ({"heads": 1, "norm": "post"}, allowing("norm")),
     "a convolution": ({"heads": 1, "short_conv": 2}, allowing("short_conv")),
-    "two layers": ({"heads": 1, "layers": 2}, lambda monkeypatch: monkeypatch.setattr(scope, "layers_of", lambda _: 1)),
+    "two layers": ({"heads": 1, "layers": 2}, lambda patch: patch.setattr(prover, "layers_of", lambda _: 1)),
 }
 
 
@@ -254,5 +253,5 @@ def test_ignoring_the_threshold_is_caught(monkeypatch):
     # With its first row flipped, a table that a model computes is still right on seven rows of the eight.
     near = [f"table:{1 - int(table[6])}{table[7:]}" for table in reached(heads=1)]
     assert not false_proofs(near, {"heads": 1}, threshold=0.875)
-    monkeypatch.setattr(proofs, "allowed_mistakes", lambda cell: 0)
+    monkeypatch.setattr(prover, "allowed_mistakes", lambda cell: 0)
     assert false_proofs(near, {"heads": 1}, threshold=0.875)

@@ -10,9 +10,9 @@ from tests.families.own_modules import Attending
 from tests.heads.cells import COVERED, PLAIN, flax_leads, random_weights, study, table_cell
 from tests.helpers import cpu_trainer
 from tests.tiers import tiered
-from xorjax.analyses.proofs.heads import judging, witness
-from xorjax.analyses.proofs.heads.float64 import Float64Model
-from xorjax.analyses.proofs.heads.witness import find_witness
+from xorjax.analyses.proofs import heads_prover, heads_solver, judge
+from xorjax.analyses.proofs.heads_float64 import Float64Model
+from xorjax.analyses.proofs.heads_solver import find_witness
 from xorjax.core.errors import SoundnessError
 from xorjax.core.runs import make_runs
 from xorjax.core.tensors import Start, unflatten
@@ -38,7 +38,7 @@ def margins(cell, run):
 
 def judged(cell, runs):
     trained = TrainedCell(cell, runs, runs)
-    return judging.judge({"": trained}, load_study(study("xor"), None), cpu_trainer())[""]
+    return judge({"": trained}, load_study(study("xor"), None), cpu_trainer())[""]
 
 
 @pytest.mark.parametrize("model", COVERED, ids=str)
@@ -84,16 +84,16 @@ def test_a_run_that_diverged_is_no_obstacle():
 def test_weights_that_do_not_pass_the_recheck_are_no_witness(monkeypatch):
     cell = table_cell("xor")
     with monkeypatch.context() as patch:
-        patch.setattr(witness, "solve_values", lambda model, signs: model.params)
+        patch.setattr(heads_solver, "solve_values", lambda model, signs: model.params)
         assert find_witness(cell, untrained(cell), rounds=1) is None
-    monkeypatch.setattr(witness, "_logits", lambda module, weights, tokens: np.zeros((*tokens.shape, 2)))
+    monkeypatch.setattr(heads_solver, "_logits", lambda module, weights, tokens: np.zeros((*tokens.shape, 2)))
     assert find_witness(cell, untrained(cell), rounds=1) is None
 
 
 def test_a_real_solution_of_an_impossible_cell_stops_the_sweep(monkeypatch):
     cell = table_cell("xor")
     run = find_witness(cell, untrained(cell))
-    monkeypatch.setattr(judging, "prove", lambda cell: Proof("false", "claim"))
+    monkeypatch.setattr(heads_prover, "prove", lambda cell: Proof("false", "claim"))
     with pytest.raises(SoundnessError):
         judged(cell, run)
 
@@ -171,7 +171,7 @@ def test_head_count_meets_the_bound_and_lists_what_is_left(tmp_path, plain_figur
         assert "For 18 of 18 tasks" in text
         assert "No task is left open" in text
 
-    monkeypatch.setattr(judging, "can_be_solved", lambda cell: describing.task_name(cell) != tasks[5])
+    monkeypatch.setattr(heads_solver, "can_be_solved", lambda cell: describing.task_name(cell) != tasks[5])
     screen = " ".join(str(xorjax.sweep.run("head-count", settings=settings, quiet=True)).split())
     assert "For 17 of 18 tasks" in screen
     assert f"only not found: {tasks[5]}." in screen

@@ -11,8 +11,8 @@ import pytest
 from tests.planted import planted_training
 from tests.tiers import tiered
 from xorjax import InputError, NoModelFound
-from xorjax.analyses.search import sizes
-from xorjax.analyses.search.candidates import in_order, smaller_than
+from xorjax.analyses.search import strategy
+from xorjax.analyses.search.strategy import in_order, smaller_than
 from xorjax.minimal import fit, load
 from xorjax.runner.options import parse_budget
 from xorjax.runner.request import search_request
@@ -52,7 +52,7 @@ def needing(**least):
 
 @pytest.fixture
 def all_is_costly(monkeypatch):
-    monkeypatch.setattr(sizes, "is_costly", lambda candidates, seeds: True)
+    monkeypatch.setattr(strategy, "is_costly", lambda candidates, seeds: True)
 
 
 @pytest.mark.parametrize("seed", tiered(range(12), quick=range(2)))
@@ -62,7 +62,7 @@ def test_where_larger_never_does_worse_it_finds_the_grids_smallest(seed, monkeyp
     planted = cells[rng.integers(len(cells))].model
     least = {name: getattr(planted, name) for name in ("layers", "d_model", "heads", "d_k") if rng.random() < 0.7}
     outcome = needing(**least, d_ff=planted.d_ff * planted.feed_forward)
-    monkeypatch.setattr(sizes, "is_costly", lambda candidates, seeds: seed % 2)
+    monkeypatch.setattr(strategy, "is_costly", lambda candidates, seeds: seed % 2)
 
     model, trained = search(outcome)
 
@@ -77,7 +77,7 @@ def test_counting_passes_over_no_smaller_cell():
     ordered = in_order(search_request("reverse", SPACE | {"heads": [1, 2, 4]}, {}).study)
     candidates = list(itertools.chain(*ordered))
     for limit in sorted({candidate.cell.num_params for candidate in candidates})[::5]:
-        assert smaller_than(limit, ordered) == {own for own in candidates if own.cell.num_params < limit}
+        assert smaller_than(limit, candidates) == {own for own in candidates if own.cell.num_params < limit}
 
 
 def test_the_test_data_chooses_nothing():
@@ -265,6 +265,12 @@ def test_a_file_of_texts_as_the_task_points_to_train_file(tmp_path):
 def test_settings_narrow_the_blocks_table_and_its_claim():
     model = fit("and", settings={"d_k": 1, "scoring": "dot", "layer_norm": False, "softmax": False}, seeds=2)
     assert "of these settings" in model.note
+
+
+def test_a_tensor_search_in_which_structure_refutes_every_block_says_so():
+    settings = {"d_k": 1, "layer_norm": True, "scoring": "dot", "softmax": True, "positional_encoding": True}
+    with pytest.raises(NoModelFound, match="Every cell of these settings is proved impossible"):
+        fit("xor", settings=settings, granularity="tensor")
 
 
 @pytest.mark.slow

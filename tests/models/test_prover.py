@@ -6,8 +6,7 @@ import pytest
 
 from tests import block_reference
 from tests.helpers import FIVE_PARAMETERS, all_configs, block_cell, cpu_trainer
-from xorjax.analyses.proofs import block as prover
-from xorjax.analyses.proofs.block import algebra, solving, structure
+from xorjax.analyses.proofs import block_prover as prover
 from xorjax.core.tensors import unflatten
 from xorjax.models import BlockConfig
 from xorjax.models.block import float64
@@ -77,27 +76,28 @@ def is_mean_with_positions(model):
     return model.softmax and model.scoring == "dot" and model.positional_encoding
 
 
-def with_extra(argument):
-    sound = structure.structural_arguments
-    return prover, "structural_arguments", lambda model: [*sound(model), *argument(model)]
+def with_extra(applies, fits, *options):
+    sound, extra = prover.structural_relaxations, prover.Relaxation("unsound", fits, options)
+    return "structural_relaxations", lambda model: [*sound(model), extra] if applies(model) else sound(model)
 
 
 @pytest.mark.release
 @pytest.mark.parametrize(
     "unsound",
     [
-        with_extra(lambda m: [structure.Odd()] * (not m.bias)),
-        with_extra(lambda m: [structure.OrderBlind()]),
-        with_extra(lambda m: [structure.Additive(True)] * (m.d_k == 3)),
-        with_extra(lambda m: [structure.OneNumber("mean", True, True)] * is_mean_with_positions(m)),
-        (algebra, "_softmax", lambda unknowns, scores, key: [unknowns.number(1) / len(scores)] * len(scores)),
+        with_extra(lambda model: not model.bias, prover._odd),
+        with_extra(lambda model: True, prover._order_blind),
+        with_extra(lambda model: model.d_k == 3, prover._additive, True),
+        with_extra(is_mean_with_positions, prover._one_number, "mean", True, True),
+        ("_softmax", lambda unknowns, scores, key: [unknowns.number(1) / len(scores)] * len(scores)),
     ],
     ids=["odd despite positions", "order despite positions", "norm ignored", "norm always monotone", "uniform softmax"],
 )  # fmt: skip
 def test_an_unsound_relaxation_is_caught(witnessed, monkeypatch, unsound):
-    monkeypatch.setattr(*unsound)
-    monkeypatch.setattr(prover, "refute", solving.refute.__wrapped__ if unsound[0] is algebra else solving.refute)
-    suspects = [(c, t) for c, t in witnessed if unsound[0] is not algebra or (c.softmax and c.frozen)]
+    monkeypatch.setattr(prover, *unsound)
+    is_algebra = unsound[0] == "_softmax"
+    monkeypatch.setattr(prover, "refute", prover.refute.__wrapped__ if is_algebra else prover.refute)
+    suspects = [(c, t) for c, t in witnessed if not is_algebra or (c.softmax and c.frozen)]
     assert first_false_proof(suspects) is not None
 
 
@@ -116,10 +116,11 @@ def test_a_row_left_open_is_no_constraint():
 
 
 def test_running_out_of_resources_proves_nothing(monkeypatch):
-    argument = algebra.Algebra(BlockConfig(**FIVE_PARAMETERS).training_only(("b_v",)))
-    assert solving.refute.__wrapped__(argument, named_table("xor"))
-    monkeypatch.setattr(algebra.Algebra, "resource_limit", 1)
-    assert solving.refute.__wrapped__(argument, named_table("xor")) is None
+    model = BlockConfig(**FIVE_PARAMETERS).training_only(("b_v",))
+    algebra = prover.Relaxation("equations", prover._equations, (model,), "QF_NRA")
+    assert prover.refute.__wrapped__(algebra, named_table("xor"))
+    monkeypatch.setitem(prover.RESOURCE_LIMITS, "QF_NRA", 1)
+    assert prover.refute.__wrapped__(algebra, named_table("xor")) is None
 
 
 def test_eight_inputs():

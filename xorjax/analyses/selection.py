@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from xorjax.core.errors import NoModelFound
 from xorjax.core.formatting import counted, wrapped
 from xorjax.core.runs import Runs
-from xorjax.stats.minimality import Minimality, RuledOut
+from xorjax.stats.minimality import Minimality, RuledOut, minimality
 from xorjax.stats.verdicts import JudgedCell
 from xorjax.study.describing import added_part, task_name
 from xorjax.study.study import Study
@@ -27,6 +27,7 @@ def model_of(
 
 
 def smallest_model(judged: JudgedCell, smaller: RuledOut, scope: str, more: Sequence[str] = ()) -> Model:
+    """Makes a model of the smallest cell that solved, and says what became of the `smaller` ones in the `scope`."""
     which = f"{scope} with fewer than {counted(judged.cell.num_params, 'parameter')}"
     note = [*wrapped(smaller.sentence(which)), *smaller.claim_lines, *more]
     return model_of(judged, note, not smaller.not_found, (judged.witness or judged.trained).best_solved)
@@ -37,12 +38,21 @@ def chosen_model(judged: JudgedCell, goal: Minimality) -> Model:
     if judged is goal.best and judged is not goal.smallest:
         return model_of(judged, ["Its cell has the best mean validation score of the study."])
     if judged is goal.best_with_part and judged is not goal.smallest:
-        return model_of(
-            judged, [f"Its cell has the best mean validation score of those with {added_part(judged.cell)}."]
-        )
+        part = added_part(judged.cell)
+        return model_of(judged, [f"Its cell has the best mean validation score of those with {part}."])
     if goal.smallest and judged.cell.num_params == goal.smallest.cell.num_params:
         return smallest_model(judged, goal.smaller, "of the study", wrapped(" ".join(goal.test_cautions)))
     return model_of(judged, ["No subset of its components solved the task in the study."])
+
+
+def model_of_study(study: Study, cells: Sequence[JudgedCell]) -> Model:
+    """Gives the smallest successful model, or where the task has no threshold, the best."""
+    goal = minimality(cells)
+    if goal.smallest:
+        return chosen_model(goal.smallest, goal)
+    if goal.best and not goal.best.is_judged:
+        return chosen_model(goal.best, goal)
+    raise nothing_found(study, goal.smaller, "of the study")
 
 
 def nothing_found(study: Study, ruled_out: RuledOut, scope: str) -> NoModelFound:

@@ -1,1 +1,1 @@
-"""Searches for the smallest Transformer that solves a task."""
+"""Searches for the smallest model that solves a task. smallest.py has the way in."""

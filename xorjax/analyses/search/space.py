@@ -33,8 +33,8 @@ def size_space(settings: Settings) -> Document:
 
 def check_goal(cell: Any) -> None:
     """Refuses a task on which validation data cannot say whether a size is enough."""
-    metric, usable = cell.task.metric, validated_metrics(cell)
-    if cell.task.threshold is None:
+    metric, usable = cell.goal.metric.column, validated_metrics(cell)
+    if cell.goal.threshold is None:
         raise InputError(f"the search needs to know what counts as solved: set threshold, the {metric} to reach")
     if metric not in usable:
         raise InputError(

@@ -1,29 +1,103 @@
-"""Decides from the trials so far what to train next. It trains nothing itself, and never sees the test data.
+"""Decides what the search over sizes trains next. It trains nothing itself, and never sees the test data.
 
 Compiling a size takes about as long as training a tiny one, so most time is saved by the sizes that are left out.
 """
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
-from xorjax.analyses.search.candidates import Candidate, Size, smaller_than
-from xorjax.stats.verdicts import JudgedCell
+from xorjax.analyses.proofs.heads_prover import prove, sizes_of
+from xorjax.stats.verdicts import JudgedCell, Proof
+from xorjax.study.describing import data_digest
+from xorjax.study.sequences import SequenceSpec
+from xorjax.study.study import Study
+from xorjax.training.groups import covering
 
 PROMOTED_SHARE = 1 / 3
 """The share of a size's cells that are trained in full after a brief trial."""
 NEAR_MISS = 0.5
 """A size that solves nothing still shows promise if one run's loss is below this share of its runs' median."""
+# A brief trial saves about half of the training, and costs a compile.
+_COSTLY_AFTER_COMPILES = 3
+# The same on every machine, so that the search takes the same steps on all of them.
+_ASSUMED_LANES = 16
+_DIMENSIONS = ("d_model", "encoder_layers", "decoder_layers", "d_ff", "heads", "kv_heads", "d_k", "d_v")
 
 
-class Trial(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class SearchCell:
+    """A candidate of the search, with the values of the varied keys that name it."""
+
+    cell: SequenceSpec
+    labels: Mapping[str, Any]
+
+    @cached_property
+    def dimensions(self) -> tuple[int, ...]:
+        sizes = vars(sizes_of(self.cell))
+        return tuple(sizes[name] for name in _DIMENSIONS)
+
+    @cached_property
+    def proof(self) -> Proof | None:
+        return prove(self.cell)
+
+    @cached_property
+    def _other_settings(self) -> str:
+        parts = self.cell.model.model_dump(exclude={*_DIMENSIONS, "layers"})
+        return repr([data_digest(self.cell), parts, self.cell.train])
+
+    def contains(self, other: Self) -> bool:
+        """Whether it has the other's parts and training, and is at least as large in every dimension."""
+        pairs = zip(self.dimensions, other.dimensions, strict=True)
+        return self._other_settings == other._other_settings and all(ours >= theirs for ours, theirs in pairs)
+
+
+Size = Sequence[SearchCell]
+"""Candidates that share compiled code. They have the same dimensions, and differ in their parts."""
+
+
+def in_order(study: Study) -> list[Size]:
+    """Sorts a study's cells into sizes: the narrowest first, and at each width every size before those it contains."""
+    sizes: dict[Hashable, list[SearchCell]] = defaultdict(list)
+    for variant in {variant.cell.id: variant for variant in study.variants}.values():
+        sizes[variant.cell.static_key].append(SearchCell(cast(SequenceSpec, variant.cell), variant.labels))
+    largest_first = sorted(sizes.values(), key=lambda size: size[0].dimensions, reverse=True)
+    return sorted(largest_first, key=lambda size: size[0].cell.model.d_model)
+
+
+def smaller_than(limit: int, candidates: Sequence[SearchCell]) -> set[SearchCell]:
+    """Finds the candidates with fewer parameters than the limit.
+
+    Counting takes a trace of the model. So it passes over any candidate that contains one which is too large.
+    """
+    smaller: set[SearchCell] = set()
+    too_large: list[SearchCell] = []
+    for candidate in sorted(candidates, key=lambda candidate: candidate.dimensions):
+        if any(map(candidate.contains, too_large)):
+            continue
+        if candidate.cell.num_params < limit:
+            smaller.add(candidate)
+        else:
+            too_large.append(candidate)
+    return smaller
+
+
+def is_costly(candidates: Size, seeds: int) -> bool:
+    """Whether, by the engine's estimates, training these in full takes so long that a brief trial is worth it."""
+    cost = covering([candidate.cell for candidate in candidates]).cost
+    run_seconds = min(cost.seconds, cost.vector_seconds / _ASSUMED_LANES)
+    return bool(len(candidates) * seeds * run_seconds > _COSTLY_AFTER_COMPILES * cost.compile_seconds)
+
+
+class SearchTrial(NamedTuple):
     """One training of a candidate. Its runs are `solved` if they met the threshold on validation data."""
 
-    candidate: Candidate
+    candidate: SearchCell
     judged: JudgedCell
     is_brief: bool
 
@@ -36,84 +110,85 @@ class Trial(NamedTuple):
         return float(self.judged.trained.losses.min())
 
 
-class Step(NamedTuple):
+class SearchStep(NamedTuple):
     """Some candidates of one size, to be trained together."""
 
-    candidates: Sequence[Candidate]
+    candidates: Size
     is_brief: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
-class Search:
-    """A search, as far as it has come."""
+class SearchState:
+    """A search over sizes, as far as it has come."""
 
     sizes: Sequence[Size]
-    trials: tuple[Trial, ...] = ()
+    seeds: int
+    trials: tuple[SearchTrial, ...] = ()
 
-    def after(self, trials: Sequence[Trial]) -> "Search":
-        return Search(self.sizes, (*self.trials, *trials))
+    @property
+    def candidates(self) -> list[SearchCell]:
+        return [candidate for size in self.sizes for candidate in size]
 
-    @functools.cached_property
-    def standing(self) -> dict[Candidate, Trial]:
+    @cached_property
+    def standing(self) -> dict[SearchCell, SearchTrial]:
         """The trial that speaks for each candidate that has had one: the full one, unless only the brief one solved."""
         worst_first = sorted(self.trials, key=lambda trial: (trial.solves, not trial.is_brief))
         return {trial.candidate: trial for trial in worst_first}
 
-    @functools.cached_property
-    def smallest(self) -> Trial | None:
+    @cached_property
+    def smallest(self) -> SearchTrial | None:
         """The trial that solved with the fewest parameters. Ties go to more seeds that solved, and then by loss."""
 
-        def rank(trial: Trial) -> tuple[float, ...]:
+        def rank(trial: SearchTrial) -> tuple[float, ...]:
             return trial.candidate.cell.num_params, -trial.judged.trained.solved_seeds, trial.least_loss
 
         return min((trial for trial in self.standing.values() if trial.solves), key=rank, default=None)
 
-    @functools.cached_property
-    def smaller(self) -> set[Candidate]:
-        """The candidates with fewer parameters than the smallest model so far."""
-        return smaller_than(self.smallest.candidate.cell.num_params if self.smallest else math.inf, self.sizes)
+    @cached_property
+    def smaller(self) -> set[SearchCell]:
+        """The candidates with fewer parameters than the smallest model so far, or all while there is none."""
+        if self.smallest is None:
+            return set(self.candidates)
+        return smaller_than(self.smallest.candidate.cell.num_params, self.candidates)
 
-    def is_given_up(self, candidate: Candidate) -> bool:
+    @cached_property
+    def next_step(self) -> SearchStep | None:
+        """The first step that is left in any size, or None at the end of the search."""
+        return next((step for step in map(self._step_in, self.sizes) if step.candidates), None)
+
+    def is_given_up(self, candidate: SearchCell) -> bool:
         """Whether a larger model with the same parts was tried in a size that showed no promise."""
         return any(larger.contains(candidate) for larger in self._hopeless)
 
-    def next_step(self, is_costly: Callable[[Sequence[Candidate]], bool]) -> Step | None:
-        """Gives the first step that is left in any size, or None at the end of the search.
-
-        `is_costly` says whether some candidates train for so long that a brief trial is worth its compile.
-        """
-        steps = (self._step_in(size, is_costly) for size in self.sizes)
-        return next((step for step in steps if step.candidates), None)
-
-    def _step_in(self, size: Size, is_costly: Callable[[Sequence[Candidate]], bool]) -> Step:
+    def _step_in(self, size: Size) -> SearchStep:
         trials = self._trials_of(size)
         trained_in_full = {trial.candidate for trial in trials if not trial.is_brief}
-        left = [own for own in size if own not in trained_in_full and self._is_wanted(own)]
+        left = [candidate for candidate in size if candidate not in trained_in_full and self._is_wanted(candidate)]
         if not trials:
             left = [candidate for candidate in left if not self.is_given_up(candidate)]
-            return Step(left, is_brief=len(left) * PROMOTED_SHARE >= 1 and is_costly(left))
+            return SearchStep(left, is_brief=len(left) * PROMOTED_SHARE >= 1 and is_costly(left, self.seeds))
         if any(trial.solves for trial in trials):
-            return Step(left)
+            return SearchStep(left)
         if trained_in_full:
-            return Step([])
+            return SearchStep([])
         best_first = [trial.candidate for trial in sorted(trials, key=lambda trial: trial.least_loss)]
-        return Step(best_first[: math.ceil(len(trials) * PROMOTED_SHARE)])
+        return SearchStep(best_first[: math.ceil(len(trials) * PROMOTED_SHARE)])
 
-    def _is_wanted(self, candidate: Candidate) -> bool:
+    def _is_wanted(self, candidate: SearchCell) -> bool:
         # The smallest model may come from a brief trial, and then its cell still gets the full one.
         is_smallest = self.smallest is not None and candidate is self.smallest.candidate
         return is_smallest or (candidate in self.smaller and not candidate.proof)
 
-    def _trials_of(self, size: Size) -> list[Trial]:
+    def _trials_of(self, size: Size) -> list[SearchTrial]:
         return [trial for trial in self.trials if trial.candidate in size]
 
-    @functools.cached_property
-    def _hopeless(self) -> list[Candidate]:
+    @cached_property
+    def _hopeless(self) -> list[SearchCell]:
         by_size = map(self._trials_of, self.sizes)
         return [trial.candidate for trials in by_size if not _shows_promise(trials) for trial in trials]
 
 
-def _shows_promise(trials: Sequence[Trial]) -> bool:
+def _shows_promise(trials: Sequence[SearchTrial]) -> bool:
     """Whether a size has solved the task, has come near, or is yet to be trained in full."""
     losses = [loss for trial in trials if not trial.is_brief for loss in trial.judged.trained.losses]
     if not losses or any(trial.solves for trial in trials):

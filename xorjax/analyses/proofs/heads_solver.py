@@ -1,27 +1,125 @@
-"""Solves for the keys and the values of a model, and leaves its other weights as they are.
+"""The second try of an attention-only Transformer: solves for keys and values that fit its table.
 
 With the attention fixed, every row's lead is linear in the values, so a linear programme finds values that fit the
 table if any do. Most attentions have none. So Gauss-Newton steps from many random starts look for one that has.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from scipy.optimize import linprog
 from scipy.special import softmax
 
-from xorjax.analyses.proofs.heads.float64 import Float64Model, Floats
+from xorjax.analyses.proofs.heads_float64 import Float64Model, Floats
+from xorjax.analyses.proofs.heads_prover import layers_of, sizes_of, table_of
+from xorjax.core.runs import Runs, columns_of, make_runs
+from xorjax.core.solving import least_lead
+from xorjax.core.tensors import unflatten
+from xorjax.metrics.metric import Metric, Prediction, Units
+from xorjax.models.transformer.module import Transformer
+from xorjax.study.sequences import SequenceSpec
 
 MARGIN = 5.0
 """The least lead of a row's label, which gives that a probability of 99.3%."""
-
+# How far float32 may take a lead from its value in float64.
+_MAX_ROUNDING = MARGIN / 100
+_MAX_HEADS, _MAX_WIDTH = 16, 128
+# Each round may take so many more steps than the one before.
+_ROUNDS, _FURTHER_STEPS = 8, 100
 # Directions in which the tokens differ by less would take weights that float32 cannot hold.
 _LEAST_SPREAD = 1e-4
 _MOST_STARTS, _ROWS_OF_ALL_STARTS = 16, 1024
 _BIT_SPREAD, _POSITION_SPREADS = 2.0, (0.15, 1.0)
 _STRIDE = 10
 _DAMPINGS, _LEAST_RELATIVE_DAMPING = (1e-6, 1e9), 1e-14
+
+
+def can_be_solved(cell: SequenceSpec) -> bool:
+    """Whether a covered cell has values to solve for, and is small enough."""
+    sizes = sizes_of(cell)
+    is_small = sizes.heads <= _MAX_HEADS and max(sizes.d_model, sizes.d_k, sizes.d_v) <= _MAX_WIDTH
+    # A cell that starts from given weights asks what training makes of those.
+    return layers_of(cell) == 1 and is_small and _trains(cell, "v") and not cell.start
+
+
+def find_witness(cell: SequenceSpec, run: Runs, rounds: int = _ROUNDS) -> Runs | None:
+    """Gives the record of weights that are right on every row, starting from a trained run, or None."""
+    signs = table_of(cell).signs
+    for params in _attentions(cell, run, signs, rounds):
+        if solved := solve_values(Float64Model(cell, params), signs):
+            with np.errstate(over="ignore", invalid="ignore"):
+                weights = {name: tensor.astype(np.float32) for name, tensor in solved.items()}
+                leads = Float64Model(cell, weights).leads()
+            if (signs * leads).min() > MARGIN / 2 and _module_agrees(cell, weights, leads):
+                return _record(cell, run, weights, signs * leads)
+    return None
+
+
+def _attentions(cell: SequenceSpec, run: Runs, signs: Floats, rounds: int) -> Iterator[Mapping[str, Any]]:
+    """Yields weights whose attention is worth a linear programme: first the run's own, and then new ones."""
+    trained, rng = unflatten(cell.tensors, run["params"][0]), np.random.default_rng(int(run["seed"][0]))
+    if not run["diverged"][0]:
+        yield trained
+    # Under `qk_norm` the scores are not linear in the keys, and without softmax any scores will do.
+    has_keys_to_search = _trains(cell, "k") and cell.model.softmax and not cell.model.qk_norm
+    for number in range(1, rounds + 1):
+        # Training that fails often shrinks the embeddings until they say nothing, so each round draws them afresh.
+        drawn = {
+            name: tensor.centre + tensor.spread * rng.uniform(-1, 1, tensor.shape) if tensor.trains else trained[name]
+            for name, tensor in cell.tensors.items()
+        }
+        if not has_keys_to_search:
+            yield drawn
+        elif found := search_keys(Float64Model(cell, drawn), signs, rng, number * _FURTHER_STEPS):
+            yield found
+
+
+def _trains(cell: SequenceSpec, projection: str) -> bool:
+    prefix = f"{cell.model.kind}.0.self.{projection}."
+    return all(tensor.trains for name, tensor in cell.tensors.items() if name.startswith(prefix))
+
+
+def _module_agrees(cell: SequenceSpec, weights: Mapping[str, Floats], leads: Floats) -> bool:
+    """Whether the Flax module, and so a saved model, gives these leads, and at logits so small that none is a tie."""
+    layout, tokens = cell.data.layout, cell.data.dataset.splits["test"][0].tokens
+    module = Transformer(cell.model, layout.vocabulary_size, cell.data.longest, None, layout.output_ids, parent=None)
+    logits = np.asarray(_logits(module, weights, tokens), np.float64)[:, 0 if layout.mark_first else -1]
+    module_leads = logits[:, 1] - logits[:, 0]
+    is_clear = np.abs(module_leads) > least_lead(logits).max(1)
+    return bool(is_clear.all() and np.abs(module_leads - leads).max() < _MAX_ROUNDING)
+
+
+@partial(jax.jit, static_argnums=0)
+def _logits(module: Transformer, weights: Mapping[str, Floats], tokens: Any) -> Any:
+    with jax.default_matmul_precision("highest"):
+        return module.apply({"params": weights}, tokens)
+
+
+def _record(cell: SequenceSpec, run: Runs, weights: Mapping[str, Floats], margins: Floats) -> Runs:
+    """Makes a run's record for these weights. It has the seed and the curves of the run that they started from."""
+    labels, losses = cell.data.dataset.splits["test"][0].targets.max(1), np.logaddexp(0, -margins)
+    # Every split is the whole table and every row is right, so one example with all the rows has the same scores.
+    prediction = Prediction(labels, labels, np.ones(len(labels), bool), losses, cell.data.layout.output_ids)
+    # The diagnostics were not measured on these weights, and are left out.
+    names = [name for name in run.dtype["metrics"].names or () if name in cell.metrics]
+    found = {
+        "diverged": np.array([False]),
+        "solved": np.array([True]),
+        "score": np.array([-losses.mean()], np.float32),
+        "metrics": {name: np.array([_score(cell.metrics[name], prediction)], np.float32) for name in names},
+        "params": np.concatenate([weights[name].ravel() for name in cell.tensors])[None],
+        "answers": labels[None, :, None],
+    }
+    return make_runs({name: columns_of(run)[name] for name in ("seed", "curves")} | found)
+
+
+def _score(metric: Metric, prediction: Prediction) -> Any:
+    assert metric.measure
+    value = np.asarray(metric.reduce(*map(np.atleast_1d, metric.measure(prediction))))
+    return metric.convert(value, Units()) if metric.convert else value
 
 
 class _Projection(NamedTuple):
@@ -84,7 +182,7 @@ def search_keys(model: Float64Model, signs: Floats, rng: np.random.Generator, st
 
 
 class _Point(NamedTuple):
-    """Where each start is. The values and the leads are in units of the margin."""
+    """The state of every start. The values and the leads are in units of the margin."""
 
     keys: Floats
     values: Floats

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit, softmax
 
-from xorjax.analyses.proofs.heads.scope import layers_of, sizes_of
+from xorjax.analyses.proofs.heads_prover import sizes_of
 from xorjax.parts.positions import POSITIONS
 from xorjax.study.sequences import SequenceSpec
 from xorjax.tasks.encoding import FIRST_TOKEN
@@ -27,18 +27,18 @@ class Float64Model:
     """
 
     def __init__(self, cell: SequenceSpec, params: Mapping[str, Any]) -> None:
-        self.cell, self.config, self.sizes = cell, cell.model, sizes_of(cell)
+        self.config, self.sizes = cell.model, sizes_of(cell)
         self.params = {name: np.asarray(tensor, np.float64) for name, tensor in params.items()}
         self.prefix = f"{self.config.kind}.0.self."
 
         tokens = cell.data.dataset.splits["test"][0].tokens
         states = self._embedded(tokens)
-        self._at = 0 if cell.data.layout.mark_first else states.shape[1] - 1
-        self._mark = states[0, self._at]
-        distances = np.abs(np.arange(states.shape[1]) - self._at)
+        self._query_at = 0 if cell.data.layout.mark_first else states.shape[1] - 1
+        self._query_state = states[0, self._query_at]
+        distances = np.abs(np.arange(states.shape[1]) - self._query_at)
         self._keys_at = np.flatnonzero(distances < (self.config.window or np.inf))
         self.states: Floats = states[:, self._keys_at]
-        """Of the tokens that the query sees, as (rows, keys, d_model)."""
+        """The embedded tokens that the query sees, as (rows, keys, d_model)."""
         self.bits = np.select([tokens == FIRST_TOKEN, tokens > FIRST_TOKEN], [-1, 1])[:, self._keys_at]
         """Those tokens as -1 and 1, with 0 for the extra one."""
 
@@ -47,46 +47,48 @@ class Float64Model:
 
     def leads(self) -> Floats:
         """Gives each row's lead."""
-        if not layers_of(self.cell):
-            return np.full(len(self.states), self._mark @ self._readout)
+        if not any(self.sizes.stacks.values()):
+            return np.full(len(self.states), self._query_state @ self._readout)
         scores, votes = self.scores(self.projected("k")), self.votes(self.projected("v"))
         return self.constant + (self.weights(scores) * votes).sum((-2, -1))
 
     @property
     def constant(self) -> float:
-        return float((self.config.residual * self._mark + self._own("o.b")) @ self._readout)
+        """The part of the lead that does not pass through the heads."""
+        return float((self.config.residual * self._query_state + self._tensor("o.b")) @ self._readout)
 
     def projected(self, name: str) -> Floats:
         """Gives the keys or the values, as (rows, keys, features of all heads)."""
-        return self.states @ self._own(f"{name}.w") + self._own(f"{name}.b")
+        return self.states @ self._tensor(f"{name}.w") + self._tensor(f"{name}.b")
 
     def scores(self, keys: Floats) -> Floats:
         """Gives the scores of these keys, as (..., rows, heads, keys). A sink is one more key."""
         config, heads = self.config, self.sizes.heads
-        q = (self._mark @ self._own("q.w") + self._own("q.b")).reshape(heads, 1, -1)
+        q = (self._query_state @ self._tensor("q.w") + self._tensor("q.b")).reshape(heads, 1, -1)
         k = self._in_heads(keys)
         if config.qk_norm:
-            q, k = _normalised(q) * self._own("q_norm.gain"), _normalised(k) * self._own("k_norm.gain")
+            q, k = _normalised(q) * self._tensor("q_norm.gain"), _normalised(k) * self._tensor("k_norm.gain")
         if config.positions == "rope":
-            q, k = _rotated(q, np.array([self._at]), config.rope_base), _rotated(k, self._keys_at, config.rope_base)
+            q = _rotated(q, np.array([self._query_at]), config.rope_base)
+            k = _rotated(k, self._keys_at, config.rope_base)
         scales = {"none": 1, "sqrt_d": self.sizes.d_k**-0.5, "log_n": np.log(len(self._keys_at)) * self.sizes.d_k**-0.5}
         scores = (q * k).sum(-1) * scales[config.score_scale]
         if config.positions == "alibi":
-            scores -= np.outer(2.0 ** (-8 * np.arange(1, heads + 1) / heads), np.abs(self._keys_at - self._at))
-        return _with_key(scores, self._own("sink")[:, None]) if config.sink else scores
+            scores -= np.outer(2.0 ** (-8 * np.arange(1, heads + 1) / heads), np.abs(self._keys_at - self._query_at))
+        return _with_key(scores, self._tensor("sink")[:, None]) if config.sink else scores
 
     def weights(self, scores: Floats) -> Floats:
         return softmax(scores, -1) if self.config.softmax else scores
 
     def votes(self, values: Floats) -> Floats:
         """Gives what each of these values adds to the lead at a weight of 1, laid out as the scores."""
-        worth = self._own("o.w") @ self._readout
+        worth = self._tensor("o.w") @ self._readout
         if self.config.output_gate:
-            worth = worth * expit(self._mark @ self._own("gate.w"))
+            worth = worth * expit(self._query_state @ self._tensor("gate.w"))
         votes = (self._in_heads(values) * worth.reshape(self.sizes.heads, 1, -1)).sum(-1)
         return _with_key(votes, 0) if self.config.sink else votes
 
-    def _own(self, name: str) -> Any:
+    def _tensor(self, name: str) -> Any:
         """Gives a tensor of the attention. Without `bias`, its offsets are 0."""
         return 0 if name.endswith(".b") and not self.config.bias else self.params[self.prefix + name]
 
