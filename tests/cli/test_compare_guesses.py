@@ -9,10 +9,10 @@ import pytest
 from scipy.linalg import hadamard
 
 from tests.cli.test_compare import RUNS, with_value
+from xorjax.analyses.sensitivity import responses
 from xorjax.core.errors import InputError
-from xorjax.report.findings import task_findings
+from xorjax.report.contents import task_findings
 from xorjax.report.task_view import task_views
-from xorjax.stats.sensitivity import responses
 
 pytestmark = pytest.mark.usefixtures("plain_figures")
 
@@ -196,5 +196,5 @@ def test_a_name_stands_for_its_settings(read):
 def test_the_response_to_beta_compares_like_with_like(read):
     runs = screened([[0], [1]], "a").merge(pd.DataFrame({"beta": [0.0, 1.0]}), how="cross").query("beta > 0 or not a")
     data = read(runs)
-    (response,) = responses(data.summary.design, data.runs, "runs.csv")
-    assert response.changes == [0, 0]
+    (response,) = responses(task_views(data)[0])
+    assert response["change"].tolist() == [0, 0]

@@ -217,7 +217,7 @@ def knockout(
     rows = None if cells is None else [int(row) for row in cells.split(",")]
     start_only(device)
 
-    from xorjax.runner.knocking import rescued
+    from xorjax.runner.knockouts import rescued
 
     results = xorjax.sweep.load(folder, files=files)
     knockouts = results.knockout(rows, method=cast(Any, method), metric=metric, device=device, quiet=quiet)

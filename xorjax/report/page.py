@@ -111,6 +111,3 @@ def _image(wide: bytes, narrow: bytes) -> dict[str, Any]:
         return {"source": source, "width": width, "least": least}
 
     return {"wide": embedded(wide), "narrow": embedded(narrow), "fits_column": _inches(wide) <= 1.1 * COLUMN}
-
-
-from xorjax.runner.writing import results_html as results_html  # noqa: E402  FORWARD

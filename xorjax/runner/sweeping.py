@@ -1,25 +1,30 @@
 """A sweep from start to end: claims its folder, executes the study, and writes the results."""
 
+import dataclasses
 from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from xorjax.core.formatting import counted, listed, printable
+from xorjax.core.errors import InputError
+from xorjax.core.formatting import counted, listed, printable, wrapped
 from xorjax.core.progress import Progress
 from xorjax.engine.devices import find_hardware
 from xorjax.engine.plan import Job, make_plan
 from xorjax.engine.running import expected_backends
 from xorjax.report.screen import file_lines
-from xorjax.runner.examine import first_runs
-from xorjax.runner.execute import execute
-from xorjax.runner.knocking import adopt_older_knockouts
-from xorjax.runner.results import Results
-from xorjax.runner.writing import write
+from xorjax.runner.execute import execute, first_runs
+from xorjax.runner.knockouts import adopt_older_knockouts, kept_knockouts
+from xorjax.runner.results import FolderResults, InMemoryResults, Results
+from xorjax.runner.writing import REPORT_NAMES, ModelViews, draft_report, draft_snapshot, draft_tables
 from xorjax.stats.paired import EXACT_SEEDS
-from xorjax.store.folder import STORE, check_folder, claimed
-from xorjax.store.history import changes_since_last, contents_of, remember
+from xorjax.store.catalogue import record_study, write_catalogue
+from xorjax.store.files import write_json
+from xorjax.store.folder import EVERYTHING, MANIFEST, MODELS, STORE, check_folder, claimed, drafting
+from xorjax.store.legacy import has_older_knockouts
 from xorjax.study.study import Study
 from xorjax.training.trainer import Trainer, checks_of, outdated_warnings
 
@@ -32,12 +37,14 @@ def run_study(
     # Planning refuses a run that cannot fit in memory, and should do so before the folder is made.
     make_plan([Job(cell, np.zeros(1, np.uint32)) for cell in study.cells], trainer.hardware)
     if out is None:
-        manifest, made = execute(study, trainer)
-        return Results(manifest, None, made)
+        return execute(study, trainer)
     with claimed(out, partial(progress.warn, in_report=False)):
-        adopt_older_knockouts(out)
+        if has_older_knockouts(out):
+            # Where this fails, their tables are set aside.
+            with suppress(InputError):
+                adopt_older_knockouts(out, FolderResults(out)._sweep_runs())
         _tell_changes(study, out / STORE, progress)
-        return write(*execute(study, trainer), out, progress)
+        return _written(execute(study, trainer), out, progress)
 
 
 def describe_plan(study: Study, out: Path, device: str | None, memory: int | None, fresh: bool = False) -> str:
@@ -62,14 +69,59 @@ def describe_plan(study: Study, out: Path, device: str | None, memory: int | Non
     lines += [f"backend of {counted(count, 'group')}, {description}" for description, count in backends.items()]
     lines += [*outdated_warnings(plan.stored), *checks_of(cells)]
     if study.tuning_seeds:
-        own_seeds = counted(len(study.seeds), "seed")
+        main_seeds = counted(len(study.seeds), "seed")
         left = "that it does not rule out" if len(seeds) >= EXACT_SEEDS else "(so few seeds rule none out)"
-        lines.append(f"That is the tuning. Each value {left} then trains on {own_seeds}.")
+        lines.append(f"That is the tuning. Each value {left} then trains on {main_seeds}.")
     return printable("\n".join(lines))
 
 
 def _tell_changes(study: Study, store: Path, progress: Progress) -> None:
-    description = {**study.resolved, **contents_of(study.cells)}
-    if changes := changes_since_last(store, description):
+    if changes := record_study(store, study):
         progress.note(f"Since the last study in this folder, {listed(changes, 8)}. Only unchanged runs are reused.")
-    remember(store, description)
+
+
+def _written(results: InMemoryResults, folder: Path, progress: Progress) -> Results:
+    """Writes the tables, models and manifest, and then the report, whose failure must not cost the others."""
+    manifest, models = results.manifest, results.models
+    title = f"Writing the tables and {counted(len(models), 'model')}"
+    with progress.stage(title), drafting(folder, EVERYTHING, progress.warn) as draft:
+        data, knockouts = kept_knockouts(folder, results._sweep_runs(), [], progress.warn)
+        draft_tables(draft, results._tables | knockouts)
+        for name, model in models.items():
+            model.save(draft / MODELS / name)
+        write_json(draft / MANIFEST, manifest)
+        write_catalogue(draft, manifest, results._specs, results._tables)
+        model_views = _model_views(results, progress)
+        draft_snapshot(draft, data, model_views)
+
+    files = [*results._tables, *knockouts, MANIFEST]
+    try:
+        with progress.stage("Writing the report"), drafting(folder, REPORT_NAMES, progress.warn) as draft:
+            draft_report(draft, data, model_views, None, progress)
+        files = [*REPORT_NAMES, *files]
+    except Exception as error:
+        progress.warn(f"the runs and tables are saved, but the report failed: {type(error).__name__}: {error}")
+    if progress.warnings != manifest["warnings"]:
+        manifest = manifest | {"warnings": list(progress.warnings)}
+        # They are on the screen too, so a full disk need not fail the sweep.
+        with suppress(OSError), drafting(folder, (), progress.warn) as draft:
+            write_json(draft / MANIFEST, manifest)
+    screen = f"{results}\n\n{_files_screen(folder, files, list(models))}"
+    return dataclasses.replace(results, manifest=manifest, out=folder, _screen=screen)
+
+
+def _files_screen(folder: Path, files: Sequence[str], models: Sequence[str]) -> str:
+    saved = [f"{MODELS}/{name}" for name in models] if len(models) <= 6 else [f"{len(models)} models in {MODELS}/"]
+    return printable("\n".join([f"Written to {folder}:", *wrapped(", ".join([*files, *saved]), "  ", "  ")]))
+
+
+def _model_views(results: Results, progress: Progress) -> ModelViews:
+    """Gives what the report shows of each task's model. A failure here must not cost the sweep its tables."""
+    summary, model_views = results._report_data.summary, {}
+    for task, notes in summary.tasks.items():
+        try:
+            if notes.shown_row is not None:
+                model_views[task] = results.models[summary.cells["saved_as"][notes.shown_row]]._view()
+        except Exception as error:
+            progress.warn(f"the report lacks the model of {task}: {type(error).__name__}: {error}")
+    return model_views

@@ -1,12 +1,15 @@
 """Runs a study, or opens a finished one. `python -m xorjax.sweep` is the same from the command line."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from xorjax.core.errors import PathLike, as_folder
 from xorjax.core.interrupts import plain_interrupts
-from xorjax.core.paths import PathLike, as_folder
 from xorjax.core.platforms import allocate_as_needed, computing_on
-from xorjax.runner.results import Results
+
+# The rest is imported where it is used: `python -m xorjax.sweep` runs this file before it can be stopped cleanly.
+if TYPE_CHECKING:
+    from xorjax.runner.results import Results
 
 __all__ = ["Results", "load", "run"]
 
@@ -23,7 +26,7 @@ def run(
     memory: str | int | None = None,
     quiet: bool = False,
     fresh: bool = False,
-) -> Results:
+) -> "Results":
     """Trains every cell of a study over its seeds, and gives each cell a verdict.
 
     Args:
@@ -40,7 +43,6 @@ def run(
         InputError: Before any training, for a bad study, value, device or folder.
         KeyboardInterrupt: Within seconds of Ctrl-C. The runs that had finished are in `out`.
     """
-    # Not at the top: `python -m xorjax.sweep` imports this file before it can be stopped cleanly.
     from xorjax.runner.options import load_study, parse_memory
 
     if budget := parse_memory(memory):
@@ -60,7 +62,7 @@ def run(
 
 def load(
     folder: PathLike, *, files: PathLike | None = None, plug_ins: Sequence[Callable[..., Any] | str] = ()
-) -> Results:
+) -> "Results":
     """Opens the output folder of a finished sweep. It trains and writes nothing.
 
     The folder holds no code and no data. A model looks for those when it needs them, and runs a file only if that is
@@ -75,10 +77,18 @@ def load(
         InputError: If the folder holds no finished sweep.
     """
     from xorjax.core.progress import Progress
-    from xorjax.runner.loading import load_results
+    from xorjax.runner.results import FolderResults
     from xorjax.store.legacy import release_warnings
 
-    results, progress = load_results(as_folder(folder), files, plug_ins), Progress(quiet=True)
+    results, progress = FolderResults(as_folder(folder), files, plug_ins), Progress(quiet=True)
     for warning in release_warnings(as_folder(folder)):
         progress.warn(warning)
     return results
+
+
+def __getattr__(name: str) -> Any:
+    if name == "Results":
+        from xorjax.runner.results import Results
+
+        return Results
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
