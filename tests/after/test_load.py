@@ -15,7 +15,7 @@ from tests.after.test_insides import Linen
 from tests.helpers import RELEASED, contents
 from tests.tiers import tiered
 from xorjax.core.runs import columns_of, make_runs
-from xorjax.store import held_runs
+from xorjax.store import collected
 from xorjax.store.shards import append_shard, read_shards
 
 TINY = {"layers": 1, "d_model": 8, "heads": 2, "d_ff": 8}
@@ -184,7 +184,7 @@ class TestAProject:
     def test_a_store_ten_times_as_large_takes_no_more_memory(self, project, tmp_path):
         def peak(copies):
             folder = shutil.copytree(project / "results/study", tmp_path / str(copies))
-            cell_ids = [json.loads(line)["id"] for line in results._contents.entries]
+            cell_ids = results._cell_ids()
             for shard in list(read_shards(folder / "store", cell_ids, [3, 11])):
                 shard.path.unlink()
                 append_shard(folder / "store", {key: padded(runs, copies) for key, runs in shard.runs.items()}, {})
@@ -205,7 +205,7 @@ class TestAProject:
 
 @pytest.mark.parametrize("in_memory_bytes", [2**20, 1])
 def test_a_sweep_without_a_folder_holds_every_run(monkeypatch, in_memory_bytes):
-    monkeypatch.setattr(held_runs, "_IN_MEMORY_BYTES", in_memory_bytes)
+    monkeypatch.setattr(collected, "_IN_MEMORY_BYTES", in_memory_bytes)
     study = {"seeds": 3, "second_try": False, "train": {"steps": 20}, "grid": {"d_k": [2, 3]}}
     results = pickle.loads(pickle.dumps(xorjax.sweep.run(study, quiet=True)))
     assert results.runs.loss.nunique() == 6

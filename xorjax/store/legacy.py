@@ -221,7 +221,7 @@ def _has_room_for_a_tie(dataset: Dataset, metrics: Mapping[str, Any]) -> Any:
 
 # Folders of 0.1.5 or earlier, which have no catalogue.
 
-TEXT_COLUMNS = {"predictions.csv": ("input", "truth", "prediction")}
+_TEXT_COLUMNS = {"predictions.csv": ("input", "truth", "prediction")}
 """The columns that hold text whatever it looks like, beside the case and the task. A catalogue says so itself."""
 
 
@@ -247,10 +247,10 @@ class OlderFolder:
 
     @cached_property
     def cell_ids(self) -> list[str]:
-        return [self.cell_id(row) for row in range(self.cell_count)]
+        return [self._cell_id(row) for row in range(self.cell_count)]
 
     def table(self, name: str) -> pd.DataFrame:
-        types = text_columns("case", "task.name", *TEXT_COLUMNS.get(name, ()))
+        types = text_columns("case", "task.name", *_TEXT_COLUMNS.get(name, ()))
         return read_csv(self.path / name, types, has_all_types=False)
 
     def entry_and_run(self, row: int, seed: int) -> tuple[Entry, Runs]:
@@ -263,7 +263,7 @@ class OlderFolder:
         advice = "Run the sweep again: it reuses the runs that are there"
         raise faults[-1] if faults else CheckpointError(f"cannot open cell {row} of {self.path}: {cause}. {advice}")
 
-    def cell_id(self, row: int) -> str:
+    def _cell_id(self, row: int) -> str:
         """Gives the id under which a row's runs are stored. It is empty if the cell cannot be opened."""
         try:
             return self.entry_and_run(row, seeds_of(self.manifest)[0])[0].id

@@ -9,6 +9,7 @@ from typing import Any
 
 from xorjax.core.config import C, lazy, validated
 from xorjax.core.errors import InputError
+from xorjax.core.platforms import use_every_core
 from xorjax.models.custom import config as custom
 from xorjax.models.transformer import config as transformer
 from xorjax.plugins.finding import Part, is_plug_in
@@ -35,7 +36,6 @@ PART_KINDS = transformer.PART_KINDS | custom.PART_KINDS | _TRAIN_PARTS
 """Every key that holds a part, with where its kind of part lies."""
 
 # These load JAX, which a study of the plain parts does not wait for.
-_use_every_core = lazy("xorjax.core.cpus:use_every_core")
 _blaming = lazy("xorjax.plugins.checking:blaming")
 _checked = lazy("xorjax.plugins.checking:checked")
 _check_attention = lazy("xorjax.models.transformer.parts:check_attention")
@@ -155,7 +155,7 @@ class SequenceBuilder:
 
     def _find(self, key: str, name: Any) -> Part:
         def find() -> Part:
-            _use_every_core()
+            use_every_core()
             kind = pkgutil.resolve_name(PART_KINDS[key])
             part: Part = kind.find(name, self._settings.folder)
             with _blaming(part):
