@@ -148,6 +148,16 @@ def test_panels_of_many_factors_have_titles_that_differ(width):
         assert (len(shown), measured(rendered(draw, ["svg"], width)["svg"])[0] <= width) == (4, True)
 
 
+def test_a_character_that_the_usual_font_lacks_gets_another_font():
+    def draw(canvas):
+        canvas.panels(["title"])
+        canvas.legend["\N{MATHEMATICAL SCRIPT CAPITAL A}"] = {"color": "black"}
+
+    # Matplotlib comes with the STIX fonts, which have it.
+    assert b"/Subtype /Type3" in rendered(draw, ["pdf"])["pdf"]
+    assert b"/Subtype /Type3" not in rendered(lambda canvas: canvas.panels(["title"]), ["pdf"])["pdf"]
+
+
 def test_labels_wrap_to_their_width_and_lose_nothing_while_there_are_lines():
     texts = ["a, b", "positional_encoding_of_the_tokens = learned", "W" * 30, "결과" * 12, ""]
     labels = fitted(texts, 1.0, most_lines=9)

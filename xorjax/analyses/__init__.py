@@ -1,6 +1,6 @@
 """What is worked out from trained runs: proofs, searches, knock-outs, diagnostics and comparisons.
 
-To add a table or a section to every sweep's report, define an `Analysis` in a file here and list it in `ANALYSES`.
+To add a table or a section to the report, define a `report.contents.Analysis` in a file here, and list it below.
 """
 
 from xorjax.analyses import curves, diagnostics, lengths, mistakes, sensitivity, solving

@@ -69,7 +69,7 @@ def _draw(task: TaskView, metric: str, scores: pd.DataFrame, canvas: Canvas, lin
     for _, points, style in lines:
         if "low" in points:
             axes.fill_between(points["length"], points["low"], points["high"], color=style["color"], **BAND)
-        axes.plot(points["length"], points["mean"], **({"marker": "."} | style))
+        axes.plot(points["length"], points["mean"], **(style | {"marker": style.get("marker", ".")}))
     axes.locator_params("x", nbins=7, steps=[1, 2, 4, 5, 10])
     count_axis(axes, is_log)
     if task.data.runs.is_share(metric) and scores["mean"].max() <= 1:

@@ -38,7 +38,7 @@ def _answers(cell: CellSpec, run: Runs) -> pd.DataFrame:
 
 def _annotate(task: TaskView, outcome: Outcome) -> TaskNotes:
     goal, *other_goals = outcome.goals_of(task.rows)
-    row = goal.best and outcome.first_rows(task.rows).get(goal.best.cell.id)
+    row = outcome.first_rows(task.rows).get(goal.best.cell.id) if goal.best else None
     # What a second try found has no mistakes, and is no seed's.
     if goal.best is None or row is None or goal.best.witness_source == "search":
         return task.notes

@@ -190,7 +190,7 @@ def _draw_parameters(task: TaskView, cells: pd.DataFrame, canvas: Canvas) -> Non
 def _name_points(axes: "Axes", task: TaskView, cells: pd.DataFrame) -> None:
     """Names as many points as fit within the axes without touching another name or point, the best first."""
     points = cells[["num_params", "mean"]].to_numpy(float)
-    inside = 0.91 * axes.get_position().size
+    inside = np.multiply(axes.get_position().size, 0.91)
     places = (points - points.min(0)) / np.maximum(np.ptp(points, axis=0), 1e-12) * inside
     taken = [(x - 0.03, x + 0.03, y, 0.06) for x, y in places]
     backing = {"facecolor": "white", "linewidth": 0, "pad": 1}

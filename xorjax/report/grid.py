@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -73,7 +74,7 @@ def _shades(task: TaskView) -> "pd.Series[float]":
 
 
 def _tile(task: TaskView, row: int, shade: float) -> Tile:
-    cell = task.cells.loc[row].dropna()
+    cell: Any = task.cells.loc[row].dropna()
     verdict, mean = cell.get("verdict", ""), cell.get("mean", math.nan)
     if task.metric != SOLVED:
         text = f"{_MARKS.get(verdict, '')} {level_text(task.metric, mean) or 'n/a'}".strip()

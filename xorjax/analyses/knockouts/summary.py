@@ -298,8 +298,8 @@ def _draw_heat_map(heads: pd.DataFrame, metric: str, direction: int, canvas: Can
         edges = left + place * layer_width + tile * np.arange(count + 1)
         mesh = canvas.paper.pcolormesh(edges, rows, gains[:, place], cmap=colours, vmin=-1, vmax=1, clip_on=False)
         mesh.set(edgecolor="white", linewidth=0.4 if tile > 0.06 else 0)
-        seed, head = np.nonzero(is_kept[:, place])
-        dots = edges[head] + tile / 2, rows[seed] + LINE / 2
+        down, across = np.nonzero(is_kept[:, place])
+        dots = edges[across] + tile / 2, rows[down] + LINE / 2
         canvas.paper.plot(*dots, "o", color=INK, ms=min(3, 50 * tile), mew=0, clip_on=False)
         for labelled in range(0, count - head_step + 1, head_step):
             canvas.text(edges[labelled] + tile / 2, -0.09, f"[{labelled}]", ha="center", color=MUTED)
