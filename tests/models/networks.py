@@ -2,8 +2,8 @@ import jax
 import numpy as np
 
 from xorjax.models import Transformer, TransformerConfig
-from xorjax.models.transformer.names import tensors_of
-from xorjax.models.transformer.network import TransformerNetwork
+from xorjax.models.transformer.architecture import TransformerNetwork
+from xorjax.models.transformer.tensors import tensors_of
 
 VOCABULARY = 9
 EVERY_OPTION = {"qk_norm": True, "output_gate": True, "sink": True, "kv_heads": 1, "window": 3, "short_conv": 3}

@@ -10,7 +10,7 @@ from tests.tiers import tiered
 from xorjax import InputError
 from xorjax.models import Transformer, TransformerConfig
 from xorjax.parts.attention import ATTENTIONS
-from xorjax.parts.attention.softpick import softpick
+from xorjax.parts.attention.variants import softpick
 from xorjax.plugins.layer_probes import LayerSizes, probe_inputs
 
 BARE = {"norm": "none", "feed_forward": False, "positions": "none", "scale_embeddings": False, "heads": 4, "d_k": 4}

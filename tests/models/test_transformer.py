@@ -11,9 +11,10 @@ from tests.models.networks import random_network, stepwise_logits
 from tests.tiers import tiered
 from xorjax.core.tensors import count_params
 from xorjax.models import Transformer, TransformerConfig
-from xorjax.models.transformer.context import Context, Masks
-from xorjax.models.transformer.module import Normalisation
-from xorjax.models.transformer.network import TransformerNetwork
+from xorjax.models.transformer.architecture import TransformerNetwork
+from xorjax.models.transformer.context import plain_context
+from xorjax.models.transformer.layers import Normalisation
+from xorjax.models.transformer.tensors import tensors_of
 from xorjax.parts import noise, positions
 from xorjax.parts.attention.scores import SCORE_SCALES, attention_weights
 from xorjax.tasks.encoding import END, MARK
@@ -103,8 +104,8 @@ def test_rope_is_a_complex_rotation_and_alibi_has_the_published_slopes():
 
 def test_rms_norm_does_not_centre():
     x, gain = np.arange(8, dtype=np.float32)[None, None], np.linspace(1, 2, 8)
-    context = Context(Masks.of(TransformerConfig(norm_type="rms")))
-    normalised = Normalisation(Transformer(TransformerConfig(), 9).sizes).apply({"params": {"gain": gain}}, x, context)
+    config = TransformerConfig(norm_type="rms")
+    normalised = Normalisation(config).apply({"params": {"gain": gain}}, x, plain_context(config))
     np.testing.assert_allclose(normalised, x / np.sqrt(np.mean(x**2) + 1e-5) * gain, rtol=1e-5)
 
 
@@ -121,7 +122,7 @@ def test_the_linen_module():
     config = TransformerConfig(kind="decoder", layers=1, d_model=8, dropout=0.5, frozen=("q",))
     module, tokens = Transformer(config, vocabulary=9), jnp.array([2, 4, 5])
     shapes = jax.eval_shape(module.init, jax.random.key(0), tokens)["params"]
-    assert sum(leaf.size for leaf in shapes.values()) == count_params(config.tensors(config.dimensions(9, 512))) + 72
+    assert sum(leaf.size for leaf in shapes.values()) == count_params(tensors_of(module)) + 72
 
     network = random_network(**config.model_dump())
     variables = {"params": jax.tree.map(jnp.asarray, network.params)}

@@ -7,7 +7,8 @@ import pytest
 from tests.models.networks import VOCABULARY, random_network
 from tests.programs import peer_library
 from xorjax.core.tensors import count_params
-from xorjax.models import TransformerConfig
+from xorjax.models import Transformer, TransformerConfig
+from xorjax.models.transformer.tensors import tensors_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:enable_nested_tensor")]
 
@@ -90,4 +91,4 @@ def test_the_presets_count_as_pytorchs_do(preset, width, heads, count):
     torch, config = peer_library("torch"), TransformerConfig(preset=preset)
     peer = without_final_norms(torch.nn.Transformer(width, heads, 6, 6, 4 * width, device="meta"))
     expected = sum(tensor.numel() for tensor in peer.parameters()) + 37_000 * width
-    assert count_params(config.tensors(config.dimensions(37_000, 1))) == expected == count
+    assert count_params(tensors_of(Transformer(config, 37_000, 1))) == expected == count

@@ -9,8 +9,8 @@ from tests.helpers import transformer_cells
 from tests.models.networks import stepwise_logits
 from xorjax import CheckpointError, InputError
 from xorjax.minimal import fit, load
-from xorjax.models.transformer.context import Context, Masks
-from xorjax.models.transformer.network import TransformerNetwork
+from xorjax.models.transformer.architecture import TransformerNetwork
+from xorjax.models.transformer.context import plain_context
 from xorjax.training.trainer import checks_of
 
 DECAY = """
@@ -99,7 +99,8 @@ def test_decoding_with_the_cache_gives_the_logits_of_the_whole_sequence():
     (cell,) = transformer_cells({"kind": "decoder", "logit_bias": "ascender", "neighbours": 2, "positions": "rope"})
     rng = np.random.default_rng(0)
     params = {name: rng.normal(size=t.shape).astype(np.float32) * 0.5 for name, t in cell.tensors.items()}
-    network = TransformerNetwork(cell.architecture.module, params, Context(Masks.of(cell.model), cell.settings))
+    context = plain_context(cell.model)._replace(numbers=cell.settings)
+    network = TransformerNetwork(cell.architecture.module, params, context)
     source, tokens = jnp.zeros(0, int), jnp.asarray(rng.integers(4, 14, 7))
 
     def stepped(params):

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from xorjax.models.block.module import AttentionBlock, ComponentMasks
     from xorjax.models.transformer.config import TransformerConfig
     from xorjax.models.transformer.module import Transformer
-    from xorjax.parts.biases.module import LogitBias
+    from xorjax.parts.biases import LogitBias
 
 __all__ = ["AttentionBlock", "BlockConfig", "ComponentMasks", "LogitBias", "Transformer", "TransformerConfig"]
 
@@ -16,7 +16,7 @@ _HOMES = {
     "AttentionBlock": "xorjax.models.block.module",
     "BlockConfig": "xorjax.models.block.config",
     "ComponentMasks": "xorjax.models.block.module",
-    "LogitBias": "xorjax.parts.biases.module",
+    "LogitBias": "xorjax.parts.biases",
     "Transformer": "xorjax.models.transformer.module",
     "TransformerConfig": "xorjax.models.transformer.config",
 }

@@ -1,14 +1,102 @@
-"""What a study needs to know of a model on sequences, whether it is a Transformer or the user's own."""
+"""What the rest of xorjax needs of a model on sequences, be it a Transformer or the user's own module.
+
+A `Network` is a model with its weights, for scoring, decoding and predicting. An `Architecture` is one without.
+"""
 
 import abc
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import jax.numpy as jnp
+from jax import Array
+
 from xorjax.core.tensors import Tensor
-from xorjax.models.network import Network
+from xorjax.models.taps import Taps
 from xorjax.plugins.binding import PartSpec
+from xorjax.tasks.asked import TargetPositions
 from xorjax.tasks.kind import DataSpec
+
+# With this many numbers a run, a kernel takes longer than its launch even when there is only one run.
+_ACCELERATOR_BATCH = 2**22
+
+
+def batch_elements(for_a_cache: int, platform: str) -> int:
+    """Says how many numbers one batch of evaluation holds, given how many suit a CPU's cache."""
+    return for_a_cache if platform == "cpu" else max(for_a_cache, _ACCELERATOR_BATCH)
+
+
+@dataclasses.dataclass(frozen=True)
+class Network(abc.ABC):
+    """One run's model with its weights, ready to be called. Only an encoder-decoder reads `source`."""
+
+    module: Any
+    params: Any
+    platform: str = dataclasses.field(default="cpu", kw_only=True)
+    taps: Taps = dataclasses.field(default=Taps(), kw_only=True)
+    """The user's taps, which see one example at a time, with all its positions."""
+
+    @property
+    @abc.abstractmethod
+    def output_ids(self) -> range:
+        """The token ids that get a logit."""
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it calls no plug-in, and no built-in mixer, attention or bias that is written as one."""
+        return False
+
+    @property
+    def ignores_padding(self) -> bool:
+        """Whether padding after an example leaves its logits as they are."""
+        return True
+
+    @property
+    def uses_half_precision(self) -> bool:
+        """Whether it rounds to fewer bits than float32 has, even in evaluation."""
+        return False
+
+    @abc.abstractmethod
+    def logits(self, source: Array, tokens: Array) -> Array:
+        """Takes one example or a batch, and gives (*batch, tokens, outputs)."""
+
+    def arguments(self, source: Any, tokens: Any) -> dict[str, Any]:
+        """Names these arrays as the module's call does."""
+        return {"tokens": tokens}
+
+    def logits_at(self, source: Array, tokens: Array, positions: TargetPositions) -> Array:
+        """Gives a batch's logits at these positions only."""
+        return positions.of(self.logits(source, tokens))
+
+    def __getattr__(self, name: str) -> Any:  # FORWARD
+        return object.__getattribute__(self, "logits_at" if name == "asked_logits" else name)  # FORWARD
+
+    def attentions(
+        self, source: Array, tokens: Array, queries: int | None = None
+    ) -> tuple[Array, dict[str, dict[str, Any]]]:
+        """Gives one example's logits, and the arrays of each attention in the order in which they run.
+
+        Those of a long example may stop after so many `queries`.
+        """
+        return self.logits(source, tokens), {}
+
+    def start_decoding(self, source: Array, length: int) -> tuple[Any, Any]:
+        """Gives the memory of one example's source, and an empty cache for that many positions."""
+        return (), jnp.zeros(length, jnp.int32)
+
+    def step(
+        self, source: Array, memory: Any, length: int, cache: Any, token: Array, index: Array
+    ) -> tuple[Array, Any]:
+        """Gives the logits after one more token, and the cache with that token in it.
+
+        The plainest cache is the tokens themselves, which are all read again.
+        """
+        tokens = cache.at[index].set(token)
+        return self.logits(source, tokens)[index], tokens
+
+    @abc.abstractmethod
+    def examples_at_once(self, length: int, shows_attention: bool = False) -> int:
+        """Says how many examples to evaluate side by side."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,12 +111,12 @@ class Architecture(abc.ABC):
     @property
     @abc.abstractmethod
     def module(self) -> Any:
-        """What trains this cell, and all that differ from it only in their masks and traced options."""
+        """The module that trains this cell, and all that differ from it only in their masks and traced options."""
 
     @property
     @abc.abstractmethod
     def masks(self) -> dict[str, Any]:
-        """The traced settings that can turn code off."""
+        """The traced settings that can turn code off. A part's switch goes by its full name, which has a dot."""
 
     @property
     @abc.abstractmethod

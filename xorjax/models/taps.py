@@ -51,7 +51,7 @@ def _fits(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Taps(Mapping[str, Callable[[Array], Array]]):
-    """For each activation that is wanted, the function that a module must pass it through."""
+    """Maps the name of each activation that is wanted to the function that a module must pass it through."""
 
     replacements: tuple[Replacement, ...] = ()
     seen: dict[str, Array] | None = dataclasses.field(default=None, compare=False)
@@ -74,6 +74,7 @@ class Taps(Mapping[str, Callable[[Array], Array]]):
         return bool(self.replacements) or self.seen is not None
 
     def through(self, name: str, x: Array) -> Array:
+        """Passes an activation through its tap, if it has one."""
         return self[name](x) if name in self else x
 
     def recorded(self, run: Callable[[Self], Any]) -> dict[str, Array]:
@@ -84,9 +85,10 @@ class Taps(Mapping[str, Callable[[Array], Array]]):
         return seen
 
     def _passed(self, name: str, x: Array) -> Array:
-        own = x[0] if self.in_a_batch else x
+        example = x[0] if self.in_a_batch else x
         for replacement in self.replacements:
-            own = replacement(own) if replacement.name == name else own
+            if replacement.name == name:
+                example = replacement(example)
         if self.seen is not None:
-            self.seen[name] = own
-        return own[None] if self.in_a_batch else own
+            self.seen[name] = example
+        return example[None] if self.in_a_batch else example

@@ -12,7 +12,7 @@ from xorjax.plugins.layer_part import TokenWise
 
 @jax.custom_jvp
 def relu(x: Array) -> Array:
-    """max(x, 0)."""
+    """ReLU: max(x, 0)."""
     return jnp.maximum(x, 0)
 
 
@@ -21,22 +21,22 @@ relu.defjvps(lambda tangent, y, x: jnp.where(y > 0, tangent, 0))
 
 
 def gelu(x: Array) -> Array:
-    """x times the normal distribution function of x (Hendrycks and Gimpel 2016), without the tanh approximation."""
+    """GELU: x times the normal distribution function of x (Hendrycks and Gimpel 2016), without the tanh approximation."""
     return jax.nn.gelu(x, approximate=False)
 
 
 def silu(x: Array) -> Array:
-    """x times the sigmoid of x (Elfwing et al. 2017)."""
+    """SiLU: x times the sigmoid of x (Elfwing et al. 2017)."""
     return x * jax.nn.sigmoid(x)
 
 
 def swiglu(x: Array, gate: Array) -> Array:
-    """x times the SiLU of the gate (Shazeer 2020)."""
+    """SwiGLU: x times the SiLU of the gate (Shazeer 2020)."""
     return x * silu(gate)
 
 
 def geglu(x: Array, gate: Array) -> Array:
-    """x times the GELU of the gate (Shazeer 2020)."""
+    """GEGLU: x times the GELU of the gate (Shazeer 2020)."""
     return x * gelu(gate)
 
 

@@ -12,27 +12,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from xorjax.parts.switching import may_be_on
+from xorjax.parts import may_be_on
 
 
 def _mix(x: Array) -> Array:
-    """The finaliser of MurmurHash3: a bijection in which every input bit flips every output bit half the time."""
+    """Applies MurmurHash3's finaliser, a bijection in which each input bit flips each output bit half the time."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
     return x ^ (x >> 16)
 
 
 def substream(stream: Array, tag: Array | str) -> Array:
-    """An independent stream for each tag, which is a name or a traced number."""
+    """Derives an independent stream for each tag, which is a name or a traced number."""
     number = np.uint32(zlib.crc32(tag.encode())) if isinstance(tag, str) else tag.astype(jnp.uint32)
     return _mix(_mix(jnp.asarray(stream) + np.uint32(0x9E3779B9)) ^ number)
 
 
 class Rows(NamedTuple):
-    """Which rows of a larger array an array holds, along its last axis but one."""
+    """Says which rows of a larger array an array holds, along its last axis but one."""
 
     at: Array
-    """Of shape (batch, rows), or (1, rows) for all the examples."""
+    """The rows' numbers, of shape (batch, rows), or (1, rows) for all the examples."""
     out_of: int
 
 

@@ -29,12 +29,12 @@ def _rms_norm_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array,
 
 
 def rms(x: Array, param: Callable[..., Array]) -> Array:
-    """RMSNorm, with a gain."""
+    """RMSNorm: divides by the root mean square, and multiplies by a gain."""
     return rms_norm(x) * param("gain", x.shape[1], init=1.0)[None]
 
 
 def layer(x: Array, param: Callable[..., Array]) -> Array:
-    """Subtracts the mean and divides by the standard deviation, with a gain and an offset (Ba et al. 2016)."""
+    """LayerNorm (Ba et al. 2016): subtracts the mean and divides by the standard deviation, with a gain and offset."""
     return rms(x - x.mean(-1, keepdims=True), param) + param("offset", x.shape[1])[None]
 
 

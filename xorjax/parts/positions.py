@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from numpy.typing import NDArray
 
-from xorjax.parts.switching import may_be_on
+from xorjax.parts import may_be_on
 from xorjax.plugins.binding import Bound, Fault
 from xorjax.plugins.finding import Part
 from xorjax.plugins.layer_part import Arguments, LayerPart, checked_shape
@@ -35,13 +35,13 @@ def _angles(length: int, width: int) -> NDArray[np.float64]:
 
 
 def sinusoids(length: int, width: int) -> NDArray[np.float64]:
-    """Sines in the even features and cosines in the odd ones (Vaswani et al. 2017)."""
+    """Puts sines in the even features and cosines in the odd ones (Vaswani et al. 2017)."""
     angles = _angles(length, width)
     return np.stack([np.sin(angles), np.cos(angles)], -1).reshape(length, -1)[:, :width]
 
 
 def start_marks(length: int, width: int) -> NDArray[np.float64]:
-    """One-hot for the first two positions and zero after them, so no length has a position that is new."""
+    """Marks the first two positions, one-hot, and no others. So no length has a position that is new."""
     return np.eye(length, width) * (np.arange(length) < 2)[:, None]
 
 
@@ -77,6 +77,8 @@ def acts_on_embeddings(part: Part) -> bool:
 
 
 class PositionsContract(LayerPart):
+    """Says what a plug-in for positions is given, and what it must return."""
+
     is_token_wise = True
 
     def check_signature(self, part: Part) -> None:

@@ -13,8 +13,8 @@ from xorjax.tasks.encoding import PAD, Dataset
 _LARGEST_SHARE = 0.75
 
 
-class Asked(NamedTuple):
-    """`size` adjacent positions of each example, out of `length`."""
+class TargetPositions(NamedTuple):
+    """The `size` adjacent positions of each example, out of `length`, at which a batch has targets."""
 
     start: int | Array
     """One number for all the examples, or one for each."""
@@ -23,7 +23,7 @@ class Asked(NamedTuple):
 
     @property
     def positions(self) -> Array:
-        """A row for each example, or one for all."""
+        """Lists the positions, in a row for each example or in one for all."""
         return jnp.reshape(self.start, (-1, 1)) + jnp.arange(self.size)[None]
 
     def of(self, x: Array, axis: int = -2) -> Array:
@@ -36,11 +36,15 @@ class Asked(NamedTuple):
         return jax.vmap(window)(x, self.start)
 
 
-def asked_in(targets: Array, dataset: Dataset) -> Asked | None:
+def target_positions(targets: Array, dataset: Dataset) -> TargetPositions | None:
     """Gives positions that cover all that a batch asks for, or None if those are nearly all."""
     length, (start, count) = targets.shape[1], dataset.asked_span
     if count > _LARGEST_SHARE * length:
         return None
     if start is None or start + count > length:
-        return Asked(jnp.minimum((targets != PAD).argmax(1), length - count), count, length)
-    return Asked(start, count, length)
+        return TargetPositions(jnp.minimum((targets != PAD).argmax(1), length - count), count, length)
+    return TargetPositions(start, count, length)
+
+
+Asked = TargetPositions  # FORWARD
+asked_in = target_positions  # FORWARD

@@ -51,7 +51,7 @@ class BlockConfig(Config):
 
     @property
     def tensors(self) -> tuple[str, ...]:
-        """Every tensor in this block's equations, trained or not."""
+        """Names every tensor in this block's equations, trained or not."""
         return tuple(name for name in TENSORS if self.layer_norm or name not in NORM)
 
     @property
@@ -65,7 +65,7 @@ class BlockConfig(Config):
 
     @property
     def summary(self) -> str:
-        """Its scoring, its width and its parts, in words."""
+        """Gives its scoring, its width and its parts, in words."""
         parts = " + ".join(self.switches_on) or "no switch on"
         trains = f", training only {' and '.join(self.trained) or 'nothing'}" if self.frozen else ""
         return f"{self.scoring}, d_k {self.d_k}, {parts}{trains}"
@@ -78,7 +78,7 @@ class BlockConfig(Config):
         return () if tensor == "head_b" else (self.d_k,)
 
     def initial_range(self, tensor: str) -> tuple[float, float]:
-        """The centre and half-width of the uniform distribution that a trained tensor starts from."""
+        """Gives the centre and half-width of the uniform distribution that a trained tensor starts from."""
         if tensor in WEIGHTS:
             return 0.0, (6 / (1 + self.d_k)) ** 0.5
         if tensor in HEAD:
@@ -131,5 +131,5 @@ class BlockTrain(Config):
 
     @property
     def curve_steps(self) -> NDArray[np.int64]:
-        """The step at each point of a run's curves."""
+        """Gives the step at each point of a run's curves."""
         return curve_steps(self.steps)

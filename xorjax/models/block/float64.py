@@ -13,7 +13,7 @@ _TOKENS, _FEATURES = -2, -1
 def attention(
     config: BlockConfig, params: Mapping[str, ArrayLike], tokens: ArrayLike
 ) -> tuple[NDArray[np.float64], ...]:
-    """The first token's q; k; v; and the weights. Each is (..., rows, tokens, features), or 1 long on those two."""
+    """Gives the first token's q, and k, v and the weights, as arrays that broadcast to (..., rows, tokens, d_k)."""
     x = np.asarray(tokens, np.float64)
     if config.positional_encoding:
         x = x + np.sin(np.arange(x.shape[1]))
@@ -43,13 +43,13 @@ def logits(config: BlockConfig, params: Mapping[str, ArrayLike], tokens: ArrayLi
 
 
 def probabilities(config: BlockConfig, params: Mapping[str, ArrayLike], tokens: ArrayLike) -> NDArray[np.float64]:
-    """P(label 1) for each row."""
+    """Gives P(label 1) for each row."""
     result: NDArray[np.float64] = np.exp(-np.logaddexp(0, -logits(config, params, tokens)))
     return result
 
 
 def metrics(margins: NDArray[np.float64]) -> dict[str, NDArray[np.float64]]:
-    """Gives a run's figures, from each row's logit times the sign of its label. The rows are the last axis."""
+    """Gives a run's metrics, from each row's logit times the sign of its label. The rows are the last axis."""
     with np.errstate(invalid="ignore"):
         losses = np.logaddexp(0, -margins)
     accuracy = np.where(np.isnan(margins).all(-1), np.nan, (margins > 0).mean(-1))

@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from xorjax.models.block.config import NEUTRAL, NORM_EPSILON, OFFSETS, WEIGHTS, BlockConfig
 from xorjax.models.taps import LOGITS, Taps
-from xorjax.parts.switching import switch
+from xorjax.parts import switch
 from xorjax.plugins.linen import param
 
 
@@ -43,10 +43,10 @@ class AttentionBlock(nn.Module):
 
     config: BlockConfig
     _are_params_masked: bool = False
-    """For the engine, which has made the parameters fit the masks already."""
+    """Whether the parameters fit the masks already, as the engine's do."""
     _is_for_gpu: bool = False
     _taps: Taps = Taps()
-    """For reading and replacing activations. With any, a call takes one row."""
+    """These read and replace activations. With any, a call takes one row."""
 
     @nn.compact
     def __call__(

@@ -1,22 +1,115 @@
-"""One cell's Transformer, without its weights."""
+"""The Transformer as a `Network` and as an `Architecture`."""
 
+from collections import ChainMap, OrderedDict
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import flatten_dict
+from jax import Array
 
 from xorjax.core.tensors import Tensor
-from xorjax.models.architecture import Architecture
+from xorjax.models.architecture import Architecture, Network, batch_elements
 from xorjax.models.transformer.config import TransformerConfig, shaping_part, static_part
-from xorjax.models.transformer.context import mask_values
+from xorjax.models.transformer.context import Context, mask_values, plain_context
+from xorjax.models.transformer.decoding import DecodingStep
 from xorjax.models.transformer.module import Transformer
-from xorjax.models.transformer.names import tensors_of
-from xorjax.models.transformer.network import TransformerNetwork
-from xorjax.models.transformer.parts import part_sizes
+from xorjax.models.transformer.parts import cached_elements, part_sizes, scores_held, takes_max_length
+from xorjax.models.transformer.tensors import stored_order, tensors_of
 from xorjax.plugins.binding import Bound, numbers_of
 from xorjax.plugins.matrices import matrices_of
+from xorjax.tasks.asked import TargetPositions
+
+
+@dataclass(frozen=True)
+class TransformerNetwork(Network):
+    """Every method is a call of the module's `apply`."""
+
+    module: Transformer
+    given_context: Context | None = None
+    """By default the module's own config sets the masks."""
+
+    @property
+    def is_plain(self) -> bool:
+        parts = self.module.bound_config.parts
+        return list(parts) == ["activation"] and parts["activation"].part.is_built_in
+
+    @property
+    def output_ids(self) -> range:
+        return self.module.logit_ids
+
+    def logits(self, source: Array, tokens: Array) -> Array:
+        if self.taps and tokens.ndim == 2:
+            return jax.vmap(self.logits)(source, tokens)
+        return self._apply(source, tokens)
+
+    def logits_at(self, source: Array, tokens: Array, positions: TargetPositions) -> Array:
+        if self.taps:
+            return super().logits_at(source, tokens, positions)
+        return self._apply(source, tokens, target_positions=positions)
+
+    def attentions(
+        self, source: Array, tokens: Array, queries: int | None = None
+    ) -> tuple[Array, dict[str, dict[str, Any]]]:
+        logits, state = self._apply(source, tokens, mutable="intermediates", shown_queries=queries)
+        sown = flatten_dict(jax.tree.map(lambda array: array[0], state.get("intermediates", {})))
+        found = {".".join(path[:-1]): dict(ChainMap(*shown)) for path, shown in sown.items() if path[-1] == "shown"}
+        for (*path, key), calls in sown.items():
+            if key == "maps":
+                _attach(dict(ChainMap(*calls)), path, found)
+        return logits, OrderedDict((name, found[name]) for name in sorted(found, key=stored_order))
+
+    def start_decoding(self, source: Array, length: int) -> tuple[Any, Any]:
+        if self.taps:
+            return super().start_decoding(source, length)
+        step = DecodingStep(jnp.int32(0), length)
+        _, state = self._apply(source, jnp.ones(1, int), mutable=["memory", "cache"], decoding=step)
+        return state.get("memory", {}), jax.tree.map(jnp.zeros_like, state.get("cache", {}))
+
+    def step(
+        self, source: Array, memory: Any, length: int, cache: Any, token: Array, index: Array
+    ) -> tuple[Array, Any]:
+        if self.taps:
+            return super().step(source, memory, length, cache, token, index)
+        kept, step = {"memory": memory, "cache": cache}, DecodingStep(index, length)
+        logits, state = self._apply(source, token[None], kept, mutable="cache", decoding=step)
+        return logits[0], state.get("cache", {})
+
+    def examples_at_once(self, length: int, shows_attention: bool = False) -> int:
+        config, num_outputs = self.module.bound_config, len(self.output_ids)
+        scores = length if shows_attention or self.taps else scores_held(config, length)
+        width = config.heads * scores + config.ff_size + num_outputs
+        return batch_elements(cached_elements(config, num_outputs), self.platform) // (length * width)
+
+    def arguments(self, source: Any, tokens: Any) -> dict[str, Any]:
+        module, arguments = self.module, {"tokens": tokens}
+        if count := len(module.value_positions):
+            # The source holds the numbers. An encoder-decoder gives each the token of a column, and those come last.
+            arguments["values"] = source
+            source = np.broadcast_to(np.arange(-count, 0, dtype=np.int32) + module.vocabulary, source.shape)
+        return arguments | ({"source": source} if module.config.kind == "encoder_decoder" else {})
+
+    def _apply(self, source: Array, tokens: Array, state: Any = (), mutable: Any = False, **changes: Any) -> Any:
+        """Calls the module, with these changes to the context."""
+        context = (self.given_context or plain_context(self.module.config))._replace(**changes)
+        if self.taps:
+            context = context._replace(taps=replace(self.taps, in_a_batch=True))
+        variables = {"params": self.params, **dict(state)}
+        return self.module.apply(variables, **self.arguments(source, tokens), context=context, mutable=mutable)
+
+
+def _attach(maps: dict[str, Array], path: list[str], attentions: dict[str, dict[str, Any]]) -> None:
+    """Puts the maps that a part shows beside its layer's self-attention, or the first one if it lies in no layer."""
+    stack, layer = path[0], path[1] if path[1].isdigit() else "0"
+    if attention := attentions.get(f"{stack}.{layer}.self"):
+        place = "" if path[-1] in ("bias", "attention") else f" ({'.'.join(path)})"
+        heads, queries, keys = attention["weights"].shape
+        shown = {name + place: jnp.broadcast_to(x, (heads, keys, keys))[:, :queries] for name, x in maps.items()}
+        attention.setdefault("maps", {}).update(shown)
 
 
 class TransformerArchitecture(Architecture):
@@ -45,7 +138,7 @@ class TransformerArchitecture(Architecture):
 
     @property
     def has_max_length(self) -> bool:
-        return bool(self.config.positions == "learned" or self.module.sizes.parts.take_max_length)
+        return bool(self.config.positions == "learned" or takes_max_length(self._bound_config))
 
     def part_sizes(self, key: str) -> Any:
         return part_sizes(key, self._bound_config, self.data)
@@ -89,6 +182,7 @@ class TransformerArchitecture(Architecture):
             return "other"
         owner = "logit_bias" if places[-1] == "bias" else places[-1]
         for part in self.parts:
-            if part.key == owner and not part.is_built_in:
+            # A mixer, even a built-in one, may have tables and filters beside its matrices.
+            if part.key == owner and (owner == "mixer" or not part.is_built_in):
                 return "matrix" if last in matrices_of(part.bound, tuple(part.numbers.items()), part.sizes) else "other"
         return "matrix"

@@ -1,16 +1,26 @@
-"""The `[model]` of a Transformer study."""
+"""The `[model]` of a Transformer study. The marks on a field's declaration say all that other code must know of it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from xorjax.core.config import TRACED, Config, Rate, names_from
+from xorjax.core.config import TRACED, Config, Rate, names_from, shown
 from xorjax.core.errors import suggestion
-from xorjax.plugins.finding import PartName, is_plug_in, name_of
+from xorjax.plugins.binding import Bound
+from xorjax.plugins.finding import PartName, is_plug_in, name_for, name_of
+
+NO_MASK = "no mask"
+"""Marks a traced field that a forward pass does not get as a mask. Every other traced field is one of the `Masks`."""
+NO_TENSORS = "no tensors"
+"""Marks a traced field that changes neither which tensors a model has nor how they start."""
+OF_SELF_ATTENTION = "of self-attention"
+"""Marks a field that is refused with another mixer."""
+OF_ATTENTION = "of attention"
+"""Marks a field that is refused with another mixer, unless the model has cross-attention for it to act on."""
 
 PART_KINDS = {
+    "mixer": "xorjax.parts.mixers:MIXERS",
     "logit_bias": "xorjax.parts.biases:LOGIT_BIASES",
     "attention": "xorjax.parts.attention:ATTENTIONS",
     "positions": "xorjax.parts.positions:POSITIONS",
@@ -18,6 +28,7 @@ PART_KINDS = {
     "activation": "xorjax.parts.activations:ACTIVATIONS",
 }
 """The keys that hold a part, each with where its kind lies."""
+_SCORE_SCALES = "xorjax.parts.attention.scores:SCORE_SCALES"
 KINDS = ("encoder", "decoder", "encoder_decoder")
 FREEZABLE = ("q", "k", "v", "o", "feed_forward", "embedding")
 PRESETS: dict[str, dict[str, Any]] = {
@@ -25,44 +36,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     "big": {"layers": 6, "d_model": 1024, "d_ff": 4096, "heads": 16, "dropout": 0.3},
 }
 
-# The traced fields that decide which tensors a model has, and how they start.
-_SHAPING = (
-    *("feed_forward", "bias", "tie_embeddings", "norm", "norm_type", "positions", "frozen"),
-    *("qk_norm", "output_gate", "sink", "init_scale"),
-)
-
 USUAL_ROPE_BASE = 10_000.0
 
 Size = Annotated[int, Field(ge=1, le=65_536)]
-
-
-@dataclass(frozen=True)
-class Dimensions:
-    """All that is static in a Transformer, with the config's defaults worked out."""
-
-    kind: str
-    encoder_layers: int
-    decoder_layers: int
-    d_model: int
-    heads: int
-    d_k: int
-    d_v: int
-    d_ff: int
-    scale_embeddings: bool
-    vocabulary: int
-    output_ids: range
-    max_length: int
-    frozen: tuple[str, ...] = ()
-    kv_heads: int = 0
-    short_conv: int = 0
-    parts: Any = None
-    """The `Parts`, once the module has bound them."""
-
-    @property
-    def stacks(self) -> dict[str, int]:
-        """The number of layers in each stack that this kind has."""
-        layers = {"encoder": self.encoder_layers, "decoder": self.decoder_layers}
-        return {stack: count for stack, count in layers.items() if stack in self.kind}
 
 
 class TransformerConfig(Config):
@@ -72,7 +48,7 @@ class TransformerConfig(Config):
 
     kind: Literal["encoder", "decoder", "encoder_decoder"] = "encoder_decoder"
     """A study without it is of the block, except on own data or with a preset."""
-    preset: Annotated[Literal["base", "big"] | None, TRACED] = None
+    preset: Annotated[Literal["base", "big"] | None, TRACED, NO_MASK] = None
     """Fills in the paper's sizes and training, where the study leaves them out."""
     layers: Annotated[int, Field(ge=0, le=128)] = 2
     """Layers in each stack."""
@@ -80,6 +56,8 @@ class TransformerConfig(Config):
     """Unset: `layers`."""
     d_model: Size = 32
     """The width of a token's state."""
+    mixer: Annotated[PartName, name_of(PART_KINDS["mixer"])] = "attention"
+    """The sublayer in which each layer's tokens exchange information."""
     heads: Size = 4
     """Heads in each attention."""
     d_k: Size | None = None
@@ -96,7 +74,7 @@ class TransformerConfig(Config):
     """Where an encoder's extra token stands, at which it gives a label."""
     feed_forward: Annotated[bool, TRACED] = True
     """Without the feed-forward layer, its norm goes too."""
-    residual: Annotated[bool, TRACED] = True
+    residual: Annotated[bool, TRACED, NO_TENSORS] = True
     """Adds each sublayer's input to its output."""
     norm: Annotated[Literal["none", "pre", "post"], TRACED] = "post"
     """Where each sublayer normalises. Only `pre` ends each stack with a norm."""
@@ -104,40 +82,81 @@ class TransformerConfig(Config):
     """`rms` has no centring and no offset."""
     bias: Annotated[bool, TRACED] = True
     """Offsets of the attention and feed-forward projections."""
-    softmax: Annotated[bool, TRACED] = True
+    softmax: Annotated[bool, TRACED, NO_TENSORS, OF_ATTENTION] = True
     """Off: the visible scores themselves are the weights."""
-    score_scale: Annotated[str, TRACED, name_of("xorjax.parts.attention.scores:SCORE_SCALES")] = "sqrt_d"
+    score_scale: Annotated[str, TRACED, NO_TENSORS, OF_ATTENTION, name_of(_SCORE_SCALES)] = "sqrt_d"
     """`sqrt_d` is 1/sqrt(`d_k`), and `log_n` is ln(n)/sqrt(`d_k`) for a query that sees n keys."""
     positions: Annotated[PartName, TRACED, name_of(PART_KINDS["positions"])] = "sinusoidal"
     """`start` is one-hot for the first two positions only."""
     tie_embeddings: Annotated[bool, TRACED] = True
     """One table for input and output. Encoder and decoder always share theirs."""
-    dropout: Annotated[Rate, TRACED] = 0.0
+    dropout: Annotated[Rate, TRACED, NO_TENSORS] = 0.0
     """On embeddings and the outputs of sublayers."""
-    attention_dropout: Annotated[Rate | None, TRACED] = None
+    attention_dropout: Annotated[Rate | None, TRACED, NO_TENSORS, OF_ATTENTION] = None
     """On attention weights. Unset: `dropout`."""
-    frozen: Annotated[tuple[str, ...], TRACED, names_from(FREEZABLE, "part")] = ()
+    frozen: Annotated[tuple[str, ...], TRACED, NO_MASK, names_from(FREEZABLE, "part")] = ()
     """Any of `q`, `k`, `v`, `o`, `feed_forward` and `embedding`. They keep their random start."""
-    logit_bias: PartName = "none"
+    logit_bias: Annotated[PartName, OF_SELF_ATTENTION] = "none"
     """`ascender` or a plug-in, which adds to the logits of every self-attention."""
-    attention: Annotated[PartName, name_of(PART_KINDS["attention"])] = "softmax"
+    attention: Annotated[PartName, OF_SELF_ATTENTION, name_of(PART_KINDS["attention"])] = "softmax"
     """How self-attention mixes the values. Cross-attention keeps the softmax."""
-    qk_norm: Annotated[bool, TRACED] = False
+    qk_norm: Annotated[bool, TRACED, OF_ATTENTION] = False
     """RMSNorm with a gain on each head's queries and keys, before any rotation."""
-    output_gate: Annotated[bool, TRACED] = False
+    output_gate: Annotated[bool, TRACED, OF_ATTENTION] = False
     """Multiplies each head's output by sigmoid(x W), before the output projection."""
-    sink: Annotated[bool, TRACED] = False
+    sink: Annotated[bool, TRACED, OF_ATTENTION] = False
     """One learnt logit a head, which joins the softmax and has no value."""
-    kv_heads: Size | None = None
+    kv_heads: Annotated[Size | None, OF_ATTENTION] = None
     """Heads of keys and values, each shared by adjacent query heads. Unset: `heads`."""
-    window: Annotated[int, TRACED, Field(ge=0, le=1_000_000)] = 0
+    window: Annotated[int, TRACED, NO_TENSORS, OF_SELF_ATTENTION, Field(ge=0, le=1_000_000)] = 0
     """In self-attention a query sees only keys fewer than this many positions away. 0 is no limit."""
-    short_conv: Annotated[int, Field(ge=0, le=64)] = 0
+    short_conv: Annotated[int, OF_SELF_ATTENTION, Field(ge=0, le=64)] = 0
     """The taps of a causal depthwise convolution that is added to self-attention's input. 0 is none."""
-    rope_base: Annotated[float, TRACED, Field(gt=0)] = USUAL_ROPE_BASE
+    rope_base: Annotated[float, TRACED, NO_TENSORS, Field(gt=0)] = USUAL_ROPE_BASE
     """The base of RoPE's frequencies."""
-    init_scale: Annotated[float, TRACED, Field(gt=0)] = 1.0
+    init_scale: Annotated[float, TRACED, NO_MASK, Field(gt=0)] = 1.0
     """Multiplies every random initial weight."""
+
+    @property
+    def key_size(self) -> int:
+        """Gives `d_k`, or its default."""
+        return self.d_k or max(1, self.d_model // self.heads)
+
+    @property
+    def value_size(self) -> int:
+        """Gives `d_v`, or its default."""
+        return self.d_v or (self.key_size if self.d_model % self.heads else self.d_model // self.heads)
+
+    @property
+    def ff_size(self) -> int:
+        """Gives `d_ff`, or its default."""
+        return self.d_ff or 4 * self.d_model
+
+    @property
+    def key_heads(self) -> int:
+        """Gives `kv_heads`, or its default."""
+        return self.kv_heads or self.heads
+
+    @property
+    def stacks(self) -> dict[str, int]:
+        """Gives the number of layers in each stack that this kind of model has."""
+        layers = {"encoder": self.layers, "decoder": self.decoder_layers or self.layers}
+        return {stack: count for stack, count in layers.items() if stack in self.kind}
+
+    @property
+    def has_attention(self) -> bool:
+        """Whether its layers have self-attention or cross-attention, and so heads."""
+        return self.mixer == "attention" or self.kind == "encoder_decoder"
+
+    @property
+    def parts(self) -> dict[str, Bound]:
+        """Gives the functions that the model calls, by key, once `bind_parts` has put them in their names' place."""
+        return {key: value for key, value in self if isinstance(value, Bound)}
+
+    def dimensions(self, vocabulary: int, max_length: int, output_ids: range | None = None) -> Any:  # FORWARD
+        from xorjax.models.transformer.forward import dimensions  # FORWARD
+
+        return dimensions(self, vocabulary, max_length, output_ids)  # FORWARD
 
     @model_validator(mode="before")
     @classmethod
@@ -146,58 +165,51 @@ class TransformerConfig(Config):
 
     @model_validator(mode="after")
     def _fields_agree(self) -> Self:
-        has_options = self.logit_bias != "none" or any(is_plug_in(getattr(self, key)) for key in PART_KINDS)
+        has_plug_in = any(is_plug_in(getattr(self, key)) for key in PART_KINDS)
+        has_options = has_plug_in or self.logit_bias != "none" or self.mixer != "attention"
         if not has_options and (key := next(iter(self.model_extra or ()), None)):
             raise ValueError(f"unknown key {key!r}. {suggestion(key, TransformerConfig.model_fields)}")
-        if self.d_model % self.heads and not self.d_k:
+        if setting := next(_settings_without_attention(self), None):
+            raise ValueError(
+                f"{setting} acts on attention, which mixer = {self.mixer!r} replaces. "
+                "Leave it out, or set it only in the cases that have attention"
+            )
+        if self.has_attention and self.d_model % self.heads and not self.d_k:
             raise ValueError(f"heads = {self.heads} does not divide d_model = {self.d_model}; change one, or set d_k")
-        if self.positions == "rope" and (self.d_k or self.d_model // self.heads) < 2:
+        if self.positions == "rope" and self.key_size < 2:
             raise ValueError("positions = 'rope' turns pairs of features, so it needs a d_k of at least 2")
         if self.positions != "rope" and self.rope_base != USUAL_ROPE_BASE:
             raise ValueError("rope_base needs positions = 'rope'")
-        if self.heads % (self.kv_heads or 1):
+        if self.heads % self.key_heads:
             raise ValueError(f"kv_heads = {self.kv_heads} does not divide heads = {self.heads}")
         if self.sink and not self.softmax:
             raise ValueError("a sink takes its share of a softmax, so it needs softmax = true")
         return self
 
-    def dimensions(self, vocabulary: int, max_length: int, output_ids: range | None = None) -> Dimensions:
-        d_k = self.d_k or self.d_model // self.heads
-        return Dimensions(
-            kind=self.kind,
-            encoder_layers=0 if self.kind == "decoder" else self.layers,
-            decoder_layers=0 if self.kind == "encoder" else self.decoder_layers or self.layers,
-            d_model=self.d_model,
-            heads=self.heads,
-            d_k=d_k,
-            d_v=self.d_v or (d_k if self.d_model % self.heads else self.d_model // self.heads),
-            d_ff=self.d_ff or 4 * self.d_model,
-            scale_embeddings=self.scale_embeddings,
-            vocabulary=vocabulary,
-            output_ids=output_ids or range(vocabulary),
-            max_length=max_length,
-            frozen=self.frozen,
-            kv_heads=self.kv_heads or self.heads,
-            short_conv=self.short_conv,
-        )
+
+def fields_marked(mark: str, unless: str | None = None) -> list[str]:
+    """Names the fields whose declaration has one mark, and lacks another."""
+    fields = TransformerConfig.model_fields
+    return [name for name, field in fields.items() if mark in field.metadata and unless not in field.metadata]
 
 
 def static_part(config: TransformerConfig) -> TransformerConfig:
-    """Gives one config for all the models that differ from this one only in their masks."""
-    sizes = config.dimensions(vocabulary=1, max_length=1)
-    names = ("kind", "d_model", "heads", "kv_heads", "d_k", "d_v", "d_ff", "short_conv", "scale_embeddings")
-    kept = {name: getattr(sizes, name) for name in names}
-    kept |= {"layers": sizes.encoder_layers if "encoder" in sizes.kind else sizes.decoder_layers}
-    kept |= {"decoder_layers": sizes.decoder_layers or None}
-    # The built-in positions and norms are masks.
-    parts = {key: getattr(config, key) for key in PART_KINDS}
-    kept |= {key: part for key, part in parts.items() if key not in _SHAPING or is_plug_in(part)}
-    return TransformerConfig.model_construct(**kept)
+    """Gives one config for all the models that differ from this one only in their traced fields."""
+    traced = fields_marked(TRACED)
+    # The built-in positions and norms are masks, but a plug-in in their place selects code.
+    static = {name: value for name, value in config if name not in traced or is_plug_in(value)}
+    # A size that is left unset must not keep a model apart from one that states the same.
+    static |= {"d_k": config.key_size, "d_v": config.value_size, "d_ff": config.ff_size, "kv_heads": config.key_heads}
+    static |= {"layers": next(iter(config.stacks.values())), "decoder_layers": config.stacks.get("decoder") or None}
+    # The readout only arranges the data.
+    del static["readout"]
+    return TransformerConfig.model_construct(**static)
 
 
 def shaping_part(config: TransformerConfig) -> TransformerConfig:
     """Gives one config for all the models that have this one's tensors."""
-    return static_part(config).model_copy(update={name: getattr(config, name) for name in _SHAPING})
+    shaping = {name: getattr(config, name) for name in fields_marked(TRACED, unless=NO_TENSORS)}
+    return static_part(config).model_copy(update=shaping)
 
 
 def paper_training(d_model: int, warmup: Any) -> dict[str, Any]:
@@ -223,3 +235,27 @@ def idle_model_keys(config: TransformerConfig, gives_label: bool) -> Iterator[st
         yield "layers"
     if config.logit_bias == "none":
         yield "logit_bias"
+    if not config.has_attention:
+        yield from ("heads", "d_k", "d_v")
+    yield from _keys_without_attention(config)
+
+
+def _keys_without_attention(config: TransformerConfig) -> list[str]:
+    """Names the fields that describe an attention which this model lacks."""
+    if config.mixer == "attention":
+        return []
+    return fields_marked(OF_SELF_ATTENTION) + ([] if config.has_attention else fields_marked(OF_ATTENTION))
+
+
+def _settings_without_attention(config: TransformerConfig) -> Iterator[str]:
+    """Yields what the config asks of an attention which it lacks."""
+    for key in _keys_without_attention(config):
+        if (value := getattr(config, key)) != TransformerConfig.model_fields[key].default:
+            yield f"{key} = {shown(name_for(value))}"
+    if config.mixer != "attention" and config.positions in ("rope", "alibi"):
+        yield f"positions = {config.positions!r}"
+    if not config.has_attention:
+        yield from (f"freezing {name}" for name in "qkvo" if name in config.frozen)
+
+
+Dimensions = Any  # FORWARD

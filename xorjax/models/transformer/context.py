@@ -1,39 +1,62 @@
-"""What a call of the Transformer knows beside its tokens. All of it may be traced."""
+"""What a call of the Transformer knows beside its tokens, and the taps and the dropout that go by a module's name."""
 
+from collections import namedtuple
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from xorjax.models.transformer.config import USUAL_ROPE_BASE, TransformerConfig
+import flax.linen as nn
+from jax import Array
+
+from xorjax.core.config import TRACED
+from xorjax.models.transformer.config import NO_MASK, USUAL_ROPE_BASE, TransformerConfig, fields_marked
+from xorjax.models.transformer.decoding import DecodingStep
+from xorjax.parts import noise
+from xorjax.plugins.binding import Numbers
 from xorjax.plugins.finding import is_plug_in
+from xorjax.tasks.asked import TargetPositions
+
+Masks: Any = namedtuple("Masks", fields_marked(TRACED, unless=NO_MASK))  # type: ignore[misc, no-redef]
+"""The traced fields of a `TransformerConfig`. Where one is a Python value, what it turns off is not built.
+
+A field that holds a name, such as `norm`, is a `Choice` here. A `rope_base` of 0 stands for the usual one.
+"""
 
 
-class Masks(NamedTuple):
-    """The traced fields of a `TransformerConfig`. Where one is a Python value, what it turns off is not built."""
+class Context(NamedTuple):
+    """Goes down through all the modules, beside the config. Whatever is not a plain flag or size may be traced."""
 
-    feed_forward: Any
-    residual: Any
-    bias: Any
-    softmax: Any
-    tie_embeddings: Any
-    norm: Mapping[str, Any]
-    norm_type: Mapping[str, Any]
-    score_scale: Mapping[str, Any]
-    positions: Mapping[str, Any]
-    dropout: Any
-    attention_dropout: Any
-    qk_norm: Any
-    output_gate: Any
-    sink: Any
-    window: Any
-    rope_base: Any
-    """0 stands for the usual base."""
+    masks: Any
+    numbers: Numbers = {}
+    """The parts' traced options."""
+    values: Any = None
+    """The numbers that come with the input's tokens, of shape (batch, values)."""
+    stream: Any = None
+    """Dropout's random stream, or None for no dropout."""
+    part: Any = 0
+    """Which part of a batch this is, where devices share one."""
+    is_padded: bool = True
+    """False promises that no token is padding, which saves the masks."""
+    may_fuse: bool = False
+    """Whether attention to a long input may be cuDNN's. It promises that no real token comes after padding."""
+    target_positions: TargetPositions | None = None
+    """The only positions whose logits are wanted. The last layer computes no others."""
+    decoding: DecodingStep | None = None
+    shown_queries: int | None = None
+    """How many queries of a long input "intermediates" must cover, if not all."""
+    taps: Mapping[str, Callable[[Array], Array]] = {}
+    """Maps an activation's name to a function that gets the batch's array and gives the one to go on with."""
+    depth: int = 0
+    """How many modules lie above the Transformer. Their names must not change its dropout."""
+    max_length: int = 0
+    """The Transformer's attribute of that name, which it fills in."""
 
-    @classmethod
-    def of(cls, config: TransformerConfig) -> "Masks":
-        return cls(**{name: {v: True} if isinstance(v, str) else v for name, v in mask_values(config).items()})
+    def at_targets(self, x: Array) -> Array:
+        """Keeps the target positions of an array that has the positions on its last axis but one."""
+        return self.target_positions.of(x) if self.target_positions else x
 
 
 def mask_values(config: TransformerConfig) -> dict[str, Any]:
+    """Gives the value of each of the `Masks` in one model."""
     values = {name: getattr(config, name) for name in Masks._fields}
     if config.attention_dropout is None:
         values["attention_dropout"] = config.dropout
@@ -44,37 +67,33 @@ def mask_values(config: TransformerConfig) -> dict[str, Any]:
     return values | {key: name for key, name in stand_ins.items() if is_plug_in(values[key])}
 
 
-class Context(NamedTuple):
-    masks: Masks
-    numbers: Mapping[str, Any] = {}
-    """The parts' traced options."""
-    stream: Any = None
-    """Dropout's random stream, or None for no dropout."""
-    part: Any = 0
-    """Which part of a batch this is, where devices share one."""
-    is_padded: bool = True
-    """False promises that no token is padding, which saves the masks."""
-    asked: Any = None
-    """An `Asked`: the only positions whose logits are wanted. The last layer computes no others."""
-    position: Any = None
-    """In decoding, the position of the one token. The keys and values before it are in the collection "cache"."""
-    length: int = 0
-    """In decoding, how many positions the cache holds."""
-    depth: int = 0
-    """How many modules lie above the Transformer. Their names must not change its dropout."""
-    may_fuse: bool = False
-    """Whether attention to a long input may be cuDNN's. It promises that no real token comes after padding."""
-    shown: int | None = None
-    """How many queries of a long input "intermediates" must cover, if not all."""
-    values: Any = None
-    """The numbers that come with the input's tokens, of shape (batch, values)."""
-    taps: Mapping[str, Callable[[Any], Any]] = {}
-    """By an activation's name, a function that gets the batch's array and gives the one to go on with."""
+def plain_context(config: TransformerConfig) -> Context:
+    """Makes the context of a model that runs alone, in which nothing is traced."""
+    values = mask_values(config).values()
+    return Context(Masks._make({value: True} if isinstance(value, str) else value for value in values))
 
-    @property
-    def is_decoding(self) -> bool:
-        return self.position is not None
 
-    def only_asked(self, x: Any) -> Any:
-        """Keeps the asked positions of an array that has them on its last axis but one."""
-        return self.asked.of(x) if self.asked else x
+def masked_context(settings: Mapping[str, Any], numbers: Numbers) -> Context:
+    """Makes the context of one run of a group. `settings` has its masks, and its parts' switches by full name."""
+    switches = {name: value for name, value in settings.items() if "." in name}
+    return Context(Masks._make(settings[name] for name in Masks._fields), {**numbers, **switches})
+
+
+def full_name(module: nn.Module, context: Context, *names: str) -> str:
+    """Names a place in a module, as in "decoder.0.self.weights"."""
+    return ".".join([*module.path[context.depth :], *names])
+
+
+def tapped(module: nn.Module, name: str, x: Array, context: Context) -> Array:
+    """Hands an activation of this module to whoever asked for it, and gives what comes back. Training asks for none."""
+    tap = context.taps.get(full_name(module, context, name))
+    return x if tap is None else tap(x)
+
+
+def dropout(
+    module: nn.Module, x: Array, rate: Any, context: Context, *site: str, rows: noise.Rows | None = None
+) -> Array:
+    """Applies this module's dropout. Some rows, such as the targets', draw what they would among all the others."""
+    if rows is None and (targets := context.target_positions) and x.shape[-2] == targets.size:
+        rows = noise.Rows(targets.positions, targets.length)
+    return noise.dropout(x, rate, context.stream, full_name(module, context, *site), context.part, rows)

@@ -2,14 +2,13 @@
 
 These are the modules that train. They describe one run, and the engine maps them over seeds and masks with `jax.vmap`.
 
-Two things are passed all the way down. `sizes` holds what is static. `context` holds the masks that switch parts on
-and off, dropout's random stream, and in decoding the position. A mask is either a Python value, and then a part that
-is off is never built, or a traced array that differs between runs. `switch` and `choose` handle both.
+Two things are passed all the way down. `config` gives the sizes and the parts. `context` holds the masks that switch
+parts on and off, dropout's random stream, and in decoding the position. A mask is either a Python value, and then a
+part that is off is never built, or a traced array that differs between runs. `switch` and `choose` handle both.
+So a module reads a traced field from `context.masks`, and never from `config`.
 """
 
-import dataclasses
 import math
-from functools import partial
 from typing import Any
 
 import chex
@@ -21,24 +20,17 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from xorjax.core.errors import InputError
 from xorjax.core.tensors import Tensor
+from xorjax.models.taps import LOGITS
 from xorjax.models.transformer.attention import CrossAttention, Memory, SelfAttention
-from xorjax.models.transformer.config import Dimensions, TransformerConfig
-from xorjax.models.transformer.context import Context, Masks
-from xorjax.models.transformer.layers import (
-    FeedForward,
-    Normalisation,
-    Real,
-    States,
-    dropout,
-    once,
-    positions_of,
-    tapped,
-)
-from xorjax.models.transformer.names import declared_by
-from xorjax.models.transformer.parts import bound_parts
+from xorjax.models.transformer.config import TransformerConfig
+from xorjax.models.transformer.context import Context, dropout, plain_context, tapped
+from xorjax.models.transformer.decoding import once, positions_of
+from xorjax.models.transformer.layers import FeedForward, Mixer, Normalisation, PaddingMask, States, part_module
+from xorjax.models.transformer.parts import bind_parts, takes_max_length
+from xorjax.models.transformer.tensors import declared_tensors
+from xorjax.parts import choose, switch
 from xorjax.parts.positions import POSITIONS, acts_on_embeddings
-from xorjax.parts.switching import choose, switch
-from xorjax.plugins.linen import PartModule, param
+from xorjax.plugins.linen import param
 from xorjax.tasks.encoding import PAD
 
 Tokens = Int[Array, "batch tokens"]
@@ -82,7 +74,7 @@ class Transformer(nn.Module):
             context: The engine's traced masks and settings. It is no part of the public interface.
             values: A number for each of `value_positions`.
         """
-        if (source is None) == (self.sizes.kind == "encoder_decoder"):
+        if (source is None) == (self.bound_config.kind == "encoder_decoder"):
             raise ValueError("`source` is needed by kind 'encoder_decoder', and by no other")
         tokens = jnp.asarray(tokens)
         chex.assert_rank(tokens, {1, 2})
@@ -92,7 +84,7 @@ class Transformer(nn.Module):
         if (values is None) == bool(self.value_positions):
             raise ValueError("`values` are needed by a model with `value_positions`, and by no other")
         batch, sources = jax.tree.map(jnp.atleast_2d, (tokens, source))
-        context = context or Context(Masks.of(self.config), depth=len(self.path))
+        context = context or plain_context(self.config)._replace(depth=len(self.path))
         if values is not None:
             chex.assert_shape(values := jnp.asarray(values), (*tokens.shape[:-1], len(self.value_positions)))
             context = context._replace(values=jnp.atleast_2d(values))
@@ -100,7 +92,7 @@ class Transformer(nn.Module):
         # Flax nests each submodule's parameters, but checkpoints have one flat dict. So the parameters are created
         # here, under the names that a dry run of the submodules gives, and are nested only for the call.
         if self.is_mutable_collection("params"):
-            for name, tensor in declared_by(self.clone(parent=None, name=None), context, batch, sources).items():
+            for name, tensor in declared_tensors(self.clone(parent=None, name=None), context, batch, sources).items():
                 param(self, name, tensor)
         if train and (self.config.dropout or self.config.attention_dropout):
             context = context._replace(stream=jax.random.bits(self.make_rng("dropout"), dtype=jnp.uint32))
@@ -110,98 +102,110 @@ class Transformer(nn.Module):
     @nn.compact
     def _logits(self, tokens: Tokens, source: Tokens | None, context: Context) -> Float[Array, "batch tokens outputs"]:
         """Embeds the tokens, runs the stacks, and scores the result against each output's embedding."""
-        sizes = self.sizes
-        width, ids = sizes.d_model, sizes.output_ids
+        config, context = self.bound_config, context._replace(max_length=self.max_length)
+        width, ids = config.d_model, self.logit_ids
         # Embeddings have variance 1 / d_model: scaled, they match the positions, and tied, they give unit logits.
-        spread, trains = math.sqrt(3 / width), "embedding" not in sizes.frozen
-        table = param(self, "embedding", Tensor((sizes.vocabulary, width), spread=spread, trains=trains))
+        spread, trains = math.sqrt(3 / width), "embedding" not in config.frozen
+        table = param(self, "embedding", Tensor((self.vocabulary, width), spread=spread, trains=trains))
 
         def run(stack: str, tokens: Tokens, context: Context, memory: Memory | None = None) -> States:
             rows = table[tokens]
             if self.value_positions and memory is None:
                 slopes = param(self, "slopes", Tensor((len(self.value_positions), width), spread=spread, trains=trains))
                 rows = _with_values(rows, context.values, slopes, self.value_positions)
-            x = rows * (width**0.5 if sizes.scale_embeddings else 1)
-            layers = Stack(sizes, sizes.stacks[stack], is_causal=stack == "decoder", name=stack)
-            return layers(x, _is_real(tokens, context), memory, context)
+            x = rows * (width**0.5 if config.scale_embeddings else 1)
+            layers = Stack(config, config.stacks[stack], is_causal=stack == "decoder", name=stack)
+            return layers(x, _padding_mask(tokens, context), memory, context)
 
         if source is None:
-            states = run(sizes.kind, tokens, context)
+            states = run(config.kind, tokens, context)
         else:
-            whole = context._replace(position=None, asked=None)
-            encoded = once(self, "encoded", context, lambda: run("encoder", source, whole))
-            states = run("decoder", tokens, context, Memory(encoded, _is_real(source, context)))
+            of_source = context._replace(decoding=None, target_positions=None)
+            encoded = once(self, "encoded", context.decoding, lambda: run("encoder", source, of_source))
+            states = run("decoder", tokens, context, Memory(encoded, _padding_mask(source, of_source)))
 
         output, is_tied = table[ids.start : ids.stop], context.masks.tie_embeddings
         if is_tied is not True:
             output = jnp.where(is_tied, output, param(self, "output", Tensor(output.shape, spread=spread)))
         logits = (states.reshape(-1, width) @ output.T).reshape(*states.shape[:2], -1)
-        return tapped(self, "logits", logits, context)
+        return tapped(self, LOGITS, logits, context)
 
     @property
-    def sizes(self) -> Dimensions:
-        config, ids = self.config, self.output_ids or range(self.vocabulary)
-        if not isinstance(config, TransformerConfig):
+    def bound_config(self) -> TransformerConfig:
+        """Gives the config with the parts' functions in the place of their names."""
+        if not isinstance(self.config, TransformerConfig):
             raise InputError("config must be a TransformerConfig; for a dict, give TransformerConfig(**config)")
+        return bind_parts(self.config, self.logit_bias)
+
+    @property
+    def logit_ids(self) -> range:
+        """Gives `output_ids`, or its default."""
+        ids = self.output_ids or range(self.vocabulary)
         if not (isinstance(ids, range) and ids.step == 1 and 0 <= ids.start < ids.stop <= self.vocabulary):
             raise InputError(f"output_ids = {ids}: should be a range of adjacent ids, within range({self.vocabulary})")
-        sizes = config.dimensions(self.vocabulary, self.max_length, ids)
-        return dataclasses.replace(sizes, parts=bound_parts(config, self.logit_bias))
+        return ids
+
+    @property  # FORWARD
+    def sizes(self) -> Any:  # FORWARD
+        return self.bound_config.dimensions(self.vocabulary, self.max_length, self.logit_ids)  # FORWARD
 
 
 class Stack(nn.Module):
     """The encoder or the decoder: positions, layers, and under pre-norm a last norm."""
 
-    sizes: Dimensions
+    config: TransformerConfig
     layers: int
     is_causal: bool
 
     @nn.compact
-    def __call__(self, x: States, real: Real, memory: Memory | None, context: Context) -> States:
-        sizes, masks, (at, length) = self.sizes, context.masks, positions_of(x, context)
-        if length > sizes.max_length and ("learned" in masks.positions or sizes.parts.take_max_length):
-            raise ValueError(f"expected at most {sizes.max_length} tokens, got {length}")
-
-        x = choose(masks.positions, partial(self._add_positions, at, length), tapped(self, "embedding", x, context))
-        if (plug_in := sizes.parts.positions) and acts_on_embeddings(plug_in.part):
-            numbers = plug_in.select(context.numbers)
-            x = PartModule(plug_in, name="positions")(numbers, {"x": x}, at=at, max_length=sizes.max_length)
-        x = dropout(self, x, masks.dropout, context)
+    def __call__(self, x: States, padding_mask: PaddingMask, memory: Memory | None, context: Context) -> States:
+        x = self._with_positions(x, context)
+        x = dropout(self, x, context.masks.dropout, context)
         for index in range(self.layers):
-            asked = context.asked if index == self.layers - 1 else None
-            x = Layer(sizes, self.is_causal, index, name=str(index))(x, real, memory, context._replace(asked=asked))
-        # A stack with no layers has not picked the asked positions yet.
-        x = context.only_asked(x)
-        x = switch(masks.norm.get("pre"), lambda x: Normalisation(sizes, name="norm")(x, context), x)
+            of_layer = context if index == self.layers - 1 else context._replace(target_positions=None)
+            x = Layer(self.config, self.is_causal, index, name=str(index))(x, padding_mask, memory, of_layer)
+        # A stack with no layers has not picked the target positions yet.
+        x = context.at_targets(x)
+        x = switch(context.masks.norm.get("pre"), lambda x: Normalisation(self.config, name="norm")(x, context), x)
         return tapped(self, "output", x, context)
 
     @nn.nowrap
-    def _add_positions(self, at: Array, length: int, name: str, x: States) -> States:
-        """Adds a scheme's rows to the embeddings. Schemes that act inside attention add none."""
-        scheme, width = POSITIONS[name], self.sizes.d_model
-        if scheme.table:
-            x += jnp.asarray(scheme.table(length, width), x.dtype)[at][None]
-        if scheme.is_learned:
-            # They start with the variance of the sinusoids, 1/2.
-            rows = param(self, "positions", Tensor((self.sizes.max_length, width), spread=math.sqrt(3 / 2)))
-            x += rows.at[at].get(unique_indices=True)[None]
+    def _with_positions(self, x: States, context: Context) -> States:
+        """Adds the positions to the embeddings. Schemes that act inside attention add nothing."""
+        width, max_length, (at, length) = self.config.d_model, context.max_length, positions_of(x, context.decoding)
+        if length > max_length and ("learned" in context.masks.positions or takes_max_length(self.config)):
+            raise ValueError(f"expected at most {max_length} tokens, got {length}")
+
+        def add(scheme: str, x: States) -> States:
+            if table := POSITIONS[scheme].table:
+                x += jnp.asarray(table(length, width), x.dtype)[at][None]
+            if POSITIONS[scheme].is_learned:
+                # They start with the variance of the sinusoids, 1/2.
+                rows = param(self, "positions", Tensor((max_length, width), spread=math.sqrt(3 / 2)))
+                x += rows.at[at].get(unique_indices=True)[None]
+            return x
+
+        x = choose(context.masks.positions, add, tapped(self, "embedding", x, context))
+        if (plug_in := self.config.parts.get("positions")) and acts_on_embeddings(plug_in.part):
+            x = part_module(plug_in, "positions", context)({"x": x}, at=at, max_length=max_length)
         return x
 
 
 class Layer(nn.Module):
-    """Self-attention, then cross-attention if there is a memory, and then the feed-forward layer."""
+    """The mixer, then cross-attention if there is a memory, and then the feed-forward layer."""
 
-    sizes: Dimensions
+    config: TransformerConfig
     is_causal: bool
     index: int
 
     @nn.compact
-    def __call__(self, x: States, real: Real, memory: Memory | None, context: Context) -> States:
+    def __call__(self, x: States, padding_mask: PaddingMask, memory: Memory | None, context: Context) -> States:
+        mixer = SelfAttention if self.config.mixer == "attention" else Mixer
         x = tapped(self, "residual", x, context)
-        x = SelfAttention(self.sizes, self.is_causal, self.index, name="self")(x, context, real)
+        x = mixer(self.config, self.is_causal, self.index, name="self")(x, context, padding_mask)
         if memory is not None:
-            x = CrossAttention(self.sizes, name="cross")(x, context, memory)
-        return switch(context.masks.feed_forward, lambda x: FeedForward(self.sizes, name="ff")(x, context), x)
+            x = CrossAttention(self.config, name="cross")(x, context, memory)
+        return switch(context.masks.feed_forward, lambda x: FeedForward(self.config, name="ff")(x, context), x)
 
 
 def _with_values(rows: States, values: Float[Array, "batch values"], slopes: Array, positions: range) -> States:
@@ -210,7 +214,10 @@ def _with_values(rows: States, values: Float[Array, "batch values"], slopes: Arr
     return rows + jnp.pad(values[..., None] * slopes[None], ((0, 0), (before, after), (0, 0)))
 
 
-def _is_real(tokens: Tokens, context: Context) -> Real:
+def _padding_mask(tokens: Tokens, context: Context) -> PaddingMask:
+    if context.decoding:
+        # It covers the whole cache, whose empty end is in the future and so hidden already.
+        return jnp.ones((1, context.decoding.length), bool)
     return jnp.not_equal(tokens, PAD) if context.is_padded else jnp.ones((1, tokens.shape[1]), bool)
 
 

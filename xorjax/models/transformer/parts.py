@@ -1,11 +1,14 @@
-"""Binds the parts that a Transformer's config names, and refuses the combinations that mean nothing."""
+"""Binds the parts that a Transformer's config names, refuses those that do not combine, and says what they cost."""
 
 import pkgutil
-from typing import Any, NamedTuple
+from typing import Any
 
 from xorjax.core.errors import InputError, suggestion
 from xorjax.models.transformer.config import PART_KINDS, TransformerConfig
-from xorjax.parts.attention.contract import SCORES
+from xorjax.parts.attention import SCORES, TAKE_ONE_QUERY
+from xorjax.parts.attention.blockwise import BLOCK, is_long
+from xorjax.parts.attention.variants import LINEAR_CHUNK
+from xorjax.parts.positions import acts_on_embeddings
 from xorjax.plugins.binding import Bound, with_options
 from xorjax.plugins.checking import blaming
 from xorjax.plugins.finding import Part
@@ -16,42 +19,16 @@ from xorjax.tasks.lengths import fewest_tokens, longest_trained, source_lengths,
 KINDS = {key: pkgutil.resolve_name(place) for key, place in PART_KINDS.items()}
 
 
-class Parts(NamedTuple):
-    """The functions that a model calls. None stands for no bias, the softmax, or the built-in one of the masks."""
+def bind_parts(config: TransformerConfig, logit_bias: Any = None) -> TransformerConfig:
+    """Puts a `Bound` in the place of each name or function that the model must call.
 
-    activation: Bound
-    logit_bias: Bound | None = None
-    attention: Bound | None = None
-    positions: Bound | None = None
-    norm_type: Bound | None = None
-
-    @property
-    def are_plain(self) -> bool:
-        return self.activation.part.is_built_in and not any(self[1:])
-
-    @property
-    def take_max_length(self) -> bool:
-        return any(bound and "max_length" in bound.part.kind.given and bound.part.takes("max_length") for bound in self)
-
-    @property
-    def halves(self) -> int:
-        """Into how many pieces each head's queries and keys are cut. Each is normalised and rotated on its own."""
-        return _halves(self.attention)
-
-
-def _halves(attention: Any) -> int:
-    return 2 if isinstance(attention, Bound) and attention.part.takes("half_scores") else 1
-
-
-def bound_parts(config: TransformerConfig, logit_bias: Any = None) -> Parts:
-    """Gives each part its options, which are the config's further keys. `logit_bias` stands in for the config's."""
+    The parts' options are the config's further keys. `logit_bias` stands in for the config's.
+    """
     options = config.model_extra or {}
-    unused = set(options)
-    parts: dict[str, Any] = {}
+    unused, parts = set(options), {}
     for key, kind in KINDS.items():
-        given = logit_bias if key == "logit_bias" and logit_bias is not None else _named_by(config, key)
+        given = logit_bias if key == "logit_bias" and logit_bias is not None else _function_named(config, key)
         if given is None or isinstance(given, Bound):
-            parts[key] = given
             continue
         part = kind.find(given)
         with blaming(part):
@@ -64,17 +41,22 @@ def bound_parts(config: TransformerConfig, logit_bias: Any = None) -> Parts:
         parts[key], unused = with_options(part, values), unused - spellings.keys()
     if name := min(unused, default=None):
         raise InputError(f"unknown key {name!r}. {suggestion(name, TransformerConfig.model_fields)}")
-    if parts["attention"]:
-        check_attention(parts["attention"].part, config, has_bias=parts["logit_bias"] is not None)
-    return Parts(**parts)
+
+    config = config.model_copy(update=parts)
+    if attention := config.parts.get("attention"):
+        check_attention(attention.part, config, has_bias="logit_bias" in config.parts)
+    if mixer := config.parts.get("mixer"):
+        _check_mixer(mixer.part, config)
+    return config
 
 
-def _named_by(config: TransformerConfig, key: str) -> Any:
+def _function_named(config: TransformerConfig, key: str) -> Any:
+    """Gives the function that a key holds, or its name. None stands for the model's own code, or for a mask."""
     name, kind = getattr(config, key), KINDS[key]
     if callable(name):
         return name
     # A config may come from a stranger's checkpoint, so a file that it names is never run.
-    if name not in (*kind.built_in, *kind.other_names):
+    if kind.takes_plug_ins and name not in (*kind.built_in, *kind.other_names):
         place = "Transformer(logit_bias=...)" if key == "logit_bias" else f"TransformerConfig({key}=function)"
         raise InputError(f"the config names the plug-in {name!r}; give it as {place}")
     return None if key in ("positions", "norm_type") or name in kind.other_names else name
@@ -96,25 +78,50 @@ def check_attention(attention: Part, config: TransformerConfig, has_bias: bool) 
             raise InputError(f"{attention} does not combine with {setting}: {cause}")
     if not config.softmax:
         raise InputError(f"{attention} does not combine with softmax = false: it has replaced the softmax already")
-    d_k = config.dimensions(vocabulary=1, max_length=1).d_k
+    d_k = config.key_size
     if attention.takes("half_scores") and (d_k % 2 or (config.positions == "rope" and d_k < 4)):
         raise InputError(f"{attention} cuts q and k in halves, so d_k = {d_k} must be even, and with 'rope' at least 4")
 
 
+def _check_mixer(mixer: Part, config: TransformerConfig) -> None:
+    """Refuses what only the code shows to mean nothing. The config itself refuses the keys of attention."""
+    if "encoder" in config.stacks and mixer.takes("scan") and not mixer.takes("causal"):
+        raise InputError(f"{mixer} reads the tokens in one direction, so it needs kind = 'decoder'")
+    if (positions := config.parts.get("positions")) and not acts_on_embeddings(positions.part):
+        raise InputError(f"{mixer} does not combine with {positions.part}: it has no queries and keys to change")
+
+
+def head_pieces(config: TransformerConfig) -> int:
+    """Says into how many pieces each head's queries and keys are cut. Each is normalised and rotated on its own."""
+    attention = config.parts.get("attention")
+    return 2 if attention and attention.part.takes("half_scores") else 1
+
+
+def treats_queries_alone(config: TransformerConfig) -> bool:
+    """Whether self-attention can be given only some queries: a block of them, or in decoding the newest."""
+    attention = config.parts.get("attention")
+    return "logit_bias" not in config.parts and (not attention or attention.part.function in TAKE_ONE_QUERY)
+
+
+def takes_max_length(config: TransformerConfig) -> bool:
+    """Whether a part is told the greatest length, and so may not work beyond it."""
+    parts = (bound.part for bound in config.parts.values())
+    return any("max_length" in part.kind.given and part.takes("max_length") for part in parts)
+
+
 def part_sizes(key: str, config: TransformerConfig, data: DataSpec) -> LayerSizes:
     """Gives the sizes at which the model calls the part under this key, with the data's lengths if they are at hand."""
-    dimensions, dataset = config.dimensions(vocabulary=1, max_length=data.longest), data.dataset
     sizes = LayerSizes(
-        d_model=dimensions.d_ff if key == "activation" else dimensions.d_model,
-        heads=dimensions.heads,
-        d_k=dimensions.d_k // (_halves(config.attention) if key == "positions" else 1),
-        d_v=dimensions.d_v,
+        d_model=config.ff_size if key == "activation" else config.d_model,
+        heads=config.heads,
+        d_k=config.key_size // (head_pieces(config) if key == "positions" else 1),
+        d_v=config.value_size,
         max_length=data.longest,
-        causal=tuple(stack == "decoder" for stack in dimensions.stacks),
-        layers=max(dimensions.stacks.values()),
+        causal=tuple(stack == "decoder" for stack in config.stacks),
+        layers=max(config.stacks.values()),
         has_window=bool(config.window) and key == "attention",
     )
-    if dataset is None:
+    if (dataset := data.dataset) is None:
         return sizes
     sources = [source_lengths(dataset)] if config.kind == "encoder_decoder" else []
     return sizes._replace(
@@ -122,3 +129,20 @@ def part_sizes(key: str, config: TransformerConfig, data: DataSpec) -> LayerSize
         longest_trained=longest_trained(dataset),
         fewest_tokens=fewest_tokens(dataset),
     )
+
+
+def cached_elements(config: TransformerConfig, num_outputs: int) -> int:
+    """Sizes a CPU's batch of evaluation: few enough activations for its cache, but enough to repay reading weights."""
+    return max(2**18, 16 * config.d_model * (config.ff_size + num_outputs))
+
+
+def scores_held(config: TransformerConfig, length: int) -> int:
+    """Says how many scores a head holds at once, for each token. A plug-in that takes them gets all, however many."""
+    return BLOCK if treats_queries_alone(config) and is_long(length) else scores_computed(config, length)
+
+
+def scores_computed(config: TransformerConfig, length: int) -> int:
+    """Says for how many keys a query gets a number. A part that reads no square array is taken to work in chunks."""
+    function = config.parts.get("mixer") or config.parts.get("attention")
+    is_linear = function and config.kind != "encoder_decoder" and not function.part.takes("visible", *SCORES)
+    return min(length, LINEAR_CHUNK) if is_linear else length

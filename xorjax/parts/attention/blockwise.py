@@ -20,6 +20,11 @@ LONGEST_PLAIN = 511
 Queries = TypeVar("Queries")
 
 
+def is_long(queries: int) -> bool:
+    """Whether so many queries are worth cutting into blocks."""
+    return queries > LONGEST_PLAIN
+
+
 def in_blocks(attend: Callable[[Queries], Array], queries: Queries) -> Array:
     """Gives `attend(queries)`. Its result, and every array of `queries`, has the queries on its last axis but one."""
     count = jax.tree.leaves(queries)[0].shape[-2]

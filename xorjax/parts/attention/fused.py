@@ -1,6 +1,5 @@
 """Softmax attention as one cuDNN kernel, which holds no scores. It needs bfloat16 and an NVIDIA GPU from 2020 on."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,10 +20,10 @@ _PROBED_TOKENS = 301
 Heads = Float[Array, "batch heads tokens width"]
 
 
-def fused_attention(q: Heads, k: Heads, v: Heads, real: Bool[Array, "#batch keys"], is_causal: bool) -> Heads:
+def fused_attention(q: Heads, k: Heads, v: Heads, padding_mask: Bool[Array, "#batch keys"], is_causal: bool) -> Heads:
     """Gives softmax(q k^T) v over the real keys, which must come before all the padding. `q` is scaled already."""
     # The kernel does not promise a gradient of zero at padding.
-    k, v = (jnp.where(real[:, None, :, None], x, 0) for x in (k, v))
+    k, v = (jnp.where(padding_mask[:, None, :, None], x, 0) for x in (k, v))
 
     def for_each_example(length: Any) -> Array:
         # Under `vmap` the kernel needs a length for each run too. To depend on q gives it that axis.
@@ -42,7 +41,7 @@ def fused_attention(q: Heads, k: Heads, v: Heads, real: Bool[Array, "#batch keys
         scale=1.0,
         is_causal=is_causal,
         query_seq_lengths=for_each_example(q_tiles.shape[1]),
-        key_value_seq_lengths=for_each_example(real.sum(-1).clip(1)),
+        key_value_seq_lengths=for_each_example(padding_mask.sum(-1).clip(1)),
         implementation=_IMPLEMENTATION,
     )
     return mixed[:, : q.shape[2]].swapaxes(1, 2).astype(q.dtype)
@@ -54,14 +53,14 @@ def why_not_fused(width: int, is_causal: bool, options: Mapping[str, Any]) -> st
     Which cards, widths and compiler `options` it takes differs between releases of cuDNN, and only it can say.
     """
     *arrays, weights = np.random.default_rng(0).normal(0, width**-0.25, (4, 2, 2, 2, _PROBED_TOKENS, width))
-    real = np.arange(_PROBED_TOKENS) < np.array([[_PROBED_TOKENS], [77]])
+    padding_mask = np.arange(_PROBED_TOKENS) < np.array([[_PROBED_TOKENS], [77]])
 
-    def plain(q: Heads, k: Heads, v: Heads, real: Array, is_causal: bool) -> Heads:
-        visible = real[:, None] & (np.tri(_PROBED_TOKENS, dtype=bool) | (not is_causal))[None]
+    def plain(q: Heads, k: Heads, v: Heads, padding_mask: Array, is_causal: bool) -> Heads:
+        visible = padding_mask[:, None] & (np.tri(_PROBED_TOKENS, dtype=bool) | (not is_causal))[None]
         return attention_weights(q @ k.mT, visible) @ v
 
     def results(attend: Any, arrays: list[Array]) -> list[Array]:
-        mixed, pull_back = jax.vjp(jax.vmap(functools.partial(attend, real=real, is_causal=is_causal)), *arrays)
+        mixed, pull_back = jax.vjp(jax.vmap(lambda q, k, v: attend(q, k, v, padding_mask, is_causal)), *arrays)
         return [mixed, *pull_back(weights.astype(mixed.dtype))]
 
     both_ways = jax.jit(lambda arrays: [results(attend, arrays) for attend in (fused_attention, plain)])

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from xorjax.parts.switching import switch
+from xorjax.parts import switch
 from xorjax.plugins.finding import PartKind
 
 Term = Array | tuple[Array, Array]

@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jaxtyping import Array, Bool, Float
 from pydantic import Field
 
 from xorjax.parts.activations import relu
 from xorjax.parts.attention.scores import Term, dense, product
-from xorjax.parts.biases.neighbours import nearest
 from xorjax.plugins.finding import Switch
 
 TERMS = ("alignment", "separation", "cohesion")
@@ -68,7 +68,7 @@ def ascender(
             z = (x @ projection).reshape(len(x), heads, width).swapaxes(0, 1)
         squared = _squared_distances(z, distance)
         allowed = visible & ~jnp.eye(len(x), dtype=bool)
-        is_near = allowed[None] if neighbourhood == "radius" else nearest(squared, allowed, neighbours)
+        is_near = allowed[None] if neighbourhood == "radius" else _nearest(squared, allowed, neighbours)
         if neighbourhood != "knn":
             is_near = is_near & (squared <= (_RADII[distance] if radius is None else radius) ** 2)
         is_near = jnp.broadcast_to(is_near, (heads, *visible.shape))
@@ -76,21 +76,19 @@ def ascender(
         closeness = jnp.where(is_near, jnp.exp(squared * (-1 / tau)), 0)
         # One product gives the weighted sum of the neighbours, and in its last column their total weight.
         sums = product(closeness, jnp.concatenate([z, jnp.ones_like(z[..., :1])], -1))
-        own = jnp.where((z != 0).any(-1, keepdims=True) | (distance != "cosine"), 1, jnp.exp(-1 / tau))
+        to_self = jnp.where((z != 0).any(-1, keepdims=True) | (distance != "cosine"), 1, jnp.exp(-1 / tau))
         density = jnp.minimum(1, sums[..., -1:] / (neighbours / 2 if kappa is None else kappa))
         u = unit({"key": k, "value": v, "embedding": z}[heading])
         terms = {
             "alignment": lambda beta: (beta * unit(product(is_near.astype(u.dtype), u)), u),
             "separation": partial(_separation, unit(z), density, closeness, delta),
-            "cohesion": partial(_cohesion, z, (sums[..., :-1] + own * z) / (sums[..., -1:] + own), tau),
+            "cohesion": partial(_cohesion, z, (sums[..., :-1] + to_self * z) / (sums[..., -1:] + to_self), tau),
         }
 
     weighted: dict[str, Term] = {}
-    for name, own_beta, usual in zip(
-        TERMS, (beta_alignment, beta_separation, beta_cohesion), _BETAS[form], strict=True
-    ):
+    for name, stated, usual in zip(TERMS, (beta_alignment, beta_separation, beta_cohesion), _BETAS[form], strict=True):
         if name in wanted:
-            scale: Any = next(value for value in (own_beta, beta, usual) if value is not None)
+            scale: Any = next(value for value in (stated, beta, usual) if value is not None)
             scale = param(f"beta_{name}", heads, init=scale)[:, None, None] if learn_betas else scale
             scale = scale if switches[name] is True else jnp.where(switches[name], scale, 0)
             weighted[name] = (
@@ -124,7 +122,7 @@ def _squared_distances(z: Array, distance: str) -> Array:
 
 
 def _gaps(a: Array, b: Array) -> tuple[Array, Array]:
-    """The factors of mean((a_i - b_j)^2)."""
+    """Gives the two factors of mean((a_i - b_j)^2)."""
     ones, (a_squares, b_squares) = jnp.ones_like(a[..., :1]), ((x * x).sum(-1, keepdims=True) for x in (a, b))
     return jnp.concatenate([-2 * a, a_squares, ones], -1) / a.shape[-1], jnp.concatenate([b, ones, b_squares], -1)
 
@@ -160,3 +158,35 @@ def _standardized(term: Array, visible: Array) -> Array:
     # Below this, a constant row's variance is only rounding.
     varies = variance > 1e-10 * (1 + mean(term * term))
     return jnp.where(varies, centred * jnp.where(varies, variance, 1) ** -0.5, 0)
+
+
+def _nearest(
+    distances: Float[Array, "heads tokens tokens"], allowed: Bool[Array, "tokens tokens"], count: int
+) -> Bool[Array, "heads tokens tokens"]:
+    """Marks the `count` nearest allowed entries of each row. The lower index wins a tie."""
+    tokens = len(allowed)
+    if count >= tokens - 1:
+        return jnp.broadcast_to(allowed, distances.shape)
+    # A float's bits sort as it does. With the index in the lowest bits, no two keys of a row are equal.
+    low = max(8, (tokens - 1).bit_length())
+    bits = jax.lax.bitcast_convert_type(jnp.abs(jax.lax.stop_gradient(distances)).astype(jnp.float32), jnp.uint32)
+    keys = (
+        jnp.where(allowed[None], bits >> low << low, np.uint32(2**31)) | np.arange(tokens, dtype=np.uint32)[None, None]
+    )
+    return allowed[None] & (keys <= _smallest(keys, count)[:, :, None])
+
+
+def _smallest(keys: Array, rank: int) -> Array:
+    """Finds each row's key of that rank by stepping from key to key, which on a CPU is far cheaper than `top_k`."""
+    # Down the columns, so that the rows fill the vector lanes.
+    columns = jax.lax.optimization_barrier(keys.mT)
+
+    def next_key(_: int, last: Array) -> Array:
+        # The keys up to the last one wrap round to the top.
+        gaps = columns - last[:, None] - 1
+        # Halving by hand fuses with the subtraction, where one long reduction would not.
+        while (half := (gaps.shape[1] + 1) // 2) > 4:
+            gaps = jnp.minimum(gaps[:, :half], gaps[:, -half:])
+        return last + 1 + gaps.min(1)
+
+    return jax.lax.fori_loop(0, rank, next_key, jnp.full(keys.shape[:2], np.uint32(2**32 - 1)))
