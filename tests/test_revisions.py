@@ -16,6 +16,7 @@ from tests.models.networks import EVERY_OPTION
 from xorjax.models import BlockConfig
 from xorjax.parts.attention import ATTENTIONS
 from xorjax.parts.biases import LOGIT_BIASES
+from xorjax.parts.mixers import MIXERS
 from xorjax.plugins.revisions import REVISIONS
 
 TRAIN = {"steps": 8, "learning_rate": 0.05}
@@ -51,6 +52,8 @@ def cells_of(part):
         return transformer_cells({}, TRAIN | {"optimiser": part})
     if part in ATTENTIONS.built_in:
         return transformer_cells({"kind": "decoder", "attention": part}, TRAIN)
+    if part in MIXERS.built_in:
+        return transformer_cells({"kind": "decoder", "mixer": part}, TRAIN)
     options = [{"neighbours": 2}, FAR | {"neighbours": 2}, {"form": "positional"}]
     return [transformer_cells({"logit_bias": part, "beta": 1.0} | own, TRAIN)[0] for own in options]
 
@@ -72,29 +75,30 @@ PINNED = {
     ("linear", 1): [2.21665],
     ("gated_linear", 1): [2.31006],
 }
+PARTS = dict.fromkeys(part for part, _ in PINNED)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("part", REVISIONS)
+@pytest.mark.parametrize("part", PARTS)
 def test_a_part_trains_as_its_revision_did(part):
-    np.testing.assert_allclose(final_losses(part), PINNED[part, REVISIONS[part]], rtol=2e-4)
+    np.testing.assert_allclose(final_losses(part), PINNED[part, REVISIONS.get(part, 1)], rtol=2e-4)
 
 
-def test_every_built_in_bias_and_attention_has_a_revision():
-    assert {*LOGIT_BIASES.built_in, *ATTENTIONS.built_in} <= REVISIONS.keys()
+def test_every_built_in_bias_and_attention_is_pinned():
+    assert {*REVISIONS, *LOGIT_BIASES.built_in, *ATTENTIONS.built_in} <= PARTS.keys()
 
 
 @pytest.fixture(scope="module")
 def cells():
-    return {name: cells_of(name)[0] for name in REVISIONS}
+    return {name: cells_of(name)[0] for name in PARTS}
 
 
-@pytest.mark.parametrize("part", REVISIONS)
+@pytest.mark.parametrize("part", PARTS)
 def test_a_new_revision_changes_the_cells_that_use_the_part_and_no_others(part, cells, monkeypatch):
     def ids():
         return {name: dataclasses.replace(cell).id for name, cell in cells.items()}
 
     before = ids()
-    monkeypatch.setitem(REVISIONS, part, REVISIONS[part] + 1)
+    monkeypatch.setitem(REVISIONS, part, REVISIONS.get(part, 1) + 1)
     changed = {name for name, own in ids().items() if own != before[name]}
-    assert changed == (REVISIONS.keys() - {"block", "custom"} if part == "transformer" else {part})
+    assert changed == (PARTS.keys() - {"block", "custom"} if part == "transformer" else {part})

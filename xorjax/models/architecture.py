@@ -1,19 +1,20 @@
 """What the rest of xorjax needs of a model on sequences, be it a Transformer or the user's own module.
 
-A `Network` is a model with its weights, for scoring, decoding and predicting. An `Architecture` is one without.
+An `Architecture` is one cell's model without weights. A `SharedModel` trains a group of such cells. A `Network` is a
+model with one run's weights, for scoring, decoding and predicting.
 """
 
 import abc
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from xorjax.core.tensors import Tensor
 from xorjax.models.taps import Taps
-from xorjax.plugins.binding import PartSpec
+from xorjax.plugins.binding import Numbers, PartSpec
 from xorjax.tasks.asked import TargetPositions
 from xorjax.tasks.kind import DataSpec
 
@@ -99,6 +100,69 @@ class Network(abc.ABC):
         """Says how many examples to evaluate side by side."""
 
 
+class ModelCost(NamedTuple):
+    """Rough sizes of a model's work on examples of one length. They shape the plan, and are never measured."""
+
+    activations: float
+    """How many numbers training holds for each token."""
+    work: float
+    """How many numbers training computes for each token, whether it holds them or not."""
+    evaluation_elements: int
+    """How many numbers evaluation holds at once."""
+    depth: float
+    """How many layers there are to compile."""
+    code_factor: int = 1
+    """How many times as much code a layer is as a plain one."""
+    microbatch_size: int | None = None
+    """The most examples that a CPU should take a gradient on at once, if its cache sets a limit."""
+    cudnn_head_size: int | None = None
+    """The size of a head, if the examples are long enough for cuDNN's attention."""
+    costly_settings: tuple[str, ...] = ()
+    """The traced settings that make the code faster when they are fixed, best first."""
+
+
+class TrainingStep(NamedTuple):
+    """What a model knows of a training step beside its examples."""
+
+    stream: Any
+    """Dropout's random stream."""
+    part: Any
+    """Which of the equal parts of the whole batch this is."""
+    examples: int
+    """How many examples the part has."""
+    is_padded: bool
+    may_fuse: bool
+    """Whether attention may be cuDNN's."""
+
+
+class SharedModel(abc.ABC):
+    """A model that builds every part that any cell of a group has. Equal ones share compiled code.
+
+    A run's `settings` are its `Architecture.masks`, which turn off what its cell lacks, and its traced "options".
+    """
+
+    @abc.abstractmethod
+    def shapes(self, settings: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+        """Gives the shape of every tensor that it asks for."""
+
+    def initial_params(self, seed: int, options: Numbers) -> Mapping[str, Any]:
+        """Runs its own initialisers. Tensors that it leaves out start as their `Tensor` says."""
+        return {}
+
+    @property
+    def half_precision_dtypes(self) -> dict[str, Any]:
+        """The type of each parameter that is to be rounded after every step."""
+        return {}
+
+    @abc.abstractmethod
+    def network(self, params: Any, settings: Mapping[str, Any], platform: str, step: TrainingStep | None) -> Network:
+        """Gives one run's network: for a training step, or else for evaluation."""
+
+    @abc.abstractmethod
+    def cost(self, length: int, platform: str, beam: int, shows_attention: bool) -> ModelCost:
+        """Estimates its work on examples of this length."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Architecture(abc.ABC):
     """One cell's model without its weights. `CellSpec.architecture` makes it."""
@@ -112,6 +176,11 @@ class Architecture(abc.ABC):
     @abc.abstractmethod
     def module(self) -> Any:
         """The module that trains this cell, and all that differ from it only in their masks and traced options."""
+
+    @property
+    @abc.abstractmethod
+    def shared_model(self) -> SharedModel:
+        """That module, in the form in which training uses it."""
 
     @property
     @abc.abstractmethod

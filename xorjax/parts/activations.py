@@ -21,7 +21,7 @@ relu.defjvps(lambda tangent, y, x: jnp.where(y > 0, tangent, 0))
 
 
 def gelu(x: Array) -> Array:
-    """GELU: x times the normal distribution function of x (Hendrycks and Gimpel 2016), without the tanh approximation."""
+    """GELU (Hendrycks and Gimpel 2016): x times the normal distribution function of x, with no tanh approximation."""
     return jax.nn.gelu(x, approximate=False)
 
 

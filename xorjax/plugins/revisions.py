@@ -4,8 +4,8 @@ Raise a number whenever a change makes that part compute or train differently, s
 the old code. tests/test_revisions.py pins what each revision computes, and fails until you do.
 """
 
-_ATTENTIONS = {"sigmoid": 1, "relu": 1, "softpick": 1, "differential": 1, "linear": 1, "gated_linear": 1}
-REVISIONS = {"block": 1, "transformer": 1, "custom": 2, "ascender": 1, "muon": 2} | _ATTENTIONS
+REVISIONS = {"custom": 2, "muon": 2}
+"""A model or a built-in part that is not listed has its first revision."""
 
 
 def revised(*parts: str) -> dict[str, int]:

@@ -1,22 +1,22 @@
-"""The user's own module as a `Network` and as an `Architecture`."""
+"""The user's own module as a `Network`, a `SharedModel` and an `Architecture`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from xorjax.core.tensors import Tensor
-from xorjax.models.architecture import Architecture, Network, batch_elements
+from xorjax.core.tensors import Tensor, packed, unpacked
+from xorjax.models.architecture import Architecture, ModelCost, Network, SharedModel, TrainingStep, batch_elements
+from xorjax.models.custom.cost import CACHED_ELEMENTS, custom_cost
 from xorjax.models.custom.frameworks import submodule_tap
 from xorjax.models.custom.module import FlatModule, ModuleSizes
 from xorjax.models.taps import LOGITS
+from xorjax.plugins.binding import Numbers
 from xorjax.tasks.lengths import token_lengths, training_lengths
-
-CACHED_ELEMENTS = 2**20
 
 
 @dataclass(frozen=True)
@@ -56,11 +56,46 @@ class CustomNetwork(Network):
         return int(batch_elements(CACHED_ELEMENTS, self.platform) // (length * self.module.activations_of_a_token))
 
 
+@dataclass(frozen=True)
+class SharedModule(SharedModel):
+    module: FlatModule
+    output_ids: range
+
+    def shapes(self, settings: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+        return {name: tensor.shape for name, tensor in self.module.tensors.items()}
+
+    def initial_params(self, seed: int, options: Numbers) -> Mapping[str, Any]:
+        initial = self.module.initial(seed, self.module.bound.select(options))
+        return {name: packed(values) for name, values in initial.items()}
+
+    @property
+    def half_precision_dtypes(self) -> dict[str, Any]:
+        dtypes = {name: self.module.stand_ins[name].dtype for name in self.module.roles}
+        return {name: dtype for name, dtype in dtypes.items() if dtype.itemsize < 4}
+
+    def network(self, params: Any, settings: Mapping[str, Any], platform: str, step: TrainingStep | None) -> Network:
+        keys = None
+        if step:
+            # Each example's key follows from its row in the whole batch, however many devices share that.
+            fold_in = partial(jax.random.fold_in, jax.random.key(step.stream))
+            keys = jax.vmap(fold_in)(step.part * step.examples + jnp.arange(step.examples))
+        tensors = {name: unpacked(params[name], array.dtype) for name, array in self.module.stand_ins.items()}
+        numbers = self.module.bound.select(settings["options"])
+        return CustomNetwork(self.module, tensors, self.output_ids, numbers, keys, platform=platform)
+
+    def cost(self, length: int, platform: str, beam: int, shows_attention: bool) -> ModelCost:
+        return custom_cost(self.module, length, platform, beam)
+
+
 class CustomArchitecture(Architecture):
     @cached_property
     def module(self) -> FlatModule:
         (part,) = self.parts
         return FlatModule(part.bound, part.sizes, part.numbers)
+
+    @property
+    def shared_model(self) -> SharedModule:
+        return SharedModule(self.module, self.data.layout.output_ids)
 
     @property
     def masks(self) -> dict[str, Any]:

@@ -1,8 +1,8 @@
-"""The Transformer as a `Network` and as an `Architecture`."""
+"""The Transformer as a `Network`, a `SharedModel` and an `Architecture`."""
 
 from collections import ChainMap, OrderedDict
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,13 +13,14 @@ from flax.traverse_util import flatten_dict
 from jax import Array
 
 from xorjax.core.tensors import Tensor
-from xorjax.models.architecture import Architecture, Network, batch_elements
+from xorjax.models.architecture import Architecture, ModelCost, Network, SharedModel, TrainingStep, batch_elements
 from xorjax.models.transformer.config import TransformerConfig, shaping_part, static_part
-from xorjax.models.transformer.context import Context, mask_values, plain_context
+from xorjax.models.transformer.context import Context, mask_values, masked_context, plain_context
+from xorjax.models.transformer.cost import transformer_cost
 from xorjax.models.transformer.decoding import DecodingStep
 from xorjax.models.transformer.module import Transformer
 from xorjax.models.transformer.parts import cached_elements, part_sizes, scores_held, takes_max_length
-from xorjax.models.transformer.tensors import stored_order, tensors_of
+from xorjax.models.transformer.tensors import masked_shapes, stored_order, tensors_of
 from xorjax.plugins.binding import Bound, numbers_of
 from xorjax.plugins.matrices import matrices_of
 from xorjax.tasks.asked import TargetPositions
@@ -112,11 +113,35 @@ def _attach(maps: dict[str, Array], path: list[str], attentions: dict[str, dict[
         attention.setdefault("maps", {}).update(shown)
 
 
+@dataclass(frozen=True)
+class SharedTransformer(SharedModel):
+    module: Transformer
+    taps: Mapping[str, Callable[[Array], Array]] = field(default_factory=dict, compare=False)
+    """These go into each call's `Context`. Knock-outs set them."""
+
+    def shapes(self, settings: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+        return masked_shapes(self.module, settings, settings["options"])
+
+    def network(self, params: Any, settings: Mapping[str, Any], platform: str, step: TrainingStep | None) -> Network:
+        context = masked_context(settings, settings["options"])._replace(taps=self.taps)
+        if step:
+            context = context._replace(stream=step.stream, part=step.part)
+            context = context._replace(is_padded=step.is_padded, may_fuse=step.may_fuse)
+        return TransformerNetwork(self.module, params, context, platform=platform)
+
+    def cost(self, length: int, platform: str, beam: int, shows_attention: bool) -> ModelCost:
+        return transformer_cost(self.module, length, platform, beam, shows_attention)
+
+
 class TransformerArchitecture(Architecture):
     @cached_property
     def module(self) -> Transformer:
         parts = {part.key: part.bound.with_traced_switches() for part in self.parts}
         return self._module(static_part(self._config_with(parts)))
+
+    @property
+    def shared_model(self) -> SharedTransformer:
+        return SharedTransformer(self.module)
 
     @property
     def masks(self) -> dict[str, Any]:

@@ -39,9 +39,8 @@ class SelfAttention(Sublayer):
         self.sow("intermediates", "shown", {"x": x})
         if treats_queries_alone(self.config):
             return self._attend(padding_mask, context, x)
-        return rereading(
-            self, x, context.decoding, partial(self._attend, padding_mask, context._replace(decoding=None))
-        )
+        attend_to_all = partial(self._attend, padding_mask, context._replace(decoding=None))
+        return rereading(self, x, context.decoding, attend_to_all)
 
     @nn.nowrap
     def _attend(self, padding_mask: PaddingMask, context: Context, x: States) -> States:

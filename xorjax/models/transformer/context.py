@@ -26,7 +26,7 @@ class Context(NamedTuple):
     """Goes down through all the modules, beside the config. Whatever is not a plain flag or size may be traced."""
 
     masks: Any
-    numbers: Numbers = {}
+    numbers: Mapping[str, Any] = {}
     """The parts' traced options."""
     values: Any = None
     """The numbers that come with the input's tokens, of shape (batch, values)."""

@@ -1,4 +1,4 @@
-"""The built-in alternatives to softmax attention. They are written as plug-ins are, so this file can be copied as one."""
+"""The built-in alternatives to softmax attention. They are written as plug-ins are, so users can copy this file."""
 
 import math
 from collections.abc import Callable
