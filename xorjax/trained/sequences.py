@@ -201,10 +201,11 @@ class SequenceModel(Model):
         if self._spec.family == "custom":
             settings = (f"{key} = {label_text(value)}" for key, value in self.config.items() if key != "kind")
             return f"module {model.kind.rpartition(':')[2]}", ", ".join(settings)
-        words = [model.kind, counted(model.layers, "layer"), f"d_model {model.d_model}", counted(model.heads, "head")]
-        return "Transformer", ", ".join(
-            [*words, *([] if model.attention == "softmax" else [f"{model.attention} attention"])]
-        )
+        words = [model.kind, counted(model.layers, "layer"), f"d_model {model.d_model}"]
+        words.append(counted(model.heads, "head") if model.mixer == "attention" else f"{model.mixer} mixer")
+        if model.attention != "softmax":
+            words.append(f"{model.attention} attention")
+        return "Transformer", ", ".join(words)
 
 
 def _with_dataset(spec: SequenceSpec, dataset: Dataset) -> SequenceSpec:
