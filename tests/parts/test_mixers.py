@@ -162,7 +162,7 @@ def test_a_study_trains_and_reports_a_mixer_beside_attention(tmp_path, plain_fig
     assert runs.loc["attention", "attention_entropy"].notna().all()
 
     first = runs.loc["leaky_sum"].iloc[0]
-    model = xorjax.sweep.load(tmp_path).model(cell=int(first.cell), seed=int(first.seed))
+    model = xorjax.sweep.load(tmp_path).model(cell=1, seed=0)
     assert model.config["keep"] == 0.5
     assert model.losses[-1] < 0.8 * model.losses[0]
     assert model.evaluate()["nll"] == pytest.approx(first.nll, rel=1e-4)
