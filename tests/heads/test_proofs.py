@@ -174,7 +174,7 @@ def test_a_new_key_gets_no_proof_even_at_its_default():
 
 
 def test_someone_has_decided_for_each_key_whether_the_arguments_allow_it():
-    assert prover.ALLOWED.keys() >= TransformerConfig.model_fields.keys()
+    assert prover.ALLOWED.keys() == TransformerConfig.model_fields.keys()
 
 
 def tables_of(leads):

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit, softmax
 
-from xorjax.analyses.proofs.heads_prover import sizes_of
 from xorjax.parts.positions import POSITIONS
 from xorjax.study.sequences import SequenceSpec
 from xorjax.tasks.encoding import FIRST_TOKEN
@@ -27,7 +26,7 @@ class Float64Model:
     """
 
     def __init__(self, cell: SequenceSpec, params: Mapping[str, Any]) -> None:
-        self.config, self.sizes = cell.model, sizes_of(cell)
+        self.config = cell.model
         self.params = {name: np.asarray(tensor, np.float64) for name, tensor in params.items()}
         self.prefix = f"{self.config.kind}.0.self."
 
@@ -47,7 +46,7 @@ class Float64Model:
 
     def leads(self) -> Floats:
         """Gives each row's lead."""
-        if not any(self.sizes.stacks.values()):
+        if not any(self.config.stacks.values()):
             return np.full(len(self.states), self._query_state @ self._readout)
         scores, votes = self.scores(self.projected("k")), self.votes(self.projected("v"))
         return self.constant + (self.weights(scores) * votes).sum((-2, -1))
@@ -63,7 +62,7 @@ class Float64Model:
 
     def scores(self, keys: Floats) -> Floats:
         """Gives the scores of these keys, as (..., rows, heads, keys). A sink is one more key."""
-        config, heads = self.config, self.sizes.heads
+        config, heads = self.config, self.config.heads
         q = (self._query_state @ self._tensor("q.w") + self._tensor("q.b")).reshape(heads, 1, -1)
         k = self._in_heads(keys)
         if config.qk_norm:
@@ -71,7 +70,8 @@ class Float64Model:
         if config.positions == "rope":
             q = _rotated(q, np.array([self._query_at]), config.rope_base)
             k = _rotated(k, self._keys_at, config.rope_base)
-        scales = {"none": 1, "sqrt_d": self.sizes.d_k**-0.5, "log_n": np.log(len(self._keys_at)) * self.sizes.d_k**-0.5}
+        inverse_root = config.key_size**-0.5
+        scales = {"none": 1, "sqrt_d": inverse_root, "log_n": np.log(len(self._keys_at)) * inverse_root}
         scores = (q * k).sum(-1) * scales[config.score_scale]
         if config.positions == "alibi":
             scores -= np.outer(2.0 ** (-8 * np.arange(1, heads + 1) / heads), np.abs(self._keys_at - self._query_at))
@@ -85,7 +85,7 @@ class Float64Model:
         worth = self._tensor("o.w") @ self._readout
         if self.config.output_gate:
             worth = worth * expit(self._query_state @ self._tensor("gate.w"))
-        votes = (self._in_heads(values) * worth.reshape(self.sizes.heads, 1, -1)).sum(-1)
+        votes = (self._in_heads(values) * worth.reshape(self.config.heads, 1, -1)).sum(-1)
         return _with_key(votes, 0) if self.config.sink else votes
 
     def _tensor(self, name: str) -> Any:
@@ -93,7 +93,7 @@ class Float64Model:
         return 0 if name.endswith(".b") and not self.config.bias else self.params[self.prefix + name]
 
     def _embedded(self, tokens: NDArray[np.int32]) -> Floats:
-        length, width = tokens.shape[1], self.sizes.d_model
+        length, width = tokens.shape[1], self.config.d_model
         states = self.params["embedding"][tokens] * (np.sqrt(width) if self.config.scale_embeddings else 1)
         scheme = POSITIONS[str(self.config.positions)]
         if scheme.is_learned:
@@ -102,8 +102,8 @@ class Float64Model:
 
     def _in_heads(self, features: Floats) -> Floats:
         """Splits keys or values into (..., rows, heads, keys, width)."""
-        split = features.reshape(*features.shape[:-1], self.sizes.kv_heads, -1).swapaxes(-2, -3)
-        return split.repeat(self.sizes.heads // self.sizes.kv_heads, -3)
+        split = features.reshape(*features.shape[:-1], self.config.key_heads, -1).swapaxes(-2, -3)
+        return split.repeat(self.config.heads // self.config.key_heads, -3)
 
 
 def _with_key(array: Floats, last: Any) -> Floats:

@@ -20,7 +20,6 @@ from numpy.typing import NDArray
 from scipy.optimize import linprog
 
 from xorjax.core.formatting import counted
-from xorjax.models.transformer.config import Dimensions
 from xorjax.stats.verdicts import Proof
 from xorjax.study.sequences import SequenceSpec
 from xorjax.study.spec import CellSpec
@@ -95,12 +94,8 @@ def is_covered(cell: CellSpec) -> TypeGuard[SequenceSpec]:
     return is_allowed and not has_plug_in and is_table and counts_rows and layers_of(cell) <= 1
 
 
-def sizes_of(cell: SequenceSpec) -> Dimensions:
-    return cell.model.dimensions(cell.data.layout.vocabulary_size, cell.data.longest, cell.data.layout.output_ids)
-
-
 def layers_of(cell: SequenceSpec) -> int:
-    return sum(sizes_of(cell).stacks.values())
+    return sum(cell.model.stacks.values())
 
 
 def table_of(cell: SequenceSpec) -> TruthTable:

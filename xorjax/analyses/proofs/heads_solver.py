@@ -14,7 +14,7 @@ from scipy.optimize import linprog
 from scipy.special import softmax
 
 from xorjax.analyses.proofs.heads_float64 import Float64Model, Floats
-from xorjax.analyses.proofs.heads_prover import layers_of, sizes_of, table_of
+from xorjax.analyses.proofs.heads_prover import layers_of, table_of
 from xorjax.core.runs import Runs, columns_of, make_runs
 from xorjax.core.solving import least_lead
 from xorjax.core.tensors import unflatten
@@ -39,8 +39,8 @@ _DAMPINGS, _LEAST_RELATIVE_DAMPING = (1e-6, 1e9), 1e-14
 
 def can_be_solved(cell: SequenceSpec) -> bool:
     """Whether a covered cell has values to solve for, and is small enough."""
-    sizes = sizes_of(cell)
-    is_small = sizes.heads <= _MAX_HEADS and max(sizes.d_model, sizes.d_k, sizes.d_v) <= _MAX_WIDTH
+    config = cell.model
+    is_small = config.heads <= _MAX_HEADS and max(config.d_model, config.key_size, config.value_size) <= _MAX_WIDTH
     # A cell that starts from given weights asks what training makes of those.
     return layers_of(cell) == 1 and is_small and _trains(cell, "v") and not cell.start
 
@@ -254,14 +254,14 @@ def _projection(model: Float64Model, name: str, effect: Callable[[Floats], Float
     axes = axes[spreads >= _LEAST_SPREAD * spreads[0]]
 
     width = model.params[f"{model.prefix}{name}.w"].shape[1]
-    first_features = np.eye(width)[:: width // model.sizes.kv_heads]
+    first_features = np.eye(width)[:: width // model.config.key_heads]
     matrices = np.einsum("ai,hf->haif", axes, first_features).reshape(-1, inputs.shape[-1], width)
     at_zero = effect(np.zeros((*inputs.shape[:2], width)))
     slopes = np.stack([effect(inputs @ matrix) - at_zero for matrix in matrices], -1)
 
     scales = np.sqrt((slopes**2).sum(1).mean((0, 1)))
     scales[scales == 0] = 1
-    matrices, d_model = matrices / scales[:, None, None], model.sizes.d_model
+    matrices, d_model = matrices / scales[:, None, None], model.config.d_model
     directions = {f"{model.prefix}{name}.w": matrices[:, :d_model]}
     if model.config.bias:
         directions[f"{model.prefix}{name}.b"] = matrices[:, d_model]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
-from xorjax.analyses.proofs.heads_prover import prove, sizes_of
+from xorjax.analyses.proofs.heads_prover import prove
 from xorjax.stats.verdicts import JudgedCell, Proof
 from xorjax.study.describing import data_digest
 from xorjax.study.sequences import SequenceSpec
@@ -27,7 +27,7 @@ NEAR_MISS = 0.5
 _COSTLY_AFTER_COMPILES = 3
 # The same on every machine, so that the search takes the same steps on all of them.
 _ASSUMED_LANES = 16
-_DIMENSIONS = ("d_model", "encoder_layers", "decoder_layers", "d_ff", "heads", "kv_heads", "d_k", "d_v")
+_SIZE_KEYS = {"d_model", "layers", "decoder_layers", "d_ff", "heads", "kv_heads", "d_k", "d_v"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,8 +39,10 @@ class SearchCell:
 
     @cached_property
     def dimensions(self) -> tuple[int, ...]:
-        sizes = vars(sizes_of(self.cell))
-        return tuple(sizes[name] for name in _DIMENSIONS)
+        """The values of the `_SIZE_KEYS`, with their defaults worked out. Sizes are sorted by them."""
+        model = self.cell.model
+        layers = (model.stacks.get(stack, 0) for stack in ("encoder", "decoder"))
+        return model.d_model, *layers, model.ff_size, model.heads, model.key_heads, model.key_size, model.value_size
 
     @cached_property
     def proof(self) -> Proof | None:
@@ -48,8 +50,7 @@ class SearchCell:
 
     @cached_property
     def _other_settings(self) -> str:
-        parts = self.cell.model.model_dump(exclude={*_DIMENSIONS, "layers"})
-        return repr([data_digest(self.cell), parts, self.cell.train])
+        return repr([data_digest(self.cell), self.cell.model.model_dump(exclude=_SIZE_KEYS), self.cell.train])
 
     def contains(self, other: Self) -> bool:
         """Whether it has the other's parts and training, and is at least as large in every dimension."""
