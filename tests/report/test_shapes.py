@@ -178,7 +178,7 @@ def test_a_new_analysis_gets_its_file_its_section_and_its_findings(tmp_path, req
 
 
 def test_the_analyses_load_neither_jax_nor_matplotlib():
-    code = "import sys, xorjax.analyses, xorjax.report.screen; print({'jax', 'matplotlib'} & set(sys.modules))"
+    code = "import sys, xorjax.analyses, xorjax.report.page; print({'jax', 'matplotlib'} & set(sys.modules))"
     assert python("-c", code).stdout == "set()\n"
 
 

@@ -285,8 +285,9 @@ def _draw_heat_map(heads: pd.DataFrame, metric: str, direction: int, canvas: Can
     gains = np.clip(effects / (best or np.inf), -1, 1)
 
     left, count = text_width(seeds) + 0.08, effects.shape[2]
-    gap = min(0.08, 0.2 * (canvas.width - left) / len(layers))
-    tile = min(0.42, (canvas.width - left - gap * (len(layers) - 1)) / (count * len(layers)))
+    room = canvas.width - left - 0.01
+    gap = min(0.08, 0.2 * room / len(layers))
+    tile = min(0.42, (room - gap * (len(layers) - 1)) / (count * len(layers)))
     rows, layer_width = LINE * np.arange(len(seeds) + 1), tile * count + gap
     for y, seed in zip(rows, seeds, strict=False):
         canvas.text(left - 0.05, y + LINE / 2, seed, ha="right")
