@@ -1,7 +1,7 @@
 """The two attention sublayers, from their input to the heads and back. attention_inputs.py mixes the heads' values."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -142,7 +142,7 @@ class ShortConvolution(nn.Module):
         # Row j weighs the token j places back.
         w = param(self, "w", Tensor((self.taps, x.shape[-1]), spread=self.taps**-0.5))
 
-        def convolve(x: States) -> States:
+        def convolve(x: States) -> Any:
             length, padded = x.shape[1], jnp.pad(x * padding_mask[..., None], ((0, 0), (self.taps - 1, 0), (0, 0)))
             return sum(w[j][None, None] * padded[:, self.taps - 1 - j :][:, :length] for j in range(self.taps))
 

@@ -15,7 +15,8 @@ from xorjax.plugins.binding import Numbers
 from xorjax.plugins.finding import is_plug_in
 from xorjax.tasks.asked import TargetPositions
 
-Masks: Any = namedtuple("Masks", fields_marked(TRACED, unless=NO_MASK))  # type: ignore[misc, no-redef]
+MASK_NAMES = fields_marked(TRACED, unless=NO_MASK)
+Masks = namedtuple("Masks", MASK_NAMES)  # type: ignore[misc]
 """The traced fields of a `TransformerConfig`. Where one is a Python value, what it turns off is not built.
 
 A field that holds a name, such as `norm`, is a `Choice` here. A `rope_base` of 0 stands for the usual one.
@@ -57,7 +58,7 @@ class Context(NamedTuple):
 
 def mask_values(config: TransformerConfig) -> dict[str, Any]:
     """Gives the value of each of the `Masks` in one model."""
-    values = {name: getattr(config, name) for name in Masks._fields}
+    values = {name: getattr(config, name) for name in MASK_NAMES}
     if config.attention_dropout is None:
         values["attention_dropout"] = config.dropout
     if config.rope_base == USUAL_ROPE_BASE:
@@ -76,7 +77,7 @@ def plain_context(config: TransformerConfig) -> Context:
 def masked_context(settings: Mapping[str, Any], numbers: Numbers) -> Context:
     """Makes the context of one run of a group. `settings` has its masks, and its parts' switches by full name."""
     switches = {name: value for name, value in settings.items() if "." in name}
-    return Context(Masks._make(settings[name] for name in Masks._fields), {**numbers, **switches})
+    return Context(Masks._make(settings[name] for name in MASK_NAMES), {**numbers, **switches})
 
 
 def full_name(module: nn.Module, context: Context, *names: str) -> str:
