@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from xorjax.core.errors import CheckpointError, InputError, warn_caller
 from xorjax.core.formatting import aligned, counted, label_text
 from xorjax.core.platforms import computing_on
-from xorjax.core.tensors import packed_shape
+from xorjax.core.tensors import unpacked
 from xorjax.models.network import Network
 from xorjax.models.taps import Taps
 from xorjax.report.model_view import MAX_SHOWN_TOKENS, Attention
@@ -131,12 +131,11 @@ class SequenceModel(Model):
         spec = with_model_code(self._spec, self._locator)
         plug_ins = [str(part.bound.part) for part in spec.architecture.parts if not part.is_built_in]
         for name, tensor in spec.tensors.items() if plug_ins else ():
-            if name not in self.params or tensor.shape not in (
-                self.params[name].shape,
-                packed_shape(self.params[name]),
-            ):
+            # A run holds some types as pairs of float32, and a model holds them as they are.
+            shape = unpacked(np.zeros(tensor.shape), spec.architecture.dtypes.get(name, np.float32)).shape
+            if name not in self.params or self.params[name].shape != shape:
                 code = " or ".join(plug_ins)
-                raise CheckpointError(f"{code} does not fit this model, which has no {name!r} of shape {tensor.shape}")
+                raise CheckpointError(f"{code} does not fit this model, which has no {name!r} of shape {shape}")
         return spec
 
     @functools.cached_property
