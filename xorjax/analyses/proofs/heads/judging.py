@@ -1,1 +1,0 @@
-from xorjax.analyses.proofs import judge as judge

@@ -1,1 +1,0 @@
-from xorjax.analyses.search.smallest import search as search

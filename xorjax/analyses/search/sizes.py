@@ -1,1 +1,0 @@
-from xorjax.analyses.search.smallest import search_sizes as search_sizes
