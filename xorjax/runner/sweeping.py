@@ -17,13 +17,13 @@ from xorjax.engine.plan import Job, make_plan
 from xorjax.engine.running import expected_backends
 from xorjax.report.screen import file_lines
 from xorjax.runner.execute import execute, first_runs
-from xorjax.runner.knockouts import adopt_older_knockouts, kept_knockouts
+from xorjax.runner.knockouts import SweepRuns, adopt_older_knockouts, kept_knockouts
 from xorjax.runner.results import FolderResults, InMemoryResults, Results
 from xorjax.runner.writing import REPORT_NAMES, ModelViews, draft_report, draft_snapshot, draft_tables
 from xorjax.stats.paired import EXACT_SEEDS
 from xorjax.store.catalogue import record_study, write_catalogue
 from xorjax.store.files import write_json
-from xorjax.store.folder import EVERYTHING, MANIFEST, MODELS, STORE, check_folder, claimed, drafting
+from xorjax.store.folder import EVERYTHING, MANIFEST, MODELS, STORE, check_folder, claimed, drafting, seeds_of
 from xorjax.store.legacy import has_older_knockouts
 from xorjax.study.study import Study
 from xorjax.training.trainer import Trainer, checks_of, outdated_warnings
@@ -40,9 +40,7 @@ def run_study(
         return execute(study, trainer)
     with claimed(out, partial(progress.warn, in_report=False)):
         if has_older_knockouts(out):
-            # Where this fails, their tables are set aside.
-            with suppress(InputError):
-                adopt_older_knockouts(out, FolderResults(out)._sweep_runs())
+            _keep_older_knockouts(out)
         _tell_changes(study, out / STORE, progress)
         return _written(execute(study, trainer), out, progress)
 
@@ -73,6 +71,15 @@ def describe_plan(study: Study, out: Path, device: str | None, memory: int | Non
         left = "that it does not rule out" if len(seeds) >= EXACT_SEEDS else "(so few seeds rule none out)"
         lines.append(f"That is the tuning. Each value {left} then trains on {main_seeds}.")
     return printable("\n".join(lines))
+
+
+def _keep_older_knockouts(folder: Path) -> None:
+    """Takes into the store the knock-outs that only a folder's snapshot has. If that fails, they are set aside."""
+    with suppress(InputError):
+        older = FolderResults(folder)
+        # The cells come from the snapshot too, since cells.csv may have been edited.
+        data, seeds = older._report_data, seeds_of(older.manifest)
+        adopt_older_knockouts(folder, SweepRuns(data, data.cells, seeds, older._cell_ids, older.model))
 
 
 def _tell_changes(study: Study, store: Path, progress: Progress) -> None:
