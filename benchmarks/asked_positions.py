@@ -9,9 +9,10 @@ import numpy as np
 
 from benchmarks.ratios import median_and_range
 from xorjax.engine.devices import find_hardware
-from xorjax.engine.plan import Job, make_plan
+from xorjax.engine.plan import Job
 from xorjax.engine.running import CompiledProgram
 from xorjax.runner.options import load_study
+from xorjax.training.planning import make_plan
 
 ROUNDS = 5
 # The task, the kind, the width, the layers and the seeds.

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from xorjax.engine.devices import find_hardware
-from xorjax.engine.plan import Job, make_plan
+from xorjax.engine.plan import Job
 from xorjax.engine.running import CompiledProgram
 from xorjax.runner.options import load_study
+from xorjax.training.planning import make_plan
 
 ROUNDS = 7
 # Width, heads, tokens, seeds and steps.

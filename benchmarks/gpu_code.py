@@ -11,13 +11,14 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 
-from xorjax.engine.accelerator import burst_steps
-from xorjax.engine.compiling import GPU_OPTIONS, Types, sharded_training
+from xorjax.engine.compiler import OPTIONS
 from xorjax.engine.devices import Hardware
-from xorjax.engine.loop import whole_stretch
-from xorjax.engine.plan import Job, make_plan
-from xorjax.engine.running import arguments
+from xorjax.engine.loop import burst_steps, example_arguments
+from xorjax.engine.mapping import GroupCode, Types, sharded_stage
+from xorjax.engine.plan import Job
+from xorjax.engine.running import call_arrays
 from xorjax.runner.options import load_study
+from xorjax.training.planning import make_plan
 
 H100 = """
 platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3" dnn_version_info { major: 9 minor: 10 }
@@ -47,14 +48,15 @@ STUDIES = {
 
 
 def compiled_training(program, gpus):
-    data, runs = arguments(program, 0)
+    data, runs = call_arrays(program, 0)
     runs = jax.tree.map(lambda array: array[:1], runs)
 
     def lowered(stage, *rest):
-        return sharded_training(program.shapes, gpus, stage).lower(*Types.of((data, runs, *rest)).tree)
+        codes = [GroupCode(plan.group, plan.lanes) for plan in program.plans]
+        return sharded_stage(stage, codes, gpus).lower(*Types.of((data, runs, *rest)).tree)
 
     state = lowered("start", None, ()).out_info
-    return lowered("advance", state, whole_stretch(program.shapes[0].group)).compile(GPU_OPTIONS)
+    return lowered("advance", state, example_arguments("advance", program.plans[0].group)).compile(OPTIONS["gpu"])
 
 
 def kernels_of_a_step(text, burst):
@@ -80,9 +82,9 @@ if __name__ == "__main__":
         jobs = [Job(cell, np.array(study.seeds, np.uint32)) for cell in study.cells]
         (program,) = make_plan(jobs, Hardware(gpus, 40 * 2**30))
         start, compiled = time.perf_counter(), compiled_training(program, gpus)
-        seconds, shape, memory = time.perf_counter() - start, program.shapes[0], compiled.memory_analysis()
-        burst, planned = burst_steps(shape.group), shape.group.cost.launches // shape.group.steps
+        seconds, plan, memory = time.perf_counter() - start, program.plans[0], compiled.memory_analysis()
+        burst, planned = burst_steps(plan.group), plan.group.cost.launches // plan.group.loop.steps
         kernels = " + ".join(map(str, kernels_of_a_step(compiled.as_text(), burst)))
         used = memory.temp_size_in_bytes + memory.argument_size_in_bytes + memory.output_size_in_bytes
         sizes = f"{used >> 20:,} ({program.bytes_per_call >> 20:,})"
-        print(f"| {name} | {shape.lanes:,} | {burst} | {kernels} ({planned}) | {sizes} | {seconds:.0f} |", flush=True)
+        print(f"| {name} | {plan.lanes:,} | {burst} | {kernels} ({planned}) | {sizes} | {seconds:.0f} |", flush=True)

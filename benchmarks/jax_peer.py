@@ -4,7 +4,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from xorjax.core.cpus import use_every_core
+from xorjax.core.platforms import use_every_core
 
 BY_RUN = PartitionSpec("runs")
 

@@ -58,10 +58,10 @@ def loop(results, parts, without):
 if __name__ == "__main__":
     jax.config.update("jax_enable_compilation_cache", False)
     trained = xorjax.sweep.run("recall-depth", seeds=SEEDS, settings={"layers": 2}, out=sys.argv[1], quiet=True)
-    results, programs, build = dataclasses.replace(trained, out=None), [], tables.Program
-    with mock.patch.object(tables, "Program", lambda *given: programs.append(build(*given)) or programs[0]):
+    results, scorers, build = dataclasses.replace(trained, out=None), [], tables.KnockoutScorer
+    with mock.patch.object(tables, "KnockoutScorer", lambda *given: scorers.append(build(*given)) or scorers[0]):
         found, cold = timed(lambda: results.knockout(quiet=True))
-    with mock.patch.object(tables, "Program", return_value=programs[0]):
+    with mock.patch.object(tables, "KnockoutScorer", return_value=scorers[0]):
         _, warm = timed(lambda: results.knockout(quiet=True))
 
     parts = found.parts

@@ -14,7 +14,7 @@ from jax.flatten_util import ravel_pytree
 
 from benchmarks.attention import cells
 from benchmarks.processes import sweep
-from xorjax.models.transformer import attention
+from xorjax.parts.attention import blockwise
 
 ROUNDS = 5
 LENGTHS = (256, 512, 1024, 2048, 4096)
@@ -67,7 +67,7 @@ if __name__ == "__main__":
     print_row("---", ["---"] * len(LENGTHS))
     softmax, *linear = cells(["softmax", "linear", "gated_linear"], 16, 1, 1, d_model=64)
     ours = print_gradients("`softmax`", softmax)
-    with mock.patch.object(attention, "LONGEST_PLAIN", max(LENGTHS)):
+    with mock.patch.object(blockwise, "LONGEST_PLAIN", max(LENGTHS)):
         plain = print_gradients("`softmax` with all scores at once", softmax)
     differences = (np.abs(a - b).max() / np.abs(b).max() for a, b in zip(ours, plain, strict=True))
     print_row("Largest difference of the two, over the largest entry", (f"{own:.0e}" for own in differences))

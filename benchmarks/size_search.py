@@ -24,7 +24,7 @@ def by_search(task):
 def by_grid(task):
     from xorjax.core.progress import Progress
     from xorjax.engine.devices import find_hardware
-    from xorjax.runner.request import search_request
+    from xorjax.runner.options import search_request
     from xorjax.training.trainer import MAIN_RUNS, Trainer
 
     study = search_request(task, SETTINGS, {}).study

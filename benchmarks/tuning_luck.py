@@ -14,10 +14,10 @@ import numpy as np
 from xorjax.core.progress import Progress
 from xorjax.core.runs import make_runs
 from xorjax.report.gather import measurements
-from xorjax.runner.examine import examine_study
+from xorjax.runner.execute import train_and_judge
 from xorjax.runner.options import load_study
+from xorjax.stats.contrasts import comparisons_frame
 from xorjax.stats.design import Design
-from xorjax.stats.effects import comparisons_frame
 from xorjax.stats.paired import DECIDED
 from xorjax.stats.verdicts import TrainedCell
 
@@ -81,7 +81,7 @@ def simulate(baseline, others, variants, seeds, tuning_seeds, studies=2000):
 
     found = []
     for _ in range(studies):
-        choices = examine_study(study, trainer).choices
+        choices = train_and_judge(study, trainer).choices
         first = [max(choice.candidates, key=lambda each: each.tuning.standing).trained for choice in choices]
         found.append([has_finding([choice.chosen.trained for choice in choices], choices), has_finding(first, [])])
     return Outcome(*np.mean(found, axis=0))

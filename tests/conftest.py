@@ -9,7 +9,7 @@ import pytest
 from hypothesis import settings
 
 import xorjax
-from tests.compiling import compile_as_usual, compile_hastily
+from tests.compiling import compile_as_usual, compile_fast
 from tests.helpers import RELEASED
 from xorjax.cli import main
 
@@ -33,10 +33,10 @@ def pytest_addoption(parser):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def in_haste(request):
+def fast_compiles(request):
     with pytest.MonkeyPatch.context() as patch:
         if not request.config.getoption("optimise"):
-            compile_hastily(patch)
+            compile_fast(patch)
         # Diagnostics time a step for some seconds, and no test depends on how well.
         patch.setattr("xorjax.engine.running._TIMING_SECONDS", 0.001)
         yield

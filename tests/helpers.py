@@ -66,6 +66,10 @@ def one_run(group, cell, seed=0):
     return jax.tree.map(lambda x: x[0], group.runs(cell, np.array([seed], np.uint32)))
 
 
+def one_learner(group, cell, seed=0):
+    return group.learner(one_run(group, cell, seed), group.data())
+
+
 def cpu_trainer(devices=2, memory=2**32, every_step=False, store=None):
     return Trainer(Hardware(tuple(jax.devices("cpu")[:devices]), memory), Progress(quiet=True), store, every_step)
 
@@ -108,11 +112,12 @@ def loss_and_gradient(group, cell):
     run = one_run(group, cell)
     loss, grads = _loss_and_gradient(group, run)
     trained = {name: grads[name] for name, tensor in cell.tensors.items() if tensor.trains}
-    return loss, trained, np.broadcast_to(run.trains, group.size).sum()
+    return loss, trained, np.broadcast_to(run.trains, group.layout.size).sum()
 
 
 def _unjitted(group, run):
-    return jax.value_and_grad(group.loss)(group.split(run.initial), group.batch(np.int32(3), run, group.data()), run)
+    learner = group.learner(run, group.data())
+    return jax.value_and_grad(learner.loss)(group.layout.split(run.initial), learner.batch(np.int32(3)))
 
 
 _loss_and_gradient = jax.jit(_unjitted, static_argnums=0)

@@ -8,12 +8,12 @@ import os
 import signal
 
 from xorjax.cli import sweep_main
-from xorjax.engine import long_call, plan
+from xorjax.engine import plan, running
 
 
-def killing(function, moments):
+def killing(function, counter):
     def wrapped(*arguments, **options):
-        if next(moments) == int(os.environ["KILL_AT"]):
+        if next(counter) == int(os.environ["KILL_AT"]):
             os.kill(os.getpid(), signal.SIGKILL)
         return function(*arguments, **options)
 
@@ -22,9 +22,9 @@ def killing(function, moments):
 
 if __name__ == "__main__":
     plan._CALL_SECONDS = float(os.environ["CALL_SECONDS"])
-    long_call._SAVE_SECONDS = 0
-    long_call._STRETCH_SECONDS = 0.002
+    running._SAVE_SECONDS = 0
+    running._STRETCH_SECONDS = 0.002
     if "KILL_AT" in os.environ:
-        moments = itertools.count(1)
-        os.fsync, os.replace = killing(os.fsync, moments), killing(os.replace, moments)
+        counter = itertools.count(1)
+        os.fsync, os.replace = killing(os.fsync, counter), killing(os.replace, counter)
     sweep_main()

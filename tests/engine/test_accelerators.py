@@ -7,20 +7,21 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.accelerators import lowered, planned, pretended
-from tests.helpers import all_configs, block_cell, cpu_trainer, module_cells, transformer_cells
+from tests.accelerators import lowered, planned, pretended, stage_of
+from tests.helpers import all_configs, block_cell, cpu_trainer, module_cells, one_learner, transformer_cells
 from tests.models.networks import EVERY_OPTION
 from tests.tiers import tiered
 from xorjax.core.progress import Progress
 from xorjax.core.runs import STEP_LOSS
-from xorjax.engine import accelerator, compiling, long_call, plan
-from xorjax.engine.lookups import sums_into_rows_as_products
-from xorjax.engine.plan import group_of
-from xorjax.engine.rewriting import call_rewritten
-from xorjax.engine.running import CompiledProgram, arguments
+from xorjax.engine import compiler, mapping, running
+from xorjax.engine.cost import accelerator_seconds
+from xorjax.engine.loop import burst_steps
+from xorjax.engine.precision import call_rewritten, scatter_add_as_product
+from xorjax.engine.running import CompiledProgram, call_arrays
 from xorjax.models import BlockConfig
 from xorjax.runner.doctor import RunningMean
 from xorjax.runner.options import load_study
+from xorjax.training.planning import make_group
 from xorjax.training.trainer import Trainer
 
 TARGETS = pytest.mark.parametrize("target", tiered(["cuda", "tpu"], quick=["cuda"]))
@@ -70,7 +71,7 @@ def test_the_table_is_one_call_in_float32_with_steps_in_bursts(target):
     program, code = lowered([block_cell(config) for config in all_configs()], target, "whole")
     text = code.as_text()
     assert (program.calls, program.is_whole) == (1, True)
-    assert loop_limits(text).count(50) == len(program.shapes) == 2
+    assert loop_limits(text).count(50) == len(program.plans) == 2
     assert_runs_alone_and_repeats(text)
     # The block has no matrix product for an accelerator to round.
     assert not re.search("dot_general|convolution|bf16|xf16", text)
@@ -80,7 +81,7 @@ def test_the_table_is_one_call_in_float32_with_steps_in_bursts(target):
 @pytest.mark.parametrize("name", tiered(MODELS, quick=["plain"], slow=["every option"]))
 def test_a_transformers_steps_come_in_bursts_and_need_no_host_and_no_atomic_sums(name, target):
     program, code = lowered(transformer_cells(MODELS[name], LONG_RUN), target)
-    assert accelerator.burst_steps(program.shapes[0].group) in loop_limits(code.as_text())
+    assert burst_steps(program.plans[0].group) in loop_limits(code.as_text())
     assert_runs_alone_and_repeats(code.as_text())
 
 
@@ -108,7 +109,7 @@ def test_the_gradient_of_a_lookup_is_the_same_as_a_product(look_up, is_replaced)
 
     def rewritten():
         with jax.default_matmul_precision("highest"):
-            return call_rewritten(sums_into_rows_as_products, plain)
+            return call_rewritten(scatter_add_as_product, plain)
 
     assert ("scatter-add" not in str(jax.make_jaxpr(rewritten)())) == is_replaced
     np.testing.assert_allclose(jax.jit(rewritten)(), jax.jit(plain)(), atol=1e-5)
@@ -124,8 +125,8 @@ def test_the_checks_of_a_program_fail_on_the_cpus_code():
 def test_xla_finds_the_trip_count_of_the_loop_that_holds_the_step():
     hardware = pretended()
     (program,) = planned([block_cell(BlockConfig(), **LONG_RUN)], hardware)
-    function = compiling.sharded_training(program.shapes, hardware.devices)
-    assert trip_counts_around_the_update(function.lower(*arguments(program, 0), None, ()))[-2:] == [None, 37]
+    function = stage_of(program, "whole", hardware.devices)
+    assert trip_counts_around_the_update(function.lower(*call_arrays(program, 0), None, ()))[-2:] == [None, 37]
 
 
 @TARGETS
@@ -160,9 +161,9 @@ def test_more_cells_do_not_make_a_larger_program(target):
 def test_a_gpus_compiler_is_asked_for_equal_bits_and_to_tune_alone(monkeypatch):
     asked = []
     monkeypatch.setattr(jax.stages.Lowered, "compile", lambda self, options: asked.append(options))
-    monkeypatch.setattr(compiling, "accepted", lambda options, device: options)
+    monkeypatch.setattr(compiler, "accepted", lambda options, platform: options)
     CompiledProgram(*planned([block_cell(BlockConfig(), steps=7)], pretended()), pretended()).wait()
-    compiling.forget_programs()
+    mapping.compile_stage.cache_clear()
     assert asked == [{"xla_gpu_exclude_nondeterministic_ops": True, "xla_gpu_shard_autotuning": False}]
 
 
@@ -181,23 +182,23 @@ def test_bursts_train_as_single_steps_do_wherever_the_stretches_end(cell, monkey
     def on_gpu():
         return trained(Trainer(pretended(), Progress(quiet=True), every_step=True))
 
-    assert accelerator.burst_steps(group_of([cell], pretended())) == 3
-    monkeypatch.setattr(plan, "_CALL_SECONDS", 1e-9)
+    assert burst_steps(make_group([cell], "gpu")) == 3
+    monkeypatch.setattr("xorjax.engine.plan._CALL_SECONDS", 1e-9)
     ours, theirs = on_gpu(), trained(cpu_trainer(every_step=True))
     for curve in ("loss", STEP_LOSS):
         np.testing.assert_allclose(ours["curves"][curve], theirs["curves"][curve], rtol=1e-3)
-    monkeypatch.setattr(long_call, "_STRETCH_SECONDS", 0)
+    monkeypatch.setattr(running, "_STRETCH_SECONDS", 0)
     assert on_gpu().tobytes() == ours.tobytes()
 
 
 def longest_wait(program):
     """The planned seconds between two chances to save."""
-    (shape,) = program.shapes
-    cost, lanes = shape.group.cost, shape.lanes / shape.group.team
-    training, evaluation = accelerator.training_seconds(cost, lanes), accelerator.evaluation_seconds(cost, lanes)
+    (plan,) = program.plans
+    cost, lanes = plan.group.cost, plan.lanes / plan.group.placement.data_parallel_size
+    training, evaluation = accelerator_seconds(cost, lanes)
     if program.is_whole:
-        return shape.chunks * (training + evaluation)
-    return max(evaluation / shape.group.slices, training * accelerator.burst_steps(shape.group) / shape.group.steps)
+        return plan.chunks * (training + evaluation)
+    return max(evaluation / plan.group.placement.slices, training * burst_steps(plan.group) / plan.group.loop.steps)
 
 
 @pytest.mark.release
@@ -211,31 +212,29 @@ def test_no_call_of_ascenders_whole_factorial_is_planned_to_take_long():
 def test_sequential_steps_take_time_however_small_they_are():
     (short,), (long,) = (planned([block_cell(BlockConfig(), steps=n)], pretended(), 1) for n in (1000, 1_000_000))
     assert short.is_whole
-    assert long.shapes[0].is_long
+    assert long.plans[0].is_long
     assert longest_wait(long) < 1
 
 
 @pytest.mark.parametrize("steps", [100, 4000, 200_000])
 def test_many_runs_are_stored_in_many_calls_each_wide_enough_to_hide_the_launches(steps):
     (program,) = planned(transformer_cells({"d_model": 64}, {"steps": steps}), pretended(memory=2**42), 40_000)
-    cost, lanes = program.shapes[0].group.cost, program.shapes[0].lanes
+    cost, lanes = program.plans[0].group.cost, program.plans[0].lanes
     assert longest_wait(program) <= 30
     assert program.calls > 1 or steps == 100
-    assert accelerator.training_seconds(cost, lanes) > 3 * accelerator.training_seconds(cost, 0)
+    assert accelerator_seconds(cost, lanes)[0] > 3 * accelerator_seconds(cost, 0)[0]
 
 
 def test_an_accelerator_evaluates_larger_batches_and_shares_only_larger_steps_between_devices():
-    def team(hardware, batch_size):
+    def data_parallel_size(hardware, batch_size):
         cells = transformer_cells({"d_model": 128}, {"batch_size": batch_size}, {"length": 32, "train_size": 4000})
-        return planned(cells, hardware, 1)[0].shapes[0].group.team
+        return planned(cells, hardware, 1)[0].plans[0].group.placement.data_parallel_size
 
     cpus, gpus = pretended("cpu", devices=4), pretended(devices=4)
-    assert (team(cpus, 16), team(gpus, 16), team(gpus, 2048)) == (4, 1, 4)
+    assert (data_parallel_size(cpus, 16), data_parallel_size(gpus, 16), data_parallel_size(gpus, 2048)) == (4, 1, 4)
 
     def at_once(hardware):
         (cell,) = transformer_cells()
-        group = group_of([cell], hardware)
-        run = jax.tree.map(lambda x: x[0], group.runs(cell, np.zeros(1, np.uint32)))
-        return group.network(group.split(run.initial), run).examples_at_once(8)
+        return one_learner(make_group([cell], hardware.platform), cell).network({}).examples_at_once(8)
 
     assert at_once(gpus) >= 8 * at_once(cpus)

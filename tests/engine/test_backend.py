@@ -10,7 +10,8 @@ import pytest
 from tests.accelerators import planned
 from tests.helpers import block_cell, cpu_trainer, transformer_cells
 from tests.simd.lanes import needs_generated_code
-from xorjax.engine import agreement, backend, effort
+from xorjax.engine import backend, devices
+from xorjax.engine.group import Run
 from xorjax.engine.simd import kernel, translate
 from xorjax.models import BlockConfig
 
@@ -32,12 +33,12 @@ def test_code_that_is_wrong_only_at_trained_weights_is_caught_and_its_runs_are_n
         return right(x, **params) + translate.RULES["max"](-x - 3.0, x * 0.0) * 0.01
 
     monkeypatch.setitem(translate.RULES, "logistic", wrong_when_confident)
-    first_faults, first_fault = [], agreement.first_fault
-    monkeypatch.setattr(agreement, "first_fault", lambda kernel: first_faults.append(first_fault(kernel)) or "")
+    checks, start_check = [], backend._start_check
+    monkeypatch.setattr(backend, "_start_check", lambda *given: checks.append(start_check(*given)) or checks[-1])
     trainer = cpu_trainer(store=tmp_path)
     trainer.train([CELL], range(8), "table")
-    assert not any(first_faults)
-    assert list(trainer.backends) == [f"xla: {agreement.MISMATCH}"]
+    assert [check.first_fault.result() for check in checks] == [""]
+    assert list(trainer.backends) == [f"xla: {backend.MISMATCH}"]
     assert "disagreed with XLA" in capsys.readouterr().err
 
     monkeypatch.setenv("XORJAX_SIMD", "0")
@@ -47,14 +48,11 @@ def test_code_that_is_wrong_only_at_trained_weights_is_caught_and_its_runs_are_n
 
 def test_a_difference_that_rounding_explains_is_no_disagreement():
     def check(xla):
-        def both_ways(data, runs):
+        def both_ways(runs):
             return np.zeros_like(runs.initial), np.full_like(runs.initial, 5), xla(runs.initial)
 
-        class Check(agreement._Check):
-            _both_ways = staticmethod(both_ways)
-
-        runs = agreement.Run(np.arange(4), np.ones((4, 8), np.float32), np.ones(4, bool), ())
-        return Check(None, (), 4, 4, 4).holds((), runs, 4)
+        runs = Run(np.arange(4), np.ones((4, 8), np.float32), np.ones(4, bool), ())
+        return backend._agrees(both_ways, runs)
 
     assert check(lambda weights: 5 * weights)
     assert not check(lambda weights: 4 * weights)
@@ -81,7 +79,7 @@ def test_a_missing_rule_that_costs_much_time_is_told_before_the_training(capsys)
 def test_a_failed_load_is_told_and_a_choice_is_not(cause, monkeypatch, capsys):
     if cause == "a failed load":
         monkeypatch.setattr(kernel, "_llvm", kernel._llvm.__wrapped__)
-        monkeypatch.setattr(effort, "this_cpu", kernel.this_cpu.__wrapped__)
+        monkeypatch.setattr(devices, "this_cpu", kernel.this_cpu.__wrapped__)
         monkeypatch.setitem(sys.modules, "llvmlite.binding", None)
     else:
         monkeypatch.setenv("XORJAX_SIMD", "0")
@@ -95,9 +93,9 @@ def pooled(x):
 
 
 @pytest.mark.usefixtures("optimised")
-def test_only_a_plain_model_is_compiled_hastily():
+def test_only_a_plain_model_is_compiled_without_optimisations():
     def brief_stages(**model):
-        return planned(transformer_cells(model), cpu_trainer().hardware, seeds=2)[0].shapes[0].brief_stages
+        return planned(transformer_cells(model), cpu_trainer().hardware, seeds=2)[0].plans[0].brief_stages
 
     assert brief_stages() == ("start", "advance", "finish")
     assert brief_stages(attention="linear") == ()

@@ -10,13 +10,12 @@ import xorjax
 from tests.helpers import cpu_trainer, transformer_cells
 from xorjax.core.errors import InputError
 from xorjax.core.runs import columns_of, curve_steps, make_runs
-from xorjax.engine.effort import widest_lanes
-from xorjax.engine.loop import average_shares
-from xorjax.engine.plan import Job, make_plan
+from xorjax.engine.devices import widest_lanes
+from xorjax.engine.plan import Job
 from xorjax.runner.options import load_study
 from xorjax.store.shards import append_shard
 from xorjax.study.sequences import solved_steps
-from xorjax.training.groups import covering
+from xorjax.training.planning import make_group, make_plan
 
 CLOSELY = {"curve_points": 37, "curve_spacing": "log", "curve_examples": "all"}
 ADDING = {
@@ -67,8 +66,8 @@ def test_watching_more_closely_changes_no_bit_of_the_training(train, seeds):
 @pytest.mark.parametrize("curve_points", [2, 21, 101])
 def test_the_average_is_of_the_last_twentieths_of_the_training_whatever_the_curves(curve_points):
     (cell,) = transformer_cells(train={"steps": 100, "average_last": 3, "curve_points": curve_points})
-    group = covering([cell])
-    shares = {step: share for step, share in zip(group.points, average_shares(group), strict=True) if share}
+    group = make_group([cell])
+    shares = {step: share for step, share in zip(group.loop.points, group.loop.average_shares, strict=True) if share}
     assert shares == pytest.approx(dict.fromkeys([90, 95, 100], 1 / 3))
 
 
@@ -76,7 +75,7 @@ def test_watching_more_closely_changes_no_plan():
     def planned(watching, seeds):
         (cell,) = transformer_cells(train={"steps": 400} | watching)
         (program,) = make_plan([Job(cell, np.arange(seeds, dtype=np.uint32))], cpu_trainer().hardware)
-        return dataclasses.replace(program.shapes[0], group=None), program.teams, program.calls
+        return dataclasses.replace(program.plans[0], group=None, jobs=()), program.mesh_rows, program.calls
 
     for seeds in (1, 4, 16, 200):
         assert planned({}, seeds) == planned(CLOSELY | {"curve_points": 401}, seeds)

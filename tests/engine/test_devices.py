@@ -13,8 +13,9 @@ import pytest
 import xorjax
 from tests.helpers import python, transformer_cells
 from tests.planted import TINY
-from xorjax.analyses.tables import step_flops
-from xorjax.engine import cache, cluster, compiling, devices
+from xorjax.engine import cluster, compiler, devices, mapping
+from xorjax.training.cost import step_flops
+from xorjax.training.planning import make_group
 
 
 @pytest.fixture
@@ -31,9 +32,9 @@ def no_cpu_backend(monkeypatch):
 
 def test_costs_and_predictions_do_without_the_cpu_backend(small_model, request):
     (cell,), rows = transformer_cells({"feed_forward": False}), [[0, 0], [0, 1]]
-    flops, probabilities = step_flops(cell), small_model.predict_proba(rows)
+    flops, probabilities = step_flops(make_group([cell]), cell), small_model.predict_proba(rows)
     request.getfixturevalue("no_cpu_backend")
-    assert step_flops(cell) == flops
+    assert step_flops(make_group([cell]), cell) == flops
     np.testing.assert_allclose(small_model.predict_proba(rows), probabilities, rtol=1e-12)
 
 
@@ -95,7 +96,7 @@ def test_a_process_takes_all_its_gpus_unless_others_share_them(environment, owns
 @pytest.mark.parametrize("process_id", [0, 1])
 def test_process_0_leads_and_is_heard_whatever_the_topology_calls_it(process_id, monkeypatch):
     sources = []
-    monkeypatch.setattr(cluster._membership, "is_joined", True)
+    monkeypatch.setattr(cluster, "is_joined", lambda: True)
     monkeypatch.setattr(cluster, "_distributed", lambda: SimpleNamespace(process_id=process_id))
     monkeypatch.setattr(jax, "process_index", lambda: 1 - process_id)
     monkeypatch.setattr(
@@ -136,14 +137,14 @@ def test_only_a_cluster_needs_the_private_parts_of_jax():
 def test_a_fresh_sweep_takes_no_program_from_memory_or_from_the_disk(tmp_path, monkeypatch):
     study = {"seeds": 2, "second_try": False, "train": {"steps": 5}, "model": {"d_k": 1}}
     xorjax.sweep.run(study, quiet=True)
-    caching, trace = [], compiling.sharded_training
+    caching, trace = [], mapping.sharded_stage
 
     def traced(*arguments):
         caching.append(jax.config.values["jax_enable_compilation_cache"])
         return trace(*arguments)
 
-    monkeypatch.setattr(compiling, "sharded_training", traced)
-    monkeypatch.setattr(cache, "turn_cache_on", lambda: None)
+    monkeypatch.setattr(mapping, "sharded_stage", traced)
+    monkeypatch.setattr(compiler, "turn_cache_on", lambda: None)
     jax.config.update("jax_enable_compilation_cache", True)
     try:
         xorjax.sweep.run(study, quiet=True, fresh=True)

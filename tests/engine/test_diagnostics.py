@@ -9,10 +9,11 @@ from scipy.spatial import distance
 
 from tests.helpers import transformer_cells
 from tests.models.networks import random_network
-from xorjax.analyses.tables import step_flops
-from xorjax.engine.flops import count_flops
+from xorjax.engine.group import Placement
 from xorjax.tasks.encoding import Arrays, padded
+from xorjax.training.cost import count_flops, step_flops
 from xorjax.training.diagnostics import _with_noise, diagnose_examples, summed_diagnostics
+from xorjax.training.planning import make_group
 
 
 def test_each_figure_matches_its_definition_on_unpadded_examples():
@@ -20,9 +21,12 @@ def test_each_figure_matches_its_definition_on_unpadded_examples():
     rows = [rng.integers(4, 9, n) for n in (9, 7, 9, 7)]
     answers = [rng.integers(4, 9, len(row)) for row in rows]
     split = [Arrays(np.zeros((4, 0), np.int32), padded(rows, 12), padded(answers, 12))]
-    ours = jax.jit(
-        lambda params: summed_diagnostics(diagnose_examples(dataclasses.replace(network, params=params), split, 1))
-    )(network.params)
+
+    @jax.jit
+    def diagnosed(params):
+        return summed_diagnostics(diagnose_examples(dataclasses.replace(network, params=params), split, Placement()))
+
+    ours = diagnosed(network.params)
 
     @jax.jit
     def traced(params, row):
@@ -62,7 +66,7 @@ def test_noise_hits_a_tenth_of_the_input_and_never_the_answer():
 
 def test_flops_are_near_six_for_each_weight_and_token():
     (cell,) = transformer_cells({"d_model": 128, "d_ff": 512}, task={"min_length": 4})
-    assert step_flops(cell) == pytest.approx(6 * cell.num_params * 8 * 4, rel=0.1)
+    assert step_flops(make_group([cell]), cell) == pytest.approx(6 * cell.num_params * 8 * 4, rel=0.1)
 
 
 def test_a_loop_counts_as_its_turns_written_out_do():

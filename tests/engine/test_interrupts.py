@@ -9,9 +9,9 @@ import z3
 
 from tests.engine.test_waiting import SMALL, noisy
 from tests.helpers import block_cell, cpu_trainer, transformer_cells
-from xorjax.analyses.proofs.block import prove, solving
+from xorjax.analyses.proofs.block_prover import RESOURCE_LIMITS, Relaxation, prove, refute
 from xorjax.core.interrupts import interruptibly, plain_interrupts
-from xorjax.engine import long_call, plan, running
+from xorjax.engine import plan, running
 from xorjax.models import BlockConfig
 from xorjax.tasks.truth_table import named_table
 
@@ -55,30 +55,27 @@ def test_an_interrupted_proof_is_not_remembered_as_no_proof(monkeypatch):
         has_raised.wait()
         return z3.unknown
 
-    solving.refute.cache_clear()
+    refute.cache_clear()
     with monkeypatch.context() as patch:
         patch.setattr(z3.Solver, "check", interrupted)
         with pytest.raises(KeyboardInterrupt):
             prove(model, named_table("xor"))
         has_raised.set()
-    assert solving.refute.cache_info().currsize == 0
+    assert refute.cache_info().currsize == 0
     assert prove(model, named_table("xor"))
 
 
-def test_z3_leaves_ctrl_c_to_python():
-    class Endless:
+def test_z3_leaves_ctrl_c_to_python(monkeypatch):
+    def endless(unknowns, row, label):
         """Two numbers whose cubes add up to a cube. z3 can neither find them nor rule them out."""
+        x, y, z = z3.Ints("x y z", unknowns.context)
+        if not any(row):
+            threading.Timer(0.5, signal.raise_signal, [signal.SIGINT]).start()
+        return z3.And(x > 0, y > 0, x * x * x + y * y * y == z * z * z)
 
-        logic, resource_limit, claim = "QF_NIA", 0, ""
-
-        def fits(self, unknowns, row, label):
-            x, y, z = z3.Ints("x y z", unknowns.context)
-            if not any(row):
-                threading.Timer(0.5, signal.raise_signal, [signal.SIGINT]).start()
-            return z3.And(x > 0, y > 0, x * x * x + y * y * y == z * z * z)
-
+    monkeypatch.setitem(RESOURCE_LIMITS, "QF_NIA", 0)
     with pytest.raises(KeyboardInterrupt):
-        solving.refute(Endless(), named_table("xor"))
+        refute(Relaxation("", endless, logic="QF_NIA"), named_table("xor"))
 
 
 @pytest.mark.parametrize("family", ["block", pytest.param("with a random key", marks=pytest.mark.slow)])
@@ -87,7 +84,7 @@ def test_an_interrupted_call_saves_its_last_step_and_goes_on_to_the_same_bits(fa
         block_cell(BlockConfig(), steps=20) if family == "block" else transformer_cells(SMALL, {"optimiser": noisy})[0]
     )
     monkeypatch.setattr(plan, "_CALL_SECONDS", 1e-9)
-    monkeypatch.setattr(long_call, "_STRETCH_SECONDS", 0)
+    monkeypatch.setattr(running, "_STRETCH_SECONDS", 0)
 
     def train(store=None):
         trainer = cpu_trainer(store=store)

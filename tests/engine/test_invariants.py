@@ -7,10 +7,10 @@ import pytest
 from tests import block_reference
 from tests.helpers import XOR_LABELS, XOR_TOKENS, all_configs, block_cell, cpu_trainer
 from xorjax.core.tensors import unflatten
-from xorjax.engine import compiling, running
+from xorjax.engine import compiler, mapping, running
 from xorjax.models import BlockConfig
 from xorjax.models.block.config import NEUTRAL
-from xorjax.training.block import BlockGroup
+from xorjax.training.planning import make_group
 
 SEEDS = list(range(16))
 CELLS = [block_cell(config) for config in all_configs()]
@@ -22,19 +22,22 @@ def table():
 
 
 def initial_weights(cell, cells, seeds):
-    group = BlockGroup.covering(cells)
+    group = make_group(cells)
     flat = group.runs(cell, np.array(seeds, np.uint32)).initial
-    return {name: flat[:, group.place(name, cell.tensors[name])] for name in cell.model.trained}
+    return {name: flat[:, group.layout.place(name, cell.tensors[name])] for name in cell.model.trained}
 
 
 def test_the_padded_masked_program_has_the_reference_loss_and_gradient_in_every_cell():
     for scoring in ("dot", "featurewise"):
         cells = [block_cell(config, init_noise=1.0) for config in all_configs() if config.scoring == scoring]
-        group = BlockGroup.covering(cells)
+        group = make_group(cells)
         each = [group.runs(cell, np.array([seed], np.uint32)) for seed, cell in enumerate(cells)]
         runs = jax.tree.map(lambda *parts: np.concatenate(parts), *each)
-        of_run = jax.value_and_grad(lambda flat, run, group=group: group.loss(group.split(flat), (), run))
-        losses, grads = map(np.asarray, jax.jit(jax.vmap(of_run))(runs.initial, runs))
+
+        def loss(flat, run, group=group):
+            return group.learner(run, ()).loss(group.layout.split(flat), ())
+
+        losses, grads = map(np.asarray, jax.jit(jax.vmap(jax.value_and_grad(loss)))(runs.initial, runs))
         for seed, cell in enumerate(cells):
             params = {name: value[0] for name, value in initial_weights(cell, cells, [seed]).items()}
             margins = block_reference.logits(cell.model, params, XOR_TOKENS) * (2 * XOR_LABELS - 1)
@@ -120,7 +123,7 @@ def test_a_nan_stays_in_its_run(table):
 def test_the_whole_table_is_one_compile_and_one_call(monkeypatch):
     # Generated code is checked by small programs of its own, which are compiled once.
     cpu_trainer().train(CELLS, [0], "table")
-    compiling.forget_programs()
+    mapping.compile_stage.cache_clear()
     compiles, calls, call = [], [], running.CompiledProgram._run
 
     def listen(event, seconds, **details):
@@ -137,7 +140,7 @@ def test_the_whole_table_is_one_compile_and_one_call(monkeypatch):
 def test_options_that_xla_does_not_know_are_left_out(monkeypatch):
     cell = dataclasses.replace(CELLS[-1], train=CELLS[-1].train.model_copy(update={"steps": 7}))
     fast = cpu_trainer().train([cell], [0], "table")[cell.id].runs
-    compiling.forget_programs()
-    monkeypatch.setattr(compiling, "_CPU_OPTIONS", {"xla_no_such_option": 1})
+    mapping.compile_stage.cache_clear()
+    monkeypatch.setitem(compiler.OPTIONS, "cpu", {"xla_no_such_option": 1})
     plain = cpu_trainer().train([cell], [0], "table")[cell.id].runs
     np.testing.assert_allclose(plain["curves"]["loss"], fast["curves"]["loss"], rtol=1e-4)

@@ -8,13 +8,15 @@ from tests.engine.test_waiting import SMALL
 from tests.helpers import block_cell, cpu_trainer, transformer_cells
 from tests.tiers import tiered
 from xorjax.core.runs import STEP_LOSS
-from xorjax.engine import effort, long_call, plan, running
+from xorjax.engine import running
+from xorjax.engine.cost import vector_seconds
+from xorjax.engine.group import with_placement
 from xorjax.models import BlockConfig
-from xorjax.store.array_file import ArrayFile
+from xorjax.store.files import ArrayFile
 
 
 def in_slices(count):
-    return lambda shape: dataclasses.replace(shape, group=dataclasses.replace(shape.group, slices=count))
+    return lambda plan: dataclasses.replace(plan, group=with_placement(plan.group, slices=count))
 
 
 def transformer(**train):
@@ -29,10 +31,10 @@ def test_a_long_call_goes_on_from_its_saved_step_to_the_same_bits(cell, tmp_path
         return trainer.train([cell], [0, 1], "table")[cell.id].best, trainer.timings["table"].resumed_steps
 
     fused, _ = train()
-    monkeypatch.setattr(plan, "_CALL_SECONDS", 1e-9)
-    monkeypatch.setattr(plan, "_with_slices", lambda shape: shape)
-    monkeypatch.setattr(long_call, "_SAVE_SECONDS", 0)
-    monkeypatch.setattr(long_call, "_STRETCH_SECONDS", 0)
+    monkeypatch.setattr("xorjax.engine.plan._CALL_SECONDS", 1e-9)
+    monkeypatch.setattr("xorjax.engine.plan._with_slices", lambda plan: plan)
+    monkeypatch.setattr(running, "_SAVE_SECONDS", 0)
+    monkeypatch.setattr(running, "_STRETCH_SECONDS", 0)
     unbroken, _ = train()
     np.testing.assert_allclose(unbroken["curves"][STEP_LOSS], fused["curves"][STEP_LOSS], rtol=1e-2)
     np.testing.assert_allclose(unbroken["curves"]["loss"], fused["curves"]["loss"], rtol=1e-2)
@@ -62,7 +64,7 @@ class Executions:
                 self.last = None
                 raise KeyboardInterrupt
             # Drawing a new state is no work worth saving.
-            self.stages += [stage] * (stage != "start")
+            self.stages += [] if stage == "start" else [stage]
             return run(program, stage, *arguments)
 
         monkeypatch.setattr(running.CompiledProgram, "_run", noted)
@@ -72,12 +74,12 @@ class Executions:
 @pytest.mark.parametrize("stop", tiered(["Ctrl-C", "a kill"], slow=["a kill"]))
 def test_wherever_a_call_of_several_chunks_stops_no_execution_is_repeated(stop, tmp_path, monkeypatch):
     (cell,) = transformer_cells(SMALL, {"steps": 3, "warmup": 1})
-    monkeypatch.setattr("xorjax.training.sequences._CACHED_ACTIVATIONS", 1)
-    monkeypatch.setattr(plan, "_with_slices", in_slices(2))
-    monkeypatch.setattr(long_call, "_STRETCH_SECONDS", 0)
+    monkeypatch.setattr("xorjax.training.cost._CACHED_ACTIVATIONS", 1)
+    monkeypatch.setattr("xorjax.engine.plan._with_slices", in_slices(2))
+    monkeypatch.setattr(running, "_STRETCH_SECONDS", 0)
     if stop == "a kill":
-        monkeypatch.setattr(long_call, "_SAVE_SECONDS", 0)
-        monkeypatch.setattr(long_call.SavedWork, "__exit__", lambda *_: None)
+        monkeypatch.setattr(running, "_SAVE_SECONDS", 0)
+        monkeypatch.setattr(running.SavedWork, "__exit__", lambda *_: None)
     executions = Executions(monkeypatch)
 
     def train(store):
@@ -104,10 +106,10 @@ def test_wherever_a_call_of_several_chunks_stops_no_execution_is_repeated(stop, 
         ),
     ],
 )
-def test_an_evaluation_in_slices_gives_the_figures_of_a_whole_one(model, train, task, monkeypatch):
+def test_an_evaluation_in_slices_gives_the_scores_of_a_whole_one(model, train, task, monkeypatch):
     (cell,) = transformer_cells(model, train, task)
     whole = cpu_trainer().train([cell], [0, 1], "table")[cell.id].best
-    monkeypatch.setattr(plan, "_with_slices", in_slices(7))
+    monkeypatch.setattr("xorjax.engine.plan._with_slices", in_slices(7))
     sliced = cpu_trainer().train([cell], [0, 1], "table")[cell.id].best
     np.testing.assert_allclose(sliced["metrics"].tolist(), whole["metrics"].tolist(), rtol=1e-5, atol=1e-6)
     np.testing.assert_array_equal(sliced["answers"], whole["answers"])
@@ -116,22 +118,22 @@ def test_an_evaluation_in_slices_gives_the_figures_of_a_whole_one(model, train, 
 def test_no_execution_that_cannot_be_saved_is_planned_to_take_over_three_seconds():
     hardware = cpu_trainer().hardware
     (cell,) = transformer_cells({"kind": "decoder", "d_model": 256, "layers": 4}, {}, {"length": 64, "test_size": 999})
-    (shape,) = planned([cell], hardware, seeds=2)[0].shapes
-    assert shape.group.cost.evaluation_seconds > 20
-    assert shape.group.cost.evaluation_seconds / shape.group.slices <= 3
+    (plan,) = planned([cell], hardware, seeds=2)[0].plans
+    assert plan.group.cost.evaluation_seconds > 20
+    assert plan.group.cost.evaluation_seconds / plan.group.placement.slices <= 3
 
     (program,) = planned([block_cell(BlockConfig(), steps=100_000)], hardware, seeds=4096)
-    (shape,) = program.shapes
+    (plan,) = program.plans
     assert program.is_whole
-    assert shape.chunks * effort.vector_seconds(shape.group.cost, shape.lanes) <= 3
+    assert plan.chunks * vector_seconds(plan.group.cost, plan.lanes) <= 3
 
 
 @pytest.mark.slow
 def test_devices_that_share_a_run_draw_the_same_batches_and_dropout_as_one(monkeypatch):
-    monkeypatch.setattr("xorjax.training.sequences._SHARED_STEP_SECONDS", 1e-9)
+    monkeypatch.setattr("xorjax.training.cost._SHARED_STEP_SECONDS", 1e-9)
     cell = transformer(checkpoint="best")
     trainers = [cpu_trainer(devices, every_step=True) for devices in (1, 2)]
-    assert [t.plan([cell], [0]).programs[0][0].shapes[0].group.team for t in trainers] == [1, 2]
+    assert [t.plan([cell], [0]).programs[0][0].plans[0].group.placement.data_parallel_size for t in trainers] == [1, 2]
     alone, shared = (trainer.train([cell], [0], "table")[cell.id].best[0] for trainer in trainers)
     np.testing.assert_allclose(shared["curves"][STEP_LOSS], alone["curves"][STEP_LOSS], rtol=1e-3)
     np.testing.assert_allclose(shared["metrics"].tolist(), alone["metrics"].tolist(), rtol=1e-2)

@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 
 from tests.helpers import all_configs, block_cell
 from xorjax import InputError
+from xorjax.engine.cost import Lanes
 from xorjax.engine.devices import Hardware, find_hardware
-from xorjax.engine.effort import Lanes
-from xorjax.engine.plan import Job, make_plan
+from xorjax.engine.plan import Job
+from xorjax.training.planning import make_plan
 
 CELLS = [block_cell(config) for config in all_configs()]
 
@@ -39,21 +40,21 @@ def test_a_plan_holds_each_run_once_within_the_budget(platform, devices, log_mem
     for program in make_plan(wanted, hardware(platform, devices, 2**log_memory)):
         assert program.bytes_per_call <= 2**log_memory
         for index in range(program.calls):
-            for shape, group in zip(program.shapes, program.jobs_of_call(index), strict=True):
-                assert 0 < sum(len(job.seeds) for job in group) <= devices * shape.chunks * shape.lanes
+            for plan, group in zip(program.plans, program.jobs_of_call(index), strict=True):
+                assert 0 < sum(len(job.seeds) for job in group) <= devices * plan.chunks * plan.lanes
                 planned += [(job.cell.id, seed) for job in group for seed in job.seeds]
     assert sorted(planned) == sorted((job.cell.id, seed) for job in wanted for seed in job.seeds)
 
 
 def test_the_table_is_one_call_and_more_runs_get_more_specialised_code():
     (few,), many = make_plan(jobs(64), hardware()), make_plan(jobs(2048), hardware())
-    assert (len(few.shapes), few.calls) == (2, 1)
-    assert sum(len(program.shapes) for program in many) == 8
+    assert (len(few.plans), few.calls) == (2, 1)
+    assert sum(len(program.plans) for program in many) == 8
 
 
 def test_cores_stay_idle_where_memory_cannot_hold_a_run_for_each():
     (program,) = make_plan(jobs(1, CELLS[-1:]), hardware(devices=64, memory=20_000))
-    assert 1 <= program.teams < 64
+    assert 1 <= program.mesh_rows < 64
     assert program.bytes_per_call <= 20_000
 
 

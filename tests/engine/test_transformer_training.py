@@ -9,12 +9,11 @@ import pytest
 from tests.helpers import cpu_trainer, loss_and_gradient, one_run, token_f1, token_losses, transformer_cells
 from xorjax.core.runs import STEP_LOSS
 from xorjax.core.tensors import unflatten
-from xorjax.engine.compiling import compiler_options
-from xorjax.engine.workers import jitted
+from xorjax.engine.compiler import compiler_options, jitted
 from xorjax.models.transformer.context import Masks
 from xorjax.parts.optimisers import OPTIMISERS, Trained, make_optimiser, make_schedule
 from xorjax.plugins.binding import with_options
-from xorjax.training.transformer import TransformerGroup
+from xorjax.training.planning import make_group
 
 SEEDS = np.arange(2, dtype=np.uint32)
 # Between them, these turn every traced switch both ways.
@@ -31,10 +30,10 @@ SWITCHED = [
 @pytest.mark.slow
 def test_a_masked_cell_computes_what_the_model_built_without_its_parts_computes():
     cells = [transformer_cells({"kind": "encoder_decoder"} | settings)[0] for settings in SWITCHED]
-    shared = TransformerGroup.covering(cells)
+    shared = make_group(cells)
     assert {name for name, values in shared.variation if len(values) > 1} == set(Masks._fields)
     for cell in cells:
-        masked, alone = loss_and_gradient(shared, cell), loss_and_gradient(TransformerGroup.covering([cell]), cell)
+        masked, alone = loss_and_gradient(shared, cell), loss_and_gradient(make_group([cell]), cell)
         assert masked[2] == alone[2] == cell.num_params
         jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-3, atol=1e-4), masked[:2], alone[:2])
 
@@ -53,11 +52,11 @@ def results(cells):
 
 
 def test_frozen_tensors_keep_their_bits_under_weight_decay_and_averaging(cells, results):
-    cell, group = cells[2], TransformerGroup.covering(cells)
+    cell, group = cells[2], make_group(cells)
     initial, trained = one_run(group, cell, 1).initial, unflatten(cell.tensors, results[cell.id].runs["params"][1])
     for name, tensor in cell.tensors.items():
         if tensor.spread:
-            assert np.array_equal(trained[name].ravel(), initial[group.spans[name]]) != tensor.trains, name
+            assert np.array_equal(trained[name].ravel(), initial[group.layout.spans[name]]) != tensor.trains, name
     assert cells[0].num_params - cell.num_params == 2 * (8 * 8 + 8) + 14 * 8
 
 
@@ -80,11 +79,11 @@ def test_a_run_alone_on_one_device_has_the_same_early_losses(cells, results):
 
 
 def test_batches_and_dropout_change_by_step_and_seed_but_not_by_cell(cells):
-    group = TransformerGroup.covering(cells)
+    group = make_group(cells)
 
     def batch(cell, seed, step):
         run = jax.tree.map(jnp.asarray, one_run(group, cell, seed))
-        examples, streams, *_ = group.batch(jnp.int32(step), run, group.data())
+        examples, streams, *_ = group.learner(run, group.data()).batch(jnp.int32(step))
         return str(examples.tokens), str(streams)
 
     assert batch(cells[0], 0, 0) == batch(cells[3], 0, 0)
@@ -149,16 +148,17 @@ def test_runs_that_share_a_large_batch_each_get_their_own_losses():
         np.testing.assert_allclose(compiled(logits, labels + 4), expected, atol=1e-5)
 
 
-def test_a_batch_in_pieces_has_the_loss_of_the_whole_dropout_included():
+def test_a_batch_in_microbatches_has_the_loss_of_the_whole_dropout_included():
     (cell,) = transformer_cells({"dropout": 0.3}, task={"min_length": 60, "length": 80})
-    group = TransformerGroup.covering([cell])
+    group = make_group([cell])
     run = one_run(group, cell)
 
     @jax.jit
     def losses(run):
-        batch = group.batch(jnp.int32(3), run, group.data())
-        each = jax.lax.map(lambda piece: group.loss(group.split(run.initial), piece, run), group.pieces(batch))
-        return each, group.loss(group.split(run.initial), batch, run)
+        learner, params = group.learner(run, group.data()), group.layout.split(run.initial)
+        batch = learner.batch(jnp.int32(3))
+        each = jax.lax.map(lambda microbatch: learner.loss(params, microbatch), learner.microbatches(batch))
+        return each, learner.loss(params, batch)
 
     each, whole = losses(run)
     assert len(each) == 4

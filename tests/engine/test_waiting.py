@@ -6,7 +6,7 @@ import pytest
 import xorjax
 from tests.helpers import cpu_trainer, transformer_cells
 from tests.planted import TINY
-from xorjax.engine import compiling, running
+from xorjax.engine import mapping, running
 
 pytestmark = pytest.mark.usefixtures("plain_figures")
 SMALL = {"feed_forward": False, "norm": "none"}
@@ -14,9 +14,9 @@ SMALL = {"feed_forward": False, "norm": "none"}
 
 @pytest.fixture
 def traced_stages(monkeypatch):
-    stages, trace = [], compiling.sharded_training
-    compiling.forget_programs()
-    monkeypatch.setattr(compiling, "sharded_training", lambda *given: stages.append(given[2]) or trace(*given))
+    stages, trace = [], mapping.sharded_stage
+    mapping.compile_stage.cache_clear()
+    monkeypatch.setattr(mapping, "sharded_stage", lambda *given: stages.append(given[0]) or trace(*given))
     return stages
 
 
@@ -26,9 +26,9 @@ def test_the_tuning_the_table_and_the_costs_share_the_training_code(traced_stage
     study = TINY | {"seeds": 2, "tuning_seeds": 2, "tuned": ["learning_rate"], "train": train}
     with pytest.MonkeyPatch.context() as patch:
         # One run at a time, as for all but the tiniest models.
-        patch.setattr("xorjax.training.sequences._CACHED_ACTIVATIONS", 1)
+        patch.setattr("xorjax.training.cost._CACHED_ACTIVATIONS", 1)
         # A step that is timed is always optimised, and so is that of any tuning but the briefest.
-        patch.setattr("xorjax.engine.plan.is_brief", lambda seconds, cost: seconds == 0)
+        patch.setattr("xorjax.engine.cost.is_brief", lambda cost, seconds: seconds == 0)
         xorjax.sweep.run(study | {"grid": {"learning_rate": [0.001, 0.01, 0.1]}}, out=tmp_path, quiet=True)
     assert (tmp_path / "costs.csv").exists()
     # Only the table's evaluation, with its diagnostics, is code of its own.

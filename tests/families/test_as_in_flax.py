@@ -8,7 +8,7 @@ import optax
 import pytest
 from flax import nnx
 
-from tests.helpers import module_cells, one_run, transformer_cells
+from tests.helpers import module_cells, one_learner, transformer_cells
 from tests.parts.test_optimisers import RATE, updates
 from tests.tiers import tiered
 from xorjax import InputError
@@ -16,7 +16,7 @@ from xorjax.core.tensors import packed, unpacked
 from xorjax.minimal import fit, load
 from xorjax.runner.options import load_study
 from xorjax.study.spec import part_of
-from xorjax.training.groups import covering
+from xorjax.training.planning import make_group
 
 COPY = {"length": 3, "metric": "accuracy", "train_size": 400, "test_size": 80, "warmup": 10, "learning_rate": 0.02}
 STEADY = {"learning_rate": RATE, "schedule": "constant", "warmup": 0}
@@ -38,8 +38,9 @@ def around(body):
 def optimiser_of(module, **train):
     """Gives the optimiser that trains a module, and random values for its tensors."""
     (cell,) = module_cells(module, train=STEADY | train)
-    group, rng = covering([cell]), np.random.default_rng(0)
-    return group.optimiser(one_run(group, cell)), {name: np.float32(rng.normal(size=s)) for name, s in group.shapes}
+    group, rng = make_group([cell]), np.random.default_rng(0)
+    params = {name: np.float32(rng.normal(size=shape)) for name, shape in group.layout.shapes}
+    return one_learner(group, cell).optimiser(), params
 
 
 # Types

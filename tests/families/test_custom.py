@@ -14,12 +14,12 @@ import pytest
 from examples.my_model import GatedConvolution
 from tests.families import own_modules
 from tests.families.own_modules import Attending, Summing
-from tests.helpers import cpu_trainer, module_cells, one_run
+from tests.helpers import cpu_trainer, module_cells, one_learner
 from tests.models.networks import stepwise_logits
 from xorjax import CheckpointError, InputError
 from xorjax.core.tensors import unflatten
 from xorjax.minimal import fit, load
-from xorjax.training.groups import covering
+from xorjax.training.planning import make_group
 
 
 def around(body):
@@ -108,17 +108,17 @@ def test_an_initialiser_alone_tells_two_modules_apart():
 @pytest.mark.parametrize("module", [Attending, Summing])
 def test_dropout_acts_in_training_alone_and_decoding_equals_the_full_pass(module):
     (cell,) = module_cells(module)
-    group = covering([cell])
-    run, tokens = one_run(group, cell), jnp.array([5, 9, 4, 7])
+    group = make_group([cell])
+    learner, tokens = one_learner(group, cell), jnp.array([5, 9, 4, 7])
 
     @jax.jit
     def outcomes(params):
-        batches = (group.batch(jnp.int32(step), run, group.data()) for step in (0, 1))
-        trained = [group.network(params, run, batch).logits(None, jnp.stack([tokens] * 8)) for batch in batches]
-        network = group.network(params, run)
+        batches = (learner.batch(jnp.int32(step)) for step in (0, 1))
+        trained = [learner.network(params, batch).logits(None, jnp.stack([tokens] * 8)) for batch in batches]
+        network = learner.network(params)
         return trained, network.logits(None, tokens), stepwise_logits(network, None, tokens)
 
-    (first, second), whole, stepped = outcomes(group.split(run.initial))
+    (first, second), whole, stepped = outcomes(group.layout.split(learner.run.initial))
     np.testing.assert_allclose(stepped, whole, atol=1e-5)
     assert not any(np.allclose(first[0], other) for other in (first[1], second[0], whole))
 

@@ -8,6 +8,7 @@ import pytest
 
 import xorjax
 from tests.families.own_modules import Attending
+from xorjax.analyses.knockouts import tables
 from xorjax.core.errors import InputError
 
 pytestmark = pytest.mark.usefixtures("plain_figures")
@@ -204,7 +205,7 @@ def test_what_cannot_be_done_is_refused_and_nothing_is_written(released, command
 
 
 def test_too_large_a_table_is_refused_before_any_work(released, monkeypatch):
-    monkeypatch.setattr("xorjax.analyses.knockouts.tables.MAX_ROWS", 7)
-    monkeypatch.setattr("xorjax.analyses.knockouts.tables.Program", None)
+    monkeypatch.setattr(tables, "MAX_ROWS", 7)
+    monkeypatch.setattr(tables, "KnockoutScorer", None)
     with pytest.raises(InputError, match="more than 7 parts"):
         xorjax.sweep.load(released / "decoder").knockout()

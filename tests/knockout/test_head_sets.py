@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from xorjax.stats.head_sets import small_sets
+from xorjax.analyses.knockouts.tables import small_sets
 
 
 def searched(rules, heads):

@@ -8,12 +8,17 @@ import pandas as pd
 import pytest
 
 import xorjax
+from tests.accelerators import pretended
+from tests.helpers import transformer_cells
 from tests.parts.own_parts import margin, tempered
+from tests.parts.test_mixers import leaky_sum
 from tests.tiers import tiered
-from xorjax.analyses.knockouts.group import Group, Member
-from xorjax.analyses.knockouts.metrics import Judging
-from xorjax.analyses.knockouts.program import lanes_within
-from xorjax.runner.results import Results
+from xorjax.analyses.knockouts.scoring import KnockoutScorer
+from xorjax.analyses.knockouts.tables import is_enough
+from xorjax.engine.mapping import StoredRunMapper
+from xorjax.parts.mixers import MIXERS
+from xorjax.runner.results import InMemoryResults
+from xorjax.training.planning import make_group
 
 SMALL = {"layers": 1, "d_model": 8, "heads": 2, "d_ff": 8}
 
@@ -59,7 +64,8 @@ def check_intact_scores(results, found):
 @pytest.mark.parametrize("name", tiered(["decoder", "transformer", "plug_in"], quick=["plug_in"]))
 def test_a_knock_out_equals_zeroing_the_output_weights(released, name):
     """These are a beam search, own labels with a built-in bias, and a bias of the user's, all from 0.1.1."""
-    results = dataclasses.replace(xorjax.sweep.load(released / name, files=released), out=None)
+    results = xorjax.sweep.load(released / name, files=released)
+    results.out = None
     found = results.knockout(metric={"decoder": "exact_match", "transformer": "macro_f1"}.get(name, "nll"), quiet=True)
     check_intact_scores(results, found)
     check_against_edited_weights(results, found)
@@ -81,9 +87,8 @@ def test_cells_that_differ_in_traced_fields_are_traced_once_and_each_gets_its_ow
         "case": cases,
     }
     results, traces = xorjax.sweep.run(study, quiet=True), Counter()
-    for name in ("validation", "test"):
-        traced = getattr(Group, name)
-        monkeypatch.setattr(Group, name, lambda *given, f=traced: traces.update([f.__name__]) or f(*given))
+    traced = KnockoutScorer._trials
+    monkeypatch.setattr(KnockoutScorer, "_trials", lambda *given: traces.update([given[1]]) or traced(*given))
     found = results.knockout(metric="margin_at_3", quiet=True)
 
     assert traces == {"validation": 1, "test": 1}
@@ -151,19 +156,19 @@ def test_the_head_that_was_built_to_matter_is_found_wherever_it_lies(monkeypatch
     config |= {"norm": "none", "positions": "none", "tie_embeddings": False}
     task = {"name": "majority", "length": 9, "train_size": 20, "test_size": 30, "metric": "accuracy"}
     results = xorjax.sweep.run({"seeds": 4, "task": task, "model": config, "train": {"steps": 1}}, quiet=True)
-    trained = Results.model
+    trained = InMemoryResults.model
 
     def built(self, cell, seed):
         model = trained(self, cell=cell, seed=seed)
         params = {name: np.zeros_like(tensor) for name, tensor in model.params.items()}
-        params["embedding"][[model._layout.ids["0"], model._layout.ids["1"]], 0] = -1, 1
+        params["embedding"][[model._spec.data.layout.ids["0"], model._spec.data.layout.ids["1"]], 0] = -1, 1
         params["encoder.0.self.v.w"][0] = 1
         params["encoder.0.self.o.w"][:, 2] = 100
         params["encoder.0.self.o.w"][seed] = 0, 1, 0, 0
         params["output"][:, 1] = -1, 1
         return dataclasses.replace(model, params=params)
 
-    monkeypatch.setattr(Results, "model", built)
+    monkeypatch.setattr(InMemoryResults, "model", built)
     found = results.knockout(quiet=True)
     heads = found.parts.query("type == 'head'")
     is_built = (heads["head"] == heads.seed).tolist()
@@ -177,13 +182,26 @@ def test_the_head_that_was_built_to_matter_is_found_wherever_it_lies(monkeypatch
     assert "the whole model does not score what runs.csv says" in " ".join(str(found).split())
 
 
-def test_a_set_must_meet_the_threshold_or_else_come_close_to_the_whole_model(released):
+@pytest.mark.slow
+def test_a_mixer_is_knocked_out_whole_and_a_model_may_have_no_heads(monkeypatch):
+    monkeypatch.setitem(MIXERS.built_in, "leaky_sum", leaky_sum)
+    task = {"name": "reverse", "length": 3, "train_size": 50, "test_size": 12}
+    model = SMALL | {"kind": "decoder", "mixer": "leaky_sum"}
+    results = xorjax.sweep.run({"seeds": 2, "task": task, "model": model, "train": {"steps": 20}}, quiet=True)
+    found = results.knockout(metric="nll", quiet=True)
+    check_intact_scores(results, found)
+    assert found.parts.type.tolist() == ["mixer", "feed_forward"] * 2
+    without_mixer = results.model(cell=0, seed=0).intervene({"decoder.0.self.output": 0}).evaluate()
+    assert found.parts.score[0] == pytest.approx(without_mixer["nll"], rel=1e-4)
+    assert found.sets[["size", "out_of"]].eq(0).all(axis=None)
+    assert "decoder.0.self" in str(found)
+
+
+def test_a_set_must_meet_the_threshold_or_else_come_close_to_the_whole_model():
     def enough(metric, threshold, scores):
-        model = xorjax.sweep.load(released / "decoder").model(cell=0, seed=0)
-        judging = Judging(model, None)
-        judging._settings.update(metric=metric, threshold=threshold)
-        trials = {"nll": np.ones(len(scores))} | {metric: np.float32(scores)}
-        return judging.is_enough(trials, trials).tolist()
+        (cell,) = transformer_cells(task={"metric": metric, "threshold": threshold})
+        trials = {"validation_nll": np.ones(len(scores))} | {f"validation_{metric}": np.float32(scores)}
+        return is_enough(cell, trials, trials).tolist()
 
     assert enough("accuracy", 0.9, [1, 0.9, 0.89]) == [True, True, False]
     assert enough("accuracy", 0.9, [0.5, 0.496, 0.49]) == [True, True, False]
@@ -191,10 +209,14 @@ def test_a_set_must_meet_the_threshold_or_else_come_close_to_the_whole_model(rel
     assert enough("nll", None, [1, 1.005, 1.02, np.nan]) == [True, True, False, False]
 
 
-def test_a_call_stays_within_its_memory(released):
-    model = xorjax.sweep.load(released / "decoder").model(cell=0, seed=0)
-    group = Group([Member.of(Judging(model, None))], "gpu")
+def test_a_call_stays_within_its_memory():
+    group = make_group(transformer_cells(), "gpu")
+
+    def mapper(memory):
+        return StoredRunMapper(group, pretended(memory=memory), runs=1000, trials=12, extra_bytes=2**20, is_plain=True)
+
     for memory in (2**27, 2**29, 2**31):
-        runs, trials = lanes_within(group, memory, runs=1000)
-        assert memory / 4 < runs * (group.run_bytes + trials * group.trial_bytes) <= memory
-    assert lanes_within(group, 1, runs=1000) == (1, 1)
+        planned = mapper(memory)
+        trial_bytes = planned.trials_at_once * group.cost.working_bytes
+        assert memory / 4 < planned.runs_at_once * (2**20 + trial_bytes) <= memory
+    assert (mapper(1).runs_at_once, mapper(1).trials_at_once) == (1, 1)

@@ -6,9 +6,9 @@ import pytest
 
 from tests.helpers import one_run, transformer_cells
 from tests.tiers import tiered
-from xorjax.engine.step_cost import gradient_flops
 from xorjax.tasks import asked
-from xorjax.training.groups import covering
+from xorjax.training.cost import step_flops
+from xorjax.training.planning import make_group
 
 FIXED, VARIED = {"length": 6, "min_length": 6}, {"length": 6, "min_length": 2}
 CASES = {
@@ -30,15 +30,16 @@ CASES = {
 def test_the_asked_positions_give_the_loss_and_gradient_of_all(case, monkeypatch):
     model, task = CASES[case]
     (cell,) = transformer_cells(model | {"dropout": 0.2}, task=task)
-    group = covering([cell])
+    group = make_group([cell])
     run = one_run(group, cell)
 
-    def figures(run, data):
-        params, batch = group.split(run.initial), group.batch(np.int32(3), run, data)
-        return jax.value_and_grad(group.loss)(params, batch, run), group.monitor(params, run, data)
+    def outcomes(run, data):
+        learner, params = group.learner(run, data), group.layout.split(run.initial)
+        gradient = jax.value_and_grad(learner.loss)(params, learner.batch(np.int32(3)))
+        return gradient, learner.observe(params, group.loop.curves)
 
     def measured():
-        return jax.jit(lambda *arguments: figures(*arguments))(run, group.data()), gradient_flops(cell, 0)
+        return jax.jit(lambda *arguments: outcomes(*arguments))(run, group.data()), step_flops(group, cell)
 
     found, flops = measured()
     monkeypatch.setattr(asked, "_LARGEST_SHARE", 0)

@@ -1,6 +1,5 @@
 """Attention in blocks, and as cuDNN's kernel, against the plain way."""
 
-import dataclasses
 import re
 
 import jax
@@ -8,14 +7,14 @@ import numpy as np
 import pytest
 
 from tests.accelerators import lowered, planned, pretended
-from tests.helpers import one_run, transformer_cells
+from tests.helpers import one_learner, transformer_cells
 from tests.models.networks import EVERY_OPTION, random_network
 from tests.parts import own_parts
 from tests.tiers import tiered
-from xorjax.models.transformer import attention
+from xorjax.engine.group import with_placement
 from xorjax.parts.attention import TAKE_ONE_QUERY, blockwise, fused
-from xorjax.training import transformer as training
-from xorjax.training.groups import covering
+from xorjax.training import sequences
+from xorjax.training.planning import make_group
 
 CASES = {
     "encoder": {},
@@ -29,13 +28,13 @@ LONG = {"name": "first", "min_length": 600, "length": 600, "train_size": 8, "tes
 
 def use_blocks(monkeypatch):
     """Makes all but the shortest inputs long. Blocks of 3 leave the last one part empty."""
-    monkeypatch.setattr(attention, "LONGEST_PLAIN", 3)
+    monkeypatch.setattr(blockwise, "LONGEST_PLAIN", 3)
     monkeypatch.setattr(blockwise, "BLOCK", 3)
 
 
 def cell_and_group(model, **changes):
     (cell,) = transformer_cells({"layers": 2} | model, task={"min_length": 4, "length": 10})
-    return cell, dataclasses.replace(covering([cell]), **changes)
+    return cell, with_placement(make_group([cell]), **changes)
 
 
 def loss_and_gradient(cell, group):
@@ -44,9 +43,10 @@ def loss_and_gradient(cell, group):
     moved = runs.initial + np.random.default_rng(0).normal(0, 0.2, runs.initial.shape).astype(np.float32)
 
     def of_run(params, run):
-        batch = group.batch(np.int32(3), run, group.data())._replace(part=1)
-        loss, grads = jax.value_and_grad(group.loss)(group.split(params), batch, run)
-        return loss, group.join(grads)
+        learner = group.learner(run, group.data())
+        batch = learner.batch(np.int32(3))._replace(part=1)
+        loss, grads = jax.value_and_grad(learner.loss)(group.layout.split(params), batch)
+        return loss, group.layout.join(grads)
 
     traced = jax.jit(jax.vmap(of_run)).trace(moved, runs)
     return *traced.lower().compile()(moved, runs), str(traced.jaxpr)
@@ -106,7 +106,7 @@ def test_the_fused_kernel_is_given_what_the_plain_attention_computes(kind, monke
     # JAX's own reference for the kernel, which takes the same arguments.
     monkeypatch.setattr(fused, "_IMPLEMENTATION", "xla")
     monkeypatch.setattr(fused, "_TYPE", np.float32)
-    loss, grads, text = loss_and_gradient(*cell_and_group({"kind": kind}, may_fuse=True))
+    loss, grads, text = loss_and_gradient(*cell_and_group({"kind": kind}, uses_cudnn=True))
     assert f",{fused._TILE},{fused._TILE}]" in text
     np.testing.assert_allclose(loss, plain_loss, rtol=1e-5)
     np.testing.assert_allclose(grads, plain_grads, atol=1e-5 * np.abs(plain_grads).max())
@@ -115,10 +115,10 @@ def test_the_fused_kernel_is_given_what_the_plain_attention_computes(kind, monke
 @pytest.mark.parametrize("part", [{"sink": True}, {"window": 3}, {"positions": "alibi"}, {"dropout": 0.1}], ids=str)
 def test_the_fused_kernel_is_not_given_what_it_cannot_compute(part, monkeypatch):
     use_blocks(monkeypatch)
-    cell, group = cell_and_group(part, may_fuse=True)
-    run = one_run(group, cell)
-    batch = group.batch(np.int32(0), run, group.data())
-    assert "bf16" not in str(jax.make_jaxpr(group.loss)(group.split(run.initial), batch, run))
+    cell, group = cell_and_group(part, uses_cudnn=True)
+    learner = one_learner(group, cell)
+    batch = learner.batch(np.int32(0))
+    assert "bf16" not in str(jax.make_jaxpr(learner.loss)(group.layout.split(learner.run.initial), batch))
 
 
 @pytest.mark.slow
@@ -134,17 +134,18 @@ def test_the_kernel_is_tried_before_it_is_trusted(monkeypatch):
 def test_only_long_inputs_in_bfloat16_on_a_gpu_that_passes_get_cudnn(monkeypatch):
     def group(platform="gpu", precision="bfloat16", task=LONG):
         cells = transformer_cells({"layers": 2, "d_model": 16}, {"precision": precision}, task)
-        return planned(cells, pretended(platform))[0].shapes[0].group
+        return planned(cells, pretended(platform))[0].plans[0].group
 
-    monkeypatch.setattr(training, "fused_kernel_fault", lambda width: "")
-    assert [own.may_fuse for own in (group(), group("tpu"), group(precision="high"), group(task={}))] == [1, 0, 0, 0]
-    monkeypatch.setattr(training, "fused_kernel_fault", lambda width: "too old")
-    assert (group().may_fuse, group().remark[-7:]) == (False, "too old")
+    monkeypatch.setattr(sequences, "cudnn_fault", lambda width: "")
+    groups = group(), group("tpu"), group(precision="high"), group(task={})
+    assert [each.placement.uses_cudnn for each in groups] == [1, 0, 0, 0]
+    monkeypatch.setattr(sequences, "cudnn_fault", lambda width: "too old")
+    assert (group().placement.uses_cudnn, group().hints.remark[-7:]) == (False, "too old")
 
 
 @pytest.mark.slow
 def test_a_step_with_the_fused_kernel_lowers_for_cuda(monkeypatch):
-    monkeypatch.setattr(training, "fused_kernel_fault", lambda width: "")
+    monkeypatch.setattr(sequences, "cudnn_fault", lambda width: "")
     monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91000)
     cells = transformer_cells({"layers": 2, "d_model": 16}, {"precision": "bfloat16"}, LONG)
     text = lowered(cells, "cuda")[1].as_text()

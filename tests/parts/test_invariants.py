@@ -16,7 +16,7 @@ from tests.tiers import tiered
 from xorjax.minimal import load
 from xorjax.parts.attention import ATTENTIONS
 from xorjax.tasks.encoding import FIRST_TOKEN, PAD
-from xorjax.training.transformer import TransformerGroup
+from xorjax.training.planning import make_group
 
 PLUG_INS = {"attention": own_parts.tempered, "positions": own_parts.stretched, "norm_type": own_parts.dynamic_tanh}
 PLUG_INS |= {"activation": own_parts.leaky_gate, "heat": 2.0}
@@ -59,18 +59,18 @@ def random_params(cell):
 
 @functools.partial(jax.jit, static_argnums=0)
 def _logits(group, params, run, source, tokens):
-    return group.network(params, run).logits(source, tokens)
+    return group.learner(run, group.data()).network(params).logits(source, tokens)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _stepwise_logits(group, params, run, source, tokens):
-    return stepwise_logits(group.network(params, run), source, tokens)
+    return stepwise_logits(group.learner(run, group.data()).network(params), source, tokens)
 
 
 def logits_of(cell, source=TOKENS, tokens=TOKENS, group=None, compute=_logits):
     """Runs the cell as the engine does, alone or in a group. The tensors that only other cells have are random too."""
-    group, rng = group or TransformerGroup.covering([cell]), np.random.default_rng(1)
-    params = {name: np.float32(rng.normal(size=shape)) for name, shape in group.shapes} | random_params(cell)
+    group, rng = group or make_group([cell]), np.random.default_rng(1)
+    params = {name: np.float32(rng.normal(size=shape)) for name, shape in group.layout.shapes} | random_params(cell)
     return np.asarray(compute(group, params, one_run(group, cell), source, tokens))
 
 
@@ -86,7 +86,7 @@ def test_masked_equals_absent(name):
         other |= {"positions": "learned", "rope_base": 10_000.0}
     neighbour = dataclasses.replace(cell, model=cell.model.model_copy(update=flipped | other))
     for own, other in [(cell, neighbour), (neighbour, cell)]:
-        masked = logits_of(own, group=TransformerGroup.covering([own, other]))
+        masked = logits_of(own, group=make_group([own, other]))
         np.testing.assert_allclose(masked, logits_of(own), atol=2e-4)
 
 

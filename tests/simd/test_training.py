@@ -16,15 +16,16 @@ import xorjax
 from tests.helpers import block_cell, cpu_trainer, module_cells, python, transformer_cells
 from tests.simd.lanes import kernel_of, needs_generated_code
 from tests.tiers import tiered
-from xorjax.engine import agreement, backend, cache, effort, running
+from xorjax.engine import backend, compiler, cost, devices, running
+from xorjax.engine.cost import Lanes
 from xorjax.engine.devices import Hardware
-from xorjax.engine.effort import Lanes
-from xorjax.engine.plan import Job, make_plan
+from xorjax.engine.plan import Job
 from xorjax.engine.simd import kernel, translate
 from xorjax.engine.simd.codegen import emit_module
 from xorjax.models import BlockConfig
-from xorjax.runner.examine import _without_diagnostics
-from xorjax.training.evaluation import Evaluation
+from xorjax.runner.execute import _without_diagnostics
+from xorjax.training.evaluation import Scoring
+from xorjax.training.planning import make_plan
 
 pytestmark = [needs_generated_code, pytest.mark.usefixtures("plain_figures")]
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -34,8 +35,8 @@ SMALL_TABLE = {"seeds": 3, "second_try": False, "train": {"steps": 33}, "grid": 
 @pytest.fixture
 def always_generated(monkeypatch):
     """Gives generated code even to the tests' short trainings."""
-    monkeypatch.setattr(effort, "_GENERATED_WAIT", -np.inf)
-    monkeypatch.setattr(effort, "_MUST_TAKE", np.inf)
+    monkeypatch.setattr(cost, "_GENERATED_WAIT", -np.inf)
+    monkeypatch.setattr(cost, "_MUST_TAKE", np.inf)
 
 
 @pytest.fixture
@@ -163,7 +164,7 @@ def test_a_wrong_rule_is_caught_and_the_study_finishes_on_xla(primitive, wrong, 
     monkeypatch.setitem(translate.RULES, primitive, wrong)
     found = xorjax.sweep.run(SMALL_TABLE, quiet=True)
     assert "disagreed with XLA" in capsys.readouterr().err
-    assert (found.manifest["backend"], [*found.manifest["backend_groups"]]) == ("xla", [f"xla: {agreement.MISMATCH}"])
+    assert (found.manifest["backend"], [*found.manifest["backend_groups"]]) == ("xla", [f"xla: {backend.MISMATCH}"])
     monkeypatch.setenv("XORJAX_SIMD", "0")
     np.testing.assert_allclose(found.runs.loss, xorjax.sweep.run(SMALL_TABLE, quiet=True).runs.loss, rtol=1e-3)
 
@@ -175,8 +176,8 @@ LABELS = {"name": "parity", "length": 8, "buckets": 2, "test_size": 60, "test_le
 @pytest.mark.usefixtures("always_generated", "forgetful")
 def test_labels_are_evaluated_by_generated_code_too_and_that_is_checked(monkeypatch):
     cells = transformer_cells({}, {"average_last": 2}, LABELS, softmax=[True, False])
-    stages, check = [], agreement.start_check
-    monkeypatch.setattr(agreement, "start_check", lambda *given: stages.append(given[0]) or check(*given))
+    stages, check = [], backend._start_check
+    monkeypatch.setattr(backend, "_start_check", lambda *given: stages.append(given[0]) or check(*given))
     with monkeypatch.context() as patch:
         (ours, theirs), _ = trained_both_ways(cells, [0, 1, 2], patch)
     assert stages == ["advance", "finish"]
@@ -186,13 +187,13 @@ def test_labels_are_evaluated_by_generated_code_too_and_that_is_checked(monkeypa
         np.testing.assert_allclose(ours[name], theirs[name], atol=0.04)
 
     # A fault in the evaluation alone.
-    summaries = Evaluation.summaries
-    monkeypatch.setattr(Evaluation, "summaries", lambda *given: jax.tree.map(jnp.tanh, summaries(*given)))
+    summary = Scoring.summary
+    monkeypatch.setattr(Scoring, "summary", lambda *given: jax.tree.map(jnp.tanh, summary(*given)))
     monkeypatch.setitem(translate.RULES, "tanh", lambda x, **_: x)
     backend.forget_backends()
     trainer = cpu_trainer()
     trainer.train(cells, [0, 1, 2], "table")
-    assert list(trainer.backends) == [f"xla: {agreement.MISMATCH}"]
+    assert list(trainer.backends) == [f"xla: {backend.MISMATCH}"]
 
 
 @pytest.mark.slow
@@ -211,8 +212,8 @@ def test_only_a_long_and_plain_evaluation_is_generated(train, task, seeds, expec
         {}, {"steps": 20_000} | train, task and task | {"length": 16, "test_size": 2000, "test_lengths": []}
     )
     hardware = Hardware(tuple(jax.devices("cpu")), 2**32, Lanes(16))
-    (shape,) = make_plan([Job(cell, np.arange(seeds, dtype=np.uint32))], hardware)[0].shapes
-    assert (shape.why_xla, shape.generates_finish) == ("", expected)
+    (plan,) = make_plan([Job(cell, np.arange(seeds, dtype=np.uint32))], hardware)[0].plans
+    assert (plan.why_xla, plan.generates_evaluation) == ("", expected)
 
 
 def test_the_store_remembers_which_backend_trained_a_run(tmp_path):
@@ -254,8 +255,8 @@ def test_a_fault_of_the_compiler_itself_only_costs_speed(monkeypatch):
 def test_the_plan_says_why_a_group_gets_no_generated_code(model, steps, seeds, memory, expected):
     (cell,) = transformer_cells(model, {"steps": steps})
     hardware = Hardware(tuple(jax.devices("cpu")), memory, Lanes(16))
-    (shape,) = make_plan([Job(cell, np.arange(seeds, dtype=np.uint32))], hardware)[0].shapes
-    assert (shape.lanes, shape.why_xla) == (expected, "") if isinstance(expected, int) else expected in shape.why_xla
+    (plan,) = make_plan([Job(cell, np.arange(seeds, dtype=np.uint32))], hardware)[0].plans
+    assert (plan.lanes, plan.why_xla) == (expected, "") if isinstance(expected, int) else expected in plan.why_xla
 
 
 @pytest.mark.parametrize(("steps", "lanes"), [(30, 16), (30_000, 1)])
@@ -266,15 +267,15 @@ def test_a_few_short_runs_take_the_code_that_the_tuning_has_made(steps, lanes):
         Job(cell, np.arange(2, dtype=np.uint32)),
         Job(_without_diagnostics(cell), np.arange(1000, dtype=np.uint32)),
     )
-    assert make_plan([table], hardware)[0].shapes[0].why_xla
-    (shape,) = make_plan([table], hardware, earlier=[tuning])[0].shapes
-    assert (shape.lanes, bool(shape.why_xla)) == (lanes, lanes == 1)
+    assert make_plan([table], hardware)[0].plans[0].why_xla
+    (plan,) = make_plan([table], hardware, earlier=[tuning])[0].plans
+    assert (plan.lanes, bool(plan.why_xla)) == (lanes, lanes == 1)
 
 
 def test_the_budget_counts_the_scratch():
     (program,) = make_plan([Job(block_cell(BlockConfig()), np.zeros(1, np.uint32))], cpu_trainer().hardware)
     (found,) = running.expected_backends(program)
-    assert 0 < 2 * found.kernel.scratch_bytes < program.bytes_per_call
+    assert 0 < 2 * found.kernels["advance"].scratch_bytes < program.bytes_per_call
 
 
 @pytest.mark.usefixtures("no_training")
@@ -298,20 +299,20 @@ def test_a_dry_run_names_the_backend(command, monkeypatch):
 )
 def test_a_machine_without_generated_code_says_so(patch, reason, monkeypatch):
     monkeypatch.setattr(kernel, "_llvm", kernel._llvm.__wrapped__)
-    monkeypatch.setattr(effort, "this_cpu", kernel.this_cpu.__wrapped__)
+    monkeypatch.setattr(devices, "this_cpu", kernel.this_cpu.__wrapped__)
     patch(monkeypatch)
-    assert reason in effort.widest_lanes().why_none
+    assert reason in devices.widest_lanes().why_none
 
 
 def test_machine_code_is_cached_for_its_cpu_and_a_damaged_file_is_made_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "_folder", lambda: tmp_path)
-    assert [cache.cached_bytes("a", lambda code=code: code) for code in (b"first", b"second")] == [b"first"] * 2
+    monkeypatch.setattr(compiler, "_cache_folder", lambda: tmp_path)
+    assert [compiler.cached_bytes("a", lambda code=code: code) for code in (b"first", b"second")] == [b"first"] * 2
     (tmp_path / "a.code").write_bytes((tmp_path / "a.code").read_bytes()[:-1])
-    assert [cache.cached_bytes("a", lambda code=code: code) for code in (b"third", b"fourth")] == [b"third"] * 2
+    assert [compiler.cached_bytes("a", lambda code=code: code) for code in (b"third", b"fourth")] == [b"third"] * 2
 
     os.utime(tmp_path / "a.code", (0, 0))
-    monkeypatch.setattr(cache, "MAX_GENERATED_BYTES", 50)
-    cache.cached_bytes("b", lambda: b"fifth")
+    monkeypatch.setattr(compiler, "MAX_GENERATED_BYTES", 50)
+    compiler.cached_bytes("b", lambda: b"fifth")
     assert [file.name for file in tmp_path.iterdir()] == ["b.code"]
 
     name, cpu = kernel._module_name("text"), kernel.this_cpu()

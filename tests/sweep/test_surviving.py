@@ -186,7 +186,7 @@ import os, signal
 from xorjax.cli import stopping
 from xorjax.engine.cluster import output_to_stderr
 
-stopping.farewell.tell_others = lambda number: os.write(1, b"a late greeting")
+stopping.shutdown_hooks.tell_others = lambda number: os.write(1, b"a late greeting")
 with output_to_stderr():
     stopping.stop(signal.SIGTERM)
 """

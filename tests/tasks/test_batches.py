@@ -4,12 +4,12 @@ import jax
 import numpy as np
 import pytest
 
-from tests.helpers import one_run, transformer_cells
+from tests.helpers import one_learner, transformer_cells
 from xorjax.core.errors import InputError
 from xorjax.runner.options import load_study
 from xorjax.study import describing
 from xorjax.tasks.encoding import PAD
-from xorjax.training.groups import covering
+from xorjax.training.planning import make_group
 
 FULL = {"batch_size": "full"}
 WIDE = {"name": "copy", "min_length": 1, "length": 40, "train_size": 3000, "buckets": 4}
@@ -26,10 +26,10 @@ def inputs_of(data, split):
 
 def drawn(cell, steps):
     """The examples that count in each step's batch, as tuples of ids."""
-    group = covering([cell])
-    run, data, batches = one_run(group, cell), group.data(), []
-    draws = [jax.jit(lambda step, b=b: group.batch(step, run, data, b).examples) for b in range(group.buckets)]
-    for step, bucket in zip(steps, jax.vmap(group.bucket)(np.array(steps, np.int32)), strict=True):
+    group = make_group([cell])
+    learner, batches = one_learner(group, cell), []
+    draws = [jax.jit(lambda step, b=b: learner.batch(step, b).examples) for b in range(group.loop.buckets)]
+    for step, bucket in zip(steps, jax.vmap(learner.bucket)(np.array(steps, np.int32)), strict=True):
         _, tokens, targets = jax.device_get(draws[bucket](np.int32(step)))
         batches.append([tuple(row[row != PAD]) for row, own in zip(tokens, targets, strict=True) if own.any()])
     return batches

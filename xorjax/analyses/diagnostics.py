@@ -86,14 +86,8 @@ RELIABILITY = Analysis(
 
 
 def _measure_costs(outcome: Outcome, trainer: "Trainer") -> dict[int, pd.DataFrame]:
-    """Gives the cost of a step of each cell. Cells that differ only in numbers, such as a rate, are measured once."""
+    """Gives the cost of a step of each cell."""
     from xorjax.engine.cluster import is_leader
-    from xorjax.engine.step_cost import step_seconds
-
-    def measure(cell: SequenceSpec) -> dict[str, float]:
-        # A cell was timed when it trained, unless its runs all come from a sweep that was interrupted.
-        seconds = trainer.step_seconds.get(cell.id) or step_seconds(cell, trainer.hardware)
-        return {"step_flops": step_flops(cell), "step_seconds": seconds}
 
     every_cell = enumerate(judged.cell for judged in outcome.rows)
     cells = {row: cell for row, cell in every_cell if isinstance(cell, SequenceSpec) and cell.train.diagnostics}
@@ -102,21 +96,9 @@ def _measure_costs(outcome: Outcome, trainer: "Trainer") -> dict[int, pd.DataFra
     tables = {}
     with trainer.progress.stage("Counting the cost of a step") as advance:
         for row, cell in cells.items():
-            code = repr((cell.static_key, cell.architecture.masks, cell.num_params))
-            tables[row] = pd.DataFrame([trainer.measured_once(code, partial(measure, cell))], dtype=float)
+            tables[row] = pd.DataFrame([trainer.step_cost(cell)], dtype=float)
             advance(len(tables) / len(cells))
     return tables
-
-
-def step_flops(cell: SequenceSpec) -> float:
-    """Counts the operations in the loss and its gradient, on an average batch."""
-    from xorjax.engine.step_cost import gradient_flops
-    from xorjax.training.batches import batch_shapes
-
-    dataset = cell.data.dataset
-    batch_size = dataset.count("train") if cell.train.batch_size == "full" else cell.train.batch_size
-    shares = [share for *_, share in batch_shapes(dataset, batch_size)]
-    return sum(share * gradient_flops(cell, bucket) for bucket, share in enumerate(shares))
 
 
 def _cost_sections(data: ReportData, tasks: Sequence[TaskView]) -> Iterator[Section]:

@@ -1,44 +1,55 @@
-"""Gives a group its generated code, and leaves the group to XLA if anything is amiss."""
+"""Gives a group its generated code, and leaves the group to XLA if anything is amiss.
 
-import dataclasses
+Generated code must compute what XLA does. That is checked at the initial weights, and again at the trained ones.
+"""
+
 import functools
-from collections.abc import Iterable
-from typing import NamedTuple
+import math
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
 
-from xorjax.engine import agreement
+from xorjax.core.interrupts import interruptibly, result_of
+from xorjax.engine import cost as estimates
 from xorjax.engine.cluster import from_leader
-from xorjax.engine.compiling import Types
+from xorjax.engine.compiler import FAST_COMPILE_OPTIONS, accepted, in_background
 from xorjax.engine.devices import Hardware
-from xorjax.engine.effort import missed_gain, scratch_allowance
-from xorjax.engine.group import Group, Tree
-from xorjax.engine.loop import stage_of_run, usual_arguments
-from xorjax.engine.plan import Shape
+from xorjax.engine.group import Group, Run, Tree, with_placement
+from xorjax.engine.loop import TrainState, example_arguments, stage_of_run
+from xorjax.engine.mapping import Types, out_of_chunks
+from xorjax.engine.plan import GroupPlan, count_runs
 from xorjax.engine.simd.graph import UnsupportedError
 from xorjax.engine.simd.kernel import Kernel
 
+MISMATCH = "the generated code disagreed with XLA"
 _NOTICED_SLOWDOWN = 1.5
 _USUAL_LANES = 8
+# Rounding can tip a ReLU or a tie the other way, so agreement to the last digits cannot be asked for.
+_TOLERANCE = 0.01
+# From moments of zero, Adam's step is the gradient's sign, which is noise wherever the gradient is.
+_MOMENT = 1e-3
+# Of each call, so many trained runs take a step both ways.
+_STEPPED_AGAIN = 4 * estimates.CHECKED_STEPS
+# How often and how far the weights are nudged to learn what rounding can do, and how much more is still put down to it.
+_NUDGES, _NUDGE, _NUDGE_FACTOR = 4, 1e-6, 10
 
 
 class Backend(NamedTuple):
-    """What runs a group's `advance`: generated code, or else XLA, for the reason given."""
+    """What runs a group: generated code by stage, or else XLA, for the reason given."""
 
-    kernel: Kernel | None
+    kernels: Mapping[str, Kernel]
     why_xla: str = ""
-    evaluator: tuple[str, Kernel] | None = None
-    """The stage that evaluates and its generated code, where that pays too."""
-
-    @property
-    def kernels(self) -> dict[str, Kernel]:
-        """The generated code, by stage."""
-        kernels = {"advance": self.kernel} if self.kernel else {}
-        return kernels | dict([self.evaluator] if self.evaluator else [])
 
     @property
     def description(self) -> str:
-        return f"simd: {self.kernel.lanes} lanes" if self.kernel else f"xla: {self.why_xla}"
+        return f"simd: {self.kernels['advance'].lanes} lanes" if self.kernels else f"xla: {self.why_xla}"
 
 
 def backend_name(descriptions: Iterable[str]) -> str | None:
@@ -47,65 +58,170 @@ def backend_name(descriptions: Iterable[str]) -> str | None:
     return "mixed" if len(names) > 1 else next(iter(names), None)
 
 
-def start_backend(shape: Shape, data: Tree, runs: Tree) -> Backend:
-    """Gives a group's backend, and starts to check any generated code."""
-    backend = translated(shape, data, runs)
-    stage = shape.evaluation_stage
-    if backend.kernel and shape.generates_finish and (kernel := translated(shape, data, runs, stage).kernel):
-        backend = backend._replace(evaluator=(stage, kernel))
+def start_backend(plan: GroupPlan, data: Tree, runs: Run) -> Backend:
+    """Gives a group's backend, and starts to check any generated code. `runs` are in chunks."""
+    backend = translated("advance", plan, data, runs)
+    if backend.kernels and plan.generates_evaluation:
+        backend = Backend({**backend.kernels, **translated(plan.evaluation_stage, plan, data, runs).kernels})
     for stage, kernel in backend.kernels.items():
-        agreement.start_check(stage, kernel, shape, data, runs)
+        if kernel not in _checks:
+            _checks[kernel] = _start_check(stage, kernel, plan, data, runs)
     return backend
 
 
 def checked(backend: Backend) -> Backend:
     """Waits for a backend's check at the initial weights, and gives XLA in its place if that has failed."""
-    faults = filter(None, map(agreement.first_fault, backend.kernels.values()))
-    return next((Backend(None, fault) for fault in faults), backend)
+    faults = (result_of(_checks[kernel].first_fault) for kernel in backend.kernels.values())
+    return next((Backend({}, fault) for fault in faults if fault), backend)
 
 
-def checked_again(backend: Backend, data: Tree, runs: Tree) -> Backend:
+def checked_again(backend: Backend, data: Tree, trained: Run) -> Backend:
     """Checks a backend on runs that start from their trained weights, and gives XLA in its place if that fails."""
-    agrees = all(agreement.holds_for(kernel, data, runs) for kernel in backend.kernels.values())
-    return backend if from_leader(agrees) else Backend(None, agreement.MISMATCH)
+    checks = (functools.partial(_checks[kernel].holds_for, data, trained) for kernel in backend.kernels.values())
+    return backend if from_leader(all(map(interruptibly, checks))) else Backend({}, MISMATCH)
 
 
-def fallback_warning(backend: Backend, shape: Shape, runs: int, hardware: Hardware) -> str:
+def fallback_warning(backend: Backend, plan: GroupPlan, hardware: Hardware) -> str:
     """Says so if generated code was wrong, or if the want of it costs much time. A choice of the plan is no news."""
-    if backend.why_xla == agreement.MISMATCH:
-        return f"{agreement.MISMATCH} in its check, so XLA trains in its place: the results stand, but take longer"
-    is_planned = shape.why_xla and not hardware.lanes.is_fault
-    if backend.kernel or is_planned:
+    if backend.why_xla == MISMATCH:
+        return f"{MISMATCH} in its check, so XLA trains in its place: the results stand, but take longer"
+    if backend.kernels or (plan.why_xla and not hardware.lanes.is_fault):
         return ""
-    slowdown = missed_gain(shape.group, runs, len(hardware.devices), hardware.lanes.width or _USUAL_LANES)
+    cost, runs, cores = plan.group.cost, count_runs(plan.jobs), len(hardware.devices)
+    widest = estimates.Lanes(hardware.lanes.width or _USUAL_LANES)
+    lanes, per_core = estimates.choose_lanes(cost, plan.group.hints, runs, cores, widest).width, math.ceil(runs / cores)
+    slowdown = per_core * cost.seconds / estimates.generated_seconds(cost, per_core, lanes) if lanes else 1
     if slowdown < _NOTICED_SLOWDOWN:
         return ""
     return f"training is slower without generated code, perhaps {slowdown:.0f} times: {backend.why_xla}"
+
+
+def translated(stage: str, plan: GroupPlan, data: Tree, runs: Run) -> Backend:
+    """Translates a stage of the group, without compiling it. `runs` are in chunks."""
+    if plan.why_xla:
+        return Backend({}, plan.why_xla)
+    group = plan.group.for_training() if stage == "advance" else plan.group
+    return _translated(stage, group, plan.lanes, Types.of((data, _rows(runs, (0, 0)))))
+
+
+@functools.lru_cache(maxsize=32)
+def _translated(stage: str, group: Group, lanes: int, types: Types) -> Backend:
+    group, (data, run) = with_placement(group, in_lanes=True), types.tree
+    state = jax.eval_shape(stage_of_run("start", group), (data, ()), (run, None))
+    try:
+        kernel = Kernel(stage_of_run(stage, group), (data, example_arguments(stage, group)), (run, state), lanes)
+    except UnsupportedError as error:
+        return Backend({}, str(error))
+    if kernel.scratch_bytes > lanes * (estimates.scratch_allowance(group.cost) + 8 * group.loop.history_bytes):
+        return Backend({}, "its scratch would take more memory than was planned")
+    return Backend({stage: kernel})
 
 
 def forget_backends() -> None:
     _translated.cache_clear()
 
 
-def translated(shape: Shape, data: Tree, runs: Tree, stage: str = "advance") -> Backend:
-    """Translates a stage of the group, without compiling it. `runs` has the leading axes (chunks, lanes)."""
-    if shape.why_xla:
-        return Backend(None, shape.why_xla)
-    group = shape.group.for_training() if stage == "advance" else shape.group
-    run = jax.tree.map(lambda array: array[0, 0], runs)
-    return _translated(stage, group, shape.every_step, shape.lanes, Types.of((data, run)))
+class _Check(NamedTuple):
+    first_fault: Future[str]
+    """What the check at the initial weights finds, or ""."""
+    holds_for: Callable[[Tree, Run], bool]
+    """Checks again, on the data and some of these runs."""
 
 
-@functools.lru_cache(maxsize=32)
-def _translated(stage: str, group: Group, every_step: bool, lanes: int, types: Types) -> Backend:
-    group, (data, run) = dataclasses.replace(group, in_lanes=True), types.tree
-    start, function = (stage_of_run(name, group, every_step) for name in ("start", stage))
-    state = jax.eval_shape(start, (data, ()), (run, None))
-    try:
-        kernel = Kernel(function, (data, usual_arguments(stage, group)), (run, state), lanes)
-    except UnsupportedError as error:
-        return Backend(None, str(error))
-    notes_bytes = 8 * group.curve_bytes + 16 * every_step * group.steps
-    if kernel.scratch_bytes > lanes * (scratch_allowance(group.cost) + notes_bytes):
-        return Backend(None, "its scratch would take more memory than was planned")
-    return Backend(kernel)
+_checks: weakref.WeakKeyDictionary[Kernel, _Check] = weakref.WeakKeyDictionary()
+
+
+def _start_check(stage: str, kernel: Kernel, plan: GroupPlan, data: Tree, runs: Run) -> _Check:
+    """Starts to have both a kernel and XLA take a step of real runs, or evaluate them."""
+    is_training, lanes = stage == "advance", plan.lanes
+    group = plan.group.for_training() if is_training else plan.group
+    distinct = estimates.CHECKED_STEPS if is_training else estimates.CHECKED_EVALUATIONS
+    # This step ends at a point of the curves, so that the runs are observed too.
+    step = np.int32(group.loop.points[len(group.loop.points) // 2])
+    arguments = (step - np.int32(1), step) if is_training else example_arguments(stage, group)
+
+    def both_ways(shared: Tree, runs: Run) -> tuple[Tree, Tree, Tree]:
+        """Gives the state before, the generated code's result and XLA's, for a vector of a few distinct runs."""
+        new_state = jax.vmap(stage_of_run("start", group), (None, 0))((shared[0], ()), (runs, None))
+        state = _under_way(new_state, step - np.int32(1))
+        ours = kernel(shared, (runs, state))
+        theirs = kernel.on_xla(shared, _rows((runs, state), slice(distinct)))
+        before = state if is_training else jax.tree.map(jnp.zeros_like, ours)
+        return before, ours, _rows(theirs, np.arange(lanes) % distinct)
+
+    loading = in_background(kernel.load)
+    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+        lowered = jax.jit(both_ways).lower((data, arguments), _rows(runs, 0))
+    options = accepted(FAST_COMPILE_OPTIONS, "cpu") if plan.is_plain else {}
+
+    def compiled() -> Any:
+        loading.result()
+        return lowered.compile(options)
+
+    compiling = in_background(compiled)
+
+    def holds(data: Tree, runs: Run, count: int = _STEPPED_AGAIN if is_training else distinct) -> bool:
+        """Compares up to so many runs, from the first to the last, so that all their switches are met."""
+        spread = np.unique(np.linspace(0, len(runs.seed) - 1, count).astype(int))
+        rounds = (np.resize(spread[start : start + distinct], distinct) for start in range(0, len(spread), distinct))
+        compute = functools.partial(compiling.result(), (data, arguments))
+        return all(_agrees(compute, _rows(runs, np.resize(chosen, lanes))) for chosen in rounds)
+
+    def first_fault() -> str:
+        if error := loading.exception():
+            return f"the compiler failed: {type(error).__name__}: {error}"
+        return "" if holds(data, out_of_chunks(runs), distinct) else MISMATCH
+
+    return _Check(in_background(first_fault), holds)
+
+
+def _agrees(both_ways: Callable[[Run], Tree], runs: Run) -> bool:
+    """Whether the two ways agree on a vector of runs, as far as rounding lets them."""
+    before, ours, theirs = jax.device_get(both_ways(runs))
+    distance, rng = _distance(before, ours, theirs), np.random.default_rng(0)
+    # At a sharp minimum or a tie, XLA itself gives another result once the weights move by a rounding.
+    for _ in range(_NUDGES):
+        if (distance <= 1).all():
+            break
+        noise = rng.standard_normal(runs.initial.shape, np.float32) * runs.trains.reshape(len(runs.seed), -1)
+        _, _, nudged = jax.device_get(both_ways(runs._replace(initial=runs.initial * (1 + _NUDGE * noise))))
+        is_rounding = distance <= _NUDGE_FACTOR * _distance(before, nudged, theirs)
+        distance = np.where(is_rounding, 0, distance)
+    return bool((distance <= 1).all())
+
+
+def _rows(tree: Tree, chosen: Any) -> Tree:
+    return jax.tree.map(lambda array: array[chosen], tree)
+
+
+def _under_way(state: TrainState, step: Any) -> TrainState:
+    """Makes a new state like one in the middle of training, where the rate is not near zero."""
+
+    def moved(array: Array) -> Array:
+        if array.dtype not in (jnp.float32, jnp.int32):
+            return array
+        return jnp.where(array == 0, _MOMENT if array.dtype == jnp.float32 else step, array)
+
+    history = state.history if state.history.average is None else state.history._replace(average=state.params)
+    return state._replace(opt_state=jax.tree.map(moved, state.opt_state), history=history)
+
+
+def _distance(before: Tree, ours: Tree, theirs: Tree) -> NDArray[np.float64]:
+    """Says for each run how far two results are apart in the worst of their arrays. Up to 1 is agreement."""
+    return np.max(jax.tree.leaves(jax.tree.map(_distance_of_arrays, before, ours, theirs)), axis=0)
+
+
+def _distance_of_arrays(*arrays: NDArray[Any]) -> NDArray[np.float64]:
+    """Measures floats against the change that XLA made, and other types by the share that differs."""
+    before, ours, theirs = (array.reshape(len(array), -1 if array.size else 0) for array in arrays)
+    if theirs.dtype != np.float32:
+        return (ours != theirs).sum(1) / max(theirs.shape[1], 1) / _TOLERANCE
+    is_finite = np.isfinite(theirs)
+
+    def length(values: NDArray[Any]) -> NDArray[np.float64]:
+        return np.linalg.norm(np.where(is_finite, values, 0).astype(float), axis=1)
+
+    with np.errstate(all="ignore"):
+        allowed = _TOLERANCE * length(theirs - np.nan_to_num(before, posinf=0)) + 1e-6 * length(theirs)
+        distance = length(ours - theirs) / np.maximum(allowed, np.finfo(np.float32).tiny)
+    return np.where((np.isfinite(ours) == is_finite).all(1), distance, np.inf)

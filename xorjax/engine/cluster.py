@@ -8,15 +8,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from xorjax.core.cpus import use_every_core
 from xorjax.core.errors import InputError
+from xorjax.core.platforms import use_every_core
 
 _JOIN_SECONDS = 300
 _HEARTBEAT_SECONDS = 30
@@ -27,20 +26,12 @@ _NEWS = "xorjax/news/"
 _ENDED = "ended"
 
 T = TypeVar("T")
-
-
-@dataclass
-class _Membership:
-    """Whether xorjax joined a cluster. One that the caller joined for other work does not count."""
-
-    is_joined: bool = False
-
-
-_membership = _Membership()
+_joined = threading.Event()
 
 
 def is_joined() -> bool:
-    return _membership.is_joined
+    """Whether xorjax joined a cluster. One that the caller joined for other work does not count."""
+    return _joined.is_set()
 
 
 def is_leader() -> bool:
@@ -70,7 +61,7 @@ def join(address: str, processes: int | None, process_id: int | None) -> None:
     if address == "auto" and owns_visible_gpus(os.environ):
         for vendor in ("cuda", "rocm"):
             jax.config.update(f"jax_{vendor}_visible_devices", "all")
-    _membership.is_joined = True
+    _joined.set()
 
 
 def owns_visible_gpus(environment: Mapping[str, str]) -> bool:
@@ -106,7 +97,7 @@ def until_the_leader_ends(on_stop: Callable[[int], None]) -> Iterator[None]:
 
 
 def _distributed() -> Any:
-    """JAX's private state of a cluster. Its store of keys reaches a busy process, which a collective would not."""
+    """Gives JAX's private state of a cluster. Its store of keys reaches a busy process, as a collective would not."""
     from jax._src.distributed import global_state
 
     return global_state
@@ -130,7 +121,7 @@ def output_to_stderr() -> Iterator[None]:
 
 
 def from_leader(value: T) -> T:
-    """The first process's value, in every process."""
+    """Gives every process the first one's value."""
     if not is_joined():
         return value
     payload = np.frombuffer(pickle.dumps(value) if is_leader() else b"", np.uint8)

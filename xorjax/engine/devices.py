@@ -9,14 +9,29 @@ from typing import Any
 
 import jax
 
-from xorjax.core.cpus import use_every_core
 from xorjax.core.errors import InputError
+from xorjax.core.platforms import use_every_core
 from xorjax.engine.cluster import from_leader, is_joined
-from xorjax.engine.effort import Lanes, widest_lanes
+from xorjax.engine.cost import Lanes
+from xorjax.engine.simd.graph import UnsupportedError
+from xorjax.engine.simd.kernel import this_cpu
 
 PLATFORMS = ("cpu", "gpu", "tpu")
 _DEFAULT_CPU_MEMORY = 4 * 2**30
 _OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+
+def widest_lanes() -> Lanes:
+    """Gives the most lanes that generated code can have on this machine."""
+    switch = os.environ.get("XORJAX_SIMD") or "1"
+    if switch not in ("0", "1"):
+        raise InputError(f"XORJAX_SIMD={switch}: should be 0 to turn generated code off, or 1")
+    if switch == "0":
+        return Lanes(0, "XORJAX_SIMD is 0")
+    try:
+        return Lanes(this_cpu().lanes)
+    except UnsupportedError as error:
+        return Lanes(0, str(error), is_fault=isinstance(error.__context__, ImportError | OSError))
 
 
 @dataclass(frozen=True)
@@ -39,9 +54,14 @@ class Hardware:
     def description(self) -> str:
         return f"{len(self.devices)} x {self.devices[0].device_kind}"
 
+    @property
+    def record(self) -> dict[str, Any]:
+        """What a manifest and a store note of it."""
+        return {"platform": self.platform, "count": len(self.devices), "description": self.description}
+
 
 def find_hardware(platform: str | None = None, memory: int | None = None) -> Hardware:
-    """The devices of that platform, or of the best one present. An absent platform is an error."""
+    """Finds the devices of that platform, or of the best one present. An absent platform is an error."""
     if platform not in (None, *PLATFORMS):
         raise InputError(f"device {platform!r}: choose from {', '.join(PLATFORMS)}")
     use_every_core()
@@ -62,13 +82,13 @@ def find_hardware(platform: str | None = None, memory: int | None = None) -> Har
 
 
 def host_device() -> Any:
-    """The first CPU device, or None where `JAX_PLATFORMS` leaves the CPU out."""
+    """Gives the first CPU device, or None where `JAX_PLATFORMS` leaves the CPU out."""
     platforms = jax.config.values["jax_platforms"]
     return jax.local_devices(backend="cpu")[0] if not platforms or "cpu" in platforms.split(",") else None
 
 
 def _cpu_memory() -> int:
-    """Half of the memory that this process may use, rounded down to four binary digits so that plans repeat."""
+    """Gives half of the memory that this process may use, rounded down to four binary digits so that plans repeat."""
     limits = list(_cgroup_limits())
     with contextlib.suppress(AttributeError, OSError, ValueError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))

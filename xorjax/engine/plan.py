@@ -1,25 +1,21 @@
 """Chooses how runs are grouped, batched and split into calls."""
 
-import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from xorjax.core.config import lazy
 from xorjax.core.errors import InputError
-from xorjax.engine import accelerator
+from xorjax.engine import cost as estimates
 from xorjax.engine.cluster import is_joined
+from xorjax.engine.compiler import is_plain
 from xorjax.engine.devices import Hardware
-from xorjax.engine.effort import Lanes, choose_lanes, generates_finish, is_brief, scratch_allowance, vector_seconds
-from xorjax.engine.group import Group
+from xorjax.engine.group import Group, with_placement
 from xorjax.study.spec import CellSpec
-
-covering = lazy("xorjax.training.groups:covering")
 
 # By the groups' estimates. Runs are stored when their call ends.
 _CALL_SECONDS = 30
@@ -30,257 +26,246 @@ _SPECIALISE_AFTER_COMPILES = 3
 # Groups that compile in no more time than this may share a program. Slower ones compile apart, while others train.
 _QUICK_COMPILE_SECONDS = 1.0
 
+MakeGroup = Callable[[Sequence[CellSpec]], Group]
+"""Gives the group that trains some cells of one `static_key`."""
 
-@dataclass(frozen=True)
-class Job:
+
+class Job(NamedTuple):
     cell: CellSpec
     seeds: NDArray[np.uint32]
 
 
+def count_runs(jobs: Iterable[Job]) -> int:
+    return sum(len(job.seeds) for job in jobs)
+
+
 @dataclass(frozen=True)
-class Shape:
-    """All that a group contributes to compiled code. In each call a team trains `chunks` of `lanes` runs."""
+class GroupPlan:
+    """A group with its runs. In each call, each row of the mesh trains `chunks` of `lanes` runs."""
 
     group: Group
-    every_step: bool
+    jobs: tuple[Job, ...]
     lanes: int
-    chunks: int
-    is_long: bool
-    """Whether even one chunk takes too long for a call."""
     why_xla: str
     """Why it gets no generated code, or "" if it is to."""
+    chunks: int = 1
+    is_long: bool = False
+    """Whether even one chunk takes too long for a call."""
+    generates_evaluation: bool = False
+    """Whether the evaluation gets generated code as well as the training."""
     brief_stages: tuple[str, ...] = ()
     """The stages whose work is too little to repay XLA's optimisations."""
-    generates_finish: bool = False
-    """Whether the evaluation gets generated code as well as the training."""
+
+    @property
+    def vector_lanes(self) -> int:
+        """The width of its generated code, or 0."""
+        return 0 if self.why_xla else self.lanes
 
     @property
     def xla_lanes(self) -> int:
         """How many of a chunk's runs XLA takes side by side. A vector may hold more than suits it."""
-        most = self.lanes if self.why_xla else self.group.cost.cpu_lanes
-        return max(size for size in range(1, most + 1) if self.lanes % size == 0)
+        return largest_divisor(self.lanes, self.lanes if self.why_xla else self.group.cost.cpu_lanes)
+
+    @property
+    def evaluation_stage(self) -> str:
+        """The stage that does the work of the evaluation."""
+        return "evaluate_slice" if self.group.placement.slices > 1 else "finish"
 
     @property
     def training_share(self) -> float:
         """About what share of a chunk's time goes to training, and not to the evaluation."""
         cost = self.group.cost
-        if not math.isfinite(cost.evaluation_seconds):
-            return 1.0
-        is_only_training_generated = not self.why_xla and not self.generates_finish
-        training = vector_seconds(cost, self.lanes) / self.lanes if is_only_training_generated else cost.seconds
+        training = _seconds(self, 1) if self.vector_lanes and not self.generates_evaluation else cost.seconds
         return training / (training + cost.evaluation_seconds)
 
     @property
-    def evaluation_stage(self) -> str:
-        """Names the stage that does the work of the evaluation."""
-        return "evaluate_slice" if self.group.slices > 1 else "finish"
+    def is_plain(self) -> bool:
+        return is_plain(self.jobs[0].cell)
 
 
 @dataclass(frozen=True)
 class Program:
     """Groups that are compiled together and called `calls` times."""
 
-    shapes: tuple[Shape, ...]
-    jobs: tuple[tuple[Job, ...], ...]
-    teams: int
+    plans: tuple[GroupPlan, ...]
+    mesh_rows: int
+    """How many devices, or sets of devices that share their batches, train different runs."""
     calls: int
     bytes_per_call: int
 
     @property
     def is_whole(self) -> bool:
         """Whether a call is one compiled function. Otherwise the host takes each chunk through the stages."""
-        return all(_compiles_quickly(shape.group) and not shape.is_long for shape in self.shapes)
+        return all(_compiles_quickly(plan.group) and not plan.is_long for plan in self.plans)
 
-    def on_xla(self) -> "Program":
-        """The same calls, in the narrower chunks that suit XLA: for when the generated code has come to nothing."""
-        shape = self.shapes[0]
-        if self.is_whole or shape.is_long or shape.why_xla:
+    def on_xla(self) -> Self:
+        """Gives the same calls in the narrower chunks that suit XLA, for when generated code has come to nothing."""
+        plan = self.plans[0]
+        if self.is_whole or plan.is_long or plan.why_xla:
             return self
-        narrow = dataclasses.replace(shape, lanes=shape.xla_lanes, chunks=shape.chunks * shape.lanes // shape.xla_lanes)
-        return dataclasses.replace(self, shapes=(narrow,))
+        narrow = replace(plan, lanes=plan.xla_lanes, chunks=plan.chunks * plan.lanes // plan.xla_lanes)
+        return replace(self, plans=(narrow,))
 
     def jobs_of_call(self, index: int) -> list[list[Job]]:
-        """The runs that the call of this index trains, for each group."""
+        """Lists, for each group, the runs that the call of this index trains."""
         groups = []
-        for shape, jobs in zip(self.shapes, self.jobs, strict=True):
-            size = self.teams * shape.chunks * shape.lanes
+        for plan in self.plans:
+            jobs, size = plan.jobs, self.mesh_rows * plan.chunks * plan.lanes
             offsets = np.cumsum([0] + [len(job.seeds) for job in jobs]) - index * size
             inside = np.flatnonzero((offsets[1:] > 0) & (offsets[:-1] < size))
             groups.append([Job(jobs[i].cell, jobs[i].seeds[max(0, -offsets[i]) : size - offsets[i]]) for i in inside])
         return groups
 
 
-@dataclass(frozen=True)
-class _Load:
-    """A group with its runs."""
-
-    group: Group
-    jobs: tuple[Job, ...]
-    every_step: bool
-    lanes: Lanes
-
-    @classmethod
-    def of(cls, jobs: tuple[Job, ...], hardware: Hardware, every_step: bool) -> "_Load":
-        group = group_of([job.cell for job in jobs], hardware)
-        return cls(group, jobs, every_step, choose_lanes(group, _count(jobs), len(hardware.devices), hardware.lanes))
-
-    def with_ready_code(self, ready: Mapping[Group, int], hardware: Hardware) -> "_Load":
-        """Chooses the lanes again, given the width of the generated code that some groups have already."""
-        if not (width := ready.get(self.group.for_training())):
-            return self
-        lanes = choose_lanes(self.group, _count(self.jobs), len(hardware.devices), hardware.lanes, width)
-        return dataclasses.replace(self, lanes=lanes)
-
-    @property
-    def working_bytes(self) -> int:
-        return self.group.cost.working_bytes + (scratch_allowance(self.group.cost) if self.lanes.width else 0)
-
-    @property
-    def kept_bytes(self) -> int:
-        """A run's inputs and outputs, which stay for the whole call, on the device and on the host."""
-        group = self.group
-        return 2 * (4 * group.cost.param_bytes + 2 * group.curve_bytes + 8 * self.every_step * group.steps)
-
-    def seconds(self, runs: float) -> float:
-        """The time for which this many runs keep a team busy. An accelerator takes them side by side."""
-        cost, width, share = self.group.cost, self.lanes.width, runs / self.group.team
-        if self.group.platform != "cpu":
-            return accelerator.training_seconds(cost, share) + accelerator.evaluation_seconds(cost, share)
-        return share * (vector_seconds(cost, width) / width if width else cost.seconds)
-
-
-def group_of(cells: Sequence[CellSpec], hardware: Hardware) -> Group:
-    """Makes the group that trains these cells on this hardware."""
-    group: Group = covering(cells)
-    group = dataclasses.replace(group, precision=cells[0].train.precision, has_parts=has_parts(cells[0]))
-    return group.on_platform(hardware.platform)
-
-
-def has_parts(cell: CellSpec) -> bool:
-    return bool(cell.parts)
-
-
-def make_plan(
-    jobs: Sequence[Job], hardware: Hardware, every_step: bool = False, held: int = 0, earlier: Sequence[Job] = ()
+def plan_programs(
+    jobs: Sequence[Job], make_group: MakeGroup, hardware: Hardware, held_bytes: int, earlier: Sequence[Job]
 ) -> list[Program]:
     """Plans one program and one call if all is quick and fits, and otherwise a program a group, called repeatedly.
 
-    `held` is the memory that is taken already. The calls get the rest, or a quarter of the budget if that is more.
-    `earlier` are the study's runs before these, whose generated code may serve again. They count even if they came
-    from the store, so that an interruption does not change the plan.
+    Args:
+        held_bytes: The memory that is taken already. The calls get the rest, and at least a quarter of the budget.
+        earlier: The study's runs before these, whose generated code may serve again. They count even if they came from
+            the store, so that an interruption does not change the plan.
     """
-    room = max(hardware.memory - held, hardware.memory // 4)
-    ready = {load.group.for_training(): load.lanes.width for load in _loads(earlier, hardware, every_step)}
-    loads = [load.with_ready_code(ready, hardware) for load in _loads(jobs, hardware, every_step)]
+    free_bytes, devices = max(hardware.memory - held_bytes, hardware.memory // 4), len(hardware.devices)
+    ready = {plan.group.for_training(): plan.vector_lanes for plan in _grouped(earlier, make_group, hardware)}
+    drafts = [_draft(plan.group, plan.jobs, hardware, ready) for plan in _grouped(jobs, make_group, hardware)]
+    programs = [_program(draft, hardware, free_bytes) for draft in drafts]
 
-    programs = [_program(load, hardware, room) for load in loads]
     total_bytes = sum(program.bytes_per_call for program in programs)
-    total_seconds = sum(load.seconds(_count(load.jobs) / len(hardware.devices)) for load in loads)
-    is_short = total_seconds <= _CALL_SECONDS / _SAFETY_FACTOR
-    is_plain = all(p.calls == 1 and p.teams == len(hardware.devices) and p.is_whole for p in programs)
-    if programs and is_short and is_plain and total_bytes <= room:
-        shapes = tuple(program.shapes[0] for program in programs)
-        return [Program(shapes, tuple(load.jobs for load in loads), len(hardware.devices), 1, total_bytes)]
+    total_seconds = sum(_seconds(draft, count_runs(draft.jobs) / devices) for draft in drafts)
+    are_single_calls = all(p.calls == 1 and p.mesh_rows == devices and p.is_whole for p in programs)
+    if programs and are_single_calls and total_seconds <= _CALL_SECONDS / _SAFETY_FACTOR and total_bytes <= free_bytes:
+        return [Program(tuple(program.plans[0] for program in programs), devices, 1, total_bytes)]
     return programs
 
 
-def _loads(jobs: Sequence[Job], hardware: Hardware, every_step: bool) -> list[_Load]:
-    loads = []
-    for static in _split((job for job in jobs if len(job.seeds)), lambda job: (job.cell.family, job.cell.static_key)):
-        load = _Load.of(static, hardware, every_step)
-        loads += _specialised(load, load.group.specialisable if hardware.platform == "cpu" else (), hardware)
-    return loads
+def largest_divisor(number: int, limit: int) -> int:
+    return max(divisor for divisor in range(1, max(limit, 1) + 1) if number % divisor == 0)
+
+
+def _draft(group: Group, jobs: tuple[Job, ...], hardware: Hardware, ready: Mapping[Group, int]) -> GroupPlan:
+    """Decides only on generated code, given the width of any that groups have already. On XLA it has no lanes yet."""
+    width = ready.get(group.for_training(), 0)
+    lanes = estimates.choose_lanes(
+        group.cost, group.hints, count_runs(jobs), len(hardware.devices), hardware.lanes, width
+    )
+    return GroupPlan(group, jobs, lanes.width, lanes.why_none)
+
+
+def _grouped(jobs: Sequence[Job], make_group: MakeGroup, hardware: Hardware) -> list[GroupPlan]:
+    """Gathers the jobs that can share code, and on a CPU splits them again where fixing a traced setting pays."""
+
+    def draft(jobs: tuple[Job, ...]) -> GroupPlan:
+        return _draft(make_group([job.cell for job in jobs]), jobs, hardware, {})
+
+    def specialised(plan: GroupPlan, settings: Sequence[str]) -> list[GroupPlan]:
+        """Splits by one setting after another while that pays: masks win for few runs, and static code for many."""
+        if not settings or hardware.platform != "cpu":
+            return [plan]
+        split = _split(plan.jobs, lambda cell: cell.settings[settings[0]])
+        least_seconds = _SPECIALISE_AFTER_COMPILES * plan.group.cost.compile_seconds
+        if _seconds(plan, count_runs(plan.jobs) / len(split)) < least_seconds:
+            return [plan]
+        parts = list(map(draft, split)) if len(split) > 1 else [plan]
+        if min(part.vector_lanes for part in parts) < plan.vector_lanes:
+            # Emptier vectors would cost more than fixing the setting saves.
+            return [plan]
+        return [smaller for part in parts for smaller in specialised(part, settings[1:])]
+
+    alike = _split((job for job in jobs if len(job.seeds)), lambda cell: (cell.family, cell.static_key))
+    return [part for plan in map(draft, alike) for part in specialised(plan, plan.group.hints.costly_settings)]
+
+
+def _split(jobs: Iterable[Job], key: Callable[[CellSpec], Hashable]) -> list[tuple[Job, ...]]:
+    parts = defaultdict(list)
+    for job in jobs:
+        parts[key(job.cell)].append(job)
+    return [tuple(part) for part in parts.values()]
 
 
 def _compiles_quickly(group: Group) -> bool:
     return group.cost.compile_seconds <= _QUICK_COMPILE_SECONDS
 
 
-def _count(jobs: Iterable[Job]) -> int:
-    return sum(len(job.seeds) for job in jobs)
+def _seconds(plan: GroupPlan, runs: float) -> float:
+    """Gives the time for which so many runs keep a row of the mesh busy. An accelerator takes them side by side."""
+    cost, placement, width = plan.group.cost, plan.group.placement, plan.vector_lanes
+    share = runs / placement.data_parallel_size
+    if placement.platform != "cpu":
+        return sum(estimates.accelerator_seconds(cost, share))
+    return share * (estimates.vector_seconds(cost, width) / width if width else cost.seconds)
 
 
-def _split(jobs: Iterable[Job], key: Callable[[Job], Any]) -> list[tuple[Job, ...]]:
-    parts: dict[Any, list[Job]] = defaultdict(list)
-    for job in jobs:
-        parts[key(job)].append(job)
-    return [tuple(part) for part in parts.values()]
+def _run_bytes(plan: GroupPlan) -> tuple[int, int]:
+    """Gives what a run holds while it trains, and what its inputs and outputs take on the device and on the host."""
+    cost = plan.group.cost
+    scratch = estimates.scratch_allowance(cost) if plan.vector_lanes else 0
+    return cost.working_bytes + scratch, 8 * cost.param_bytes + 4 * plan.group.loop.history_bytes
 
 
-def _specialised(load: _Load, fields: Sequence[str], hardware: Hardware) -> list[_Load]:
-    """Splits jobs by one field after another while that pays: masks win for few runs, and static code for many."""
-    if not fields:
-        return [load]
-    split = _split(load.jobs, lambda job: job.cell.settings[fields[0]])
-    if load.seconds(_count(load.jobs) / len(split)) < _SPECIALISE_AFTER_COMPILES * load.group.cost.compile_seconds:
-        return [load]
-    parts = [_Load.of(jobs, hardware, load.every_step) for jobs in split] if split[1:] else [load]
-    if min(part.lanes.width for part in parts) < load.lanes.width:
-        # Emptier vectors would cost more than fixing the field saves.
-        return [load]
-    return [piece for part in parts for piece in _specialised(part, fields[1:], hardware)]
-
-
-def _program(load: _Load, hardware: Hardware, room: int) -> Program:
-    cost, devices, runs = load.group.cost, len(hardware.devices), _count(load.jobs)
-    if devices * (load.lanes.width * (load.working_bytes + load.kept_bytes) + cost.shared_bytes) > room:
-        load = dataclasses.replace(load, lanes=Lanes(0, load.lanes.why_none or "its lanes do not fit in --memory"))
+def _program(plan: GroupPlan, hardware: Hardware, free_bytes: int) -> Program:
+    """Completes a draft: it chooses the devices, and then the sizes of the chunks and of the calls."""
+    cost, devices, runs = plan.group.cost, len(hardware.devices), count_runs(plan.jobs)
+    if plan.vector_lanes and devices * (plan.lanes * sum(_run_bytes(plan)) + cost.shared_bytes) > free_bytes:
+        plan = replace(plan, why_xla="its lanes do not fit in --memory")
     if hardware.platform == "cpu" and not is_joined():
         # Cores share one memory, so some stay idle where it cannot hold a run for each.
-        devices = max(1, min(devices, hardware.memory // (cost.working_bytes + load.kept_bytes + cost.shared_bytes)))
-    # Devices that would have no run of their own help with the others' batches.
-    largest_team = 1 if load.lanes.width else max(1, min(devices // runs, cost.max_team))
-    team = max(size for size in range(1, largest_team + 1) if devices % size == 0)
-    if team > 1:
-        load = dataclasses.replace(load, group=dataclasses.replace(load.group, team=team))
+        fitting_devices = hardware.memory // (cost.working_bytes + _run_bytes(plan)[1] + cost.shared_bytes)
+        devices = max(1, min(devices, fitting_devices))
+    if not plan.vector_lanes:
+        # Devices that would have no run of their own help with the others' batches.
+        size = largest_divisor(devices, min(devices // runs, plan.group.hints.max_data_parallel_size))
+        plan = replace(plan, group=with_placement(plan.group, data_parallel_size=size))
 
-    teams, working_bytes, run_bytes = devices // team, load.working_bytes, load.working_bytes + load.kept_bytes
-    if (least := devices * (run_bytes + cost.shared_bytes)) > hardware.memory:
+    working_bytes, kept_bytes = _run_bytes(plan)
+    if (least := devices * (working_bytes + kept_bytes + cost.shared_bytes)) > hardware.memory:
         raise InputError(
             f"one run on each of {devices} device(s) needs about {least / 2**20:,.2f} MiB, "
             f"which is more than the memory budget of {hardware.memory / 2**20:,.2f} MiB; raise --memory"
         )
-    budget = max(room // devices - cost.shared_bytes, run_bytes)
-    per_team = math.ceil(runs / teams)
+    budget = max(free_bytes // devices - cost.shared_bytes, working_bytes + kept_bytes)
+    mesh_rows = devices // plan.group.placement.data_parallel_size
+    per_row = math.ceil(runs / mesh_rows)
 
-    call_seconds = _CALL_SECONDS / _SAFETY_FACTOR if _compiles_quickly(load.group) else _CALL_SECONDS
-    suited = cost.cpu_lanes if hardware.platform == "cpu" else accelerator.most_lanes(cost, call_seconds)
-    most = min(suited, budget // run_bytes)
-    lanes = load.lanes.width or math.ceil(per_team / math.ceil(per_team / most))
-    affordable = int(call_seconds / load.seconds(lanes))
-    needed = math.ceil(per_team / lanes)
-    fitting = (budget - lanes * working_bytes) // (lanes * load.kept_bytes)
-    calls = math.ceil(needed / max(1, min(fitting, affordable)))
-    chunks = math.ceil(needed / calls)
-    bytes_per_call = devices * (cost.shared_bytes + lanes * (working_bytes + chunks * load.kept_bytes))
-    in_lanes = generates_finish(load.group, runs, devices, load.lanes.width)
-    shape = Shape(load.group, load.every_step, lanes, chunks, not affordable, load.lanes.why_none, (), in_lanes)
-    shape = _with_brief_stages(_with_slices(shape), runs / devices)
-    return Program((shape,), (load.jobs,), teams, math.ceil(runs / (teams * lanes * chunks)), bytes_per_call)
+    call_seconds = _CALL_SECONDS / _SAFETY_FACTOR if _compiles_quickly(plan.group) else _CALL_SECONDS
+    suited_lanes = cost.cpu_lanes if hardware.platform == "cpu" else estimates.accelerator_lanes(cost, call_seconds)
+    lanes = plan.vector_lanes or even_size(per_row, min(suited_lanes, budget // (working_bytes + kept_bytes)))
+    chunks_in_time = int(call_seconds / _seconds(plan, lanes))
+    chunks_in_memory = (budget - lanes * working_bytes) // (lanes * kept_bytes)
+    chunks = even_size(math.ceil(per_row / lanes), min(chunks_in_memory, chunks_in_time))
+    plan = replace(plan, lanes=lanes, chunks=chunks, is_long=not chunks_in_time)
+
+    if plan.vector_lanes and plan.group.hints.evaluates_in_lanes:
+        plan = replace(plan, generates_evaluation=estimates.repays_generated_evaluation(cost, runs, devices, lanes))
+    plan = _with_brief_stages(_with_slices(plan), runs / devices)
+    bytes_per_call = devices * (cost.shared_bytes + lanes * (working_bytes + chunks * kept_bytes))
+    return Program((plan,), mesh_rows, math.ceil(runs / (mesh_rows * lanes * chunks)), bytes_per_call)
 
 
-def _with_slices(shape: Shape) -> Shape:
+def even_size(count: int, limit: int) -> int:
+    """Gives the size of the fewest equal parts, each of at most `limit`, that hold so many things."""
+    return math.ceil(count / math.ceil(count / max(limit, 1)))
+
+
+def _with_slices(plan: GroupPlan) -> GroupPlan:
     """Divides an evaluation that is too long for one execution."""
-    group, cost = shape.group, shape.group.cost
-    if cost.max_slices == 1:
-        return shape
-    if group.platform != "cpu":
-        seconds = accelerator.evaluation_seconds(cost, shape.lanes / group.team)
-    elif shape.generates_finish:
-        seconds = cost.evaluation_seconds * vector_seconds(cost, shape.lanes) / cost.seconds
+    cost, placement = plan.group.cost, plan.group.placement
+    if placement.platform != "cpu":
+        _, seconds = estimates.accelerator_seconds(cost, plan.lanes / placement.data_parallel_size)
+    elif plan.generates_evaluation:
+        seconds = estimates.vector_evaluation_seconds(cost, plan.lanes)
     else:
-        seconds = cost.evaluation_seconds * shape.xla_lanes / group.team
-    slices = min(math.ceil(seconds * _SAFETY_FACTOR / _CALL_SECONDS), cost.max_slices)
-    return dataclasses.replace(shape, group=dataclasses.replace(group, slices=slices))
+        seconds = cost.evaluation_seconds * plan.xla_lanes / placement.data_parallel_size
+    slices = min(math.ceil(seconds * _SAFETY_FACTOR / _CALL_SECONDS), plan.group.hints.max_slices)
+    return replace(plan, group=with_placement(plan.group, slices=max(slices, 1)))
 
 
-def _with_brief_stages(shape: Shape, runs_per_device: float) -> Shape:
-    """Marks the stages that have too little work to repay XLA's optimisations, which only a plain model can skip."""
-    if shape.group.has_parts:
-        return shape
-    cost = shape.group.cost
+def _with_brief_stages(plan: GroupPlan, runs_per_device: float) -> GroupPlan:
+    """Marks the stages that have too little work to repay XLA's optimisations."""
+    cost = plan.group.cost
     # The time of an unoptimised step would say little about the model.
-    training = math.inf if shape.group.is_timed else cost.seconds
-    work = {"start": 0, "advance": training, "finish": 0} | {shape.evaluation_stage: cost.evaluation_seconds}
-    brief = tuple(stage for stage, seconds in work.items() if is_brief(runs_per_device * seconds, cost))
-    return dataclasses.replace(shape, brief_stages=brief)
+    training = math.inf if plan.group.hints.is_timed else cost.seconds
+    work = {"start": 0, "advance": training, "finish": 0} | {plan.evaluation_stage: cost.evaluation_seconds}
+    brief = tuple(stage for stage, seconds in work.items() if estimates.is_brief(cost, runs_per_device * seconds))
+    return replace(plan, brief_stages=brief) if plan.is_plain else plan

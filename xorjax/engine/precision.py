@@ -1,4 +1,7 @@
-"""Computes a training step in the precision that its cell asks for."""
+"""Controls how a training step rounds: the precision of its products, and on an accelerator the order of its sums.
+
+It does so by replacing operations in the traced step, which reaches plug-ins and the user's own modules too.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,13 +10,44 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import JaxprEqn
-
-from xorjax.engine.rewriting import call_rewritten
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
+from jax.lax import GatherScatterMode
 
 FULL = "highest"
-"""The precision of all but the steps: of the optimiser, the curves, the evaluation and predictions."""
+"""Matmul precision of all but the steps: of the optimiser, the curves, the evaluation and predictions."""
 _PRODUCTS = ("dot_general", "conv_general_dilated")
+
+Rule = Callable[[JaxprEqn], Callable[..., Any] | None]
+"""Gives the function of an equation's operands that takes its place, or None to keep the equation."""
+
+
+def call_rewritten(rule: Rule, function: Callable[[], Any]) -> Any:
+    """Calls a function with its equations replaced as the rule says, at any depth."""
+    traced, results = jax.make_jaxpr(function, return_shape=True)()
+    leaves = jaxpr_as_fun(_rewritten(traced, rule))()
+    return jax.tree.unflatten(jax.tree.structure(results), leaves)
+
+
+def _rewritten(code: Any, rule: Rule) -> Any:
+    """Rewrites a jaxpr, or any parameter of an equation that holds some, such as the body of a loop."""
+    if isinstance(code, Jaxpr):
+        return code.replace(eqns=[_rewritten_equation(equation, rule) for equation in code.eqns])
+    if isinstance(code, ClosedJaxpr):
+        return code.replace(jaxpr=_rewritten(code.jaxpr, rule))
+    if type(code) is tuple:
+        return tuple(_rewritten(item, rule) for item in code)
+    return code
+
+
+def _rewritten_equation(equation: JaxprEqn, rule: Rule) -> JaxprEqn:
+    if replacement := rule(equation):
+        (call,) = jax.make_jaxpr(jax.jit(replacement))(*_operand_types(equation)).eqns
+        return call.replace(invars=equation.invars, outvars=equation.outvars)
+    return equation.replace(params={name: _rewritten(value, rule) for name, value in equation.params.items()})
+
+
+def _operand_types(equation: JaxprEqn) -> list[Any]:
+    return [operand.aval for operand in equation.invars]
 
 
 def rounded(x: Array) -> Array:
@@ -24,19 +58,19 @@ def rounded(x: Array) -> Array:
 def in_precision(precision: str, platform: str, function: Callable[[], Any]) -> Any:
     """Calls a function with its matrix products and convolutions in that precision.
 
-    JAX's own setting has no bfloat16 on a CPU, and on a GPU takes it for TF32. So for bfloat16 the function is traced,
-    and its products are replaced.
+    JAX's own setting has no bfloat16 on a CPU, and on a GPU takes it for TF32. So for bfloat16 they are replaced.
     """
     if precision != "bfloat16":
         with jax.default_matmul_precision(precision):
             return function()
-    return call_rewritten(partial(_products_in_bfloat16, platform), function)
 
+    def rule(equation: JaxprEqn) -> Callable[..., Array] | None:
+        is_product = equation.primitive.name in _PRODUCTS
+        if is_product and all(operand.dtype == jnp.float32 for operand in _operand_types(equation)):
+            return partial(_bfloat16_product, equation, platform)
+        return None
 
-def _products_in_bfloat16(platform: str, equation: JaxprEqn) -> Callable[..., Array] | None:
-    types: list[Any] = [operand.aval for operand in equation.invars]
-    is_product = equation.primitive.name in _PRODUCTS and all(operand.dtype == jnp.float32 for operand in types)
-    return partial(_bfloat16_product, equation, platform) if is_product else None
+    return call_rewritten(rule, function)
 
 
 def _bfloat16_product(equation: JaxprEqn, platform: str, *operands: Array) -> Array:
@@ -45,3 +79,31 @@ def _bfloat16_product(equation: JaxprEqn, platform: str, *operands: Array) -> Ar
         return equation.primitive.bind(*map(rounded, operands), **equation.params)
     params = equation.params | {"precision": None, "preferred_element_type": jnp.dtype(jnp.float32)}
     return equation.primitive.bind(*(operand.astype(jnp.bfloat16) for operand in operands), **params)
+
+
+def scatter_add_as_product(equation: JaxprEqn) -> Callable[..., Array] | None:
+    """Replaces the gradient of a lookup in a table, such as an embedding, by a matrix product.
+
+    That gradient adds to a row once for each of its tokens. Asked to add in a fixed order, XLA for a GPU launches
+    kernels for one token after another in JAX 0.7, where its faster way gives wrong sums under `vmap`.
+    """
+    if equation.primitive.name != "scatter-add" or equation.params["unique_indices"]:
+        return None
+    (table, _, rows), axes = _operand_types(equation), equation.params["dimension_numbers"]
+    indexed = tuple(axes.scatter_dims_to_operand_dims)
+    row_shape = [size for axis, size in enumerate(table.shape) if axis not in indexed]
+    adds_whole_rows = [rows.shape[axis] for axis in axes.update_window_dims] == row_shape
+    if len(indexed) != 1 or tuple(axes.inserted_window_dims) != indexed or not adds_whole_rows:
+        return None
+    return partial(_add_rows, equation.params) if jnp.issubdtype(table.dtype, jnp.floating) else None
+
+
+def _add_rows(params: dict[str, Any], table: Array, indices: Array, rows: Array) -> Array:
+    axes = params["dimension_numbers"]
+    (table_axis,), places = axes.scatter_dims_to_operand_dims, indices[..., 0]
+    if params["mode"] == GatherScatterMode.CLIP:
+        places = places.clip(0, table.shape[table_axis] - 1)
+    chosen = jax.nn.one_hot(places, table.shape[table_axis], dtype=table.dtype)
+    token_axes = [axis for axis in range(rows.ndim) if axis not in axes.update_window_dims]
+    sums = jnp.tensordot(chosen, rows, (list(range(places.ndim)), token_axes))
+    return table + jnp.moveaxis(sums, 0, table_axis)

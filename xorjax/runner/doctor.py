@@ -21,10 +21,9 @@ from xorjax.core.formatting import aligned, wrapped
 from xorjax.core.platforms import allocate_as_needed, computing_on
 from xorjax.core.progress import Progress
 from xorjax.core.runs import Runs, curve_steps
-from xorjax.engine.agreement import MISMATCH
-from xorjax.engine.backend import backend_name
+from xorjax.engine.backend import MISMATCH, backend_name
+from xorjax.engine.cost import Lanes
 from xorjax.engine.devices import PLATFORMS, Hardware, find_hardware
-from xorjax.engine.effort import Lanes
 from xorjax.runner.options import load_study
 from xorjax.training.trainer import Trainer, library_versions
 

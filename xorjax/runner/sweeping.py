@@ -13,7 +13,7 @@ from xorjax.core.errors import InputError
 from xorjax.core.formatting import counted, listed, printable, wrapped
 from xorjax.core.progress import Progress
 from xorjax.engine.devices import find_hardware
-from xorjax.engine.plan import Job, make_plan
+from xorjax.engine.plan import Job
 from xorjax.engine.running import expected_backends
 from xorjax.report.screen import file_lines
 from xorjax.runner.execute import execute, first_runs
@@ -26,7 +26,8 @@ from xorjax.store.files import write_json
 from xorjax.store.folder import EVERYTHING, MANIFEST, MODELS, STORE, check_folder, claimed, drafting, seeds_of
 from xorjax.store.legacy import has_older_knockouts
 from xorjax.study.study import Study
-from xorjax.training.trainer import Trainer, checks_of, outdated_warnings
+from xorjax.training.planning import make_plan, outdated_warnings
+from xorjax.training.trainer import Trainer, checks_of
 
 
 def run_study(

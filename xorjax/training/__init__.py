@@ -1,1 +1,1 @@
-"""What the families that learn from sequences of tokens share: tasks, training, scoring, decoding and predicting."""
+"""Gives the engine the loss, the batches and the evaluation of each family of models, and keeps what it trains."""

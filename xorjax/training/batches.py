@@ -1,29 +1,108 @@
-"""Draws the training batches. They follow from the seed and step alone, which pairs the cells."""
+"""Chooses the examples that a training step and the curves read, and takes those of an evaluation batch by batch.
 
-from typing import Any, NamedTuple
+Training batches follow from the seed and the step alone, which pairs the cells.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import NDArray
 
-from xorjax.engine.group import TEAM
+from xorjax.engine.group import DATA_AXIS, Metrics, Placement, Tree
+from xorjax.models.architecture import Network
 from xorjax.parts import noise
-from xorjax.study.train_config import Stages
-from xorjax.tasks.curriculum import OpenRows, open_rows, stage_at
-from xorjax.tasks.encoding import PAD, Arrays, Dataset
+from xorjax.study.sequences import SequenceSpec
+from xorjax.study.train_config import CURVE_EXAMPLES
+from xorjax.tasks.curriculum import OpenRows, Stages, open_rows, stage_at
+from xorjax.tasks.encoding import PAD, Arrays, Dataset, spread_sample
 
 _GOLDEN_RATIO = np.uint32(0x9E3779B9)
+
+T = TypeVar("T")
+
+
+class Sampling(NamedTuple):
+    """Says how a group's steps and curves take their examples."""
+
+    batch_size: int
+    curriculum: Stages
+    curve_examples: int | str
+    keeps_best: bool
+    """Whether a checkpoint is to be chosen, which takes all the validation data."""
+    labels_vary: bool
+    """Whether the cells are truth tables that differ in their labels. Then each run brings its own targets."""
+
+    @classmethod
+    def of(cls, cells: Sequence[SequenceSpec]) -> Self:
+        train, dataset = cells[0].train, cells[0].data.dataset
+        batch_size = dataset.count("train") if train.batch_size == "full" else train.batch_size
+        labels_vary = any(cell.data.dataset != dataset for cell in cells)
+        return cls(batch_size, train.curriculum, train.curve_examples, train.checkpoint == "best", labels_vary)
+
+    def arrays(self, dataset: Dataset) -> Tree:
+        """Gives all that compiled code reads of a data set."""
+        lengths = dataset.train_lengths if self.curriculum else ()
+        return {
+            "splits": dataset.splits,
+            "curves": _curve_samples(dataset, curve_sample_sizes(dataset, self.curve_examples, self.keeps_best)),
+            "open_rows": [open_rows(of_bucket, self.curriculum) for of_bucket in lengths],
+        }
+
+
+def targets_of(data: Tree) -> Tree:
+    """Keeps only the targets of a group's data."""
+    return jax.tree.map(lambda node: node.targets if _is_examples(node) else None, data, is_leaf=_is_examples)
+
+
+def with_targets(data: Tree, targets: Tree) -> Tree:
+    """Gives a group's data with the `targets_of` other data."""
+
+    def relabelled(node: Any, targets: Any) -> Any:
+        return node._replace(targets=targets) if _is_examples(node) else node
+
+    return jax.tree.map(relabelled, data, targets, is_leaf=_is_examples)
+
+
+def _is_examples(node: Any) -> bool:
+    return isinstance(node, Arrays)
+
+
+def curve_sample_sizes(dataset: Dataset, wanted: int | str, keeps_best: bool) -> dict[str, int]:
+    """Says on how many examples of each split a point of the curves is measured."""
+    whole = {name: dataset.count(name) for name in ("train", "validation")}
+    if wanted == CURVE_EXAMPLES:
+        wanted = min(CURVE_EXAMPLES, *whole.values())
+    sizes = whole if isinstance(wanted, str) else {name: min(wanted, count) for name, count in whole.items()}
+    return sizes | ({"validation": whole["validation"]} if keeps_best else {})
+
+
+def _curve_samples(dataset: Dataset, sizes: dict[str, int]) -> dict[str, Arrays]:
+    """Takes the examples for the curves. A split that is read whole needs no copy, and is left out."""
+    if sizes["train"] == sizes["validation"] <= CURVE_EXAMPLES:
+        # Pads both samples to one shape, so that one compiled function evaluates both.
+        return {"both": jax.tree.map(_stacked, *(spread_sample(dataset, name, size) for name, size in sizes.items()))}
+    in_windows = {"train"} if dataset.window else set()
+    sampled = [name for name, size in sizes.items() if size < dataset.count(name) or name in in_windows]
+    return {name: spread_sample(dataset, name, sizes[name]) for name in sampled}
+
+
+def _stacked(*arrays: NDArray[np.int32]) -> NDArray[np.int32]:
+    width = max(array.shape[1] for array in arrays)
+    return np.stack([np.pad(array, ((0, 0), (0, width - array.shape[1]))) for array in arrays])
 
 
 class Batch(NamedTuple):
     examples: Any
     stream: Array
-    """For dropout."""
-    asked: Array
+    """Dropout's random stream."""
+    num_targets: Array
     """How many tokens count, over all the devices that share the batch."""
     part: Any
-    """Which part of the batch this device has."""
+    """Which of the equal parts of the whole batch this is."""
 
 
 def batch_shapes(dataset: Dataset, batch_size: int) -> list[tuple[int, int, int, float]]:
@@ -41,44 +120,84 @@ def bucket_at(dataset: Dataset, batch_size: int, step: Array, stages: Stages = (
     """Chooses a step's bucket, by golden-ratio strides. It is the same for every seed, so all runs take one branch."""
     shares = np.array([[share for *_, share in batch_shapes(dataset, batch_size)]])
     if stages:
-        shares = shares * np.array([open_rows(own, stages).size / len(own) for own in dataset.train_lengths]).T
+        open_shares = [open_rows(lengths, stages).size / len(lengths) for lengths in dataset.train_lengths]
+        shares = shares * np.array(open_shares).T
         shares /= shares.sum(1, keepdims=True)
     ends = (shares.cumsum(1)[:, :-1].clip(max=1) * (2**32 - 1)).astype(np.uint32)
-    own_ends = jnp.asarray(ends)[stage_at(stages, step)] if stages else ends[0]
-    return (step.astype(jnp.uint32) * _GOLDEN_RATIO >= own_ends).sum()
+    ends_of_stage = jnp.asarray(ends)[stage_at(stages, step)] if stages else ends[0]
+    return (step.astype(jnp.uint32) * _GOLDEN_RATIO >= ends_of_stage).sum()
 
 
 def draw_batch(
-    train: Arrays, batch_size: int, window: int | None, team: int, stream: Array, allowed: OpenRows | None = None
+    train: Arrays, batch_size: int, window: int | None, devices: int, stream: Array, allowed: OpenRows | None = None
 ) -> Batch:
-    """Draws from one bucket, and under a curriculum from the rows that the step's stage has `allowed`."""
+    """Draws a batch from one bucket, and gives this device's part of it, where so many `devices` share it.
+
+    Under a curriculum, it draws from the rows that the step's stage has `allowed`.
+    """
     draws = noise.random_bits(noise.substream(stream, "rows"), (batch_size,))
     examples: Any = jax.tree.map(jnp.asarray, train)
     if window:
         at = (draws % np.uint32(train.tokens.shape[1] - window + 1)).astype(int)[:, None] + jnp.arange(window)[None]
         examples = Arrays(np.zeros((batch_size, 0), np.int32), examples.tokens[0][at], examples.targets[0][at])
     elif allowed and batch_size < len(train.tokens):
-        chosen = allowed.order[draws % allowed.size.clip(1).astype(jnp.uint32)]
-        examples = jax.tree.map(lambda x: x[chosen], examples)
+        examples = take_rows(examples, allowed.order[draws % allowed.size.clip(1).astype(jnp.uint32)])
     elif allowed:
-        examples = jax.tree.map(lambda x: x[allowed.order], examples)
+        examples = take_rows(examples, allowed.order)
         is_open = jnp.arange(len(train.tokens)) < allowed.size
         examples = examples._replace(targets=jnp.where(is_open[:, None], examples.targets, PAD))
     elif batch_size < len(train.tokens):
         examples = jax.tree.map(lambda x: x[draws % np.uint32(len(x))], examples)
-    asked = (examples.targets != PAD).sum()
-    if team == 1:
-        return Batch(examples, stream, asked, 0)
+    num_targets = (examples.targets != PAD).sum()
+    if devices == 1:
+        return Batch(examples, stream, num_targets, 0)
 
-    part, count = jax.lax.axis_index(TEAM), len(examples.tokens)
-    size = -(-count // team)
+    part, count = jax.lax.axis_index(DATA_AXIS), len(examples.tokens)
+    size = -(-count // devices)
     rows = part * size + jnp.arange(size)
     source, tokens, targets = (jnp.asarray(x)[rows % count] for x in examples)
-    return Batch((source, tokens, jnp.where(rows[:, None] < count, targets, PAD)), stream, asked, part)
+    return Batch((source, tokens, jnp.where(rows[:, None] < count, targets, PAD)), stream, num_targets, part)
 
 
 def split_batch(batch: Batch, count: int) -> Batch:
     """Splits a batch into equal parts, stacked on a new first axis. Each draws the dropout that it has in the whole."""
     examples = tuple(array.reshape(count, len(array) // count, array.shape[1]) for array in batch.examples)
-    stream, asked = (jnp.broadcast_to(value, count) for value in (batch.stream, batch.asked))
-    return Batch(examples, stream, asked, batch.part * count + jnp.arange(count))
+    stream, num_targets = (jnp.broadcast_to(value, count) for value in (batch.stream, batch.num_targets))
+    return Batch(examples, stream, num_targets, batch.part * count + jnp.arange(count))
+
+
+def take_rows(examples: Arrays, rows: Array) -> Arrays:
+    return jax.tree.map(lambda array: jnp.asarray(array)[rows], examples)
+
+
+def joined(trees: Sequence[T]) -> T:
+    """Puts the examples of several buckets, or their scores, one after another."""
+    return cast(T, jax.tree.map(lambda *parts: jnp.concatenate(parts), *trees))
+
+
+def for_each_example(
+    function: Callable[[Arrays], Metrics],
+    network: Network,
+    bucket: Arrays,
+    placement: Placement,
+    beam: int = 1,
+    shows_attention: bool = False,
+) -> Metrics:
+    """Maps a function over the examples of a bucket, in equal batches that suit the device.
+
+    The last batch is padded. `lax.map` would compile the model again for the remainder.
+    """
+    if placement.in_lanes:
+        return dict(jax.lax.map(function, bucket))
+    count, devices = len(bucket.tokens), placement.data_parallel_size
+    most = network.examples_at_once(bucket.source.shape[1] + bucket.tokens.shape[1], shows_attention) // beam
+    batches = -(-count // (max(most, 1) * devices))
+    size = -(-count // (batches * devices))
+
+    def on_batch(rows: Array) -> Metrics:
+        results = jax.vmap(function)(take_rows(bucket, rows[jax.lax.axis_index(DATA_AXIS) if devices > 1 else 0]))
+        # After every batch, since XLA ends the process when one device waits long for another.
+        return jax.lax.all_gather(results, DATA_AXIS, tiled=True) if devices > 1 else results
+
+    results = jax.lax.map(on_batch, jnp.arange(batches * devices * size).reshape(batches, devices, size) % count)
+    return {name: values.reshape(-1, *values.shape[2:])[:count] for name, values in results.items()}

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,16 +13,43 @@ from jax import Array
 from numpy.typing import NDArray
 
 from xorjax.core.runs import Runs, make_runs
-from xorjax.engine.group import Cost, Group, Outputs, Params, Run, Tree, unit_draws
+from xorjax.engine.cost import Cost, PlanHints
+from xorjax.engine.group import (
+    Group,
+    Learner,
+    LoopConfig,
+    Metrics,
+    Outputs,
+    ParamLayout,
+    Params,
+    Placement,
+    Run,
+    Tree,
+    unit_draws,
+)
 from xorjax.models.block import float64
 from xorjax.models.block.config import TENSORS, BlockConfig
 from xorjax.models.block.module import AttentionBlock, ComponentMasks
 from xorjax.study.block import BlockSpec
 from xorjax.tasks.truth_table import Bits
 
-_FORWARD_FLAGS = ("d_k", "positional_encoding", "softmax", "layer_norm")
+_MASKED_FLAGS = ("d_k", "positional_encoding", "softmax", "layer_norm")
 _RECHECK_ELEMENTS = 2**21
 _LAUNCHES_OF_A_STEP = 25
+
+
+def block_group(cells: Sequence[BlockSpec], platform: str, keeps_step_losses: bool) -> "BlockGroup":
+    values, train = {flag: {getattr(cell.model, flag) for cell in cells} for flag in _MASKED_FLAGS}, cells[0].train
+    config = BlockConfig(scoring=cells[0].model.scoring, d_k=max(values["d_k"]), layer_norm=any(values["layer_norm"]))
+    return BlockGroup(
+        layout=ParamLayout(tuple((name, config.shape(name)) for name in config.tensors)),
+        loop=LoopConfig(steps=train.steps, precision=train.precision, keeps_step_losses=keeps_step_losses),
+        placement=Placement(platform),
+        config=config,
+        rows=cells[0].data.rows,
+        fixed=tuple((flag, seen.pop()) for flag, seen in values.items() if len(seen) == 1),
+        decays=any(cell.train.weight_decay for cell in cells),
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,76 +62,53 @@ class BlockGroup(Group):
     """The flags on which all the cells agree, which therefore need no mask."""
     decays: bool
 
-    always_generated: ClassVar[bool] = True
-
-    @classmethod
-    def covering(cls, cells: Sequence[BlockSpec]) -> Self:
-        values = {flag: {getattr(cell.model, flag) for cell in cells} for flag in _FORWARD_FLAGS}
-        config = BlockConfig(
-            scoring=cells[0].model.scoring, d_k=max(values["d_k"]), layer_norm=any(values["layer_norm"])
-        )
-        return cls(
-            steps=cells[0].train.steps,
-            shapes=tuple((name, config.shape(name)) for name in config.tensors),
-            config=config,
-            rows=cells[0].data.rows,
-            fixed=tuple((flag, seen.pop()) for flag, seen in values.items() if len(seen) == 1),
-            decays=any(cell.train.weight_decay for cell in cells),
-        )
-
-    @property
-    def specialisable(self) -> tuple[str, ...]:
-        return "model.d_k", "model.softmax", "model.layer_norm"
-
     @property
     def _activations(self) -> int:
         return len(self.rows) * len(self.rows[0]) * self.config.d_k
 
     @property
     def cost(self) -> Cost:
-        work = self.steps * (self._activations + 8)
+        work = self.loop.steps * (self._activations + 8)
         return Cost(
             seconds=work * 5e-8,
             vector_seconds=work * 3e-8,
-            launches=self.steps * _LAUNCHES_OF_A_STEP,
+            launches=self.loop.steps * _LAUNCHES_OF_A_STEP,
             compile_seconds=1.0,
-            working_bytes=4 * (12 * self._activations + 8 * self.size),
-            param_bytes=4 * self.size,
+            working_bytes=4 * (12 * self._activations + 8 * self.layout.size),
+            param_bytes=4 * self.layout.size,
             cpu_lanes=64,
         )
 
-    def initial(self, cell: BlockSpec, seeds: NDArray[np.uint32]) -> NDArray[np.float32]:
+    @property
+    def hints(self) -> PlanHints:
+        return PlanHints(("model.d_k", "model.softmax", "model.layer_norm"), always_generated=True)
+
+    def data(self) -> Tree:
+        return ()
+
+    def runs(self, cell: BlockSpec, seeds: NDArray[np.uint32]) -> Run:
         train, given, draws = cell.train, dict(cell.init), _feature_draws(seeds.tobytes(), self.config.d_k)
-        initial = np.zeros((len(seeds), self.size), np.float32)
+        initial = np.zeros((len(seeds), self.layout.size), np.float32)
         for name in self.config.tensors:
             tensor = cell.model.declared(name)
             spread = tensor.spread * train.init_scale if tensor.spread else train.init_noise * tensor.trains
             drawn = tensor.centre + spread * draws[:, : tensor.size, TENSORS.index(name)]
-            initial[:, self.place(name, tensor)] = given.get(name, drawn)
-        return initial
-
-    def settings(self, cell: BlockSpec) -> Tree:
-        return {
-            "flags": {flag: getattr(cell.model, flag) for flag in _FORWARD_FLAGS},
+            initial[:, self.layout.place(name, tensor)] = given.get(name, drawn)
+        settings = {
+            "flags": {flag: getattr(cell.model, flag) for flag in _MASKED_FLAGS},
             "signs": cell.data.signs,
-            "learning_rate": float(cell.train.learning_rate),
-            "weight_decay": float(cell.train.weight_decay),
+            "learning_rate": float(train.learning_rate),
+            "weight_decay": float(train.weight_decay),
         }
+        return self.layout.runs(cell, seeds, initial, settings)
 
-    def optimiser(self, run: Run) -> optax.GradientTransformation:
-        decay = run.settings["weight_decay"] if self.decays else 0.0
-        return optax.flatten(optax.adamw(run.settings["learning_rate"], weight_decay=decay))
+    def learner(self, run: Run, data: Tree) -> "BlockLearner":
+        return BlockLearner(self, run.settings)
 
-    def loss(self, params: Params, batch: Tree, run: Run) -> Array:
-        masks = ComponentMasks(weights=True, bias=True, **(run.settings["flags"] | dict(self.fixed)))
-        block = AttentionBlock(self.config, True, self.platform == "gpu", parent=None)
-        logits = block.apply({"params": params}, 2 * np.array(self.rows) - 1, masks)
-        return _cross_entropy(logits * run.settings["signs"]).mean()
-
-    def records(self, cell: BlockSpec, seeds: NDArray[Any], outputs: Outputs) -> Runs:
-        """Computes the final figures in float64, so that float32 noise can never solve a table."""
+    def records(self, cell: BlockSpec, seeds: NDArray[np.uint32], outputs: Outputs) -> Runs:
+        """Computes the final metrics in float64, so that float32 noise can never solve a table."""
         model, table = cell.model, cell.data
-        params, diverged = self.own_params(cell, outputs)
+        params, diverged = self.layout.trained_params(cell, outputs)
         at_once = max(1, _RECHECK_ELEMENTS // self._activations)
         with np.errstate(all="ignore"):
             slices = (model.unflatten(params[i : i + at_once]) for i in range(0, len(params), at_once))
@@ -113,6 +117,46 @@ class BlockGroup(Group):
         solved = cell.goal.is_met_by(metrics["min_probability"])
         outcome = {"seed": seeds, "diverged": diverged, "solved": solved, "score": -metrics["loss"]}
         return make_runs(outcome | {"metrics": metrics, "curves": outputs.curves, "params": params})
+
+    def for_training(self) -> Self:
+        return self
+
+
+@dataclasses.dataclass(frozen=True)
+class BlockLearner(Learner):
+    """Every step takes the whole table, so there are no batches. The evaluation is left to the host."""
+
+    group: BlockGroup
+    settings: Tree
+
+    def optimiser(self) -> optax.GradientTransformation:
+        decay = self.settings["weight_decay"] if self.group.decays else 0.0
+        return optax.flatten(optax.adamw(self.settings["learning_rate"], weight_decay=decay))
+
+    def loss(self, params: Params, batch: Tree) -> Array:
+        group = self.group
+        masks = ComponentMasks(weights=True, bias=True, **(self.settings["flags"] | dict(group.fixed)))
+        block = AttentionBlock(group.config, True, group.placement.platform == "gpu", parent=None)
+        logits = block.apply({"params": params}, 2 * np.array(group.rows) - 1, masks)
+        return _cross_entropy(logits * self.settings["signs"]).mean()
+
+    def observe(self, params: Params, curves: tuple[str, ...]) -> Metrics:
+        return {"loss": self.loss(params, ())}
+
+    def bucket(self, step: Array) -> Array:
+        return jnp.zeros_like(step)
+
+    def batch(self, step: Array, bucket: int) -> Tree:
+        return ()
+
+    def microbatches(self, batch: Tree) -> None:
+        return None
+
+    def evaluate(self, params: Params, index: Array | None) -> Tree:
+        return ()
+
+    def summarise(self, scores: Tree) -> Metrics:
+        return {}
 
 
 @functools.lru_cache(maxsize=4)

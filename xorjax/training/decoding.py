@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from xorjax.core.solving import least_lead
-from xorjax.models.network import Network
+from xorjax.core.runs import least_lead
+from xorjax.models.architecture import Network
 from xorjax.tasks.encoding import END, PAD
 
 
@@ -16,7 +16,7 @@ class _Beams(NamedTuple):
     index: Array  # type: ignore[assignment]
     last: Array
     """Each beam's token at `index`."""
-    said: Array
+    predicted_ids: Array
     log_probability: Array
     is_ended: Array
     cache: Any
@@ -60,7 +60,7 @@ def decode(
         return _Beams(
             index=beams.index + 1,
             last=jnp.where(in_prompt, prompt[jnp.minimum(beams.index + 1, length - 1)], token),
-            said=inherited(beams.said).at[:, beams.index].set(token),
+            predicted_ids=inherited(beams.predicted_ids).at[:, beams.index].set(token),
             log_probability=scores.astype(jnp.float32),
             is_ended=inherited(beams.is_ended) | (token == END),
             cache=jax.tree.map(inherited, cache),
@@ -69,11 +69,11 @@ def decode(
     start = _Beams(
         index=jnp.int32(0),
         last=jnp.full(width, prompt[0]),
-        said=jnp.full((width, length), PAD, jnp.int32),
+        predicted_ids=jnp.full((width, length), PAD, jnp.int32),
         log_probability=jnp.full(width, -jnp.inf, jnp.float32).at[0].set(0),
         is_ended=jnp.zeros(width, bool),
         cache=jax.tree.map(lambda x: jnp.broadcast_to(x, (width, *x.shape)), empty_cache),
     )
     beams = jax.lax.while_loop(lambda beams: (beams.index < length) & ~beams.is_ended.all(), advance, start)
-    penalty = ((5 + (beams.said != PAD).sum(1)) / 6) ** length_penalty
-    return beams.said[jnp.argmax(beams.log_probability / penalty)]
+    penalty = ((5 + (beams.predicted_ids != PAD).sum(1)) / 6) ** length_penalty
+    return beams.predicted_ids[jnp.argmax(beams.log_probability / penalty)]

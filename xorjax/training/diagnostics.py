@@ -1,4 +1,4 @@
-"""What a trained model's confidence and attention are like. docs/reference/diagnostics.md defines each figure."""
+"""What a trained model's confidence and attention are like. docs/reference/diagnostics.md defines each score."""
 
 import itertools
 from collections.abc import Sequence
@@ -9,22 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from xorjax.engine.group import Metrics
-from xorjax.models.network import Network
+from xorjax.engine.group import Metrics, Placement
+from xorjax.models.architecture import Network
 from xorjax.parts import noise
 from xorjax.parts.biases.ascender import unit
 from xorjax.tasks.encoding import END, FIRST_TOKEN, PAD, Arrays
-from xorjax.training.mapping import for_each_example, joined
+from xorjax.training.batches import for_each_example, joined
 
 BINS = 15
 _NOISE = 0.1
 _CLUSTER = 4
 
 Sums = dict[str, Array]
-"""For each figure, its numerator and its denominator."""
+"""For each score, its numerator and its denominator."""
 
 
-def diagnose_examples(network: Network, split: Sequence[Arrays], team: int) -> list[Sums]:
+def diagnose_examples(network: Network, split: Sequence[Arrays], placement: Placement) -> list[Sums]:
     """Gives each example's share of the diagnostics, bucket by bucket."""
 
     def measure(example: Arrays) -> Metrics:
@@ -43,10 +43,10 @@ def diagnose_examples(network: Network, split: Sequence[Arrays], team: int) -> l
             for below, above in itertools.pairwise(clusters):
                 overlap = (below & above).sum(-1) / (below | above).sum(-1).clip(1)
                 sums.append({"cluster_persistence": _summed(overlap, is_real & below.any(-1))})
-        totals: Any = {name: sum(each[name] for each in sums if name in each) for name in set().union(*sums)}
+        totals: Any = {name: sum(each[name] for each in sums if name in each) for name in sorted(set().union(*sums))}
         return dict(totals)
 
-    return [for_each_example(measure, network, bucket, team, shows_attention=True) for bucket in split]
+    return [for_each_example(measure, network, bucket, placement, shows_attention=True) for bucket in split]
 
 
 def summed_diagnostics(buckets: Sequence[Sums]) -> Metrics:

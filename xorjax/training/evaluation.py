@@ -1,36 +1,43 @@
 """Scores one run's network on whole splits. Training, `Model.evaluate` and knock-outs all come here."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from xorjax.core.solving import HALF_PRECISION_TIE_MARGIN, TIE_MARGIN
-from xorjax.engine.group import Metrics
+from xorjax.core.runs import HALF_PRECISION_TIE_MARGIN, TIE_MARGIN
+from xorjax.engine.compiler import is_plain, jitted
+from xorjax.engine.group import Metrics, Placement, Tree
 from xorjax.engine.precision import FULL
-from xorjax.engine.workers import jitted
 from xorjax.metrics import DIAGNOSTICS, plug_in
 from xorjax.metrics.metric import Metric, Prediction
-from xorjax.models.network import Network
-from xorjax.plugins.binding import Bound, Numbers, numbers_of
+from xorjax.models.architecture import Network
+from xorjax.plugins.binding import Bound, numbers_of
 from xorjax.study.sequences import SequenceSpec, metric_name
 from xorjax.tasks.answers import answers_shape, text_scores
-from xorjax.tasks.asked import asked_in
+from xorjax.tasks.asked import target_positions
 from xorjax.tasks.encoding import FIRST_TOKEN, PAD, Arrays, Buckets, Dataset, spread_sample
 from xorjax.tasks.kind import TaskKind
-from xorjax.training.curves import sample_sizes
+from xorjax.training.batches import curve_sample_sizes, for_each_example, joined
 from xorjax.training.decoding import decode
 from xorjax.training.diagnostics import diagnose_examples, summed_diagnostics
-from xorjax.training.mapping import for_each_example, joined, of_like_buckets
 
-ExampleScores = dict[str, list[Metrics]]
-"""For each bucket of each split, scores with the examples on their first axis."""
 # Fewer products than this do not repay XLA's optimisations.
 _BRIEF_PRODUCTS = 10**8
+
+
+class ExampleScores(NamedTuple):
+    """Each field has, for each bucket of some splits, scores with the examples on their first axis."""
+
+    forced: dict[str, list[Metrics]]
+    """Those with the targets fed back."""
+    decoded: dict[str, list[Metrics]]
+    diagnostics: dict[str, list[Metrics]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,9 +61,27 @@ class Scoring:
         metrics = tuple(metric for metric in final if metric.measure or metric.name in names)
         return cls(spec.data.dataset, spec.data.kind, metrics, plug_ins, spec.train.beam, spec.train.diagnostics)
 
+    def only_on(self, *splits: str) -> Self:
+        """Keeps the metrics on these splits, and no diagnostics."""
+        metrics = tuple(metric for metric in self.metrics if metric.split in splits)
+        return dataclasses.replace(self, metrics=metrics, diagnoses=False)
+
     def of_splits(self, splits: Buckets) -> Buckets:
         """Keeps the splits that its metrics are measured on."""
         return {name: split for name, split in splits.items() if any(metric.split == name for metric in self.metrics)}
+
+    def summary(self, scores: ExampleScores) -> Metrics:
+        """Gives its metrics by column, with the test's `answers` and any diagnostics."""
+        found: Metrics = {}
+        for split, buckets in scores.forced.items():
+            buckets = _with_worse_ties(buckets)
+            if split in scores.decoded:
+                buckets = [forced | decoded for forced, decoded in zip(buckets, scores.decoded[split], strict=True)]
+            found |= _reduced(buckets, [metric for metric in self.metrics if metric.split == split], self.dataset)
+            rows, columns = answers_shape(self.dataset)
+            if split == "test" and rows:
+                found["answers"] = jnp.concatenate([_stored(bucket["answers"], columns) for bucket in buckets])[:rows]
+        return found | (summed_diagnostics(scores.diagnostics["test"]) if scores.diagnostics else {})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,48 +90,42 @@ class Evaluation:
 
     scoring: Scoring
     network: Network
-    options: Numbers
-    """The traced options of the cell's parts."""
-    length_penalty: Any
-    team: int = 1
-    one_by_one: bool = False
-    """Whether to take one example at a time, as generated code does best."""
+    settings: Mapping[str, Any]
+    """The run's "length_penalty", and the traced "options" of its parts."""
+    placement: Placement = dataclasses.field(default_factory=Placement)
 
     def of_split(self, split: Sequence[Arrays], metrics: Sequence[Metric]) -> Metrics:
         """Measures these metrics on training or validation data, where nothing is decoded. It gives them by column."""
-        buckets = [self._each(partial(self._scored, metrics, False), bucket) for bucket in split]
-        return self._summary(_with_worse_ties(buckets), metrics)
+        scored = partial(self._scored, metrics, False)
+        buckets = [for_each_example(scored, self.network, bucket, self.placement) for bucket in split]
+        return _reduced(_with_worse_ties(buckets), metrics, self.scoring.dataset)
 
-    def final(self, splits: Buckets) -> Metrics:
-        """Gives the scoring's metrics by column, with the test's `answers` and any diagnostics."""
-        return self.summary(self.of_examples(splits))
-
-    def of_examples(self, splits: Buckets) -> list[ExampleScores]:
-        """Gives each example's scores with its targets fed back, those of its decoded answer, and its diagnostics."""
-        scoring, layout = self.scoring, self.scoring.dataset.layout
-        # Only training and validation data tell where answers of several tokens lie.
-        scored = partial(self._scored, scoring.metrics, layout.form != "label")
-        decoded = sorted(splits.keys() - {"validation"}) if layout.is_decoded else []
+    def of_examples(self, splits: Buckets) -> ExampleScores:
+        """Scores each example of the splits that the scoring's metrics need."""
+        scoring, splits = self.scoring, self.scoring.of_splits(splits)
+        decoded = sorted(splits.keys() - {"validation"}) if scoring.dataset.layout.is_decoded else []
         diagnosed = ["test"] if scoring.diagnoses else []
-        return [
-            of_like_buckets(partial(self._each, scored), splits),
+        return ExampleScores(
+            self._forced(splits),
             {name: self._decoded(name, splits[name]) for name in decoded},
-            {name: diagnose_examples(self.network, splits[name], self.team) for name in diagnosed},
-        ]
+            {name: diagnose_examples(self.network, splits[name], self.placement) for name in diagnosed},
+        )
 
-    def summary(self, of_examples: Sequence[ExampleScores]) -> Metrics:
-        """Sums up what `of_examples` gives."""
-        scores, decoded, diagnostics = of_examples
-        found: Metrics = {}
-        for split, buckets in scores.items():
-            buckets = _with_worse_ties(buckets)
-            if split in decoded:
-                buckets = [forced | free for forced, free in zip(buckets, decoded[split], strict=True)]
-            found |= self._summary(buckets, [metric for metric in self.scoring.metrics if metric.split == split])
-            rows, columns = answers_shape(self.scoring.dataset)
-            if split == "test" and rows:
-                found["answers"] = jnp.concatenate([_stored(bucket["answers"], columns) for bucket in buckets])[:rows]
-        return found | (summed_diagnostics(diagnostics["test"]) if diagnostics else {})
+    def _forced(self, splits: Buckets) -> dict[str, list[Metrics]]:
+        """Scores each bucket with its targets fed back. Those of one width go together, so as to be compiled once."""
+        # Only training and validation data tell where answers of several tokens lie.
+        scored = partial(self._scored, self.scoring.metrics, self.scoring.dataset.layout.form != "label")
+        by_width: dict[tuple[int, int], dict[tuple[str, int], Arrays]] = defaultdict(dict)
+        results = {}
+        for split, buckets in splits.items():
+            for number, bucket in enumerate(buckets):
+                by_width[bucket.source.shape[1], bucket.tokens.shape[1]][split, number] = bucket
+        for alike in by_width.values():
+            found, start = for_each_example(scored, self.network, joined(list(alike.values())), self.placement), 0
+            for place, bucket in alike.items():
+                results[place] = {name: values[start : start + len(bucket.tokens)] for name, values in found.items()}
+                start += len(bucket.tokens)
+        return {split: [results[split, number] for number in range(len(splits[split]))] for split in splits}
 
     def _scored(self, metrics: Sequence[Metric], everywhere: bool, example: Arrays) -> Metrics:
         """Scores one example, once for each way of settling ties. With `everywhere`, no position is left out."""
@@ -114,7 +133,7 @@ class Evaluation:
         if everywhere or not all(metric.measure for metric in metrics):
             logits = self.network.logits(source, tokens)
         else:
-            (logits,), (targets,) = logits_where_asked(self.network, jax.tree.map(lambda x: x[None], example), dataset)
+            (logits,), (targets,) = logits_at_targets(self.network, jax.tree.map(lambda x: x[None], example), dataset)
 
         # On a truth table, two lucky roundings solve the task. On other data, the wider margin of half precision
         # would only lower the scores of such a model against those of its rivals.
@@ -135,12 +154,12 @@ class Evaluation:
             source, tokens, targets = map(jnp.asarray, example)
             prompt = jnp.where(jnp.arange(len(tokens)) <= (targets != PAD).argmax(), tokens, PAD)
             prompt, targets = (jnp.pad(x, (0, max(length - len(x), 0))) for x in (prompt, targets))
-            predicted = decode(self.network, source, prompt, scoring.beam, self.length_penalty, targets)
+            predicted = decode(self.network, source, prompt, scoring.beam, self.settings["length_penalty"], targets)
             word_ids = range(FIRST_TOKEN, dataset.layout.output_ids.stop)
             prediction = Prediction(predicted, targets, targets != PAD, word_ids=word_ids)
             return self._measured(prediction, [metric for metric in scoring.metrics if metric.is_decoded])
 
-        return [self._each(scored, bucket, scoring.beam) for bucket in split]
+        return [for_each_example(scored, self.network, bucket, self.placement, scoring.beam) for bucket in split]
 
     def _measured(self, prediction: Prediction, metrics: Iterable[Metric]) -> Metrics:
         """Gives one example's answer, and its total and its weight in each metric."""
@@ -150,30 +169,17 @@ class Evaluation:
             if measure:
                 total, weight = measure(prediction)
             else:
-                options = plug_ins[name].select(self.options)
+                options = plug_ins[name].select(self.settings["options"])
                 total, weight = plug_in.measure(plug_ins[name], options, prediction.plug_in_arguments)
             scores |= {f"{name} total": jnp.float32(total), f"{name} weight": jnp.float32(weight)}
         return scores
 
-    def _summary(self, buckets: Sequence[Metrics], metrics: Iterable[Metric]) -> Metrics:
-        found = {}
-        for metric in metrics:
-            pairs = [(bucket[f"{metric.name} total"], bucket[f"{metric.name} weight"]) for bucket in buckets]
-            value, units = metric.reduce(*joined(pairs)), self.scoring.dataset.units(metric.split)
-            found[metric.column] = metric.convert(value, units) if metric.convert else value
-        return found
 
-    def _each(self, function: Callable[[Arrays], Metrics], bucket: Arrays, beam: int = 1) -> Metrics:
-        if self.one_by_one:
-            return dict(jax.lax.map(function, bucket))
-        return for_each_example(function, self.network, bucket, self.team, beam)
-
-
-def logits_where_asked(network: Network, batch: Arrays, dataset: Dataset) -> tuple[Array, Array]:
-    """Gives the logits and the targets of a batch, with most unasked positions left out."""
+def logits_at_targets(network: Network, batch: Arrays, dataset: Dataset) -> tuple[Array, Array]:
+    """Gives the logits and the targets of a batch, and leaves out most positions that have no target."""
     source, tokens, targets = map(jnp.asarray, batch)
-    if asked := asked_in(targets, dataset):
-        return network.asked_logits(source, tokens, asked), asked.of(targets, axis=-1)
+    if positions := target_positions(targets, dataset):
+        return network.logits_at(source, tokens, positions), positions.of(targets, axis=-1)
     return network.logits(source, tokens), targets
 
 
@@ -191,28 +197,37 @@ def evaluate(spec: SequenceSpec, network: Network, only_test: bool = False) -> d
     """Measures one trained network on a cell's data, outside any training."""
     scoring, dataset, sample = Scoring.of(spec), spec.data.dataset, None
     if only_test:
-        metrics = tuple(metric for metric in scoring.metrics if metric.split == "test")
-        scoring = dataclasses.replace(scoring, metrics=metrics, diagnoses=False)
+        scoring = scoring.only_on("test")
     else:
-        sample = spread_sample(dataset, "train", sample_sizes(dataset, spec.train.curve_examples, False)["train"])
+        sample = spread_sample(dataset, "train", curve_sample_sizes(dataset, spec.train.curve_examples, False)["train"])
     splits, options = scoring.of_splits(dataset.splits), numbers_of(part for part in spec.parts if part.bound)
+    settings = {"options": options, "length_penalty": spec.train.length_penalty}
 
     tokens = sum(bucket.tokens.size for split in splits.values() for bucket in split)
     products = tokens * scoring.beam * sum(tensor.size for tensor in network.params.values())
-    is_brief = products < _BRIEF_PRODUCTS and network.is_plain and not scoring.plug_ins
-    static = scoring, dataclasses.replace(network, params=None)
-    found = jitted(_evaluated, 2, is_brief)(*static, network.params, options, spec.train.length_penalty, splits, sample)
+    compiled = jitted(_evaluated, 2, is_brief=products < _BRIEF_PRODUCTS and is_plain(spec))
+    found = compiled(scoring, dataclasses.replace(network, params=None), network.params, settings, splits, sample)
     of_one_run = {name: value[None] for name, value in jax.device_get(found).items()}
     return {column: float(values[0]) for column, values in final_metrics(spec, of_one_run).items()}
 
 
 def _evaluated(
-    scoring: Scoring, network: Network, params: Any, options: Numbers, penalty: Any, splits: Buckets, sample: Any
+    scoring: Scoring, network: Network, params: Any, settings: Tree, splits: Buckets, sample: Any
 ) -> Metrics:
-    evaluation = Evaluation(scoring, dataclasses.replace(network, params=params), options, penalty)
+    evaluation = Evaluation(scoring, dataclasses.replace(network, params=params), settings)
     with jax.default_matmul_precision(FULL):
         loss = {} if sample is None else evaluation.of_split([sample], scoring.kind.curves[:1])
-        return evaluation.final(splits) | loss
+        return scoring.summary(evaluation.of_examples(splits)) | loss
+
+
+def _reduced(buckets: Sequence[Metrics], metrics: Iterable[Metric], dataset: Dataset) -> Metrics:
+    """Makes each metric's value of the totals and the weights of a split's examples."""
+    found = {}
+    for metric in metrics:
+        pairs = [(bucket[f"{metric.name} total"], bucket[f"{metric.name} weight"]) for bucket in buckets]
+        value = metric.reduce(*joined(pairs))
+        found[metric.column] = metric.convert(value, dataset.units(metric.split)) if metric.convert else value
+    return found
 
 
 def _with_worse_ties(buckets: Sequence[Metrics]) -> list[Metrics]:

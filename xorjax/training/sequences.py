@@ -1,8 +1,9 @@
-"""Trains and evaluates a group of cells on sequences. A family's subclass gives the network and its cost."""
+"""Trains and evaluates a group of cells on sequences. What differs between models, it asks of their `SharedModel`."""
 
-import abc
 import dataclasses
+import functools
 import math
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -13,349 +14,331 @@ import optax
 from jax import Array
 from numpy.typing import NDArray
 
-from xorjax.core.runs import Runs, checkpoint_steps, make_runs
-from xorjax.engine import accelerator
-from xorjax.engine.group import Cost, Group, Metrics, Outputs, Params, Run, Tree
-from xorjax.metrics.metric import Metric
-from xorjax.models.network import Network
+from xorjax.core.runs import Runs, make_runs
+from xorjax.engine.compiler import compiler_options
+from xorjax.engine.cost import Cost, PlanHints
+from xorjax.engine.group import (
+    Group,
+    Learner,
+    LoopConfig,
+    Metrics,
+    Outputs,
+    ParamLayout,
+    Params,
+    Placement,
+    Run,
+    Tree,
+    unit_draws,
+    with_placement,
+)
+from xorjax.engine.plan import largest_divisor
+from xorjax.models.architecture import Network, SharedModel, TrainingStep
 from xorjax.parts import noise
+from xorjax.parts.attention.fused import why_not_fused
 from xorjax.parts.optimisers import OPTIMISERS, Trained, make_optimiser
 from xorjax.plugins.binding import Bound, numbers_of, with_options
-from xorjax.study.sequences import SequenceSpec, curve_names, trained_tensors
+from xorjax.study.sequences import SequenceSpec, curve_names, plug_in_metrics, trained_tensors
 from xorjax.study.spec import part_of
-from xorjax.study.train_config import CURVE_EXAMPLES
-from xorjax.tasks.answers import answers_shape
-from xorjax.tasks.curriculum import Stages, open_rows, stage_at
-from xorjax.tasks.encoding import Buckets, Dataset
-from xorjax.training.batches import Batch, batch_shapes, bucket_at, draw_batch, split_batch
-from xorjax.training.curves import WATCHED_SPLITS, sample_sizes, samples
-from xorjax.training.evaluation import Evaluation, Scoring, final_metrics, logits_where_asked
-from xorjax.training.labels import targets_of, with_targets
-from xorjax.training.mapping import slice_of, unsliced
+from xorjax.tasks.curriculum import stage_at
+from xorjax.tasks.encoding import Arrays
+from xorjax.training.batches import (
+    Batch,
+    Sampling,
+    bucket_at,
+    draw_batch,
+    split_batch,
+    take_rows,
+    targets_of,
+    with_targets,
+)
+from xorjax.training.cost import estimate
+from xorjax.training.evaluation import Evaluation, ExampleScores, Scoring, final_metrics, logits_at_targets
 
-# A device's part of a step must outweigh adding up the gradients.
-_SHARED_STEP_SECONDS = 1e-3
-# XLA trains as many runs side by side as keep their activations in a core's cache.
-_CACHED_ACTIVATIONS = 400_000
-# How many kernels XLA makes of a step for a GPU: once, and for each layer.
-_LAUNCHES, _LAUNCHES_OF_A_LAYER = 20, 65
-_NUMBERS = ("learning_rate", "warmup", "beta1", "beta2", "epsilon", "length_penalty")
+_TRAIN_SWITCHES = ("schedule", "weight_decay", "clip_norm", "label_smoothing")
+_TRAIN_NUMBERS = ("learning_rate", "warmup", "beta1", "beta2", "epsilon", "length_penalty")
+_WEIGHT_NORM = "weight_norm"
 
-Variation = tuple[tuple[str, tuple[Any, ...]], ...]
-"""The values that each switch has in a group. A rate has only True and False, for on and zero."""
+
+@dataclasses.dataclass(frozen=True)
+class Variation:
+    """The values that each switch has in a group. A switch is a traced setting that can turn code off."""
+
+    values: tuple[tuple[str, tuple[Any, ...]], ...]
+    """A named choice has its names here. A flag or a rate has True for on, and False for zero."""
+
+    @classmethod
+    def of(cls, cells: Sequence[SequenceSpec]) -> Self:
+        rows = [{name: v if isinstance(v, str) else bool(v) for name, v in _switches(cell).items()} for cell in cells]
+        return cls(tuple((name, tuple(sorted({row[name] for row in rows}))) for name in rows[0]))
+
+    def traced(self, cell: SequenceSpec) -> dict[str, Any]:
+        """Gives a cell's switches, with each named choice as its index, so that it can be traced."""
+        switches = _switches(cell)
+        return switches | {name: seen.index(switches[name]) for name, seen in self.values if isinstance(seen[0], str)}
+
+    def resolved(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Replaces traced switches by Python values where all the cells agree, and each named choice by its flags."""
+        known = dict(settings)
+        for name, seen in self.values:
+            if isinstance(seen[0], str):
+                known[name] = {value: len(seen) == 1 or settings[name] == i for i, value in enumerate(seen)}
+            elif seen == (False,):
+                known[name] = False if settings[name].dtype == bool else 0.0
+            elif seen == (True,) and settings[name].dtype == bool:
+                known[name] = True
+        return known
 
 
 def _switches(cell: SequenceSpec) -> dict[str, Any]:
-    """The traced settings that can turn code off."""
-    names = ("schedule", "weight_decay", "clip_norm", "label_smoothing")
-    return cell.architecture.masks | {name: getattr(cell.train, name) for name in names}
+    return cell.architecture.masks | {name: getattr(cell.train, name) for name in _TRAIN_SWITCHES}
 
 
-def variation_of(switches: Sequence[Mapping[str, Any]]) -> Variation:
-    """Gathers the values of the switches, from those of each cell."""
-    return tuple(
-        (name, tuple(sorted({own[name] if isinstance(own[name], str) else bool(own[name]) for own in switches})))
-        for name in switches[0]
+def sequence_group(cells: Sequence[SequenceSpec], platform: str, keeps_step_losses: bool) -> "SequenceGroup":
+    first, variation = cells[0], Variation.of(cells)
+    train, dataset, curves, model = (
+        first.train,
+        first.data.dataset,
+        first.data.kind.curves,
+        first.architecture.shared_model,
     )
+    shapes = _shapes(model, variation, tuple(numbers_of(first.architecture.parts).items()))
+    size, keeps_best = sum(math.prod(shape) for _, shape in shapes), train.checkpoint == "best"
+    loop = LoopConfig(
+        steps=train.steps,
+        precision=train.precision,
+        buckets=len(dataset.splits["train"]),
+        curves=(*(metric.column for metric in curves), _WEIGHT_NORM),
+        watched=tuple(metric.on("validation").column for metric in plug_in_metrics(train)),
+        curve_points=train.curve_points,
+        curve_spacing=train.curve_spacing,
+        keeps_step_losses=keeps_step_losses,
+        average_last=train.average_last,
+        best_by=curves[1].column if keeps_best else None,
+    )
+    scoring, optimiser = Scoring.of(first), part_of(first, "optimiser")
+    # The best checkpoint's usual scores on validation data are in the curves already.
+    metrics = tuple(metric for metric in scoring.metrics if not (keeps_best and metric in curves))
+    group = SequenceGroup(
+        layout=ParamLayout(shapes, all_train=all(cell.num_params == size for cell in cells)),
+        loop=loop,
+        placement=Placement(platform),
+        model=model,
+        variation=variation,
+        sampling=Sampling.of(cells),
+        scoring=dataclasses.replace(scoring, metrics=metrics),
+        optimiser=(
+            optimiser.bound if optimiser else with_options(OPTIMISERS.find(train.optimiser), {}),
+            trained_tensors(first, dict(shapes)),
+        ),
+    )
+    return with_placement(group, uses_cudnn=_why_no_cudnn(group) == "")
 
 
-def as_numbers(variation: Variation, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Replaces each of a cell's named choices by its index, so that it can be traced."""
-    return {**values, **{name: own.index(values[name]) for name, own in variation if isinstance(own[0], str)}}
+@functools.lru_cache(maxsize=256)
+def _shapes(model: SharedModel, variation: Variation, options: Any) -> tuple[tuple[str, tuple[int, ...]], ...]:
+    """Lists every tensor that the model asks for when the switches vary so."""
+    settings = variation.resolved({name: jnp.asarray(False) for name, _ in variation.values})
+    return tuple(sorted(model.shapes(settings | {"options": dict(options)}).items()))
 
 
-def resolved(variation: Variation, settings: Tree) -> dict[str, Any]:
-    """Replaces traced switches by Python values where all the cells agree, and each named choice by its flags."""
-    known = dict(settings)
-    for name, values in variation:
-        if isinstance(values[0], str):
-            known[name] = {value: len(values) == 1 or settings[name] == i for i, value in enumerate(values)}
-        elif values == (False,):
-            known[name] = 0.0 if settings[name].dtype != bool else False
-        elif values == (True,) and settings[name].dtype == bool:
-            known[name] = True
-    return known
+def _why_no_cudnn(group: "SequenceGroup") -> str | None:
+    """Says why cuDNN's attention cannot be used. It gives "" if it can, and None if it is not wanted."""
+    if (group.placement.platform, group.loop.precision) != ("gpu", "bfloat16"):
+        return None
+    head_size = group.model.cost(group.scoring.dataset.longest, "gpu", 1, False).cudnn_head_size
+    return cudnn_fault(head_size) if head_size else None
 
 
-def _final_scoring(cell: SequenceSpec) -> Scoring:
-    """Leaves out the best checkpoint's usual scores on validation data, which are in the curves already."""
-    scoring, known = Scoring.of(cell), cell.data.kind.curves if cell.train.checkpoint == "best" else ()
-    return dataclasses.replace(scoring, metrics=tuple(metric for metric in scoring.metrics if metric not in known))
+@functools.cache
+def cudnn_fault(head_size: int) -> str:
+    """Tries cuDNN's attention on this process's GPU, and says what is wrong with it, if anything."""
+    gpu = jax.local_devices(backend="gpu")[0]
+    with jax.default_device(gpu):
+        options = compiler_options("gpu", gpu)
+        return why_not_fused(head_size, True, options) or why_not_fused(head_size, False, options)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SequenceGroup(Group):
-    module: Any
-    scoring: Scoring
-    """With the first cell's data."""
-    labels_vary: bool
-    """Whether the cells have different truth tables. Then each run brings its own targets."""
+    model: SharedModel
     variation: Variation
-    batch_size: int
-    curriculum: Stages
-    curve_examples: int | str
-    optimiser_part: Bound
-    trained: Trained
+    sampling: Sampling
+    scoring: Scoring
+    """It has the first cell's data."""
+    optimiser: tuple[Bound, Trained]
+    """The optimiser's code, and what it is told of the tensors."""
 
-    @property
-    def dataset(self) -> Dataset:
-        return self.scoring.dataset
-
-    @property
-    def curves(self) -> tuple[str, ...]:  # type: ignore[override]
-        return *(metric.column for metric in self.scoring.kind.curves), "weight_norm"
-
-    @property
-    def chosen_by(self) -> str:
-        return self.scoring.kind.curves[1].column
-
-    @classmethod
-    def covering(cls, cells: Sequence[SequenceSpec]) -> Self:
-        first, train, switches = cells[0], cells[0].train, [_switches(cell) for cell in cells]
-        variation = variation_of(switches)
-        shapes = dict(sorted(cls.shapes_for(first, variation).items()))
-        size, optimiser = sum(math.prod(shape) for shape in shapes.values()), part_of(first, "optimiser")
-        dataset = first.data.dataset
-        return cls(
-            steps=train.steps,
-            shapes=tuple(shapes.items()),
-            all_train=all(cell.num_params == size for cell in cells),
-            average_last=train.average_last,
-            keeps_best=train.checkpoint == "best",
-            curve_points=train.curve_points,
-            curve_spacing=train.curve_spacing,
-            buckets=len(dataset.splits["train"]),
-            module=first.architecture.module,
-            scoring=_final_scoring(first),
-            labels_vary=any(cell.data.dataset != dataset for cell in cells),
-            variation=variation,
-            batch_size=dataset.count("train") if train.batch_size == "full" else train.batch_size,
-            curriculum=train.curriculum,
-            curve_examples=train.curve_examples,
-            optimiser_part=optimiser.bound if optimiser else with_options(OPTIMISERS.find(train.optimiser), {}),
-            trained=trained_tensors(first, shapes),
-        )
-
-    @classmethod
-    def shapes_for(cls, cell: Any, variation: Variation) -> Mapping[str, tuple[int, ...]]:
-        """The shape of every tensor that this cell's module asks for when the switches vary so."""
-        return {name: tensor.shape for name, tensor in cell.tensors.items()}
-
-    @abc.abstractmethod
-    def network(self, params: Params, run: Run, batch: Batch | None = None) -> Network:
-        """Gives one run's network: for training on a batch, or else for evaluation."""
-
-    @abc.abstractmethod
-    def activations_of_a_token(self, length: int) -> float:
-        """About how many numbers training holds for each token of an example of this length."""
-
-    def work_of_a_token(self, length: int) -> float:
-        """About how many numbers training computes for each token, whether it holds them or not."""
-        return self.activations_of_a_token(length)
-
-    @property
-    @abc.abstractmethod
-    def evaluation_elements(self) -> int:
-        """About how many numbers evaluation holds at once."""
-
-    @property
-    def depth(self) -> float:
-        """About how many layers there are to compile."""
-        return 2
+    @functools.cached_property
+    def _estimate(self) -> tuple[Cost, PlanHints]:
+        return estimate(self, self.model, self.sampling, self.scoring)
 
     @property
     def cost(self) -> Cost:
-        dataset, step_seconds, activations = self.dataset, 5e-9 * self.size, 1
-        for rows, source, tokens, share in batch_shapes(dataset, self.batch_size):
-            length = max(source, tokens)
-            activations = max(activations, int(rows * length * self.activations_of_a_token(length)))
-            step_seconds += share * rows * length * (2e-9 * self.work_of_a_token(length) + 8e-11 * self.size)
-        # How many runs XLA trains in the time of one vector: 1 to 2 at width 8, and 16 at width 64. XLA gets better
-        # with larger arrays, and a vector's weights and activations outgrow the cache.
-        vector_runs = 0.5 + math.sqrt(self.size + activations / self.batch_size / 16) / 20
-        # A step is a forward and a backward pass, and takes about three times as long as the first alone.
-        forward_seconds = step_seconds / min(self.batch_size, dataset.count("train")) / 3
-        seconds = self.steps * step_seconds + self._observed_examples * forward_seconds
-        answers = math.prod(answers_shape(dataset))
-        step_launches = int(_LAUNCHES + _LAUNCHES_OF_A_LAYER * self.depth)
-        device_step_seconds = step_seconds / (1 if self.platform == "cpu" else accelerator.CORES)
-        return Cost(
-            seconds=seconds,
-            vector_seconds=seconds * vector_runs,
-            evaluation_seconds=self._evaluated_examples * forward_seconds,
-            launches=self.steps * step_launches + self._passes(self._observed_examples) * step_launches // 3,
-            evaluation_launches=self._evaluated_passes * step_launches // 3,
-            max_slices=max(dataset.count(split) for split in dataset.splits.keys() - {"train"}),
-            compile_seconds=(2 + 2 * self.depth) * (1 + self.buckets) / 2,
-            working_bytes=4 * (2 * max(activations // self.team, self.evaluation_elements) + 8 * self.size),
-            param_bytes=4 * (self.size + answers // 4),
-            cpu_lanes=max(1, min(16, _CACHED_ACTIVATIONS // activations)),
-            max_team=min(self.batch_size, int(device_step_seconds / _SHARED_STEP_SECONDS)),
-            shared_bytes=sum(array.nbytes for array in jax.tree.leaves(dataset.splits)),
-        )
+        return self._estimate[0]
 
     @property
-    def _observed_examples(self) -> int:
-        """How many examples all the points of the usual curves read."""
-        sizes = sample_sizes(self.dataset, CURVE_EXAMPLES, self.keeps_best)
-        return len(checkpoint_steps(self.steps)) * sum(sizes.values())
-
-    @property
-    def _evaluated_examples(self) -> int:
-        """About how many forward passes the evaluation is worth. Decoding and diagnostics count as several."""
-        dataset = self.dataset
-        tested = sum(dataset.count(split) for split in dataset.splits.keys() - {"train", "validation"})
-        passes = 1 + 3 * self.scoring.diagnoses + 3 * self.scoring.beam * dataset.layout.is_decoded
-        return dataset.count("validation") + passes * tested
-
-    def _passes(self, examples: int) -> int:
-        """About how many batches of evaluation these examples make."""
-        elements = examples * self.dataset.longest * self.activations_of_a_token(self.dataset.longest)
-        return math.ceil(elements / max(self.depth, 1) / self.evaluation_elements)
-
-    @property
-    def _evaluated_passes(self) -> int:
-        """About how many forward passes the evaluation makes one after another. Decoding makes one for each token."""
-        is_decoded = self.dataset.layout.is_decoded
-        decoding = self._passes(self.scoring.beam * self.dataset.count("test")) * self.dataset.longest * is_decoded
-        return self._passes(self._evaluated_examples) + decoding
+    def hints(self) -> PlanHints:
+        hints, fault = self._estimate[1], _why_no_cudnn(self)
+        if fault:
+            return hints._replace(remark=f"Long inputs do without cuDNN's attention: {fault}")
+        return hints if fault is None else hints._replace(remark="Long inputs use cuDNN's attention where it applies.")
 
     def data(self) -> Tree:
-        return self._arrays_of(self.dataset)
+        return self.sampling.arrays(self.scoring.dataset)
 
-    def _arrays_of(self, dataset: Dataset) -> Tree:
-        stages = self.curriculum
-        return {
-            "splits": dataset.splits,
-            "curves": samples(dataset, sample_sizes(dataset, self.curve_examples, self.keeps_best)),
-            "open_rows": [open_rows(lengths, stages) for lengths in dataset.train_lengths] if stages else [],
-        }
+    def runs(self, cell: SequenceSpec, seeds: NDArray[np.uint32]) -> Run:
+        options, layout = numbers_of(cell.parts), self.layout
+        initial = np.zeros((len(seeds), layout.size), np.float32)
+        # One seed at a time, and each tensor from a stream that follows from its name. So a run's start depends
+        # neither on how many runs there are, nor on which other tensors its cell has.
+        for row, seed in () if cell.start else zip(initial, seeds.tolist(), strict=True):
+            for name, tensor in cell.tensors.items():
+                draws = unit_draws((seed, zlib.crc32(name.encode())), tensor.size) if tensor.spread else 0
+                row[layout.place(name, tensor)] = tensor.centre + tensor.spread * draws
+            for name, values in self.model.initial_params(seed, options).items():
+                row[layout.spans[name]] = values.ravel()
+        settings = self.variation.traced(cell) | {name: float(getattr(cell.train, name)) for name in _TRAIN_NUMBERS}
+        targets = targets_of(self.sampling.arrays(cell.data.dataset)) if self.sampling.labels_vary else None
+        return layout.runs(cell, seeds, initial, settings | {"options": options, "targets": targets})
 
-    def _own_data(self, run: Run, data: Tree) -> Tree:
-        return with_targets(data, run.settings["targets"]) if self.labels_vary else data
-
-    def settings(self, cell: SequenceSpec) -> Tree:
-        values = _switches(cell) | {name: float(getattr(cell.train, name)) for name in _NUMBERS}
-        options = {"options": numbers_of(cell.parts)}
-        targets = {"targets": targets_of(self._arrays_of(cell.data.dataset))} if self.labels_vary else {}
-        return as_numbers(self.variation, values) | options | targets
-
-    def optimiser(self, run: Run) -> optax.GradientTransformation:
-        settings = resolved(self.variation, run.settings)
-        return make_optimiser(
-            self.optimiser_part, settings, self.optimiser_part.select(settings["options"]), self.trained
-        )
-
-    def bucket(self, step: Array) -> Array:
-        return bucket_at(self.dataset, self.batch_size, step, self.curriculum)
-
-    def batch(self, step: Array, run: Run, data: Tree, bucket: int = 0) -> Batch:
-        train, stream = self._own_data(run, data)["splits"]["train"][bucket], noise.substream(run.seed, step)
-        allowed = None
-        if self.curriculum:
-            stage = stage_at(self.curriculum, step)
-            allowed = jax.tree.map(lambda array: jnp.asarray(array)[stage], data["open_rows"][bucket])
-        return draw_batch(train, self.batch_size, self.dataset.window, self.team, stream, allowed)
-
-    def pieces(self, batch: Batch) -> Batch | None:
-        return split_batch(batch, len(batch.examples[1])) if self.in_lanes else None
-
-    @property
-    def evaluates_in_lanes(self) -> bool:
-        # Decoding and the diagnostics sort, which generated code cannot.
-        return not self.scoring.diagnoses and not self.dataset.layout.is_decoded
-
-    @property
-    def is_timed(self) -> bool:
-        return self.scoring.diagnoses
+    def learner(self, run: Run, data: Tree) -> "SequenceLearner":
+        data = with_targets(data, run.settings["targets"]) if self.sampling.labels_vary else data
+        return SequenceLearner(self, run, data)
 
     def for_training(self) -> Self:
-        return dataclasses.replace(self, scoring=Scoring(self.dataset, self.scoring.kind), slices=1)
-
-    def loss(self, params: Params, batch: Batch, run: Run) -> Array:
-        network = self.network(params, run, batch)
-        logits, targets = logits_where_asked(network, batch.examples, self.dataset)
-        smoothing = resolved(self.variation, run.settings)["label_smoothing"]
-        losses = self.scoring.kind.loss(logits.reshape(targets.size, -1), targets.ravel(), self.dataset, smoothing)
-        return jnp.sum(losses) / batch.asked
-
-    def monitor(self, params: Params, run: Run, data: Tree) -> Metrics:
-        point = self._on_samples(params, run, data, WATCHED_SPLITS, self.scoring.kind.curves)
-        return point | {"weight_norm": jnp.linalg.norm(jnp.where(run.trains, self.join(params), 0))}
-
-    @property
-    def _watched_metrics(self) -> list[Metric]:
-        """The user's own metrics on validation data."""
-        return [metric for metric in self.scoring.metrics if metric.split == "validation" and not metric.measure]
-
-    @property
-    def watched(self) -> tuple[str, ...]:
-        return tuple(metric.column for metric in self._watched_metrics)
-
-    def watch(self, params: Params, run: Run, data: Tree) -> Metrics:
-        return self._on_samples(params, run, data, ["validation"], self._watched_metrics)
-
-    def _on_samples(
-        self, params: Params, run: Run, data: Tree, splits: Sequence[str], metrics: Sequence[Metric]
-    ) -> Metrics:
-        """Measures each metric on the examples that the curves take from its split."""
-        evaluation, data = self._evaluation(params, run), self._own_data(run, data)
-        taken = data["curves"]
-        if "both" in taken:
-            wanted = jax.tree.map(lambda array: array[-len(splits) :], taken["both"])
-            found = jax.lax.map(lambda sample: evaluation.of_split([sample], metrics), wanted)
-            return {metric.column: found[metric.column][splits.index(metric.split)] for metric in metrics}
-        point: Metrics = {}
-        for split in splits:
-            buckets = [taken[split]] if split in taken else data["splits"][split]
-            point |= evaluation.of_split(buckets, [metric for metric in metrics if metric.split == split])
-        return point
-
-    def evaluate(self, params: Params, run: Run, data: Tree) -> Metrics:
-        return self._evaluation(params, run).final(self._evaluated_splits(run, data))
-
-    def evaluate_slice(self, params: Params, run: Run, data: Tree, index: Array) -> Tree:
-        splits = self._evaluated_splits(run, data)
-        sliced = {name: tuple(slice_of(bucket, index, self.slices) for bucket in splits[name]) for name in splits}
-        return self._evaluation(params, run).of_examples(sliced)
-
-    def join_slices(self, params: Params, run: Run, data: Tree, slices: Tree) -> Metrics:
-        splits = data["splits"]
-        found = [{name: unsliced(stacked, splits[name]) for name, stacked in kind.items()} for kind in slices]
-        return self._evaluation(params, run).summary(found)
-
-    def _evaluated_splits(self, run: Run, data: Tree) -> Buckets:
-        return self.scoring.of_splits(self._own_data(run, data)["splits"])
-
-    def _evaluation(self, params: Params, run: Run) -> Evaluation:
-        options, length_penalty = run.settings["options"], run.settings["length_penalty"]
-        return Evaluation(self.scoring, self.network(params, run), options, length_penalty, self.team, self.in_lanes)
+        loop, scoring = dataclasses.replace(self.loop, watched=()), Scoring(self.scoring.dataset, self.scoring.kind)
+        return dataclasses.replace(with_placement(self, slices=1), loop=loop, scoring=scoring)
 
     def records(self, cell: SequenceSpec, seeds: NDArray[np.uint32], outputs: Outputs) -> Runs:
-        params, diverged = self.own_params(cell, outputs)
-        found = final_metrics(cell, outputs.metrics | self._from_curves(cell, outputs.curves))
+        params, diverged = self.layout.trained_params(cell, outputs)
+        found = final_metrics(cell, outputs.metrics | _from_curves(self.loop, cell, outputs.curves))
         metrics = {name: np.where(diverged, np.float32("nan"), values) for name, values in found.items()}
-        extras: dict[str, Any] = {
-            name: outputs.metrics[name] for name in ("answers", "reliability") if name in outputs.metrics
-        }
+        extras: Tree = {name: outputs.metrics[name] for name in ("answers", "reliability") if name in outputs.metrics}
         # A logit bias's few numbers a head, such as ASCender's betas, stay with every run when its weights are let go.
         of_bias = [name for name in cell.tensors if ".self.bias." in name and part_of(cell, "logit_bias")]
         if small := [name for name in of_bias if cell.tensors[name].size <= cell.model.heads]:
-            extras["bias_params"] = {name: outputs.params[:, self.spans[name]] for name in small}
-        solved, score = cell.goal.is_met_by(metrics[cell.task.metric]), -metrics[self.chosen_by]
+            extras["bias_params"] = {name: outputs.params[:, self.layout.spans[name]] for name in small}
+        solved, score = cell.goal.is_met_by(metrics[cell.task.metric]), -metrics[cell.goal.chosen_by]
         outcome = {"seed": seeds, "diverged": diverged, "solved": solved, "score": score}
 
         # Checkpoints were observed too, and may lie between the points that were asked for.
-        is_shown = np.isin(self.points, cell.train.curve_steps)
+        is_shown = np.isin(self.loop.points, cell.train.curve_steps)
         curves = {name: outputs.curves[name][:, is_shown] for name in curve_names(cell)}
         curves |= {name: values for name, values in outputs.curves.items() if name not in curves}
         return make_runs(outcome | {"metrics": metrics, "curves": curves, "params": params} | extras)
 
-    def _from_curves(self, cell: SequenceSpec, curves: Metrics) -> dict[str, Any]:
-        """Gives the final scores that the curves hold: the loss, and any others at the best checkpoint."""
-        if not self.keeps_best:
-            return {"loss": curves["loss"][:, -1]}
-        is_checkpoint = np.isin(self.points, checkpoint_steps(self.steps))
-        best = np.nan_to_num(np.where(is_checkpoint, curves[self.chosen_by], np.nan), nan=np.inf).argmin(1)
-        found = {name: curves[name][np.arange(len(best)), best] for name in cell.metrics if name in curves}
-        return found | {"best_step": self.points[best].astype(np.float32)}
+
+def _from_curves(loop: LoopConfig, cell: SequenceSpec, curves: Metrics) -> dict[str, Any]:
+    """Gives the final scores that the curves hold: the loss, and any others at the best checkpoint."""
+    if not loop.best_by:
+        return {"loss": curves["loss"][:, -1]}
+    best = np.nan_to_num(np.where(loop.is_checkpoint, curves[loop.best_by], np.nan), nan=np.inf).argmin(1)
+    found = {name: curves[name][np.arange(len(best)), best] for name in cell.metrics if name in curves}
+    return found | {"best_step": loop.points[best].astype(np.float32)}
+
+
+@dataclasses.dataclass(frozen=True)
+class SequenceLearner(Learner):
+    group: SequenceGroup
+    run: Run
+    data: Tree
+
+    def network(self, params: Params, batch: Batch | None = None) -> Network:
+        """Gives the run's network: for training on a batch, or else for evaluation."""
+        group, step = self.group, None
+        if batch is not None:
+            is_padded, may_fuse = group.scoring.dataset.is_padded, group.placement.uses_cudnn
+            step = TrainingStep(batch.stream, batch.part, len(batch.examples[1]), is_padded, may_fuse)
+        return group.model.network(params, self._settings, group.placement.platform, step)
+
+    def evaluation(self, params: Params) -> Evaluation:
+        return Evaluation(self.group.scoring, self.network(params), self.run.settings, self.group.placement)
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        return self.group.variation.resolved(self.run.settings)
+
+    def optimiser(self) -> optax.GradientTransformation:
+        (bound, trained), settings, halves = (
+            self.group.optimiser,
+            self._settings,
+            self.group.model.half_precision_dtypes,
+        )
+
+        def rounded(updates: Any, params: Any) -> Any:
+            """Rounds each parameter of half precision after a step, as Optax does. Its moments stay in float32."""
+            stepped = {name: (params[name] + updates[name]).astype(dtype) for name, dtype in halves.items()}
+            # Without the barrier, XLA may skip a conversion that is undone at once.
+            stepped = jax.lax.optimization_barrier(stepped)
+            return updates | {name: tensor.astype(jnp.float32) - params[name] for name, tensor in stepped.items()}
+
+        optimiser = make_optimiser(bound, settings, bound.select(settings["options"]), trained)
+        return optax.chain(optimiser, optax.stateless(rounded)) if halves else optimiser
+
+    def bucket(self, step: Array) -> Array:
+        sampling = self.group.sampling
+        return bucket_at(self.group.scoring.dataset, sampling.batch_size, step, sampling.curriculum)
+
+    def batch(self, step: Array, bucket: int = 0) -> Batch:
+        group, sampling, stream, allowed = self.group, self.group.sampling, noise.substream(self.run.seed, step), None
+        if sampling.curriculum:
+            stage = stage_at(sampling.curriculum, step)
+            allowed = jax.tree.map(lambda array: jnp.asarray(array)[stage], self.data["open_rows"][bucket])
+        train, window = self.data["splits"]["train"][bucket], group.scoring.dataset.window
+        return draw_batch(train, sampling.batch_size, window, group.placement.data_parallel_size, stream, allowed)
+
+    def microbatches(self, batch: Batch) -> Batch | None:
+        rows, length = len(batch.examples[1]), max(array.shape[1] for array in batch.examples)
+        if self.group.placement.in_lanes:
+            return split_batch(batch, rows)
+        size = largest_divisor(rows, self.group.model.cost(length, "cpu", 1, False).microbatch_size or rows)
+        return split_batch(batch, rows // size) if size < rows else None
+
+    def loss(self, params: Params, batch: Batch) -> Array:
+        dataset, kind = self.group.scoring.dataset, self.group.scoring.kind
+        logits, targets = logits_at_targets(self.network(params, batch), batch.examples, dataset)
+        smoothing = self._settings["label_smoothing"]
+        losses = kind.loss(logits.reshape(targets.size, -1), targets.ravel(), dataset, smoothing)
+        return jnp.sum(losses) / batch.num_targets
+
+    def observe(self, params: Params, curves: tuple[str, ...]) -> Metrics:
+        scoring, evaluation, samples = self.group.scoring, self.evaluation(params), self.data["curves"]
+        known = {metric.column: metric for metric in (*scoring.metrics, *scoring.kind.curves)}
+        metrics = [known[name] for name in curves if name != _WEIGHT_NORM]
+        splits, point = sorted({metric.split for metric in metrics}), {}
+        if "both" in samples:
+            # Its rows are the training and the validation sample.
+            wanted = jax.tree.map(lambda array: array[-len(splits) :], samples["both"])
+            found = jax.lax.map(lambda sample: evaluation.of_split([sample], metrics), wanted)
+            point = {metric.column: found[metric.column][splits.index(metric.split)] for metric in metrics}
+        else:
+            for split in splits:
+                buckets = [samples[split]] if split in samples else self.data["splits"][split]
+                point |= evaluation.of_split(buckets, [metric for metric in metrics if metric.split == split])
+        if _WEIGHT_NORM in curves:
+            point[_WEIGHT_NORM] = jnp.linalg.norm(jnp.where(self.run.trains, self.group.layout.join(params), 0))
+        return point
+
+    def evaluate(self, params: Params, index: Array | None) -> ExampleScores:
+        def sliced(bucket: Arrays) -> Arrays:
+            """Gives one of the equal slices of a bucket. The last are filled up with its first examples."""
+            size = math.ceil(len(bucket.tokens) / self.group.placement.slices)
+            return (
+                bucket if index is None else take_rows(bucket, (index * size + jnp.arange(size)) % len(bucket.tokens))
+            )
+
+        splits = self.group.scoring.of_splits(self.data["splits"])
+        splits = {name: tuple(map(sliced, buckets)) for name, buckets in splits.items()}
+        return self.evaluation(params).of_examples(splits)
+
+    def summarise(self, scores: ExampleScores) -> Metrics:
+        def unsliced(stacked: Metrics, bucket: Arrays) -> Metrics:
+            return {
+                name: values.reshape(-1, *values.shape[2:])[: len(bucket.tokens)] for name, values in stacked.items()
+            }
+
+        if self.group.placement.slices > 1:
+            splits = self.data["splits"]
+            fields = ({name: list(map(unsliced, field[name], splits[name])) for name in field} for field in scores)
+            scores = ExampleScores(*fields)
+        return self.group.scoring.summary(scores)
