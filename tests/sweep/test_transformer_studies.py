@@ -28,7 +28,7 @@ def results(tmp_path_factory):
 
 def test_reversing_needs_positions(results):
     assert results.cells.verdict.tolist() == ["solved", "not_found"]
-    assert "Smallest successful model for spell_backwards" in str(results)
+    assert "The smallest successful model has" in str(results)
     runs, curves = (pd.read_csv(results.out / name) for name in ("runs.csv", "curves.csv"))
     np.testing.assert_allclose(runs.perplexity, np.exp(runs.nll), rtol=1e-4)
     assert (runs.solved == (runs.exact_match >= 0.9)).all()
