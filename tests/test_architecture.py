@@ -15,18 +15,22 @@ from xorjax.metrics.metric import Metric, per_token
 from xorjax.models.architecture import Architecture
 from xorjax.models.network import Network
 from xorjax.plugins.binding import PartSpec
+from xorjax.report.contents import Analysis
 from xorjax.store.catalogue import Entry
 from xorjax.store.descriptions import describe, read_spec
 from xorjax.study.block import BlockSpec
 from xorjax.study.sequences import SequenceSpec
 from xorjax.tasks import kinds
 from xorjax.tasks.kind import TaskKind
+from xorjax.training.sequences import SequenceGroup
 
 PACKAGE = Path(xorjax.__file__).parent
 SOURCES = {path.relative_to(PACKAGE).as_posix(): path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py")}
 
 
-@pytest.mark.parametrize("cls", [Metric, TaskKind, PartSpec, BlockSpec, SequenceSpec, Architecture, Network])
+@pytest.mark.parametrize(
+    "cls", [Metric, TaskKind, PartSpec, BlockSpec, SequenceSpec, Architecture, Network, Analysis, SequenceGroup]
+)
 def test_a_central_type_has_at_most_15_members(cls):
     members = {field.name for field in dataclasses.fields(cls)} | set(dir(cls))
     assert len([name for name in members if not name.startswith("_")]) <= 15

@@ -9,7 +9,7 @@ from xorjax.core.errors import CheckpointError, InputError, NoModelFound
 if TYPE_CHECKING:
     from xorjax import minimal, models, sweep
 
-__version__ = "0.1.7"
+__version__ = "0.1.8"
 __all__ = ["CheckpointError", "InputError", "NoModelFound", "minimal", "models", "sweep"]
 
 

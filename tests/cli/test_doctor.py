@@ -26,7 +26,7 @@ def with_a_gpu(monkeypatch):
 def spoil_gpu_calls(monkeypatch, spoil):
     def call(self, *arguments, usual=CompiledProgram.call):
         result = usual(self, *arguments)
-        if self.program.shapes[0].group.platform == "gpu":
+        if self.program.plans[0].group.placement.platform == "gpu":
             for runs in result.runs.values():
                 spoil(runs)
         return result
@@ -54,7 +54,7 @@ def test_it_lists_what_a_bug_report_needs_and_checks_every_family(command):
 @pytest.mark.release
 def test_an_accelerator_is_also_checked_on_long_inputs_in_bfloat16(command, with_a_gpu, monkeypatch):
     monkeypatch.setattr(doctor, "CHECKS", [LONG])
-    monkeypatch.setattr("xorjax.training.transformer.fused_kernel_fault", lambda width: "too old")
+    monkeypatch.setattr("xorjax.training.sequences.cudnn_fault", lambda width: "too old")
     # The CPU that stands in has no products of bfloat16.
     monkeypatch.setattr(loop, "in_precision", lambda precision, _, step: in_precision(precision, "cpu", step))
     status, out, _ = command("doctor")

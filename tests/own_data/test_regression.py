@@ -14,7 +14,7 @@ from tests.tiers import tiered
 from xorjax import InputError
 from xorjax.minimal import fit, load
 from xorjax.runner.options import load_study
-from xorjax.training.groups import covering
+from xorjax.training.planning import make_group
 
 SMALL = {"layers": 1, "d_model": 16, "heads": 2, "d_ff": 32, "norm": "pre"}
 OFFSET = 1e9
@@ -118,11 +118,11 @@ def test_every_kind_reads_the_numbers_and_starts_at_the_squared_error_of_its_pre
     houses(30).to_csv(tmp_path / "a.csv", index=False)
     study = {"task": {"name": "regression", "train_file": tmp_path / "a.csv"}, "train": {"batch_size": "full"}}
     (cell,) = load_study(study | {"model": SMALL | {"positions": "learned"} | model}, None).cells
-    group = covering([cell])
+    group = make_group([cell])
     loss, gradients, _ = loss_and_gradient(group, cell)
     assert np.abs(gradients["slopes"]).max(1).all()
 
-    params = group.split(group.initial(cell, np.uint32([0]))[0])
+    params = group.layout.split(group.runs(cell, np.uint32([0])).initial[0])
     untrained = model_with(cell, params)
     inputs, outputs = cell.data.dataset.numbers.inputs["train"], cell.data.dataset.numbers.outputs["train"]
     assert loss == pytest.approx(np.mean((untrained.predict(inputs) - outputs) ** 2) / outputs.var(), rel=1e-4)

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from xorjax.engine.effort import widest_lanes
+from xorjax.engine.devices import widest_lanes
 from xorjax.engine.simd.kernel import Kernel
 
 _LANES = widest_lanes()

@@ -4,7 +4,7 @@ To add a table or a section to the report, define a `report.contents.Analysis` i
 """
 
 from xorjax.analyses import curves, diagnostics, lengths, mistakes, sensitivity, solving
-from xorjax.analyses.knockouts import summary as knockouts
+from xorjax.analyses.knockouts.summary import KNOCKOUTS
 
 # The page has their sections in this order.
 ANALYSES = [
@@ -16,5 +16,5 @@ ANALYSES = [
     diagnostics.RELIABILITY,
     diagnostics.COSTS,
     diagnostics.BIAS_PARAMETERS,
-    knockouts.KNOCKOUTS,
+    KNOCKOUTS,
 ]

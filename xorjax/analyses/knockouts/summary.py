@@ -185,11 +185,13 @@ def _findings_and_plots(view: KnockoutView) -> Iterator[Block]:
     yield Sentences([_method(view), _NEEDS, *needs, *_cautions(view)])
     for cell in cells:
         layers, heads = cell.effects[cell.effects["rank"].isna()], cell.effects[cell.effects["rank"].notna()]
-        top_ranks = heads[heads["rank"] <= max(1, _MAX_PLOTTED_ROWS // heads["layer"].nunique())]
         yield Heading(f"Cell {cell.name}")
-        yield _heat_map(cell, view.data.runs.direction(cell.metric))
+        if len(heads):
+            yield _heat_map(cell, view.data.runs.direction(cell.metric))
         yield _effects_plot(cell, "layers", layers[:_MAX_PLOTTED_ROWS], len(layers))
-        yield _effects_plot(cell, "ranks", top_ranks[:_MAX_PLOTTED_ROWS], len(heads))
+        if len(heads):
+            top_ranks = heads[heads["rank"] <= max(1, _MAX_PLOTTED_ROWS // heads["layer"].nunique())]
+            yield _effects_plot(cell, "ranks", top_ranks[:_MAX_PLOTTED_ROWS], len(heads))
 
 
 def _effects_table(view: KnockoutView) -> Table:
