@@ -18,7 +18,7 @@ from xorjax.parts.biases.ascender import TERMS
 from xorjax.plugins import layer_checks, layer_probes
 from xorjax.plugins.binding import with_options
 from xorjax.plugins.layer_probes import LayerSizes
-from xorjax.training.transformer import TransformerGroup
+from xorjax.training.planning import make_group
 
 SIZES = LayerSizes(d_model=12, heads=2, d_k=6, d_v=6, max_length=32)
 TOKENS = 10
@@ -153,10 +153,10 @@ def test_the_terms_are_masks_and_a_masked_term_is_an_absent_one(options):
     grid = {name: [True, False] for name in TERMS}
     cells = transformer_cells({"neighbours": 2, "logit_bias": "ascender"} | options, **grid)
     assert len({cell.static_key for cell in cells}) == 1
-    shared = TransformerGroup.covering(cells)
+    shared = make_group(cells)
     # Each term alone, and none.
     for cell in (cell for cell in cells if sum(cell.settings[f"logit_bias.{name}"] for name in TERMS) < 2):
-        masked, alone = loss_and_gradient(shared, cell), loss_and_gradient(TransformerGroup.covering([cell]), cell)
+        masked, alone = loss_and_gradient(shared, cell), loss_and_gradient(make_group([cell]), cell)
         assert masked[2] == alone[2] == cell.num_params
         jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-6), masked[:2], alone[:2])
 
@@ -164,9 +164,10 @@ def test_the_terms_are_masks_and_a_masked_term_is_an_absent_one(options):
 def test_no_array_is_length_by_length_by_width():
     task = {"min_length": 64, "length": 64}
     (cell,) = transformer_cells({"logit_bias": "ascender", "d_model": 16}, {"batch_size": 2}, task)
-    group = TransformerGroup.covering([cell])
+    group = make_group([cell])
     run = one_run(group, cell)
-    batch = group.batch(jnp.int32(0), run, group.data())
+    learner = group.learner(run, group.data())
+    batch = learner.batch(jnp.int32(0))
 
     def sizes(program):
         for equation in program.eqns:
@@ -174,7 +175,7 @@ def test_no_array_is_length_by_length_by_width():
             inner = (getattr(value, "jaxpr", value) for value in equation.params.values())
             yield from (size for part in inner if hasattr(part, "eqns") for size in sizes(part))
 
-    program = jax.make_jaxpr(lambda params: jax.grad(group.loss)(params, batch, run))(group.split(run.initial))
+    program = jax.make_jaxpr(lambda params: jax.grad(learner.loss)(params, batch))(group.layout.split(run.initial))
     assert max(sizes(program.jaxpr)) == 2 * 2 * 64 * 64
 
 

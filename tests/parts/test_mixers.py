@@ -6,14 +6,16 @@ import numpy as np
 import pytest
 
 import xorjax
-from tests.helpers import model_with, transformer_cells
+from tests.helpers import loss_and_gradient, model_with, transformer_cells
 from tests.models.networks import stepwise_logits
 from tests.parts import own_parts
 from xorjax import InputError
 from xorjax.models import Transformer, TransformerConfig
 from xorjax.parts.mixers import MIXERS
+from xorjax.plugins.finding import Switch
 from xorjax.study.describing import idle_keys
 from xorjax.study.spec import part_of
+from xorjax.training.planning import make_group
 
 TOKENS = np.array([5, 9, 4, 7, 7, 12])
 
@@ -24,9 +26,9 @@ def leaky_sum(x, param, scan, keep=0.9):
     return scan(lambda state, token: (keep * state + token,) * 2, jnp.zeros(width), written)
 
 
-def running_mean(x, real, causal, layer, param, show):
+def running_mean(x, real, causal, layer, param, show, divides: Switch = True):
     seen = real[None] & (np.tri(len(x), dtype=bool) | (not causal))
-    weights = seen / seen.sum(1, keepdims=True).clip(1)
+    weights = seen / jnp.where(divides, seen.sum(1, keepdims=True).clip(1), 1)
     show("weights", weights)
     return weights @ x * param("scales", (2, x.shape[1]), init=1.0)[layer % 2][None]
 
@@ -95,6 +97,15 @@ def test_options_are_factors_and_the_default_mixer_changes_no_cell():
     assert [cell.settings["mixer.keep"] for cell in (slow, fast)] == [0.5, 0.9]
     assert slow.static_key == fast.static_key != plain.static_key
     assert len({plain.id, slow.id, fast.id}) == 3
+
+
+@pytest.mark.slow
+def test_cells_that_differ_in_a_mixers_switch_share_a_program():
+    cells = transformer_cells({"mixer": "running_mean"}, divides=[True, False])
+    assert cells[0].static_key == cells[1].static_key
+    shared = [float(loss_and_gradient(make_group(cells), cell)[0]) for cell in cells]
+    assert shared[0] != shared[1]
+    np.testing.assert_allclose(shared[1], loss_and_gradient(make_group(cells[1:]), cells[1])[0], rtol=1e-5)
 
 
 @pytest.mark.parametrize(

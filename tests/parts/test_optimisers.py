@@ -9,7 +9,7 @@ from tests.tiers import tiered
 from xorjax import InputError
 from xorjax.parts.optimisers import make_schedule
 from xorjax.study import describing
-from xorjax.training.transformer import TransformerGroup
+from xorjax.training.planning import make_group
 
 RATE = 0.02
 
@@ -25,9 +25,9 @@ def updates(optimiser, params, scale=1.0):
 
 def optimiser_and_params(model=(), **train):
     (cell,) = transformer_cells(model, {"learning_rate": RATE, "schedule": "constant", "warmup": 0} | train)
-    group, rng = TransformerGroup.covering([cell]), np.random.default_rng(0)
-    params = {name: np.float32(rng.normal(size=shape)) for name, shape in group.shapes}
-    return group.optimiser(one_run(group, cell)), params
+    group, rng = make_group([cell]), np.random.default_rng(0)
+    params = {name: np.float32(rng.normal(size=shape)) for name, shape in group.layout.shapes}
+    return group.learner(one_run(group, cell), group.data()).optimiser(), params
 
 
 def test_muon_is_that_of_optax_on_the_hidden_matrices_and_adam_on_the_rest():

@@ -43,11 +43,6 @@ class Network(abc.ABC):
         """The token ids that get a logit."""
 
     @property
-    def is_plain(self) -> bool:
-        """Whether it calls no plug-in, and no built-in mixer, attention or bias that is written as one."""
-        return False
-
-    @property
     def ignores_padding(self) -> bool:
         """Whether padding after an example leaves its logits as they are."""
         return True
@@ -68,9 +63,6 @@ class Network(abc.ABC):
     def logits_at(self, source: Array, tokens: Array, positions: TargetPositions) -> Array:
         """Gives a batch's logits at these positions only."""
         return positions.of(self.logits(source, tokens))
-
-    def __getattr__(self, name: str) -> Any:  # FORWARD
-        return object.__getattribute__(self, "logits_at" if name == "asked_logits" else name)  # FORWARD
 
     def attentions(
         self, source: Array, tokens: Array, queries: int | None = None

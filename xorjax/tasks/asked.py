@@ -44,7 +44,3 @@ def target_positions(targets: Array, dataset: Dataset) -> TargetPositions | None
     if start is None or start + count > length:
         return TargetPositions(jnp.minimum((targets != PAD).argmax(1), length - count), count, length)
     return TargetPositions(start, count, length)
-
-
-Asked = TargetPositions  # FORWARD
-asked_in = target_positions  # FORWARD

@@ -20,7 +20,7 @@ from xorjax.models.transformer.cost import transformer_cost
 from xorjax.models.transformer.decoding import DecodingStep
 from xorjax.models.transformer.module import Transformer
 from xorjax.models.transformer.parts import cached_elements, part_sizes, scores_held, takes_max_length
-from xorjax.models.transformer.tensors import masked_shapes, stored_order, tensors_of
+from xorjax.models.transformer.tensors import declared_tensors, stored_order, tensors_of
 from xorjax.plugins.binding import Bound, numbers_of
 from xorjax.plugins.matrices import matrices_of
 from xorjax.tasks.asked import TargetPositions
@@ -33,11 +33,6 @@ class TransformerNetwork(Network):
     module: Transformer
     given_context: Context | None = None
     """By default the module's own config sets the masks."""
-
-    @property
-    def is_plain(self) -> bool:
-        parts = self.module.bound_config.parts
-        return list(parts) == ["activation"] and parts["activation"].part.is_built_in
 
     @property
     def output_ids(self) -> range:
@@ -120,10 +115,11 @@ class SharedTransformer(SharedModel):
     """These go into each call's `Context`. Knock-outs set them."""
 
     def shapes(self, settings: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
-        return masked_shapes(self.module, settings, settings["options"])
+        tensors = declared_tensors(self.module, masked_context(settings))
+        return {name: tensor.shape for name, tensor in tensors.items()}
 
     def network(self, params: Any, settings: Mapping[str, Any], platform: str, step: TrainingStep | None) -> Network:
-        context = masked_context(settings, settings["options"])._replace(taps=self.taps)
+        context = masked_context(settings)._replace(taps=self.taps)
         if step:
             context = context._replace(stream=step.stream, part=step.part)
             context = context._replace(is_padded=step.is_padded, may_fuse=step.may_fuse)
@@ -173,9 +169,8 @@ class TransformerArchitecture(Architecture):
         return {"kinds": kinds, "shapes": tuple(shapes.values())}
 
     def network(self, params: Mapping[str, Any]) -> TransformerNetwork:
-        return TransformerNetwork(
-            self._module(self._config_with({part.key: part.fixed for part in self.parts})), params
-        )
+        config = self._config_with({part.key: part.fixed for part in self.parts})
+        return TransformerNetwork(self._module(config), params)
 
     def to_flax(self, params: Mapping[str, Any]) -> tuple[Transformer, Any]:
         return self.network(params).module, {"params": jax.tree.map(jnp.array, params)}

@@ -153,11 +153,6 @@ class TransformerConfig(Config):
         """Gives the functions that the model calls, by key, once `bind_parts` has put them in their names' place."""
         return {key: value for key, value in self if isinstance(value, Bound)}
 
-    def dimensions(self, vocabulary: int, max_length: int, output_ids: range | None = None) -> Any:  # FORWARD
-        from xorjax.models.transformer.forward import dimensions  # FORWARD
-
-        return dimensions(self, vocabulary, max_length, output_ids)  # FORWARD
-
     @model_validator(mode="before")
     @classmethod
     def _preset_fills_what_is_not_given(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -256,6 +251,3 @@ def _settings_without_attention(config: TransformerConfig) -> Iterator[str]:
         yield f"positions = {config.positions!r}"
     if not config.has_attention:
         yield from (f"freezing {name}" for name in "qkvo" if name in config.frozen)
-
-
-Dimensions = Any  # FORWARD

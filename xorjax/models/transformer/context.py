@@ -11,7 +11,6 @@ from xorjax.core.config import TRACED
 from xorjax.models.transformer.config import NO_MASK, USUAL_ROPE_BASE, TransformerConfig, fields_marked
 from xorjax.models.transformer.decoding import DecodingStep
 from xorjax.parts import noise
-from xorjax.plugins.binding import Numbers
 from xorjax.plugins.finding import is_plug_in
 from xorjax.tasks.asked import TargetPositions
 
@@ -74,10 +73,10 @@ def plain_context(config: TransformerConfig) -> Context:
     return Context(Masks._make({value: True} if isinstance(value, str) else value for value in values))
 
 
-def masked_context(settings: Mapping[str, Any], numbers: Numbers) -> Context:
-    """Makes the context of one run of a group. `settings` has its masks, and its parts' switches by full name."""
+def masked_context(settings: Mapping[str, Any]) -> Context:
+    """Makes the context of one run of a group, from the settings that a `SharedModel` is given."""
     switches = {name: value for name, value in settings.items() if "." in name}
-    return Context(Masks._make(settings[name] for name in MASK_NAMES), {**numbers, **switches})
+    return Context(Masks._make(settings[name] for name in MASK_NAMES), settings["options"] | switches)
 
 
 def full_name(module: nn.Module, context: Context, *names: str) -> str:

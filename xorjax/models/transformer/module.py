@@ -145,10 +145,6 @@ class Transformer(nn.Module):
             raise InputError(f"output_ids = {ids}: should be a range of adjacent ids, within range({self.vocabulary})")
         return ids
 
-    @property  # FORWARD
-    def sizes(self) -> Any:  # FORWARD
-        return self.bound_config.dimensions(self.vocabulary, self.max_length, self.logit_ids)  # FORWARD
-
 
 class Stack(nn.Module):
     """The encoder or the decoder: positions, layers, and under pre-norm a last norm."""

@@ -1,7 +1,6 @@
 """Finds out which tensors a Transformer declares, and puts them in the order in which runs store them."""
 
 import functools
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -9,7 +8,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from xorjax.core.tensors import Tensor
-from xorjax.models.transformer.context import Context, masked_context, plain_context
+from xorjax.models.transformer.context import Context, plain_context
 from xorjax.plugins.binding import Numbers
 from xorjax.plugins.linen import DECLARED
 
@@ -36,11 +35,6 @@ def _for_any_numbers(module: Any, names: tuple[str, ...]) -> dict[str, Tensor] |
 @functools.lru_cache(maxsize=1024)
 def _for_these_numbers(module: Any, numbers: tuple[tuple[str, float], ...]) -> dict[str, Tensor]:
     return declared_tensors(module, plain_context(module.config)._replace(numbers=dict(numbers)))
-
-
-def masked_shapes(module: Any, settings: Mapping[str, Any], numbers: Numbers) -> dict[str, tuple[int, ...]]:
-    """Gives the shape of each tensor that a `Transformer` builds for a group, in which some settings are traced."""
-    return {name: tensor.shape for name, tensor in declared_tensors(module, masked_context(settings, numbers)).items()}
 
 
 def declared_tensors(

@@ -1,1 +1,0 @@
-from xorjax.models.transformer.tensors import declared_tensors as declared_by  # noqa: F401  FORWARD
