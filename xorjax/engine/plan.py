@@ -146,10 +146,8 @@ def largest_divisor(number: int, limit: int) -> int:
 
 def _draft(group: Group, jobs: tuple[Job, ...], hardware: Hardware, ready: Mapping[Group, int]) -> GroupPlan:
     """Decides only on generated code, given the width of any that groups have already. On XLA it has no lanes yet."""
-    width = ready.get(group.for_training(), 0)
-    lanes = estimates.choose_lanes(
-        group.cost, group.hints, count_runs(jobs), len(hardware.devices), hardware.lanes, width
-    )
+    width, cores = ready.get(group.for_training(), 0), len(hardware.devices)
+    lanes = estimates.choose_lanes(group.cost, group.hints, count_runs(jobs), cores, hardware.lanes, width)
     return GroupPlan(group, jobs, lanes.width, lanes.why_none)
 
 

@@ -136,7 +136,8 @@ class CompiledProgram:
         """
         self.wait()
         program, start, resumed_steps = self.program, time.perf_counter(), 0
-        (data, runs), self._first_arrays = (index == 0 and self._first_arrays) or call_arrays(program, index), None
+        data, runs = self._first_arrays if index == 0 and self._first_arrays else call_arrays(program, index)
+        self._first_arrays = None
         shared, jobs = placed(data, self._mesh, REPLICATED), program.jobs_of_call(index)
         with SavedWork(file) as saved:
             if program.is_whole:
@@ -178,10 +179,8 @@ class CompiledProgram:
         self._first_arrays = self._first_arrays or call_arrays(self.program, 0)
         plans, (data, runs) = self.program.plans, self._first_arrays
         if self.program.is_whole:
-            kernels = (backend.kernels.get("advance") for backend in backends)
-            codes = tuple(
-                GroupCode(plan.group, plan.lanes, kernel) for plan, kernel in zip(plans, kernels, strict=True)
-            )
+            pairs = zip(plans, backends, strict=True)
+            codes = tuple(GroupCode(plan.group, plan.lanes, backend.kernels.get("advance")) for plan, backend in pairs)
             self._stages = {"whole": compile_stage("whole", codes, self._devices, Types.of((data, runs, None, ())))}
         else:
             self._stages = compile_stages(plans[0], backends[0].kernels, self._devices, data, self._chunk(runs, 0))
@@ -208,13 +207,15 @@ class CompiledProgram:
             if names[-1] in saved:
                 resumed_steps += plan.group.loop.steps
             else:
-                marks = (number + np.linspace(plan.training_share, 1, parts + 1)) / chunks
-                report_training = progress_within(report, number / chunks, marks[0])
+                # Where in the whole call's progress the training ends, and then each part of the evaluation.
+                ends = (number + np.linspace(plan.training_share, 1, parts + 1)) / chunks
+                report_training = progress_within(report, number / chunks, ends[0])
                 state, step = self._train(data, chunk, saved, f"state {number}", report_training)
                 resumed_steps += step
                 for part, trained in zip(range(parts), self._in_parts(chunk, state, lanes), strict=False):
                     if names[part] not in saved:
-                        self._evaluate(data, trained, saved, names[part], progress_within(report, *marks[part:][:2]))
+                        report_part = progress_within(report, ends[part], ends[part + 1])
+                        self._evaluate(data, trained, saved, names[part], report_part)
                 saved.drop(f"state {number}")
             outputs += [saved.get(name, like=self._stages["finish"].results) for name in names]
         return jax.tree.map(lambda *parts: np.concatenate(parts), *outputs), resumed_steps

@@ -114,9 +114,8 @@ def _measured(
     from xorjax.analyses.knockouts.tables import knockout_rows
     from xorjax.engine.devices import find_hardware
 
-    parts, sets, left_out = knockout_rows(
-        sweep.model, rows, sweep.seeds, method, metric, find_hardware(device), progress
-    )
+    hardware = find_hardware(device)
+    parts, sets, left_out = knockout_rows(sweep.model, rows, sweep.seeds, method, metric, hardware, progress)
     by_reason = defaultdict(list)
     for row, reason in left_out.items():
         by_reason[reason].append(row)

@@ -94,19 +94,15 @@ def _switches(cell: SequenceSpec) -> dict[str, Any]:
 
 
 def sequence_group(cells: Sequence[SequenceSpec], platform: str, keeps_step_losses: bool) -> "SequenceGroup":
+    """Makes the group for cells of one `static_key`, which have their code and their data."""
     first, variation = cells[0], Variation.of(cells)
-    train, dataset, curves, model = (
-        first.train,
-        first.data.dataset,
-        first.data.kind.curves,
-        first.architecture.shared_model,
-    )
+    train, curves, model = first.train, first.data.kind.curves, first.architecture.shared_model
     shapes = _shapes(model, variation, tuple(numbers_of(first.architecture.parts).items()))
     size, keeps_best = sum(math.prod(shape) for _, shape in shapes), train.checkpoint == "best"
     loop = LoopConfig(
         steps=train.steps,
         precision=train.precision,
-        buckets=len(dataset.splits["train"]),
+        buckets=len(first.data.dataset.splits["train"]),
         curves=(*(metric.column for metric in curves), _WEIGHT_NORM),
         watched=tuple(metric.on("validation").column for metric in plug_in_metrics(train)),
         curve_points=train.curve_points,
@@ -187,19 +183,16 @@ class SequenceGroup(Group):
         return self.sampling.arrays(self.scoring.dataset)
 
     def runs(self, cell: SequenceSpec, seeds: NDArray[np.uint32]) -> Run:
-        options, layout = numbers_of(cell.parts), self.layout
-        initial = np.zeros((len(seeds), layout.size), np.float32)
-        # One seed at a time, and each tensor from a stream that follows from its name. So a run's start depends
-        # neither on how many runs there are, nor on which other tensors its cell has.
-        for row, seed in () if cell.start else zip(initial, seeds.tolist(), strict=True):
-            for name, tensor in cell.tensors.items():
-                draws = unit_draws((seed, zlib.crc32(name.encode())), tensor.size) if tensor.spread else 0
-                row[layout.place(name, tensor)] = tensor.centre + tensor.spread * draws
-            for name, values in self.model.initial_params(seed, options).items():
-                row[layout.spans[name]] = values.ravel()
+        options, initial = numbers_of(cell.parts), np.zeros((len(seeds), self.layout.size), np.float32)
+        if not cell.start:
+            # One seed at a time, so that no run's start depends on how many there are.
+            for row, seed in zip(initial, seeds.tolist(), strict=True):
+                params = {**_drawn_params(cell, seed), **self.model.initial_params(seed, options)}
+                for name, values in params.items():
+                    row[self.layout.place(name, cell.tensors[name])] = np.ravel(values)
         settings = self.variation.traced(cell) | {name: float(getattr(cell.train, name)) for name in _TRAIN_NUMBERS}
         targets = targets_of(self.sampling.arrays(cell.data.dataset)) if self.sampling.labels_vary else None
-        return layout.runs(cell, seeds, initial, settings | {"options": options, "targets": targets})
+        return self.layout.runs(cell, seeds, initial, settings | {"options": options, "targets": targets})
 
     def learner(self, run: Run, data: Tree) -> "SequenceLearner":
         data = with_targets(data, run.settings["targets"]) if self.sampling.labels_vary else data
@@ -226,6 +219,15 @@ class SequenceGroup(Group):
         curves = {name: outputs.curves[name][:, is_shown] for name in curve_names(cell)}
         curves |= {name: values for name, values in outputs.curves.items() if name not in curves}
         return make_runs(outcome | {"metrics": metrics, "curves": curves, "params": params} | extras)
+
+
+def _drawn_params(cell: SequenceSpec, seed: int) -> dict[str, Any]:
+    """Draws a run's tensors. Each one's stream follows from its name, so cells with one seed start alike."""
+    params = {}
+    for name, tensor in cell.tensors.items():
+        draws = unit_draws((seed, zlib.crc32(name.encode())), tensor.size) if tensor.spread else 0
+        params[name] = tensor.centre + tensor.spread * draws
+    return params
 
 
 def _from_curves(loop: LoopConfig, cell: SequenceSpec, curves: Metrics) -> dict[str, Any]:
@@ -259,11 +261,8 @@ class SequenceLearner(Learner):
         return self.group.variation.resolved(self.run.settings)
 
     def optimiser(self) -> optax.GradientTransformation:
-        (bound, trained), settings, halves = (
-            self.group.optimiser,
-            self._settings,
-            self.group.model.half_precision_dtypes,
-        )
+        bound, trained = self.group.optimiser
+        settings, halves = self._settings, self.group.model.half_precision_dtypes
 
         def rounded(updates: Any, params: Any) -> Any:
             """Rounds each parameter of half precision after a step, as Optax does. Its moments stay in float32."""
@@ -319,16 +318,15 @@ class SequenceLearner(Learner):
             point[_WEIGHT_NORM] = jnp.linalg.norm(jnp.where(self.run.trains, self.group.layout.join(params), 0))
         return point
 
-    def evaluate(self, params: Params, index: Array | None) -> ExampleScores:
+    def evaluate(self, params: Params, index: Any) -> ExampleScores:
         def sliced(bucket: Arrays) -> Arrays:
             """Gives one of the equal slices of a bucket. The last are filled up with its first examples."""
             size = math.ceil(len(bucket.tokens) / self.group.placement.slices)
-            return (
-                bucket if index is None else take_rows(bucket, (index * size + jnp.arange(size)) % len(bucket.tokens))
-            )
+            return take_rows(bucket, (index * size + jnp.arange(size)) % len(bucket.tokens))
 
         splits = self.group.scoring.of_splits(self.data["splits"])
-        splits = {name: tuple(map(sliced, buckets)) for name, buckets in splits.items()}
+        if index is not None:
+            splits = {name: tuple(map(sliced, buckets)) for name, buckets in splits.items()}
         return self.evaluation(params).of_examples(splits)
 
     def summarise(self, scores: ExampleScores) -> Metrics:

@@ -24,7 +24,7 @@ from xorjax.engine.compiler import bypassing_cache
 from xorjax.engine.devices import Hardware
 from xorjax.engine.plan import Job, count_runs
 from xorjax.engine.precision import FULL
-from xorjax.engine.running import CompiledProgram, compiled_ahead, progress_within, step_seconds_alone
+from xorjax.engine.running import Call, CompiledProgram, compiled_ahead, progress_within, step_seconds_alone
 from xorjax.stats.verdicts import TrainedCell
 from xorjax.store.collected import Collected, HeldRuns
 from xorjax.store.files import ArrayFile
@@ -54,6 +54,8 @@ class Timings:
 
 
 class Trainer:
+    """Trains all the cells of one sweep or search. Its public fields are the record that the manifest keeps."""
+
     def __init__(
         self,
         hardware: Hardware,
@@ -79,7 +81,7 @@ class Trainer:
         self._new_store = fresh_store(store) if store and fresh else store
         self._held = HeldRuns() if holds_runs and not store else None
         self._precisions: dict[str, str] = {}
-        """That of each cell which it was asked to train, by id."""
+        """The precision of each cell that it was asked to train, by the cell's id."""
         self._step_seconds: dict[str, float] = {}
         self._step_costs: dict[str, Mapping[str, Any]] = {}
         self._notes: set[str] = set()
@@ -169,33 +171,35 @@ class Trainer:
     def _make_calls(
         self, compiled: CompiledProgram, calls: Sequence[int], label: str, collected: Collected, timings: Timings
     ) -> None:
-        program, store = compiled.program, self._new_store
-        precision = _precision_of(plan.group.loop.precision for plan in program.plans)
-        runs = sum(count_runs(jobs) for index in calls for jobs in program.jobs_of_call(index))
+        runs = sum(count_runs(jobs) for index in calls for jobs in compiled.program.jobs_of_call(index))
         with self.progress.stage(f"Training {counted(runs, 'run')} on {self.hardware.description} ({label})") as report:
             for done, index in enumerate(calls):
-                call, files = None, []
-                report_call = progress_within(report, done / len(calls), (done + 1) / len(calls))
-                while call is None:
-                    for backend, plan in zip(compiled.backends, compiled.program.plans, strict=True):
-                        if warning := fallback_warning(backend, plan, self.hardware):
-                            self._warn(warning)
-                    files.append(
-                        ArrayFile(store / "unfinished" / f"{_call_key(compiled, index)}.npz") if store else None
-                    )
-                    call = compiled.call(index, files[-1], report_call)
-                if store:
-                    name = backend_name(backend.description for backend in compiled.backends)
-                    append_shard(store, call.runs, self.provenance | {"precision": precision, "backend": name})
-                for file in filter(None, files):
-                    file.remove()
-                if self._held:
-                    self._held.add(call.runs)
+                start, end = done / len(calls), (done + 1) / len(calls)
+                call = self._stored_call(compiled, index, progress_within(report, start, end))
                 collected.add(call.runs)
                 timings.calls += 1
                 timings.train_seconds += call.seconds
                 timings.resumed_steps += call.resumed_steps
-                report_call(1)
+                report(end)
+
+    def _stored_call(self, compiled: CompiledProgram, index: int, report: Callable[[float], None]) -> Call:
+        """Makes a call, once more on XLA if its generated code fails the check, and keeps its runs."""
+        store, call, files = self._new_store, None, []
+        while call is None:
+            for backend, plan in zip(compiled.backends, compiled.program.plans, strict=True):
+                if warning := fallback_warning(backend, plan, self.hardware):
+                    self._warn(warning)
+            files.append(ArrayFile(store / "unfinished" / f"{_call_key(compiled, index)}.npz") if store else None)
+            call = compiled.call(index, files[-1], report)
+        if store:
+            precision = _precision_of(plan.group.loop.precision for plan in compiled.program.plans)
+            name = backend_name(backend.description for backend in compiled.backends)
+            append_shard(store, call.runs, self.provenance | {"precision": precision, "backend": name})
+        for file in filter(None, files):
+            file.remove()
+        if self._held:
+            self._held.add(call.runs)
+        return call
 
     def _note_plan(self, plan: Plan, timings: Timings) -> None:
         """Records what is reused, and warns of what cannot be."""

@@ -57,16 +57,16 @@ class ModelPart(NamedTuple):
 def parts_of(config: TransformerConfig) -> list[ModelPart]:
     """Lists a model's parts in the order in which they run, each attention before its heads."""
 
-    def attention(layer: str) -> list[ModelPart]:
-        return [ModelPart(layer, "attention"), *(ModelPart(layer, "head", head) for head in range(config.heads))]
+    def mixer(layer: str, is_attention: bool) -> list[ModelPart]:
+        heads = [ModelPart(layer, "head", head) for head in range(config.heads)]
+        return [ModelPart(layer, "attention"), *heads] if is_attention else [ModelPart(layer, "mixer")]
 
     parts = []
     for stack, layers in config.stacks.items():
         for layer in (f"{stack}.{index}" for index in range(layers)):
-            parts += (
-                attention(f"{layer}.self") if config.mixer == "attention" else [ModelPart(f"{layer}.self", "mixer")]
-            )
-            parts += attention(f"{layer}.cross") if (config.kind, stack) == ("encoder_decoder", "decoder") else []
+            parts += mixer(f"{layer}.self", is_attention=config.mixer == "attention")
+            if (config.kind, stack) == ("encoder_decoder", "decoder"):
+                parts += mixer(f"{layer}.cross", is_attention=True)
             parts += [ModelPart(f"{layer}.ff", "feed_forward")] if config.feed_forward else []
     return parts
 
@@ -106,7 +106,7 @@ class KnockoutScorer:
         first, config = cells[0], cells[0].model
         self.parts = max((parts_of(cell.model) for cell in cells), key=len)
         """The parts that any of the cells has."""
-        self._tested = {metric, first.goal.metric}
+        self._tested = metric, first.goal.metric
         self._validated = [first.metrics[first.goal.chosen_by], *(on_validation(first, each) for each in self._tested)]
         group = sequence_group(cells, hardware.platform, keeps_step_losses=False)
         self._group = dataclasses.replace(group, scoring=group.scoring.only_on(*(each.split for each in self._tested)))
@@ -114,7 +114,7 @@ class KnockoutScorer:
 
         # A stand-in has the shape that one token has in its activation.
         shapes = {"output": (config.d_model,), "heads": (config.heads, config.value_size)}
-        names = {part.activation for part in self.parts}
+        names = [part.activation for part in self.parts]
         self._zeros = {name: np.zeros(shapes[name.rpartition(".")[2]], np.float32) for name in names}
         sums_bytes = first.data.dataset.count("validation") * sum(zeros.nbytes for zeros in self._zeros.values())
         # The test has a trial for each part, for the whole model and for the set of heads.
@@ -166,7 +166,7 @@ class KnockoutScorer:
                 return evaluation.of_split(splits[split], self._validated)
             # What no wanted metric needs, such as decoding, is never computed.
             has_text = bool(evaluation.scoring.dataset.origin.shown)
-            wanted = {"answers" if metric.of_text and has_text else metric.column for metric in self._tested}
+            wanted = ["answers" if metric.of_text and has_text else metric.column for metric in self._tested]
             found = evaluation.scoring.summary(evaluation.of_examples(splits))
             return {name: found[name] for name in wanted}
 

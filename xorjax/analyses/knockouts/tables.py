@@ -60,10 +60,8 @@ def knockout_rows(
     for number, ((metric, *_), cells) in enumerate(groups.items(), 1):
         runs = [(row, seed) for row in cells for seed in seeds]
         parts = max(len(parts_of(cell.model)) for cell in cells.values())
-        title = (
-            f"Knocking out {counted(parts, 'part')} in {counted(len(runs), 'run')} (group {number} of {len(groups)})"
-        )
-        with progress.stage(title) as advance:
+        title = f"Knocking out {counted(parts, 'part')} in {counted(len(runs), 'run')}"
+        with progress.stage(f"{title} (group {number} of {len(groups)})") as advance:
             scorer = KnockoutScorer(list(cells.values()), metric, len(runs), method, hardware)
             for start in range(0, len(runs), scorer.runs_at_once):
                 # A run's weights are read only for its chunk.
