@@ -11,7 +11,7 @@ from pathlib import Path
 
 from xorjax.core.config import TRACED, Config
 from xorjax.models.block.config import BlockConfig, BlockTrain, TableTask
-from xorjax.models.custom.config import CustomConfig
+from xorjax.models.custom import CustomConfig
 from xorjax.models.transformer.config import TransformerConfig
 from xorjax.study.train_config import SequenceTrain
 from xorjax.tasks.files.settings import OwnTask, RegressionTask

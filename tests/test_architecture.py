@@ -12,8 +12,7 @@ import xorjax
 from tests.helpers import model_with, transformer_cells
 from xorjax.metrics import METRICS
 from xorjax.metrics.metric import Metric, per_token
-from xorjax.models.architecture import Architecture
-from xorjax.models.network import Network
+from xorjax.models.architecture import Architecture, Network
 from xorjax.plugins.binding import PartSpec
 from xorjax.report.contents import Analysis
 from xorjax.store.catalogue import Entry

@@ -4,7 +4,7 @@ import numpy as np
 
 from tests.helpers import model_with
 from xorjax.core.tensors import unflatten
-from xorjax.runner.request import task_study
+from xorjax.runner.options import task_study
 
 SIZES = {"layers": 2, "d_model": 8, "heads": 2, "d_ff": 8}
 REVERSE = {"length": 3, "min_length": 1, "symbols": 5, "train_size": 60, "test_size": 8}

@@ -13,7 +13,7 @@ from tests.helpers import XOR_TOKENS
 from tests.models.networks import VOCABULARY, random_network
 from xorjax import InputError
 from xorjax.models import AttentionBlock, BlockConfig, LogitBias, Transformer, TransformerConfig
-from xorjax.runner.request import config_settings
+from xorjax.runner.options import config_settings
 
 SOURCES, TOKENS = np.array([[4, 5, 6], [7, 8, 0]]), np.array([[2, 4, 5, 6], [2, 8, 0, 0]])
 TINY = {"layers": 1, "d_model": 8, "heads": 2, "d_ff": 8}

@@ -14,8 +14,7 @@ from xorjax import InputError, NoModelFound
 from xorjax.analyses.search import strategy
 from xorjax.analyses.search.strategy import in_order, smaller_than
 from xorjax.minimal import fit, load
-from xorjax.runner.options import parse_budget
-from xorjax.runner.request import search_request
+from xorjax.runner.options import parse_budget, search_request
 
 TASK = {"length": 3, "symbols": 8, "train_size": 200, "test_size": 20, "metric": "accuracy", "threshold": 0.9}
 SPACE = TASK | {"d_model": [4, 8, 16], "norm": "none", "positions": "learned"}

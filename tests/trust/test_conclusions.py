@@ -8,7 +8,7 @@ from benchmarks.tuning_luck import CLOSE, PEAKED, SURE, simulate
 from tests.planted import TINY, planted_sweep, planted_training
 from xorjax.minimal import fit, load
 from xorjax.report.data import ReportData
-from xorjax.store.snapshot import read_snapshot
+from xorjax.store.folder import read_snapshot
 
 pytestmark = pytest.mark.usefixtures("plain_figures")
 

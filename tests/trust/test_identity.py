@@ -14,7 +14,7 @@ from xorjax import CheckpointError, InputError
 from xorjax.core.progress import Progress
 from xorjax.minimal import load
 from xorjax.plugins import layer_probes, saved
-from xorjax.plugins.identity import program_digest
+from xorjax.plugins.probing import program_digest
 from xorjax.runner.options import load_study
 from xorjax.runner.sweeping import _tell_changes
 

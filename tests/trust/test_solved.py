@@ -14,8 +14,7 @@ import xorjax
 from tests.after.untrained import untrained
 from tests.helpers import block_cell
 from tests.tiers import tiered
-from xorjax.core.runs import best_run, make_runs
-from xorjax.core.solving import meets
+from xorjax.core.runs import best_run, make_runs, meets
 from xorjax.models.block.config import TableTask
 from xorjax.runner.options import load_study
 from xorjax.store import checkpoint

@@ -35,7 +35,6 @@ class ShutdownHooks:
 
 
 shutdown_hooks = ShutdownHooks()
-farewell = shutdown_hooks  # FORWARD
 _exit_lock = threading.Lock()
 """The thread that ends the process holds this, so that only one has the last word."""
 _has_unwound = threading.Event()

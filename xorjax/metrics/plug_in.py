@@ -10,8 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from xorjax.plugins.binding import Bound, Contract, Fault, Numbers
 from xorjax.plugins.finding import Part
-from xorjax.plugins.identity import program_digest
-from xorjax.plugins.probing import TOLERANCE, are_finite, probed_on, relative_difference
+from xorjax.plugins.probing import TOLERANCE, are_finite, probed_on, program_digest, relative_difference
 
 _MORE_PADDING, _DISTINCT_ROWS = 3, 61
 

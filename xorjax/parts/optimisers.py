@@ -12,11 +12,10 @@ from jax import Array
 from pydantic import Field
 
 from xorjax.core.tensors import is_chosen
-from xorjax.parts.switching import Choice, choose, may_be_on
+from xorjax.parts import Choice, choose, may_be_on
 from xorjax.plugins.binding import Bound, Contract, Fault, Numbers
 from xorjax.plugins.finding import Part, PartKind
-from xorjax.plugins.identity import program_digest
-from xorjax.plugins.probing import are_finite, probed_on
+from xorjax.plugins.probing import are_finite, probed_on, program_digest
 
 _PROBE_SETTINGS = {"learning_rate": 0.01, "beta1": 0.9, "beta2": 0.98, "epsilon": 1e-9, "weight_decay": 0.0}
 _PROBE_STEPS = 8

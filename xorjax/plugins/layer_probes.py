@@ -12,8 +12,7 @@ from jaxtyping import Array, Bool, Float
 
 from xorjax.core.tensors import Tensor
 from xorjax.plugins.binding import Bound, Numbers
-from xorjax.plugins.identity import program_digest
-from xorjax.plugins.probing import ParamGetter, probed_on, trace_params
+from xorjax.plugins.probing import ParamGetter, probed_on, program_digest, trace_params
 
 
 class LayerInputs(NamedTuple):

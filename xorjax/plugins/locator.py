@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self, TypeVar, cast
 
-from xorjax.core.errors import CheckpointError, InputError
-from xorjax.core.paths import PathLike, as_folder, is_file
+from xorjax.core.errors import CheckpointError, InputError, PathLike, as_folder, is_file
 from xorjax.plugins.finding import name_for
 from xorjax.plugins.python_file import file_digest
 

@@ -16,8 +16,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from xorjax.core.config import digest
-from xorjax.core.errors import InputError, suggestion
-from xorjax.core.paths import is_file
+from xorjax.core.errors import InputError, is_file, suggestion
 
 _PYTHON_AND_XORJAX = (sysconfig.get_path("stdlib") + os.sep, "<frozen ", str(Path(__file__).parents[1]) + os.sep)
 

@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from xorjax.core.config import with_tuples
-from xorjax.core.errors import CheckpointError, InputError
-from xorjax.core.paths import is_file
+from xorjax.core.errors import CheckpointError, InputError, is_file
 from xorjax.plugins.binding import Bound, Contract, Fingerprint, PartSpec
 from xorjax.plugins.checking import blaming, identified
 from xorjax.plugins.finding import Part
-from xorjax.plugins.identity import environment
 from xorjax.plugins.locator import FileLocator
+from xorjax.plugins.probing import environment
 from xorjax.plugins.python_file import file_digest
 from xorjax.plugins.revisions import REVISIONS
 

@@ -22,7 +22,7 @@ from xorjax.store.files import FORMAT_VERSION
 from xorjax.study.describing import data_digest, folder_name, task_name
 from xorjax.study.spec import CellSpec
 from xorjax.study.study import Study
-from xorjax.tasks.bleu import bleu_signature
+from xorjax.tasks.answers import bleu_signature
 from xorjax.training.trainer import MAIN_RUNS, Trainer
 
 

@@ -14,9 +14,8 @@ import numpy as np
 from xorjax.core.config import Config
 from xorjax.core.errors import InputError, PathLike, is_file
 from xorjax.models.transformer.config import KINDS
-from xorjax.study.document import Document, bundled_studies, read_document
+from xorjax.study.document import Document, Settings, bundled_studies, read_document
 from xorjax.study.keys import flatten
-from xorjax.study.settings import Settings
 from xorjax.study.spec import TASK, CellSpec
 from xorjax.study.study import Study, build_study, plain
 from xorjax.tasks.examples import as_rows

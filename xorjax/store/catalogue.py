@@ -34,7 +34,7 @@ _CATALOGUE = f"{STORE}/cells.jsonl.gz"
 _CELLS_COPY = f"{STORE}/cells.copy"
 """This is `cells.csv` as it was written. Its rows name the cells, so they must not move when someone sorts that."""
 _CONFIGS: dict[str, type[Config]] = {"model": TransformerConfig, "train": SequenceTrain}
-_environment = lazy("xorjax.plugins.identity:environment")
+_environment = lazy("xorjax.plugins.probing:environment")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ from pydantic import ConfigDict
 from xorjax.core.config import C, with_tuples
 from xorjax.core.errors import CheckpointError
 from xorjax.models.block.config import BlockConfig, BlockTrain, TableTask
-from xorjax.models.custom.config import CustomConfig
+from xorjax.models.custom import CustomConfig
 from xorjax.models.transformer import config as transformer
 from xorjax.plugins.binding import Fingerprint, PartSpec
 from xorjax.study.block import BlockSpec

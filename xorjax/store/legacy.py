@@ -25,18 +25,16 @@ from xorjax.stats.design import numbered
 from xorjax.store.catalogue import Entry
 from xorjax.store.checkpoint import INDEX
 from xorjax.store.descriptions import Description, read_parts, read_spec
-from xorjax.store.folder import KNOCKOUT_FILES, MODELS, STORE, read_manifest, seeds_of
+from xorjax.store.folder import KNOCKOUT_FILES, MODELS, STORE, read_manifest, read_snapshot, seeds_of
 from xorjax.store.knockouts import has_knockouts
 from xorjax.store.shards import release_of, runs_of_seed
-from xorjax.store.snapshot import read_snapshot
 from xorjax.store.tables import read_csv, read_texts, text_columns
 from xorjax.study.builder import builder_for
 from xorjax.study.describing import data_digest
-from xorjax.study.document import parse_assignment
+from xorjax.study.document import Settings, parse_assignment
 from xorjax.study.keys import flatten, values_of
 from xorjax.study.restoring import read_dataset, with_model_code
 from xorjax.study.sequences import SequenceSpec, sequence_id, solved_steps
-from xorjax.study.settings import Settings
 from xorjax.study.spec import CASE, SECTIONS, TASK, CellSpec
 from xorjax.tasks.encoding import Dataset, digest_of, with_targets
 from xorjax.tasks.files.settings import FILE_KEYS

@@ -9,9 +9,9 @@ from typing import Any
 from xorjax.core.config import shown
 from xorjax.core.errors import InputError
 from xorjax.study.builder import CellBuilder
+from xorjax.study.design import MAX_RUNS
 from xorjax.study.document import Misfit
 from xorjax.study.keys import Keys
-from xorjax.study.seeds import MAX_RUNS
 from xorjax.study.spec import CASE, TASK, CellSpec, Variant
 
 MAX_CELLS = 2**16

@@ -10,7 +10,7 @@ import numpy as np
 
 from xorjax.core.config import digest
 from xorjax.core.errors import InputError, suggestion
-from xorjax.core.solving import TIE_MARGIN
+from xorjax.core.runs import TIE_MARGIN
 from xorjax.core.tensors import Tensor
 from xorjax.metrics.metric import Metric
 from xorjax.metrics.names import known_metric

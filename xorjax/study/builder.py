@@ -8,13 +8,13 @@ from typing import Any, Protocol
 from xorjax.core.config import Config, validated
 from xorjax.core.errors import InputError, suggestion
 from xorjax.models.block.config import BlockConfig, BlockTrain, TableTask
-from xorjax.models.custom.config import CustomConfig
+from xorjax.models.custom import CustomConfig
 from xorjax.models.transformer.config import KINDS, PART_KINDS, TransformerConfig
 from xorjax.plugins.finding import is_plug_in
 from xorjax.study.block import BlockSpec
+from xorjax.study.document import Settings
 from xorjax.study.keys import Keys, key_types, values_of
 from xorjax.study.sequence_builder import SequenceBuilder
-from xorjax.study.settings import Settings
 from xorjax.study.spec import TASK, CellSpec
 from xorjax.study.train_config import OPTIMISERS, SequenceTrain
 from xorjax.tasks.files.in_memory import InMemory

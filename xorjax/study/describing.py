@@ -15,7 +15,7 @@ from xorjax.study.sequences import SequenceSpec, plug_in_metrics
 from xorjax.study.spec import CellSpec, part_of
 from xorjax.study.stated import OPTAX_NAMES, uses
 from xorjax.tasks import describing as task_text
-from xorjax.tasks.curriculum import curriculum_notes
+from xorjax.tasks.lengths import curriculum_notes
 from xorjax.tasks.truth_table import is_table_name
 
 _SHORT_SWITCHES = {"positional_encoding": "position", "layer_norm": "norm"}

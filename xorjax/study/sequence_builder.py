@@ -10,24 +10,23 @@ from typing import Any
 from xorjax.core.config import C, lazy, validated
 from xorjax.core.errors import InputError
 from xorjax.core.platforms import use_every_core
-from xorjax.models.custom import config as custom
+from xorjax.models import custom
 from xorjax.models.transformer import config as transformer
 from xorjax.plugins.finding import Part, is_plug_in
 from xorjax.plugins.locator import record_of
+from xorjax.study.document import Settings
 from xorjax.study.keys import Keys, key_types, values_of
 from xorjax.study.sequences import SequenceSpec, metric_name, trained_tensors
-from xorjax.study.settings import Settings
 from xorjax.study.spec import TASK
 from xorjax.study.stated import check_goal, check_metric_names, check_stated, optax_options
 from xorjax.study.train_config import OPTIMISERS, OWN_METRICS, SequenceTrain, fitted_warmup
-from xorjax.tasks.bleu import check_bleu
-from xorjax.tasks.curriculum import check_curriculum
+from xorjax.tasks.answers import check_bleu
 from xorjax.tasks.encoding import encode_corpus, layout_for
 from xorjax.tasks.files.regression import binned, scaled_as
 from xorjax.tasks.files.settings import OWN_TASKS, RegressionTask
 from xorjax.tasks.kind import DataSpec, data_spec
 from xorjax.tasks.kinds import kind_of
-from xorjax.tasks.lengths import scored_spans
+from xorjax.tasks.lengths import check_curriculum, scored_spans
 from xorjax.tasks.settings import SCORING, SequenceTask
 from xorjax.tasks.source import TaskSource, files_read, find_task
 

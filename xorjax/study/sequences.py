@@ -14,7 +14,7 @@ from xorjax.core.runs import Runs
 from xorjax.core.tensors import Tensor
 from xorjax.metrics.metric import Metric
 from xorjax.metrics.names import SOLVED_STEP
-from xorjax.models.custom.config import CustomConfig
+from xorjax.models.custom import CustomConfig
 from xorjax.plugins.revisions import revised
 from xorjax.study.spec import CellSpec, Goal, flat_settings, part_of
 from xorjax.study.train_config import DIRECTIONS, SequenceTrain

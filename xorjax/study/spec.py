@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from xorjax.core.solving import meets
+from xorjax.core.runs import meets
 from xorjax.core.tensors import Start, Tensor, count_params
 from xorjax.metrics.metric import Metric
 from xorjax.plugins.binding import PartSpec

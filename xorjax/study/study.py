@@ -10,12 +10,10 @@ from xorjax.core.config import shown
 from xorjax.core.errors import InputError, suggestion
 from xorjax.plugins.finding import name_for
 from xorjax.study.assignments import Assignments
-from xorjax.study.baseline import baseline_labels, tuned_keys
 from xorjax.study.builder import builder_for
-from xorjax.study.document import Document
+from xorjax.study.design import MAX_RUNS, baseline_labels, read_seeds, read_tuning_seeds, tuned_keys
+from xorjax.study.document import Document, Settings, from_working_folder
 from xorjax.study.keys import Keys, flatten
-from xorjax.study.seeds import MAX_RUNS, read_seeds, read_tuning_seeds
-from xorjax.study.settings import Settings, from_working_folder
 from xorjax.study.spec import CASE, SECTIONS, TASK, CellSpec, Variant, flat_settings
 from xorjax.tasks.files.settings import OWN_TASKS
 from xorjax.tasks.generated import TASKS

@@ -12,7 +12,7 @@ from xorjax.core.config import TRACED, Config, Precision, Rate, Steps
 from xorjax.core.runs import CURVE_INTERVALS, CURVE_POINTS, curve_steps
 from xorjax.core.tensors import TENSOR_KINDS
 from xorjax.plugins.finding import PartName, name_for, name_of, with_tuples
-from xorjax.tasks.curriculum import Stages
+from xorjax.tasks.lengths import Stages
 from xorjax.tasks.settings import MAX_LENGTH, MAX_LISTED
 
 OPTIMISERS = "xorjax.parts.optimisers:OPTIMISERS"

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from xorjax.core.formatting import aligned, amount, counted, listed, span
 from xorjax.metrics.metric import Metric
 from xorjax.metrics.names import BITS
-from xorjax.tasks.curriculum import Stages, lengths_reached
 from xorjax.tasks.encoding import Dataset
 from xorjax.tasks.files.settings import OwnTask
 from xorjax.tasks.kind import DataSpec
+from xorjax.tasks.lengths import Stages, lengths_reached
 from xorjax.tasks.settings import SCORING, Scored
 
 _KEEP_THE_TEST_DATA = {*SCORING, "train_size", "test_lengths", "buckets"}

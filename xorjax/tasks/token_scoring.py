@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from xorjax.core.solving import least_lead
+from xorjax.core.runs import least_lead
 from xorjax.metrics.metric import Prediction
 from xorjax.metrics.plug_in import Answer
 from xorjax.tasks.encoding import FIRST_TOKEN, PAD, Dataset

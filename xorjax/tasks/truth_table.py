@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from xorjax.core.errors import InputError, suggestion
-from xorjax.core.paths import is_file
+from xorjax.core.errors import InputError, is_file, suggestion
 from xorjax.tasks.files.table import REMARKS, ColumnKeys, Row, cell_at, column_index, find_table, folded, split_rows
 from xorjax.tasks.files.text import EncodingError, FileFormat, Source, read_text, refuse_guess
 

@@ -1,6 +1,7 @@
-"""A trained block."""
+"""A trained block, and its explanation in words and equations."""
 
 import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,10 +12,10 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.special import expit
 
 from xorjax.core.errors import InputError
-from xorjax.core.formatting import visible
+from xorjax.core.formatting import aligned, visible
 from xorjax.core.platforms import computing_on
+from xorjax.engine.compiler import jitted
 from xorjax.engine.devices import host_device
-from xorjax.engine.workers import jitted
 from xorjax.models.block import float64
 from xorjax.models.block.config import BlockConfig
 from xorjax.models.block.module import AttentionBlock
@@ -23,11 +24,11 @@ from xorjax.report.model_view import MAX_SHOWN_TOKENS, SURFACE_AXIS, Attention, 
 from xorjax.study.block import BlockSpec
 from xorjax.tasks.prompts import paired
 from xorjax.tasks.truth_table import TruthTable, as_bits, row_text
-from xorjax.trained.block_explanation import equation_lines, prediction_lines, weight_lines
 from xorjax.trained.model import Model
 
 # It is under `jax.experimental` until JAX 0.8, and Colab has 0.7.
 _enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
+_Params = Mapping[str, NDArray[Any]]
 
 
 def _logits(block: AttentionBlock, params: dict[str, Any], tokens: NDArray[np.float64]) -> Any:
@@ -179,3 +180,45 @@ def _checked_rows(X: Any, width: int) -> NDArray[np.int8]:
 
 def _split(row: Any) -> Any:
     return row.split() if isinstance(row, str) else row
+
+
+def weight_lines(model: BlockConfig, params: _Params) -> list[str]:
+    rows = [(name, _numbers(params[name]), "trained" if name in model.trained else "frozen") for name in model.tensors]
+    return aligned(rows, "<<<")
+
+
+def equation_lines(model: BlockConfig, params: _Params) -> list[str]:
+    def affine(weight: str, variable: str, offset: str, times: str = " ") -> str:
+        is_one = (params[weight] == 1).all() and model.d_k == 1
+        product = variable if is_one else f"{_numbers(params[weight])}{times}{variable}"
+        return product + (f" + {_numbers(params[offset])}".replace("+ -", "- ") if params[offset].any() else "")
+
+    is_scalar = model.d_k == 1
+    score = "q k_j" if is_scalar else f"q {'.' if model.scoring == 'dot' else '*'} k_j / sqrt({model.d_k})"
+    over = "the tokens j" if model.scoring == "dot" else "the features"
+    lines = [
+        f"x_j   = -1 or +1 for input j{', plus sin(j - 1)' if model.positional_encoding else ''}",
+        f"q     = {affine('w_q', 'x_1', 'b_q')}",
+        f"k_j   = {affine('w_k', 'x_j', 'b_k')}",
+        f"v_j   = {affine('w_v', 'x_j', 'b_v')}",
+        f"a_j   = softmax over {over} of {score}" if model.softmax else f"a_j   = {score}",
+        "y     = sum over j of a_j v_j",
+    ]
+    if model.layer_norm:
+        lines.append(f"y     = {affine('gain', '(y - mean(y)) / sqrt(var(y) + 1e-5)', 'offset', ' * ')}")
+    return [*lines, f"logit = {affine('head_w', 'y', 'head_b', ' ' if is_scalar else ' . ')}"]
+
+
+def prediction_lines(model: BlockConfig, params: _Params, table: TruthTable, most: int = 16) -> list[str]:
+    """Lists every row of a small table, and of a large one the rows that the model is least sure of."""
+    logits = float64.logits(model, params, table.tokens)
+    ones = float64.probabilities(model, params, table.tokens)
+    shown = sorted(np.argsort(logits * table.signs, kind="stable")[:most])
+    rows = [(row_text(table.rows[i]), str(table.labels[i]), f"{logits[i]:.2f}", f"{ones[i]:.4f}") for i in shown]
+    omitted = [f"(the {most} least certain of {len(table.rows)} rows)"] if len(table.rows) > most else []
+    return aligned([("inputs", "label", "logit", "P(1)"), *rows], "<>>>") + omitted
+
+
+def _numbers(values: NDArray[Any] | Sequence[float]) -> str:
+    flat = [f"{value:.5g}" for value in np.ravel(values)]
+    return flat[0] if len(flat) == 1 else f"[{', '.join(flat)}]"

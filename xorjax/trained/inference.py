@@ -10,9 +10,9 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from xorjax.engine.compiler import jitted
 from xorjax.engine.precision import FULL
-from xorjax.engine.workers import jitted
-from xorjax.models.network import Network
+from xorjax.models.architecture import Network
 from xorjax.models.taps import Taps
 from xorjax.tasks.encoding import Prompt, padded
 from xorjax.training.decoding import decode

@@ -10,9 +10,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from xorjax.core.errors import InputError, suggestion
+from xorjax.core.errors import InputError, PathLike, as_folder, suggestion
 from xorjax.core.formatting import counted, printable, visible
-from xorjax.core.paths import PathLike, as_folder
 from xorjax.plugins.locator import FileLocator
 from xorjax.report.model_view import MAX_ATTENTIONS, Attention, AttentionMaps, ModelView
 from xorjax.store.files import replacing

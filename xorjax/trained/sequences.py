@@ -13,7 +13,7 @@ from xorjax.core.errors import CheckpointError, InputError, warn_caller
 from xorjax.core.formatting import aligned, counted, label_text
 from xorjax.core.platforms import computing_on
 from xorjax.core.tensors import unpacked
-from xorjax.models.network import Network
+from xorjax.models.architecture import Network
 from xorjax.models.taps import Taps
 from xorjax.report.model_view import MAX_SHOWN_TOKENS, Attention
 from xorjax.store import legacy

@@ -17,8 +17,8 @@ from xorjax.models.architecture import Network
 from xorjax.parts import noise
 from xorjax.study.sequences import SequenceSpec
 from xorjax.study.train_config import CURVE_EXAMPLES
-from xorjax.tasks.curriculum import OpenRows, Stages, open_rows, stage_at
 from xorjax.tasks.encoding import PAD, Arrays, Dataset, spread_sample
+from xorjax.tasks.lengths import OpenRows, Stages, open_rows, stage_at
 
 _GOLDEN_RATIO = np.uint32(0x9E3779B9)
 

@@ -39,8 +39,8 @@ from xorjax.parts.optimisers import OPTIMISERS, Trained, make_optimiser
 from xorjax.plugins.binding import Bound, numbers_of, with_options
 from xorjax.study.sequences import SequenceSpec, curve_names, plug_in_metrics, trained_tensors
 from xorjax.study.spec import part_of
-from xorjax.tasks.curriculum import stage_at
 from xorjax.tasks.encoding import Arrays
+from xorjax.tasks.lengths import stage_at
 from xorjax.training.batches import (
     Batch,
     Sampling,

@@ -18,8 +18,7 @@ from xorjax.metrics.names import SOLVED
 from xorjax.report.data import ReportData, Summary, TaskNotes
 from xorjax.stats.design import Design, Measurements
 from xorjax.stats.verdicts import success_interval
-from xorjax.store.folder import FIGURES, REPORT, STORE, TABLES, check_folder
-from xorjax.store.snapshot import read_snapshot
+from xorjax.store.folder import FIGURES, REPORT, STORE, TABLES, check_folder, read_snapshot
 from xorjax.study.spec import CASE
 from xorjax.tasks.files.numbers import Mark
 from xorjax.tasks.files.text import FileFormat

@@ -15,8 +15,7 @@ from scipy.special import softmax
 
 from xorjax.analyses.proofs.heads_float64 import Float64Model, Floats
 from xorjax.analyses.proofs.heads_prover import layers_of, table_of
-from xorjax.core.runs import Runs, columns_of, make_runs
-from xorjax.core.solving import least_lead
+from xorjax.core.runs import Runs, columns_of, least_lead, make_runs
 from xorjax.core.tensors import unflatten
 from xorjax.metrics.metric import Metric, Prediction, Units
 from xorjax.models.transformer.module import Transformer

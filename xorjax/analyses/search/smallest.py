@@ -18,7 +18,7 @@ from xorjax.core.errors import InputError, NoModelFound
 from xorjax.core.formatting import counted, duration
 from xorjax.core.runs import Runs, best_solved_run
 from xorjax.models.block.config import SWITCHES, BlockConfig
-from xorjax.report.block_screen import set_lines
+from xorjax.report.screen import set_lines
 from xorjax.stats.minimality import RuledOut, minimality
 from xorjax.stats.verdicts import JudgedCell, Proof, TrainedCell
 from xorjax.study.sequences import SequenceSpec, goal_on_validation

@@ -4,9 +4,8 @@ from fractions import Fraction
 from typing import Any
 
 from xorjax.core.errors import InputError
-from xorjax.study.document import Document, Misfit
+from xorjax.study.document import Document, Misfit, Settings
 from xorjax.study.sequences import validated_metrics
-from xorjax.study.settings import Settings
 
 _TRAINING = {"steps": 2000, "learning_rate": 0.01}
 _GRID = {

@@ -17,7 +17,7 @@ from xorjax.stats.verdicts import JudgedCell, Proof
 from xorjax.study.describing import data_digest
 from xorjax.study.sequences import SequenceSpec
 from xorjax.study.study import Study
-from xorjax.training.groups import covering
+from xorjax.training.planning import make_group
 
 PROMOTED_SHARE = 1 / 3
 """The share of a size's cells that are trained in full after a brief trial."""
@@ -90,7 +90,7 @@ def smaller_than(limit: int, candidates: Sequence[SearchCell]) -> set[SearchCell
 
 def is_costly(candidates: Size, seeds: int) -> bool:
     """Whether, by the engine's estimates, training these in full takes so long that a brief trial is worth it."""
-    cost = covering([candidate.cell for candidate in candidates]).cost
+    cost = make_group([candidate.cell for candidate in candidates]).cost
     run_seconds = min(cost.seconds, cost.vector_seconds / _ASSUMED_LANES)
     return bool(len(candidates) * seeds * run_seconds > _COSTLY_AFTER_COMPILES * cost.compile_seconds)
 

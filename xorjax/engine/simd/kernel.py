@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
-from xorjax.engine.cache import cached_bytes
+from xorjax.engine.compiler import cached_bytes
 from xorjax.engine.simd.codegen import emit_module
 from xorjax.engine.simd.fusion import fuse
 from xorjax.engine.simd.graph import UnsupportedError, stored_dtype

@@ -16,8 +16,15 @@ from xorjax.models.custom.frameworks import MODES, Linen, framework_of
 from xorjax.models.custom.module import FlatModule, ModuleSizes, Tensors
 from xorjax.plugins.binding import Bound, Contract, Fault, Numbers
 from xorjax.plugins.finding import Part
-from xorjax.plugins.identity import program_digest
-from xorjax.plugins.probing import TOLERANCE, are_finite, cut_points, find_leak, probed_on, relative_difference
+from xorjax.plugins.probing import (
+    TOLERANCE,
+    are_finite,
+    cut_points,
+    find_leak,
+    probed_on,
+    program_digest,
+    relative_difference,
+)
 from xorjax.tasks.encoding import PAD
 
 _KEYS = 16

@@ -1,1 +1,0 @@
-from xorjax.analyses.proofs.block_prover import refute as refute

@@ -1,1 +1,0 @@
-"""Decides how many heads an attention-only Transformer needs for a truth table: by a proof, or by finding weights."""

@@ -1,1 +1,0 @@
-from xorjax.engine.compiler import cached_bytes  # noqa: F401  FORWARD

@@ -1,1 +1,0 @@
-from xorjax.engine.devices import widest_lanes  # noqa: F401  FORWARD

@@ -1,1 +1,0 @@
-from xorjax.engine.compiler import jitted  # noqa: F401  FORWARD

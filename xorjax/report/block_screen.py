@@ -1,1 +1,0 @@
-from xorjax.report.screen import set_lines as set_lines  # FORWARD

@@ -1,1 +1,0 @@
-from xorjax.store.files import ArrayFile as ArrayFile  # FORWARD

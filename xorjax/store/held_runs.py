@@ -1,1 +1,0 @@
-from xorjax.store.collected import HeldRuns as HeldRuns  # FORWARD

@@ -1,1 +1,0 @@
-from xorjax.training.planning import make_group as covering  # noqa: F401  FORWARD
