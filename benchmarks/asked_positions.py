@@ -35,7 +35,7 @@ if __name__ == "__main__":
     for case in CASES:
         asked = compiled(*case, steps=10_000)
         # Another number of steps, or the code would be reused.
-        with mock.patch("xorjax.tasks.asked._LARGEST_SHARE", 0):
+        with mock.patch("xorjax.models.architecture._LARGEST_SHARE", 0):
             everywhere = compiled(*case, steps=10_001)
         everywhere.wait()
         asked.wait()

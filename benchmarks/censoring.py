@@ -13,9 +13,8 @@ import numpy as np
 from scipy.special import ndtr
 
 from xorjax.stats import contrasts
-from xorjax.stats.censored import restricted_mean_test
 from xorjax.stats.design import Design
-from xorjax.stats.paired import DECIDED, paired_tests
+from xorjax.stats.paired import DECIDED, paired_tests, restricted_mean_test
 
 STEPS = 2000
 

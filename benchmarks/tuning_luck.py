@@ -14,8 +14,8 @@ import numpy as np
 from xorjax.core.progress import Progress
 from xorjax.core.runs import make_runs
 from xorjax.report.gather import measurements
-from xorjax.runner.execute import train_and_judge
 from xorjax.runner.options import load_study
+from xorjax.runner.sweeping import train_and_judge
 from xorjax.stats.contrasts import comparisons_frame
 from xorjax.stats.design import Design
 from xorjax.stats.paired import DECIDED

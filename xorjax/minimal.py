@@ -126,7 +126,7 @@ def _check_together(task: Any, config: Any, settings: Any, init: Any, frozen: An
 
 def _planned(task: Any, config: Any, settings: Any, options: Mapping[str, Any], init: Any, frozen: Any) -> FitPlan:
     if isinstance(init, Model):
-        from xorjax.runner.fine_tuning import fine_tuning_cell
+        from xorjax.runner.fitting import fine_tuning_cell
 
         return FitPlan(*fine_tuning_cell(init, task, config or {}, frozen, options))
     if is_study(task):

@@ -6,7 +6,7 @@ import pytest
 
 from tests.helpers import one_run, transformer_cells
 from tests.tiers import tiered
-from xorjax.tasks import asked
+from xorjax.models import architecture
 from xorjax.training.cost import step_flops
 from xorjax.training.planning import make_group
 
@@ -42,7 +42,7 @@ def test_the_asked_positions_give_the_loss_and_gradient_of_all(case, monkeypatch
         return jax.jit(lambda *arguments: outcomes(*arguments))(run, group.data()), step_flops(group, cell)
 
     found, flops = measured()
-    monkeypatch.setattr(asked, "_LARGEST_SHARE", 0)
+    monkeypatch.setattr(architecture, "_LARGEST_SHARE", 0)
     expected, all_flops = measured()
     jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, rtol=1e-3, atol=1e-5), found, expected)
     assert flops < all_flops

@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import pytest
 
-from xorjax.parts.activations import ACTIVATIONS
+from xorjax.parts.token_wise import ACTIVATIONS
 
 # Each from its definition, in Python's own numbers.
 REFERENCES = {

@@ -5,8 +5,8 @@ import pytest
 from tests.helpers import transformer_cells
 from tests.models.networks import random_network
 from xorjax import InputError
-from xorjax.parts.activations import ACTIVATIONS
 from xorjax.parts.optimisers import SCHEDULES
+from xorjax.parts.token_wise import ACTIVATIONS
 from xorjax.plugins.finding import PartKind
 
 

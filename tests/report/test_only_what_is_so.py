@@ -11,7 +11,7 @@ import xorjax
 from tests.cli.conftest import read_file
 from tests.cli.test_compare import with_value
 from tests.planted import TINY, planted_sweep
-from xorjax.analyses.knockouts.summary import KnockoutView
+from xorjax.analyses.knockouts import KnockoutView
 from xorjax.analyses.lengths import length_plots
 from xorjax.report.data import KnockoutData
 from xorjax.report.task_view import task_views

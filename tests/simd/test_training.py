@@ -23,7 +23,7 @@ from xorjax.engine.plan import Job
 from xorjax.engine.simd import kernel, translate
 from xorjax.engine.simd.codegen import emit_module
 from xorjax.models import BlockConfig
-from xorjax.runner.execute import _without_diagnostics
+from xorjax.runner.sweeping import _without_diagnostics
 from xorjax.training.evaluation import Scoring
 from xorjax.training.planning import make_plan
 

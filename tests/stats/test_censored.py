@@ -5,9 +5,9 @@ from scipy import stats
 from benchmarks import censoring
 from tests.stats.test_statistics import DECIDED, factorial
 from tests.tiers import tiered
-from xorjax.stats.censored import STEP_SEEDS, median_interval, median_step, share_solved
 from xorjax.stats.contrasts import comparisons_frame, effects_frame
 from xorjax.stats.design import Design, Measurements
+from xorjax.stats.paired import STEP_SEEDS, median_interval, median_step, share_solved
 
 NEVER = np.inf
 PAIR = factorial({"case": "xy"}, case="x")

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from tests.tiers import tiered
-from xorjax.metrics.names import direction
+from xorjax.metrics import direction
 from xorjax.stats.contrasts import comparisons_frame, effects_frame
 from xorjax.stats.design import Design, Measurements
 from xorjax.stats.paired import holm, paired_tests

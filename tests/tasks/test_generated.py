@@ -8,8 +8,8 @@ import pytest
 
 from tests.helpers import transformer_cells
 from xorjax import InputError
-from xorjax.tasks.corpus import Corpus
 from xorjax.tasks.encoding import encode_corpus, layout_for
+from xorjax.tasks.examples import Corpus
 from xorjax.tasks.generated import TASKS
 from xorjax.tasks.kinds import kind_of
 

@@ -13,7 +13,7 @@ from tests.helpers import module_cells, transformer_cells
 from xorjax import CheckpointError, InputError
 from xorjax.core.progress import Progress
 from xorjax.minimal import load
-from xorjax.plugins import layer_probes, saved
+from xorjax.plugins import checking, layer_probes
 from xorjax.plugins.probing import program_digest
 from xorjax.runner.options import load_study
 from xorjax.runner.sweeping import _tell_changes
@@ -222,7 +222,7 @@ class TestASavedModel:
     def test_it_goes_by_what_the_code_computes(self, trained, monkeypatch, has_other_libraries):
         folder, path, expected = trained
         if has_other_libraries:
-            monkeypatch.setattr(saved, "environment", lambda: "another")
+            monkeypatch.setattr(checking, "environment", lambda: "another")
             monkeypatch.setattr(layer_probes, "program_digest", lambda *traced: program_digest(*traced)[::-1])
         (folder / "other.py").write_text(RENAMED)
         for name in (write_positions(folder), f"{folder}/other.py:other"):

@@ -4,7 +4,7 @@ To add a table or a section to the report, define a `report.contents.Analysis` i
 """
 
 from xorjax.analyses import curves, diagnostics, lengths, mistakes, sensitivity, solving
-from xorjax.analyses.knockouts.summary import KNOCKOUTS
+from xorjax.analyses.knockouts import KNOCKOUTS
 
 # The page has their sections in this order.
 ANALYSES = [

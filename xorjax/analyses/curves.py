@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from xorjax.core.formatting import sentences
-from xorjax.metrics.names import is_share
+from xorjax.metrics import is_share
 from xorjax.report.canvas import Canvas, count_axis
 from xorjax.report.contents import Analysis
 from xorjax.report.data import Curves, TaskNotes

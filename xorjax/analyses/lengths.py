@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from xorjax.core.formatting import DIVERGED_NOTE, sentences, span
-from xorjax.metrics.names import SOLVED, SOLVED_STEP
+from xorjax.metrics import SOLVED, SOLVED_STEP
 from xorjax.report.canvas import MUTED, Canvas, count_axis
 from xorjax.report.contents import Analysis
 from xorjax.report.document import Plot, Section

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from xorjax.core.formatting import counted, sentences
-from xorjax.metrics.names import SOLVED
+from xorjax.metrics import SOLVED
 from xorjax.report.canvas import BLUE, MUTED, Canvas
 from xorjax.report.contents import Analysis
 from xorjax.report.data import ReportData

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from xorjax.core.formatting import counted, sentences
-from xorjax.metrics.names import SOLVED_STEP
+from xorjax.metrics import SOLVED_STEP
 from xorjax.report.canvas import Canvas, count_axis
 from xorjax.report.cells import name_columns, with_labels
 from xorjax.report.contents import Analysis
@@ -21,8 +21,7 @@ from xorjax.report.effects import NOT_REACHED
 from xorjax.report.findings import clear_findings
 from xorjax.report.lines import Line, line_plots
 from xorjax.report.task_view import TaskView, for_each_task, level_text, subject
-from xorjax.stats.censored import STEP_SEEDS, common_horizons, share_solved, steps_frame
-from xorjax.stats.paired import MIN_SEEDS
+from xorjax.stats.paired import MIN_SEEDS, STEP_SEEDS, common_horizons, share_solved, steps_frame
 
 _MAX_LINES = 20
 _LOG_RANGE = 50

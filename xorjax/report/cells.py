@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from xorjax.core.formatting import DIVERGED_NOTE, counted, number, rate_interval, sentences
-from xorjax.metrics.names import SOLVED
+from xorjax.metrics import SOLVED
 from xorjax.report.canvas import BLUE, INK, MUTED, ORANGE, Canvas, count_axis, text_width
 from xorjax.report.data import ReportData
 from xorjax.report.document import MAX_TABLE_ROWS, NUMBER, Column, Plot, Table, capped_note

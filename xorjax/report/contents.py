@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from xorjax.core.formatting import counted
-from xorjax.metrics.names import SOLVED
+from xorjax.metrics import SOLVED
 from xorjax.report.cells import cells_table, name_columns, parameters_plots, tasks_text, with_labels
 from xorjax.report.data import MAX_DRAWN_TASKS, MAX_TASKS, ReportData, TaskNotes
 from xorjax.report.document import (

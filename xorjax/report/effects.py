@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from xorjax.core.formatting import DIVERGED_NOTE, counted, sentences
-from xorjax.metrics.names import SOLVED
+from xorjax.metrics import SOLVED
 from xorjax.report.canvas import BLUE, MUTED, ORANGE, Canvas
 from xorjax.report.cells import tasks_text
 from xorjax.report.data import ReportData

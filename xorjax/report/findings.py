@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from xorjax.core.formatting import DIVERGED_NOTE, counted, listed, number
-from xorjax.metrics.names import BITS, SOLVED
+from xorjax.metrics import BITS, SOLVED
 from xorjax.report.data import ReportData, Summary
 from xorjax.report.effects import clearest_first, effect_names, term_text, varied_baseline_text
 from xorjax.report.task_view import TaskView, change_text, level_text, mean_label, metric_label

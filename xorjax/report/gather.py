@@ -10,7 +10,7 @@ import pandas as pd
 
 from xorjax.core.config import with_tuples
 from xorjax.core.formatting import counted, label_text, listed, number, sentences, visible
-from xorjax.metrics.names import SOLVED, SOLVED_STEP
+from xorjax.metrics import SOLVED, SOLVED_STEP
 from xorjax.report.contents import Analysis
 from xorjax.report.data import MAX_DRAWN_TASKS, MAX_TASKS, ReportData, Summary, TaskNotes
 from xorjax.report.outcome import Outcome

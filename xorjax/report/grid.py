@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from xorjax.core.formatting import counted, sentences
-from xorjax.metrics.names import SOLVED
+from xorjax.metrics import SOLVED
 from xorjax.report.canvas import COLUMN, INK, LINE, MUTED, Canvas, fitted, line_count, text_width
 from xorjax.report.cells import plotted_cells
 from xorjax.report.document import Grid, Plot, Tile

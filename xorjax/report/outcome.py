@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from xorjax.core.formatting import flat_text
-from xorjax.metrics.names import SOLVED_STEP
+from xorjax.metrics import SOLVED_STEP
 from xorjax.stats.design import Measurements
 from xorjax.stats.minimality import Minimality, by_goal
 from xorjax.stats.tuning import Tuned

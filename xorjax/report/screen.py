@@ -18,7 +18,7 @@ from xorjax.core.formatting import (
     sentences,
     wrapped,
 )
-from xorjax.metrics.names import SOLVED
+from xorjax.metrics import SOLVED
 from xorjax.models.block import float64
 from xorjax.models.block.config import SWITCHES
 from xorjax.report.cells import factor_columns, means_and_spreads, outcome_columns, tasks_text

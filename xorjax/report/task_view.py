@@ -10,7 +10,7 @@ import pandas as pd
 
 from xorjax.core.errors import InputError, suggestion
 from xorjax.core.formatting import counted, number
-from xorjax.metrics.names import SOLVED, SOLVED_STEP
+from xorjax.metrics import SOLVED, SOLVED_STEP
 from xorjax.report.data import MAX_DRAWN_TASKS, MAX_TASKS, ReportData, TaskNotes
 from xorjax.report.document import Block, Heading, Plot
 from xorjax.stats.design import Design

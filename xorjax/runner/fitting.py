@@ -1,30 +1,49 @@
-"""Does what `fit` has planned: trains one cell, searches a study's cells, or searches over sizes."""
+"""The ways in which `fit` trains: one given cell, a search, or on from a trained model's weights."""
 
 import dataclasses
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from xorjax.analyses.proofs import judge
 from xorjax.analyses.search.smallest import search, search_sizes
-from xorjax.analyses.selection import model_of, model_of_study
-from xorjax.core.errors import CheckpointError
+from xorjax.core.errors import CheckpointError, InputError, suggestion
 from xorjax.core.formatting import wrapped
 from xorjax.core.progress import Progress
+from xorjax.core.tensors import Start, Tensor, packed
 from xorjax.engine.devices import find_hardware
+from xorjax.models.transformer.config import FREEZABLE
+from xorjax.parts.optimisers import OPTIMISERS
+from xorjax.plugins.checking import setting_for
+from xorjax.plugins.finding import name_for
 from xorjax.report.screen import file_lines
-from xorjax.runner.execute import train_and_judge
-from xorjax.runner.options import FitPlan
+from xorjax.runner.options import FitPlan, task_setting, task_study
+from xorjax.runner.sweeping import train_and_judge
 from xorjax.store.checkpoint import checkpoint_paths, load_checkpoint
 from xorjax.store.files import set_aside
 from xorjax.store.folder import SEARCH_TABLE, STORE, claimed, drafting
+from xorjax.store.legacy import older_readings
 from xorjax.store.tables import write_csv
+from xorjax.study.block import with_initial_weights
+from xorjax.study.document import Document
+from xorjax.study.keys import flatten
+from xorjax.study.restoring import found_dataset, is_from_python, located_task, task_settings
+from xorjax.study.sequences import SequenceSpec
 from xorjax.study.spec import CellSpec
-from xorjax.study.study import Study
+from xorjax.study.stated import OPTAX_NAMES, UNUSED
+from xorjax.study.study import Study, plain
+from xorjax.study.train_config import SequenceTrain, fitted_warmup
+from xorjax.tasks.files.in_memory import InMemory
+from xorjax.tasks.files.settings import OWN_TASKS
+from xorjax.tasks.truth_table import is_table_name
 from xorjax.trained.model import Model
+from xorjax.trained.opening import model_of, model_of_study
 from xorjax.training.trainer import MAIN_RUNS, Trainer
 
 _DEFAULT_BUDGET_SECONDS = 1800
@@ -33,6 +52,8 @@ _SCORING_ADVICE = (
     "This config names no scoring, so it used 'dot'. The reference study's results used 'featurewise': "
     'add "scoring": "featurewise" to reproduce them.'
 )
+_TASKS_ON_EXAMPLES = ("classification", "regression", "pairs")
+_HOW_TEXT_IS_CUT = ("tokens", "lowercase", "vocabulary", "length", "max_length", "too_long")
 
 
 def fit_model(
@@ -95,3 +116,154 @@ def _fit_cell(cell: CellSpec, study: Study, trainer: Trainer) -> Model:
     if not judged.witness and cell.family == "block" and "scoring" not in cell.model.model_fields_set:
         return model_of(judged, wrapped(_SCORING_ADVICE))
     return model_of(judged)
+
+
+def fine_tuning_cell(
+    model: Model, task: Any, config: Mapping[str, Any], frozen: Any, options: Mapping[str, Any]
+) -> tuple[Study, CellSpec]:
+    """Gives a study of the model's own settings, overridden by `config`, and its one cell. With no task, its own."""
+    model._refuse_interventions("init")
+    freezable, name = FREEZABLE if model._spec.family == "transformer" else (), model._spec.task.name
+    config, held_names = _split_frozen(model._spec, config, frozen, freezable)
+    task = config.pop("task", None) if task is None else task
+    # Examples from Python are for the same kind of task, if the model's was of such a kind.
+    same_task = {"task": name} if name in _TASKS_ON_EXAMPLES else {}
+    setting = None if task is None else task_setting(task, model.config | same_task | config)
+
+    stated = {key.rpartition(".")[2]: value for key, value in flatten(config)}
+    inherited = _block_study(model._spec) if model._spec.family == "block" else _sequence_study(model, setting, stated)
+    study = task_study(setting or inherited.content["task"]["name"], config, options, inherited)
+    cell = study.cells[0]
+    if isinstance(cell.train, SequenceTrain) and "warmup" not in stated:
+        warmup = fitted_warmup(cell.train.warmup, cell.train.steps)
+        cell = dataclasses.replace(cell, train=cell.train.model_copy(update={"warmup": warmup}))
+
+    held = _tensors_named(held_names, cell.tensors, freezable)
+    start = Start(_inherited_weights(model, cell), held)
+    cell = dataclasses.replace(with_initial_weights(cell, start.values) if study.is_of_block else cell, start=start)
+    if not cell.num_params:
+        raise InputError("frozen leaves nothing to train")
+    return study, cell
+
+
+def _split_frozen(
+    spec: CellSpec, config: Mapping[str, Any], frozen: Any, freezable: Sequence[str]
+) -> tuple[dict[str, Any], list[str]]:
+    """Gives the config with those frozen names that it can hold itself, and the other names."""
+    config = dict(config)
+    # A module of the user's may have a field of that name.
+    if "frozen" in config and "kind.frozen" not in spec.settings:
+        if frozen is not None:
+            raise InputError("give frozen once: as an argument, or in config")
+        frozen = config.pop("frozen")
+    names = _names(frozen)
+    if frozen is not None and freezable:
+        config["model.frozen"] = [name for name in names if name in freezable]
+    return config, [name for name in names if name not in freezable]
+
+
+def _block_study(spec: CellSpec) -> Document:
+    name = spec.task.name if is_table_name(spec.task.name) else f"table:{spec.data.code}"
+    model, train = (config.model_dump(mode="json") for config in (spec.model, spec.train))
+    return Document(
+        "fit", "fit", {"task": {"name": name, "confidence": spec.task.confidence}, "model": model, "train": train}
+    )
+
+
+def _sequence_study(model: Any, task: Any, stated: Mapping[str, Any]) -> Document:
+    """Gives a model's own settings, as the study from which training goes on: on this task, or with None on its own."""
+    spec: SequenceSpec = model._with_metrics
+    sections = {
+        "model": {f"model.{key}": value for key, value in spec.model.model_dump(mode="json").items()},
+        "train": {f"train.{key}": value for key, value in _inherited_training(spec, stated).items()},
+    }
+    for part in (part for part in spec.parts if part.bound or part.name in OPTIMISERS.built_in):
+        sections[part.section] |= {f"{part.key}.{name}": plain(value) for name, value in part.options}
+        if part.section == "model":
+            sections["model"][f"model.{part.key}"] = setting_for(part.bound)
+    content = {"task": _inherited_task(model, task, "train_file" in stated), **sections}
+    regression = spec.data.regression
+    return Document("fit", "fit", content, encoding=(spec.data.layout, regression.scaling if regression else None))
+
+
+def _inherited_training(spec: SequenceSpec, stated: Mapping[str, Any]) -> dict[str, Any]:
+    """Gives `[train]` without the curriculum, which is over, and without the plug-ins that are not at hand."""
+    before, named = spec.train.optimiser, stated.get("optimiser", stated.get("optimizer"))
+    train = spec.train.model_dump(mode="json", exclude={"curriculum", "metrics"})
+    if before not in OPTIMISERS.built_in:
+        if named is None:
+            raise InputError(
+                f"init: the model trained with the optimiser {before!r}, which it does not hold. "
+                "Name that, or another, as config={'optimiser': ...}"
+            )
+        del train["optimiser"]
+    # Of `beta1`, `beta2` and `epsilon`, only what was set for the optimiser that goes on is kept.
+    is_same = named is None or name_for(named) == before
+    for key in OPTAX_NAMES:
+        if not is_same or (before, key) in UNUSED or train[key] == SequenceTrain.model_fields[key].default:
+            del train[key]
+    better = dict(spec.train.metrics)
+    return train | {
+        "metrics": {setting_for(part.bound): better[part.name] for part in spec.parts if part.key == "metrics"}
+    }
+
+
+def _inherited_task(model: Any, new: Any, has_new_files: bool) -> dict[str, Any]:
+    """Gives the settings of a model's task that hold on the `new` task, or with None on its own."""
+    spec, locator = model._spec, model._locator
+    name, new_name = spec.task.name, str(getattr(new, "__name__", new))
+    if new is not None and new_name.rpartition(".py:")[2] != name.rpartition(".py:")[2]:
+        return {}
+    if name in OWN_TASKS and (has_new_files or isinstance(new, InMemory)):
+        return {key: getattr(spec.task, key) for key in ("name", *_HOW_TEXT_IS_CUT)}
+    if new is not None and name not in OWN_TASKS:
+        return task_settings(spec)
+    if new is None and is_from_python(spec) and locator.given(name) is None:
+        raise InputError(f"the task {name!r} was given from Python, so give it again: fit({name}, init=model)")
+    if name in OWN_TASKS or spec.data.files:
+        # This refuses files that have changed.
+        found_dataset(spec, locator, older_readings)
+    return located_task(spec, locator)
+
+
+def _names(frozen: Any) -> list[str]:
+    names = frozen.split() if isinstance(frozen, str) else frozen or []
+    if not (isinstance(names, list | tuple | set) and all(isinstance(name, str) for name in names)):
+        raise InputError(f"frozen = {frozen!r}: should be a list of names")
+    return list(names)
+
+
+def _tensors_named(names: Sequence[str], tensors: Mapping[str, Tensor], parts: Sequence[str]) -> frozenset[str]:
+    """Finds the tensors that have these names, or lie under them as "decoder.0.self.q.w" does under "decoder.0"."""
+    under: dict[str, list[str]] = {}
+    for tensor in tensors:
+        words = tensor.split(".")
+        for count in range(1, len(words) + 1):
+            under.setdefault(".".join(words[:count]), []).append(tensor)
+    for name in names:
+        if name not in under:
+            raise InputError(f"frozen: the model has no {name!r}. {suggestion(name, [*parts, *under])}")
+    return frozenset(tensor for name in names for tensor in under[name])
+
+
+def _inherited_weights(model: Model, cell: CellSpec) -> dict[str, NDArray[np.float32]]:
+    """Gives the model's values for the cell's tensors. A table of positions is cut to fit a task of shorter inputs."""
+    if spare := [name for name in model.params if name not in cell.tensors]:
+        raise InputError(f"init: the model has the tensor {spare[0]!r}, which these settings leave out")
+    lengths, dtypes = (0, 0), {}
+    if isinstance(cell, SequenceSpec):
+        lengths, dtypes = (model._spec.data.longest, cell.data.longest), cell.architecture.dtypes
+    values = {}
+    for name, tensor in cell.tensors.items():
+        if name not in model.params:
+            raise InputError(f"init: these settings need the tensor {name!r}, which the model does not have")
+        old = packed(np.asarray(model.params[name]).astype(dtypes.get(name, np.float32)))
+        differing = {sizes for sizes in zip(old.shape, tensor.shape, strict=False) if sizes[0] != sizes[1]}
+        is_by_length = differing == {lengths}
+        if old.ndim != len(tensor.shape) or (differing and not (is_by_length and lengths[1] < lengths[0])):
+            cause = f": the task has {lengths[1]} positions, and the model {lengths[0]}" if is_by_length else ""
+            raise InputError(f"init: the model's {name!r} has the shape {old.shape}, not {tensor.shape}{cause}")
+        if tensor.trains and not np.isfinite(old).all():
+            raise InputError(f"init: the model's {name!r} is not finite, as after a run that diverged")
+        values[name] = old[tuple(map(slice, tensor.shape))]
+    return values

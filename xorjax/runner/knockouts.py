@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from xorjax.analyses.knockouts.summary import METHODS, KnockoutView
+from xorjax.analyses.knockouts import METHODS, KnockoutView
 from xorjax.core.errors import InputError
 from xorjax.core.formatting import counted, printable, sentences
 from xorjax.core.progress import Progress
 from xorjax.report.data import KnockoutData, ReportData
 from xorjax.runner.writing import stored_report_data, write_knockouts
 from xorjax.store.folder import KNOCKOUT_FILES, STORE, check_snapshot, claimed
-from xorjax.store.knockouts import append_knockouts, has_knockouts, read_knockouts, stored_runs
 from xorjax.store.legacy import has_older_knockouts
+from xorjax.store.shards import append_knockouts, has_knockouts, read_knockouts, stored_runs
 
 _PART_COLUMNS = ["cell", "seed", "status", "part", "type", "layer", "head", "metric", "intact", "score", "effect"]
 _PART_COLUMNS += ["validation_metric", "validation_effect", "rank", "in_set"]

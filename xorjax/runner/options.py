@@ -161,7 +161,7 @@ def task_study(
 
 def search_request(task: Any, settings: Mapping[str, Any] | None, options: Mapping[str, Any]) -> FitPlan:
     """Chooses the cells among which to search for a task's smallest model."""
-    from xorjax.analyses.search.space import check_goal, size_space
+    from xorjax.analyses.search import check_goal, size_space
 
     overrides = _overrides(task, settings or {}, options)
     if settings is None and isinstance(overrides["task"], InMemory):

@@ -14,10 +14,9 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy import sparse
 
-from xorjax.metrics.names import SOLVED
-from xorjax.stats.censored import common_horizons, restricted_mean_test
+from xorjax.metrics import SOLVED
 from xorjax.stats.design import ABSENT, Design, Measurements
-from xorjax.stats.paired import COLUMNS, DECIDED, Floats, paired_tests
+from xorjax.stats.paired import COLUMNS, DECIDED, Floats, common_horizons, paired_tests, restricted_mean_test
 
 NOT_COMPARABLE = "not_comparable"
 NOT_ESTIMATED = "not_estimated"

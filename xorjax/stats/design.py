@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from xorjax.metrics.names import SOLVED_STEP, direction, value_range
+from xorjax.metrics import SOLVED_STEP, direction, value_range
 from xorjax.study.spec import CASE
 
 ABSENT = "n/a"

@@ -68,7 +68,7 @@ class Catalogue:
 
     @classmethod
     def open(cls, folder: Path, manifest: Mapping[str, Any]) -> Self | None:
-        """Gives None if there is none for this manifest: an earlier release may have swept into the folder since."""
+        """Gives None if there is none for this manifest: a release without catalogues may have swept here since."""
         head = _line(folder, 0) if (folder / _CATALOGUE).exists() else {}
         return cls(folder, head["cells"], head["types"]) if head.get("manifest") == _digest(manifest) else None
 

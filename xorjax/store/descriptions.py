@@ -114,7 +114,7 @@ def _described_parts(parts: Sequence[PartSpec]) -> dict[str, Any]:
 
 
 def _described_part(part: PartSpec) -> dict[str, Any]:
-    from xorjax.plugins.saved import fingerprint_of
+    from xorjax.plugins.checking import fingerprint_of
 
     static = {name: value for name, value in part.options if name not in part.traced}
     known = {name: value for name, value in vars(fingerprint_of(part)).items() if value is not None}

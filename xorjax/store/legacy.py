@@ -26,8 +26,7 @@ from xorjax.store.catalogue import Entry
 from xorjax.store.checkpoint import INDEX
 from xorjax.store.descriptions import Description, read_parts, read_spec
 from xorjax.store.folder import KNOCKOUT_FILES, MODELS, STORE, read_manifest, read_snapshot, seeds_of
-from xorjax.store.knockouts import has_knockouts
-from xorjax.store.shards import release_of, runs_of_seed
+from xorjax.store.shards import has_knockouts, release_of, runs_of_seed
 from xorjax.store.tables import read_csv, read_texts, text_columns
 from xorjax.study.builder import builder_for
 from xorjax.study.describing import data_digest

@@ -12,8 +12,8 @@ from xorjax.core.config import digest
 from xorjax.core.errors import InputError, suggestion
 from xorjax.core.runs import TIE_MARGIN
 from xorjax.core.tensors import Tensor
+from xorjax.metrics import known_metric
 from xorjax.metrics.metric import Metric
-from xorjax.metrics.names import known_metric
 from xorjax.models.block.config import NEUTRAL, TENSORS, BlockConfig, BlockTrain, TableTask
 from xorjax.plugins.revisions import revised
 from xorjax.study.spec import CellSpec, Goal

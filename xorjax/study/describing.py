@@ -6,8 +6,7 @@ from typing import Any
 
 from xorjax.core.config import digest
 from xorjax.core.formatting import counted
-from xorjax.metrics import DIAGNOSTICS
-from xorjax.metrics.names import SOLVED, SOLVED_STEP
+from xorjax.metrics import DIAGNOSTICS, SOLVED, SOLVED_STEP
 from xorjax.models.block.config import BlockTrain, TableTask
 from xorjax.models.transformer.config import idle_model_keys
 from xorjax.study.block import BlockSpec

@@ -51,7 +51,7 @@ def with_metric_code(spec: SequenceSpec, locator: FileLocator) -> SequenceSpec:
 
 
 def _restored(part: PartSpec, sizes: Any, locator: FileLocator) -> PartSpec:
-    from xorjax.plugins.saved import restored_part
+    from xorjax.plugins.checking import restored_part
 
     return restored_part(part, pkgutil.resolve_name(PART_KINDS[part.key]), sizes, locator)
 

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from xorjax.core.config import digest
 from xorjax.core.runs import Runs
 from xorjax.core.tensors import Tensor
+from xorjax.metrics import SOLVED_STEP
 from xorjax.metrics.metric import Metric
-from xorjax.metrics.names import SOLVED_STEP
 from xorjax.models.custom import CustomConfig
 from xorjax.plugins.revisions import revised
 from xorjax.study.spec import CellSpec, Goal, flat_settings, part_of

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from xorjax.metrics.metric import Metric
 from xorjax.metrics.tokens import sacrebleu
-from xorjax.tasks.corpus import Origin
 from xorjax.tasks.encoding import FIRST_TOKEN, PAD, Arrays, Dataset, Layout
+from xorjax.tasks.examples import Origin
 from xorjax.tasks.files.settings import OwnTask
 from xorjax.tasks.files.text import refuse_guess
 from xorjax.tasks.settings import Scored

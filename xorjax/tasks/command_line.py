@@ -12,11 +12,12 @@ from typing import Any
 from xorjax.core.config import validated
 from xorjax.core.errors import InputError, is_file
 from xorjax.tasks.files.in_memory import given_table
-from xorjax.tasks.files.numbers import Mark, is_number
+from xorjax.tasks.files.numbers import is_number
 from xorjax.tasks.files.records import read_inputs, read_number_inputs
 from xorjax.tasks.files.settings import DecimalMark
 from xorjax.tasks.files.text import MAX_DATA_BYTES, FileFormat, Source, decode, read_text
 from xorjax.tasks.kind import DataSpec, Regression
+from xorjax.tasks.scaling import Mark
 from xorjax.tasks.truth_table import Bits, TruthTable, all_rows, bit_rows, read_columns, without_remarks
 
 

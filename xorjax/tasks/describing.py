@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xorjax.core.formatting import aligned, amount, counted, listed, span
+from xorjax.metrics import BITS
 from xorjax.metrics.metric import Metric
-from xorjax.metrics.names import BITS
 from xorjax.tasks.encoding import Dataset
 from xorjax.tasks.files.settings import OwnTask
 from xorjax.tasks.kind import DataSpec

@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from xorjax.core.errors import InputError
 from xorjax.core.formatting import counted, listed
 from xorjax.metrics.metric import Units
-from xorjax.tasks.corpus import Corpus, Origin
-from xorjax.tasks.examples import Input, Output, Token, length_of
+from xorjax.tasks.examples import Corpus, Input, Origin, Output, Token, length_of
 from xorjax.tasks.scaling import Numbers, Scaling
 from xorjax.tasks.tokeniser import RARE
 

@@ -5,10 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from xorjax.metrics.metric import Metric, Prediction
-from xorjax.tasks.corpus import Corpus
 from xorjax.tasks.encoding import PAD, Dataset, Encoder, Form, Layout
-from xorjax.tasks.files.numbers import Mark
-from xorjax.tasks.scaling import Scaling
+from xorjax.tasks.examples import Corpus
+from xorjax.tasks.scaling import Mark, Scaling
 from xorjax.tasks.tokeniser import Tokeniser
 
 

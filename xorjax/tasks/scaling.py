@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,8 @@ BINS = 16
 _FURTHEST = 1e6
 _FAR = 10
 
+Mark = Literal[".", ","]
+"""A decimal mark. The other of the two may group thousands."""
 Table = NDArray[np.float64]
 """Numbers in the user's units: a row for each example, and a column for each numeric input."""
 

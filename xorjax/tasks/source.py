@@ -9,8 +9,7 @@ from typing import Any
 from xorjax.core.errors import InputError
 from xorjax.plugins.finding import Part
 from xorjax.plugins.python_file import describe_error, split_file_name
-from xorjax.tasks.corpus import Corpus, Origin
-from xorjax.tasks.examples import Example, listed_splits, sampled_splits
+from xorjax.tasks.examples import Corpus, Example, Origin, listed_splits, sampled_splits
 from xorjax.tasks.files.examples import SPLITS, own_corpus
 from xorjax.tasks.files.in_memory import InMemory
 from xorjax.tasks.files.regression import regression_corpus

@@ -16,11 +16,10 @@ from xorjax.engine.group import Metrics, Placement, Tree
 from xorjax.engine.precision import FULL
 from xorjax.metrics import DIAGNOSTICS, plug_in
 from xorjax.metrics.metric import Metric, Prediction
-from xorjax.models.architecture import Network
+from xorjax.models.architecture import Network, target_positions
 from xorjax.plugins.binding import Bound, numbers_of
 from xorjax.study.sequences import SequenceSpec, metric_name
 from xorjax.tasks.answers import answers_shape, text_scores
-from xorjax.tasks.asked import target_positions
 from xorjax.tasks.encoding import FIRST_TOKEN, PAD, Arrays, Buckets, Dataset, spread_sample
 from xorjax.tasks.kind import TaskKind
 from xorjax.training.batches import curve_sample_sizes, for_each_example, joined

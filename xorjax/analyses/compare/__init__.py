@@ -14,14 +14,14 @@ from xorjax.analyses.compare.metrics import metric_name
 from xorjax.analyses.compare.table import RunTable, read_run_table
 from xorjax.core.errors import InputError
 from xorjax.core.formatting import counted, listed, visible
-from xorjax.metrics.names import SOLVED
+from xorjax.metrics import SOLVED
 from xorjax.report.data import ReportData, Summary, TaskNotes
 from xorjax.stats.design import Design, Measurements
 from xorjax.stats.verdicts import success_interval
 from xorjax.store.folder import FIGURES, REPORT, STORE, TABLES, check_folder, read_snapshot
 from xorjax.study.spec import CASE
-from xorjax.tasks.files.numbers import Mark
 from xorjax.tasks.files.text import FileFormat
+from xorjax.tasks.scaling import Mark
 
 _WRITTEN = ("effects.csv", "comparisons.csv", REPORT, FIGURES, TABLES, STORE)
 _STORED = {"xorjax.json", "latest.snapshot", "files.json", "statistics.json", "report.json"}

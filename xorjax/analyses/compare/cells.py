@@ -15,7 +15,7 @@ import pandas as pd
 from xorjax.analyses.compare.table import RunTable, level_key
 from xorjax.core.errors import InputError, suggestion
 from xorjax.core.formatting import counted, listed, visible
-from xorjax.metrics.names import plain_name
+from xorjax.metrics import plain_name
 from xorjax.stats.contrasts import Integers
 from xorjax.stats.design import ABSENT, Design
 from xorjax.study.spec import CASE, TASK

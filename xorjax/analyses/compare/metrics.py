@@ -12,7 +12,7 @@ from xorjax.analyses.compare.cells import RunGrid
 from xorjax.analyses.compare.table import NOT_FINITE, RunTable
 from xorjax.core.errors import InputError
 from xorjax.core.formatting import counted, listed, visible
-from xorjax.metrics.names import SOLVED, SOLVED_STEP, direction, plain_name, value_range
+from xorjax.metrics import SOLVED, SOLVED_STEP, direction, plain_name, value_range
 from xorjax.stats.design import Measurements
 from xorjax.stats.paired import Floats
 from xorjax.tasks.files.numbers import is_missing, is_number

@@ -1,1 +1,317 @@
-"""Scores trained Transformers without each of their heads and layers."""
+"""Sums up knock-outs over the seeds: as the closing screen, and as sections of the report.
+
+A head's number means nothing across seeds. So heads are only ever averaged by their rank within a layer.
+
+scoring.py measures them, and tables.py finds the sets of heads.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+import pandas as pd
+
+from xorjax.core.formatting import counted, label_text, number, sentences, span, visible
+from xorjax.report.canvas import BLUE, INK, LINE, MUTED, ORANGE, RULE, Canvas, jitter, text_width
+from xorjax.report.cells import with_labels
+from xorjax.report.contents import Analysis
+from xorjax.report.data import KnockoutData, ReportData
+from xorjax.report.document import Block, Column, Heading, Paragraph, Plot, Section, Sentences, Table
+from xorjax.report.markup import terminal_text
+from xorjax.report.task_view import TaskView
+from xorjax.stats.paired import paired_tests
+
+METHODS = {"zero": "zeros", "mean": "its mean over the validation data"}
+"""What each method puts in the place of a part's output."""
+_MAX_CELLS, _MAX_SEEDS, _MAX_PLOTTED_ROWS, _MAX_SCREEN_LAYERS = 6, 64, 48, 16
+_NEEDS = "The heads that a seed needs keep it solved, or if it was not, keep its score within 1%."
+_RANKED = "Each seed's heads are ranked within their layer on validation data, where rank 1 is missed most."
+_PART_TYPES = {"head": "Int64", "rank": "Int64", "in_set": "boolean"}
+_PART_TYPES |= dict.fromkeys(("intact", "score", "effect", "validation_effect"), "float32")
+_SET_TYPES = {"size": "Int64", "intact": "float32", "score": "float32", "intact_solved": "boolean", "solved": "boolean"}
+
+
+@dataclass(frozen=True, eq=False)
+class KnockoutView:
+    data: ReportData
+    found: KnockoutData
+
+    @cached_property
+    def parts(self) -> pd.DataFrame:
+        return pd.DataFrame(self.found.parts).astype(_PART_TYPES)
+
+    @cached_property
+    def sets(self) -> pd.DataFrame:
+        return pd.DataFrame(self.found.sets).astype(_SET_TYPES)
+
+    @cached_property
+    def effects(self) -> pd.DataFrame:
+        """The mean effect, with its interval, of each cell's whole layers and of their heads by rank.
+
+        A whole layer has no `rank`. Runs that diverged are left out.
+        """
+        frames = []
+        for (row, metric), parts in self.parts[self.parts["status"] == "ok"].groupby(["cell", "metric"]):
+            places = parts.assign(place=pd.factorize(parts["layer"])[0], rank=parts["rank"].fillna(0))
+            by_seed = places.pivot(index=["place", "layer", "rank"], columns="seed", values="effect")
+            values, names = by_seed.to_numpy(np.float64), by_seed.index.to_frame(index=False)
+            tests = paired_tests(values, limit=self.data.runs.largest_difference(str(metric)))
+            # A knock-out that ruins a model has no finite effect, and leaving that seed out would hide it.
+            low, high = (np.where(np.isfinite(values).all(1), tests[end], np.nan) for end in ("low", "high"))
+            with np.errstate(invalid="ignore"):
+                estimates = {"effect": values.mean(1), "low": low, "high": high, "seeds": values.shape[1]}
+            labels = {"cell": row, "layer": names["layer"], "rank": names["rank"].mask(names["rank"] == 0)}
+            frames.append(pd.DataFrame(labels | {"metric": metric} | estimates))
+        return pd.concat(frames, ignore_index=True)
+
+    @property
+    def screen(self) -> str:
+        has_intervals = self.effects["low"].notna().any()
+        intervals = "Intervals are 95%, over the seeds." if has_intervals else "There are too few seeds for intervals."
+        notes = [f"Heads are ranked in each seed on validation data. {intervals}", _NEEDS, *_cautions(self)]
+        cells = [Section("", _screen_blocks(cell)) for cell in _shown_cells(self)]
+        return terminal_text(
+            [Section(_title(self), [Paragraph(_method(self))]), *cells, Section("", [Sentences(notes)])]
+        )
+
+    @property
+    def notebook_blocks(self) -> list[Block]:
+        return [Heading(_title(self)), *_findings_and_plots(self)]
+
+
+@dataclass(frozen=True, eq=False)
+class _CellKnockouts:
+    """One cell's share of a `KnockoutView`."""
+
+    row: int
+    name: str
+    metric: str
+    source: str
+    """Says in a caption which runs these are, and how their parts were knocked out."""
+    parts: pd.DataFrame
+    sets: pd.DataFrame
+    effects: pd.DataFrame
+
+
+def _shown_cells(view: KnockoutView) -> Iterator[_CellKnockouts]:
+    """Gives the cells that get plots and sentences: those that solve most often, unless all their runs diverged."""
+    design = view.data.summary.design
+    solved = view.sets[view.sets["status"] == "ok"].groupby("cell")["intact_solved"].sum()
+    for row in sorted(solved.sort_values(ascending=False, kind="stable").index[:_MAX_CELLS].tolist()):
+        parts, sets, effects = (table[table["cell"] == row] for table in (view.parts, view.sets, view.effects))
+        name = _cell_name(view, row)
+        where = f"in cell {name} on {design.tasks[row]}" if design.name(row) else f"on {design.tasks[row]}"
+        source = f"{where}, from {counted(len(sets), 'seed')}. {_method(view)}"
+        yield _CellKnockouts(row, name, effects["metric"].iloc[0], source, parts, sets, effects)
+
+
+def _cell_name(view: KnockoutView, row: int) -> str:
+    """Gives a name such as "1 (layers = 2)". It has the task where nothing else would, or where several differ."""
+    design = view.data.summary.design
+    task = design.tasks[row] if len(design.rows) > 1 or not design.name(row) else ""
+    return visible(f"{row} ({', '.join(filter(None, [task, design.name(row)]))})")
+
+
+def _title(view: KnockoutView) -> str:
+    cells, seeds = (counted(view.sets[noun].nunique(), noun) for noun in ("cell", "seed"))
+    return f"Knock-outs in {view.data.summary.name}: {cells} x {seeds}"
+
+
+def _method(view: KnockoutView) -> str:
+    return f"A knock-out replaces a part's output with {METHODS[view.found.method]}."
+
+
+def _cautions(view: KnockoutView) -> Iterator[str]:
+    summary = view.data.summary
+    yield from view.found.cautions
+    if diverged := int((view.sets["status"] != "ok").sum()):
+        yield f"Left out of the means: {counted(diverged, 'run')} that diverged."
+    if (count := view.effects["cell"].nunique()) > _MAX_CELLS:
+        yield f"Capped at {_MAX_CELLS} of {count:,} cells; knockouts.csv has them all."
+    if not all(summary.tasks[summary.design.tasks[row]].holds_out for row in view.sets["cell"]):
+        yield "A truth table has no data held out, so its heads are chosen and scored on the same rows."
+
+
+def _needed_heads(cell: _CellKnockouts) -> str:
+    """Says how many heads a cell's seeds need, and how those do on test data."""
+    sets = cell.sets.dropna(subset="size")
+    sizes, first, solving = sets["size"], sets.iloc[0], sets[sets["intact_solved"].fillna(False)]
+    median = f" (median {sizes.median():g})" if sizes.nunique() > 1 else ""
+    score, intact = (number(sets[name].to_numpy(np.float64).mean()) or "undefined" for name in ("score", "intact"))
+    solved = f"They solve the task in {solving['solved'].sum()} of the {counted(len(solving), 'seed')} that did."
+    return sentences(
+        f"a seed needs {span(sizes.min(), sizes.max())} of {counted(first['out_of'], 'head')}{median}",
+        f"on validation data. With only those, the mean test {first['metric']} is {score}, against {intact} with all.",
+        solved if len(solving) else "",
+    )
+
+
+def _changes(title: str, effects: Sequence[float]) -> Column:
+    return Column.numeric(title, (number(effect, "+") for effect in effects))
+
+
+def _intervals(title: str, effects: pd.DataFrame) -> Column:
+    lows, highs = ([number(value, "+") for value in effects[end]] for end in ("low", "high"))
+    return Column.numeric(title, (low and f"{low} to {high}" for low, high in zip(lows, highs, strict=True)))
+
+
+def _screen_blocks(cell: _CellKnockouts) -> list[Block]:
+    layers, heads = cell.effects[cell.effects["rank"].isna()], cell.effects[cell.effects["rank"].notna()]
+    shown, hidden = layers[:_MAX_SCREEN_LAYERS], len(layers) - _MAX_SCREEN_LAYERS
+    top, last = (heads.drop_duplicates("layer", keep=end).set_index("layer")["effect"] for end in ("first", "last"))
+    columns = [
+        _changes("all of it", list(shown["effect"])),
+        _intervals("interval", shown),
+        _changes("its top head", list(top.reindex(shown["layer"]))),
+        _changes("its last head", list(last.reindex(shown["layer"]))),
+    ]
+    return [
+        Paragraph(f"The change in test {cell.metric}, in cell {cell.name}:"),
+        Table("", [Column.text("without", shown["layer"])], columns, f"and {hidden:,} more" if hidden > 0 else ""),
+        Paragraph(f"Here {_needed_heads(cell)}"),
+    ]
+
+
+def _sections(data: ReportData, tasks: Sequence[TaskView]) -> Iterator[Section]:
+    if data.summary.knockouts:
+        view = KnockoutView(data, data.summary.knockouts)
+        yield Section("Knock-outs", [*_findings_and_plots(view), _effects_table(view)])
+        yield Section("Small sets of heads", [_sets_table(view)])
+
+
+def _findings_and_plots(view: KnockoutView) -> Iterator[Block]:
+    cells = list(_shown_cells(view))
+    needs = [f"In cell {cell.name}, {_needed_heads(cell)}" for cell in cells]
+    yield Sentences([_method(view), _NEEDS, *needs, *_cautions(view)])
+    for cell in cells:
+        layers, heads = cell.effects[cell.effects["rank"].isna()], cell.effects[cell.effects["rank"].notna()]
+        yield Heading(f"Cell {cell.name}")
+        if len(heads):
+            yield _heat_map(cell, view.data.runs.direction(cell.metric))
+        yield _effects_plot(cell, "layers", layers[:_MAX_PLOTTED_ROWS], len(layers))
+        if len(heads):
+            top_ranks = heads[heads["rank"] <= max(1, _MAX_PLOTTED_ROWS // heads["layer"].nunique())]
+            yield _effects_plot(cell, "ranks", top_ranks[:_MAX_PLOTTED_ROWS], len(heads))
+
+
+def _effects_table(view: KnockoutView) -> Table:
+    effects = view.effects
+    labels = [
+        Column.text("cell", (_cell_name(view, row) for row in effects["cell"])),
+        Column.text("layer", effects["layer"]),
+        Column.text("without", ("all of it" if pd.isna(rank) else f"head of rank {rank}" for rank in effects["rank"])),
+    ]
+    changes = [_changes("change", list(effects["effect"])), _intervals("95% interval", effects)]
+    columns = [Column.of(effects["metric"]), *changes, Column.of(effects["seeds"])]
+    caption = f"The mean change on test data without each layer, or one of its heads. {_method(view)} {_RANKED}"
+    numbers = with_labels(view.data, effects.set_index("cell", drop=False))
+    return Table("knockouts", labels, columns, caption, numbers).trimmed()
+
+
+def _sets_table(view: KnockoutView) -> Table:
+    sets = view.sets
+    sizes = zip(sets["size"], sets["out_of"], strict=True)
+    labels = [Column.text("cell", (_cell_name(view, row) for row in sets["cell"])), Column.of(sets["seed"])]
+    columns = [
+        Column.numeric("heads", ("diverged" if pd.isna(size) else f"{size} of {total}" for size, total in sizes)),
+        Column.of(sets["metric"]),
+        Column.numeric("with all", map(number, sets["intact"])),
+        Column.numeric("with the set", map(number, sets["score"])),
+        Column.text("solved", ("" if pd.isna(solved) else label_text(bool(solved)) for solved in sets["solved"])),
+        Column.text("the set", map(_heads_by_layer, sets["kept"].fillna(""))),
+    ]
+    caption = sentences(
+        "For each seed, heads that are enough when all the others are knocked out at once.",
+        "They are chosen on validation data, and scored here on test data. No one of them can be dropped.",
+        _method(view),
+    )
+    numbers = with_labels(view.data, sets.set_index("cell", drop=False))
+    return Table("head-sets", labels, columns, caption, numbers).trimmed()
+
+
+def _heads_by_layer(kept: str) -> str:
+    """Shortens the names of some heads, as in "decoder.0.self [0] [2], decoder.1.self [1]"."""
+    layers = itertools.groupby((name.split(".heads") for name in kept.split()), lambda pair: pair[0])
+    return ", ".join(" ".join([layer, *(head for _, head in pairs)]) for layer, pairs in layers)
+
+
+def _effects_plot(cell: _CellKnockouts, kind: str, shown: pd.DataFrame, total: int) -> Plot:
+    """Plots some of the effects of whole "layers", or of their heads by "ranks"."""
+    part, note = ("one head", _RANKED) if kind == "ranks" else ("a whole layer", "")
+    caption = sentences(
+        f"The change in test {cell.metric} without {part}, {cell.source}",
+        note,
+        "Small marks are the seeds, and large ones their mean.",
+        "Lines are 95% intervals over the seeds." if shown["low"].notna().any() else "",
+        f"Shown are {len(shown)} of {total:,} rows." if len(shown) < total else "",
+    )
+    return Plot(f"knockouts-{cell.row}-{kind}", caption, partial(_draw_effects, cell, shown), shown)
+
+
+def _draw_effects(cell: _CellKnockouts, effects: pd.DataFrame, canvas: Canvas) -> None:
+    places = list(zip(effects["layer"], effects["rank"].fillna(0), strict=True))
+    names = [f"{layer}, rank {rank}" if rank else layer for layer, rank in places]
+    axes, rows = canvas.rows(names, f"change in {cell.metric}")
+    by_place = cell.parts.groupby(["layer", cell.parts["rank"].fillna(0)])["effect"]
+    for line, (layer, rank) in enumerate(places):
+        seeds = by_place.get_group((layer, rank)).dropna().to_numpy()[:256]
+        axes.plot(seeds, rows[line] + 0.18 * jitter(len(seeds)), "o", color=ORANGE, alpha=0.5, ms=2, mew=0)
+        if line and rank == 1:
+            axes.axhline(rows[line - 1 : line + 1].mean(), color=RULE, linewidth=0.5)
+    axes.hlines(rows, effects["low"], effects["high"], color=BLUE, zorder=3)
+    axes.plot(effects["effect"], rows, "o", color=BLUE, markersize=4, zorder=3)
+
+
+def _heat_map(cell: _CellKnockouts, direction: int) -> Plot:
+    heads = cell.parts[(cell.parts["type"] == "head") & cell.parts["seed"].isin(cell.sets["seed"][:_MAX_SEEDS])]
+    caption = sentences(
+        f"The change in test {cell.metric} without one head, {cell.source}",
+        "A dot marks the heads of that seed's small set.",
+        "The order of a layer's heads is chance, so a column is not one head. [0] is head 1 of the attention maps.",
+        f"Shown are the first {_MAX_SEEDS} seeds." if len(cell.sets) > _MAX_SEEDS else "",
+    )
+    draw = partial(_draw_heat_map, heads, cell.metric, direction)
+    return Plot(f"knockouts-{cell.row}-heads", caption, draw, heads[["seed", "layer", "head", "effect", "in_set"]])
+
+
+def _draw_heat_map(heads: pd.DataFrame, metric: str, direction: int, canvas: Canvas) -> None:
+    """Draws a row for each seed, and a column for each head, with a gap between the layers."""
+    from matplotlib.colors import LinearSegmentedColormap
+
+    colours = LinearSegmentedColormap.from_list("gain", ["#e07b1f", "#f6f6f4", "#3f86c9"]).with_extremes(bad=RULE)
+    runs, layers = heads.drop_duplicates("seed")[["seed", "status"]].to_numpy(), heads["layer"].unique()
+    seeds = [f"seed {seed}" if status == "ok" else f"seed {seed}, {status}" for seed, status in runs]
+    effects = heads["effect"].to_numpy(np.float64).reshape(len(seeds), len(layers), -1)
+    is_kept = heads["in_set"].fillna(False).to_numpy(bool).reshape(effects.shape)
+    best = direction * (np.abs(effects[np.isfinite(effects)]).max(initial=0) or 1)
+    gains = np.clip(effects / (best or np.inf), -1, 1)
+
+    left, count = text_width(seeds) + 0.08, effects.shape[2]
+    room = canvas.width - left - 0.01
+    gap = min(0.08, 0.2 * room / len(layers))
+    tile = min(0.42, (room - gap * (len(layers) - 1)) / (count * len(layers)))
+    rows, layer_width = LINE * np.arange(len(seeds) + 1), tile * count + gap
+    for y, seed in zip(rows, seeds, strict=False):
+        canvas.text(left - 0.05, y + LINE / 2, seed, ha="right")
+
+    # Where the labels would touch, only some layers and heads get theirs.
+    layer_step, head_step = np.ceil([LINE / layer_width, (text_width([f"[{count - 1}]"]) + 0.02) / tile]).astype(int)
+    rotation = 90 if text_width(list(layers)) > layer_width - gap / 2 else 0
+    for place, layer in enumerate(layers):
+        edges = left + place * layer_width + tile * np.arange(count + 1)
+        mesh = canvas.paper.pcolormesh(edges, rows, gains[:, place], cmap=colours, vmin=-1, vmax=1, clip_on=False)
+        mesh.set(edgecolor="white", linewidth=0.4 if tile > 0.06 else 0)
+        down, across = np.nonzero(is_kept[:, place])
+        dots = edges[across] + tile / 2, rows[down] + LINE / 2
+        canvas.paper.plot(*dots, "o", color=INK, ms=min(3, 50 * tile), mew=0, clip_on=False)
+        for labelled in range(0, count - head_step + 1, head_step):
+            canvas.text(edges[labelled] + tile / 2, -0.09, f"[{labelled}]", ha="center", color=MUTED)
+        if place % layer_step == 0:
+            canvas.text(edges.mean(), -0.19, layer, ha="center", va="bottom", rotation=rotation)
+    ends = f"{number(-best, '+')}\nworse", f"{number(best, '+')}\nbetter"
+    canvas.colour_bar(left, rows[-1] + 0.1, colours, f"change in {metric}", ends)
+
+
+KNOCKOUTS = Analysis(sections=_sections)

@@ -13,7 +13,6 @@ from xorjax.analyses.proofs import judge
 from xorjax.analyses.proofs.block_prover import prove_by_structure
 from xorjax.analyses.search import summary
 from xorjax.analyses.search.strategy import SearchState, SearchStep, SearchTrial, in_order
-from xorjax.analyses.selection import model_of, model_of_study, nothing_found, smallest_model
 from xorjax.core.errors import InputError, NoModelFound
 from xorjax.core.formatting import counted, duration
 from xorjax.core.runs import Runs, best_solved_run
@@ -25,7 +24,7 @@ from xorjax.study.sequences import SequenceSpec, goal_on_validation
 from xorjax.study.spec import CellSpec
 from xorjax.study.study import Study
 from xorjax.trained.model import Model
-from xorjax.trained.opening import trained_model
+from xorjax.trained.opening import model_of, model_of_study, nothing_found, smallest_model, trained_model
 from xorjax.training.trainer import MAIN_RUNS, Trainer
 
 MAX_TENSOR_CELLS = 4096

@@ -1,4 +1,4 @@
-"""The user's own module as a `Network`, a `SharedModel` and an `Architecture`."""
+"""The user's own module as a `Network`, a `SharedModel` and an `Architecture`, and what it costs."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,12 +11,16 @@ from jax import Array
 
 from xorjax.core.tensors import Tensor, packed, unpacked
 from xorjax.models.architecture import Architecture, ModelCost, Network, SharedModel, TrainingStep, batch_elements
-from xorjax.models.custom.cost import CACHED_ELEMENTS, custom_cost
 from xorjax.models.custom.frameworks import submodule_tap
 from xorjax.models.custom.module import FlatModule, ModuleSizes
 from xorjax.models.taps import LOGITS
 from xorjax.plugins.binding import Numbers
 from xorjax.tasks.lengths import token_lengths, training_lengths
+
+CACHED_ELEMENTS = 2**20
+"""How many activations a batch of evaluation holds on a CPU."""
+# A module does not say how many layers it has.
+_ASSUMED_DEPTH = 2
 
 
 @dataclass(frozen=True)
@@ -136,3 +140,9 @@ class CustomArchitecture(Architecture):
 
     def to_flax(self, params: Mapping[str, Any]) -> tuple[Any, Any]:
         return self.network(params).module.unwrapped(params)
+
+
+def custom_cost(module: FlatModule, length: int, platform: str, beam: int) -> ModelCost:
+    per_token = module.activations_of_a_token
+    evaluation_elements = int(max(batch_elements(CACHED_ELEMENTS, platform), beam * length * per_token))
+    return ModelCost(per_token, per_token, evaluation_elements, _ASSUMED_DEPTH)

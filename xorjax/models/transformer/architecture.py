@@ -13,7 +13,15 @@ from flax.traverse_util import flatten_dict
 from jax import Array
 
 from xorjax.core.tensors import Tensor
-from xorjax.models.architecture import Architecture, ModelCost, Network, SharedModel, TrainingStep, batch_elements
+from xorjax.models.architecture import (
+    Architecture,
+    ModelCost,
+    Network,
+    SharedModel,
+    TargetPositions,
+    TrainingStep,
+    batch_elements,
+)
 from xorjax.models.transformer.config import TransformerConfig, shaping_part, static_part
 from xorjax.models.transformer.context import Context, mask_values, masked_context, plain_context
 from xorjax.models.transformer.cost import transformer_cost
@@ -23,7 +31,6 @@ from xorjax.models.transformer.parts import cached_elements, part_sizes, scores_
 from xorjax.models.transformer.tensors import declared_tensors, stored_order, tensors_of
 from xorjax.plugins.binding import Bound, numbers_of
 from xorjax.plugins.matrices import matrices_of
-from xorjax.tasks.asked import TargetPositions
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from xorjax.models.transformer.decoding import cached, once, positions_of, rerea
 from xorjax.models.transformer.layers import Dense, PaddingMask, States, Sublayer, part_module
 from xorjax.models.transformer.parts import head_pieces, treats_queries_alone
 from xorjax.parts import switch
-from xorjax.parts.norms import rms_norm
 from xorjax.parts.positions import POSITIONS, acts_on_embeddings
+from xorjax.parts.token_wise import rms_norm
 from xorjax.plugins.linen import param
 
 

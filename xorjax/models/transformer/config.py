@@ -24,8 +24,8 @@ PART_KINDS = {
     "logit_bias": "xorjax.parts.biases:LOGIT_BIASES",
     "attention": "xorjax.parts.attention:ATTENTIONS",
     "positions": "xorjax.parts.positions:POSITIONS",
-    "norm_type": "xorjax.parts.norms:NORMS",
-    "activation": "xorjax.parts.activations:ACTIVATIONS",
+    "norm_type": "xorjax.parts.token_wise:NORMS",
+    "activation": "xorjax.parts.token_wise:ACTIVATIONS",
 }
 """The keys that hold a part, each with where its kind lies."""
 _SCORE_SCALES = "xorjax.parts.attention.scores:SCORE_SCALES"

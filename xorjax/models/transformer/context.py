@@ -8,11 +8,11 @@ import flax.linen as nn
 from jax import Array
 
 from xorjax.core.config import TRACED
+from xorjax.models.architecture import TargetPositions
 from xorjax.models.transformer.config import NO_MASK, USUAL_ROPE_BASE, TransformerConfig, fields_marked
 from xorjax.models.transformer.decoding import DecodingStep
 from xorjax.parts import noise
 from xorjax.plugins.finding import is_plug_in
-from xorjax.tasks.asked import TargetPositions
 
 MASK_NAMES = fields_marked(TRACED, unless=NO_MASK)
 Masks = namedtuple("Masks", MASK_NAMES)  # type: ignore[misc]

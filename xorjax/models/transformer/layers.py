@@ -15,7 +15,7 @@ from xorjax.models.transformer.config import TransformerConfig
 from xorjax.models.transformer.context import Context, dropout, tapped
 from xorjax.models.transformer.decoding import rereading
 from xorjax.parts import choose, may_be_on, switch
-from xorjax.parts.norms import NORMS
+from xorjax.parts.token_wise import NORMS
 from xorjax.plugins.binding import Bound
 from xorjax.plugins.layer_part import param_function
 from xorjax.plugins.linen import PartModule, apply_part, param

@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 from pydantic import Field
 
-from xorjax.parts.activations import relu
 from xorjax.parts.attention.scores import Term, dense, product
+from xorjax.parts.token_wise import relu
 from xorjax.plugins.finding import Switch
 
 TERMS = ("alignment", "separation", "cohesion")

@@ -9,8 +9,7 @@ from typing import Any
 
 from xorjax.core.config import digest
 from xorjax.core.errors import InputError
-from xorjax.tasks.corpus import Corpus, Origin, Shown, Truths
-from xorjax.tasks.examples import Example, Token, check_token_count, hashed_place
+from xorjax.tasks.examples import Corpus, Example, Origin, Shown, Token, Truths, check_token_count, hashed_place
 from xorjax.tasks.files import checks
 from xorjax.tasks.files.columns import Reading, Record, Records
 from xorjax.tasks.files.in_memory import InMemory

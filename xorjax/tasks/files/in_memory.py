@@ -12,9 +12,9 @@ import numpy as np
 from xorjax.core.errors import InputError
 from xorjax.tasks.examples import Input, as_rows, as_tokens, checked_example
 from xorjax.tasks.files.columns import Record
-from xorjax.tasks.files.numbers import Mark, is_number, read_full_rows
+from xorjax.tasks.files.numbers import is_number, read_full_rows
 from xorjax.tasks.files.table import column_index
-from xorjax.tasks.scaling import Table
+from xorjax.tasks.scaling import Mark, Table
 from xorjax.tasks.settings import MAX_LISTED
 
 

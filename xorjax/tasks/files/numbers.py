@@ -2,15 +2,13 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from xorjax.core.errors import InputError
+from xorjax.tasks.scaling import Mark
 
-Mark = Literal[".", ","]
-"""This is the decimal mark. The other of the two may group thousands."""
 Place = Callable[[int], str]
 """Names where the value of that index stands, as in "prices.csv, line 7"."""
 

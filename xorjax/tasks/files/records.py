@@ -23,7 +23,7 @@ from xorjax.tasks.files.columns import (
     is_first_row_terse,
     is_first_row_unique,
 )
-from xorjax.tasks.files.numbers import Mark, is_missing, is_number, read_full_rows
+from xorjax.tasks.files.numbers import is_missing, is_number, read_full_rows
 from xorjax.tasks.files.table import (
     DELIMITERS,
     ONE_COLUMN,
@@ -36,7 +36,7 @@ from xorjax.tasks.files.table import (
     read_table,
 )
 from xorjax.tasks.files.text import Source, read_text, refuse_guess
-from xorjax.tasks.scaling import Table
+from xorjax.tasks.scaling import Mark, Table
 from xorjax.tasks.settings import MAX_LISTED
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")

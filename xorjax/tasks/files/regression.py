@@ -11,18 +11,17 @@ from numpy.typing import NDArray
 from xorjax.core.config import digest
 from xorjax.core.errors import InputError
 from xorjax.core.formatting import counted
-from xorjax.tasks.corpus import Corpus, Origin, Shown, Truths
-from xorjax.tasks.examples import check_token_count
+from xorjax.tasks.examples import Corpus, Origin, Shown, Truths, check_token_count
 from xorjax.tasks.files import checks
 from xorjax.tasks.files.columns import Reading, Record, Records, data_columns
 from xorjax.tasks.files.examples import HELD_OUT, hold_out, record_corpus, split_paths
 from xorjax.tasks.files.in_memory import InMemory, row_text
-from xorjax.tasks.files.numbers import LARGEST, Mark, are_mostly_numbers, read_numbers, shown_mark
+from xorjax.tasks.files.numbers import LARGEST, are_mostly_numbers, read_numbers, shown_mark
 from xorjax.tasks.files.records import RecordFile, read_records
 from xorjax.tasks.files.settings import RegressionTask
 from xorjax.tasks.files.table import SAMPLE_ROWS, cell_at, column_index, folded
 from xorjax.tasks.files.text import IS_LENIENT, refuse_guess
-from xorjax.tasks.scaling import BINS, VALUE, Numbers, Scale, Scaling, Table
+from xorjax.tasks.scaling import BINS, VALUE, Mark, Numbers, Scale, Scaling, Table
 
 _FEW_ROWS = 20  # among fewer rows, no value stands out
 _FAR = 5  # an outlier lies this many times the range of all the other values away from them

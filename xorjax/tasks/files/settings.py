@@ -6,9 +6,9 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from xorjax.metrics import METRICS
 from xorjax.metrics.metric import Metric
-from xorjax.tasks.files.numbers import Mark
 from xorjax.tasks.files.table import ColumnKey, ColumnKeys
 from xorjax.tasks.files.text import FileFormat
+from xorjax.tasks.scaling import Mark
 from xorjax.tasks.settings import BucketCount, Count, Length, Scored
 from xorjax.tasks.tokeniser import Unit, text_library
 

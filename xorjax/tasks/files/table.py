@@ -12,8 +12,9 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from xorjax.core.errors import InputError, suggestion
-from xorjax.tasks.files.numbers import Mark, is_number
+from xorjax.tasks.files.numbers import is_number
 from xorjax.tasks.files.text import IS_LENIENT, MAX_BYTES, MAX_DATA_BYTES, Source, refuse_guess
+from xorjax.tasks.scaling import Mark
 
 SAMPLE_ROWS = 200
 REMARKS = ("note", "notes", "remark", "remarks", "comments")

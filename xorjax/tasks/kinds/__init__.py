@@ -3,7 +3,7 @@
 from typing import Any
 
 from xorjax.core.errors import InputError
-from xorjax.tasks.corpus import Corpus
+from xorjax.tasks.examples import Corpus
 from xorjax.tasks.kind import TaskKind
 from xorjax.tasks.kinds import label, number, sequence, tags, text
 

@@ -6,9 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xorjax.core.formatting import counted
-from xorjax.tasks.corpus import Corpus
 from xorjax.tasks.encoding import PAD, Dataset, Layout, Row
-from xorjax.tasks.examples import Input, Output
+from xorjax.tasks.examples import Corpus, Input, Output
 from xorjax.tasks.kinds.tokens import examples_of, question, token_kind
 from xorjax.tasks.prompts import Prompter
 

@@ -11,8 +11,8 @@ from xorjax.metrics.metric import Prediction
 from xorjax.metrics.numbers import MAE, R2, RMSE
 from xorjax.metrics.tokens import LOSS
 from xorjax.tasks.answers import example_columns
-from xorjax.tasks.corpus import Corpus
 from xorjax.tasks.encoding import PAD, Dataset
+from xorjax.tasks.examples import Corpus
 from xorjax.tasks.kind import TaskKind
 from xorjax.tasks.kinds.label import LABEL
 from xorjax.tasks.kinds.tokens import as_test_data, question

@@ -3,9 +3,8 @@
 from functools import partial
 from typing import Any
 
-from xorjax.tasks.corpus import Corpus
 from xorjax.tasks.encoding import END, PAD, Layout, Row
-from xorjax.tasks.examples import Input, Output
+from xorjax.tasks.examples import Corpus, Input, Output
 from xorjax.tasks.kinds.tokens import examples_of, question, token_kind
 from xorjax.tasks.prompts import Prompter
 from xorjax.tasks.tokeniser import RARE

@@ -4,9 +4,8 @@ from functools import partial
 from typing import Any
 
 from xorjax.core.errors import InputError
-from xorjax.tasks.corpus import Corpus
 from xorjax.tasks.encoding import FIRST_TOKEN, Layout, Row
-from xorjax.tasks.examples import Input, Output
+from xorjax.tasks.examples import Corpus, Input, Output
 from xorjax.tasks.kinds.tokens import examples_of, question, token_kind
 from xorjax.tasks.prompts import Prompter
 

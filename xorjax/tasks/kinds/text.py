@@ -4,9 +4,8 @@ from typing import Any
 
 from xorjax.core.errors import InputError
 from xorjax.core.formatting import counted
-from xorjax.tasks.corpus import Corpus, Origin, Truths
 from xorjax.tasks.encoding import Dataset
-from xorjax.tasks.examples import Example
+from xorjax.tasks.examples import Corpus, Example, Origin, Truths
 from xorjax.tasks.kinds.label import LABEL
 from xorjax.tasks.kinds.tags import TAGS
 from xorjax.tasks.kinds.tokens import as_test_data, token_kind

@@ -7,9 +7,8 @@ from typing import Any
 from xorjax.core.config import lazy
 from xorjax.metrics.tokens import ACCURACY, EXACT_MATCH, LOSS, NLL
 from xorjax.tasks.answers import first_example, token_columns
-from xorjax.tasks.corpus import Corpus, Origin, Shown, Truths
 from xorjax.tasks.encoding import Dataset, encode_corpus
-from xorjax.tasks.examples import Example
+from xorjax.tasks.examples import Corpus, Example, Origin, Shown, Truths
 from xorjax.tasks.kind import DataSpec, TaskKind
 from xorjax.tasks.prompts import Prompter, paired
 

@@ -1,13 +1,48 @@
-"""The normalisations of a token's features."""
+"""The parts that act on each token alone: the feed-forward layer's activations, and the norms."""
 
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from xorjax.plugins.layer_part import TokenWise
 
 _EPSILON = 1e-5
+
+
+@jax.custom_jvp
+def relu(x: Array) -> Array:
+    """ReLU: max(x, 0)."""
+    return jnp.maximum(x, 0)
+
+
+# The rule reads the output. JAX's own keeps the input, which XLA then recomputes in every kernel that needs it.
+relu.defjvps(lambda tangent, y, x: jnp.where(y > 0, tangent, 0))
+
+
+def gelu(x: Array) -> Array:
+    """GELU (Hendrycks and Gimpel 2016): x times the normal distribution function of x, with no tanh approximation."""
+    return jax.nn.gelu(x, approximate=False)
+
+
+def silu(x: Array) -> Array:
+    """SiLU: x times the sigmoid of x (Elfwing et al. 2017)."""
+    return x * jax.nn.sigmoid(x)
+
+
+def swiglu(x: Array, gate: Array) -> Array:
+    """SwiGLU: x times the SiLU of the gate (Shazeer 2020)."""
+    return x * silu(gate)
+
+
+def geglu(x: Array, gate: Array) -> Array:
+    """GEGLU: x times the GELU of the gate (Shazeer 2020)."""
+    return x * gelu(gate)
+
+
+_FUNCTIONS = {"relu": relu, "gelu": gelu, "silu": silu, "swiglu": swiglu, "geglu": geglu}
+ACTIVATIONS = TokenWise("activation", _FUNCTIONS, ("gate", "param", "show"), first="x")
 
 
 def _inverse_rms(x: Array) -> Array:
