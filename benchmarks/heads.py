@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 import xorjax
-from xorjax.analyses.proofs.heads.certificates import disjoint_certificates, monomials
+from xorjax.analyses.proofs.heads_prover import disjoint_certificates, monomials
 from xorjax.tasks.truth_table import all_rows, named_table
 
 SIX_BITS = "table:" + "".join(str((row.bit_count() + (row in (21, 38, 41))) % 2) for row in range(64))

@@ -126,7 +126,7 @@ def test_buckets_pad_as_little_as_any_cut(lengths, most):
         return sum((homes == home).sum() * lengths[homes == home].max() for home in set(homes))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(buckets, "_LEAST_SAVED_TOKENS", 1)
+        patch.setattr(encoding, "_LEAST_SAVED_TOKENS", 1)
         ours = encoding.bucket_of_each(lengths, lengths[:, None], most, saving=0)
     cuts = itertools.combinations(range(13), most - 1)
     assert padded(ours) == min(padded(np.searchsorted(cut, lengths)) for cut in cuts)

@@ -3,7 +3,7 @@ import pytest
 from scipy.stats import binomtest
 
 from tests.helpers import all_configs, block_cell
-from xorjax.analyses.proofs.block.judging import retry_seeds
+from xorjax.analyses.proofs import retry_seeds
 from xorjax.core.errors import SoundnessError
 from xorjax.core.runs import best_run, make_runs
 from xorjax.stats.minimality import minimality

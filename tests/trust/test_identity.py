@@ -116,7 +116,7 @@ def test_a_change_counts_if_it_shows_at_any_of_the_studys_lengths():
     def digest(length):
         part = transformer_cells({"logit_bias": doubled_at(length)}, task=ONE_LENGTH)[0].parts[0]
         sizes = part.sizes._replace(max_length=2000, lengths=((4, 9, 2000),))
-        return str(part.part.kind.programs(part.bound, {}, sizes))
+        return str(part.bound.part.kind.programs(part.bound, {}, sizes))
 
     assert digest(5) == digest(6)
     assert len({digest(length) for length in (5, 9, 2000)}) == 3
