@@ -136,6 +136,19 @@ def turn_cache_on() -> None:
     jax.config.update("jax_compilation_cache_max_size", MAX_CACHE_BYTES)
     # JAX decides at its first compile whether there is a cache.
     compilation_cache.reset_cache()
+    _hide_false_alarms()
+
+
+def _hide_false_alarms() -> None:
+    """Stops XLA's log, where it would warn of illegal instructions at every read of the cache (JAX's issue 38445).
+
+    The code is sound, and a real error still comes as an exception.
+    """
+    is_affected = (0, 8) <= jax.__version_info__ < (0, 11) and jax.default_backend() == "cpu"
+    if is_affected and (level := jax.config.values["jax_logging_level"]) in (None, "NOTSET"):
+        # Setting the level back restores Python's loggers, and leaves XLA's as it is.
+        jax.config.update("jax_logging_level", "CRITICAL")
+        jax.config.update("jax_logging_level", level)
 
 
 @contextlib.contextmanager
