@@ -1,5 +1,7 @@
 """A part's options: their full names, their short names, and what a model remembers of them."""
 
+from pathlib import Path
+
 import jax
 import numpy as np
 import optax
@@ -11,6 +13,7 @@ from xorjax import InputError
 from xorjax.models import Transformer, TransformerConfig
 from xorjax.runner.options import load_study
 
+EXAMPLES = Path(__file__).parents[2] / "examples"
 TASK = {"name": "reverse", "length": 3, "train_size": 40, "test_size": 4}
 MODEL = {"kind": "decoder", "layers": 1, "d_model": 4, "heads": 1}
 
@@ -59,6 +62,21 @@ def settings_of(*args, **kwargs):
 def test_a_short_name_that_is_also_a_key_is_refused_with_both_full_names(written, choices):
     with pytest.raises(InputError, match=choices):
         study_of(**written)
+
+
+@pytest.mark.parametrize(
+    "tables", [{"model": {"layers": 3}}, {"grid": {"layers": [3]}}, {"overrides": {"layers": 3}}], ids=str
+)
+def test_a_short_name_sets_both_a_transformers_key_and_a_modules_field(tables):
+    grid = {"kind": ["decoder", f"{EXAMPLES}/my_model.py:GatedConvolution"]} | tables.get("grid", {})
+    study = load_study({"task": TASK, "model": tables.get("model", {}), "grid": grid}, tables.get("overrides"))
+    transformer, module = (cell.settings for cell in study.cells)
+    assert (transformer["model.layers"], module["kind.layers"]) == (3, 3)
+
+
+def test_a_mistyped_option_is_answered_with_its_parts_own():
+    with pytest.raises(InputError, match=r"Did you mean 'logit_bias\.window'"):
+        study_of({"logit_bias.windo": 2})
 
 
 def test_full_names_set_a_key_and_an_option_apart():

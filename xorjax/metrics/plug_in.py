@@ -29,7 +29,7 @@ class Answer(NamedTuple):
 
 
 def measure(bound: Bound, numbers: Numbers, answer: Answer) -> Float[Array, "2"]:
-    """Gives an example's total and its weight: the sum over asked tokens and their number, or one figure and 1."""
+    """Gives an example's total and its weight: the sum over asked tokens and their number, or one value and 1."""
     value = bound(answer._asdict(), numbers)
     if not isinstance(value, jax.Array | np.ndarray | float | int) or np.shape(value) not in ((), answer.asked.shape):
         found = np.shape(value) if hasattr(value, "shape") else type(value).__name__
@@ -47,10 +47,6 @@ class MetricSizes(NamedTuple):
     """A regression has None."""
     spans: tuple[tuple[int, int, int, int], ...] = ()
     """An example of each length: that length, its tokens without padding, and the start and end of the asked ones."""
-
-
-def sizes_for(output_ids: range, is_regression: bool, spans: Any = ()) -> MetricSizes:
-    return MetricSizes(None if is_regression else len(output_ids), spans)
 
 
 class MetricContract(Contract):
@@ -77,7 +73,7 @@ class MetricContract(Contract):
                 # It need not accept a length that the study lacks.
                 continue
             if by > TOLERANCE:
-                advice = "return a figure for each token, or take every sum and mean over `asked`"
+                advice = "return a value for each token, or take every sum and mean over `asked`"
                 raise Fault(f"it leaks padding: on {tokens} tokens, more padding moves it by {by:.2g}; {advice}")
         return "right shape, finite, no leak of padding"
 
@@ -96,7 +92,7 @@ def _probe(outputs: int | None, tokens: int, real: int, start: int, end: int) ->
 
     Most of its answers are right, so that a hit rate has something to lose.
     """
-    # Checkpoints hold figures that follow from these draws, and only RandomState promises never to change them.
+    # Checkpoints hold values that follow from these draws, and only RandomState promises never to change them.
     rows, at = np.random.RandomState(0).normal(size=(_DISTINCT_ROWS, outputs or 2)), np.arange(tokens)
     draws = rows.astype(np.float32)[at % _DISTINCT_ROWS]
     asked = (start <= at) & (at < end)

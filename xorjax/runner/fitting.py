@@ -165,9 +165,8 @@ def _split_frozen(
 def _block_study(spec: CellSpec) -> Document:
     name = spec.task.name if is_table_name(spec.task.name) else f"table:{spec.data.code}"
     model, train = (config.model_dump(mode="json") for config in (spec.model, spec.train))
-    return Document(
-        "fit", "fit", {"task": {"name": name, "confidence": spec.task.confidence}, "model": model, "train": train}
-    )
+    task = {"name": name, "confidence": spec.task.confidence}
+    return Document("fit", "fit", {"task": task, "model": model, "train": train})
 
 
 def _sequence_study(model: Any, task: Any, stated: Mapping[str, Any]) -> Document:
@@ -182,8 +181,7 @@ def _sequence_study(model: Any, task: Any, stated: Mapping[str, Any]) -> Documen
         if part.section == "model":
             sections["model"][f"model.{part.key}"] = setting_for(part.bound)
     content = {"task": _inherited_task(model, task, "train_file" in stated), **sections}
-    regression = spec.data.regression
-    return Document("fit", "fit", content, encoding=(spec.data.layout, regression.scaling if regression else None))
+    return Document("fit", "fit", content, encoding=(spec.data.layout, spec.data.scaling))
 
 
 def _inherited_training(spec: SequenceSpec, stated: Mapping[str, Any]) -> dict[str, Any]:
@@ -203,9 +201,8 @@ def _inherited_training(spec: SequenceSpec, stated: Mapping[str, Any]) -> dict[s
         if not is_same or (before, key) in UNUSED or train[key] == SequenceTrain.model_fields[key].default:
             del train[key]
     better = dict(spec.train.metrics)
-    return train | {
-        "metrics": {setting_for(part.bound): better[part.name] for part in spec.parts if part.key == "metrics"}
-    }
+    metrics = {setting_for(part.bound): better[part.name] for part in spec.parts if part.key == "metrics"}
+    return train | {"metrics": metrics}
 
 
 def _inherited_task(model: Any, new: Any, has_new_files: bool) -> dict[str, Any]:

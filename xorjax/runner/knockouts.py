@@ -41,7 +41,7 @@ class SweepRuns(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Knockouts:
-    """What `Results.knockout` gives. Printing it gives the command's closing screen, and a notebook shows figures."""
+    """What `Results.knockout` gives. Printing it gives the command's closing screen, and a notebook shows plots."""
 
     parts: pd.DataFrame
     """A row for each run and part, as in `knockouts.csv`."""

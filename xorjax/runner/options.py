@@ -20,6 +20,7 @@ from xorjax.study.spec import TASK, CellSpec
 from xorjax.study.study import Study, build_study, plain
 from xorjax.tasks.examples import as_rows
 from xorjax.tasks.files.in_memory import InMemory, are_amounts, in_memory
+from xorjax.tasks.files.settings import DEFAULT_METRICS
 from xorjax.tasks.files.text import read_text
 from xorjax.tasks.generated import TASKS
 from xorjax.tasks.truth_table import is_table_name, table_from_arrays
@@ -212,8 +213,8 @@ def _overrides(task: Any, settings: Mapping[str, Any], options: Mapping[str, Any
 def _built(base: Document, overrides: Mapping[str, Any]) -> Study:
     """Builds a study with the defaults of `fit`: its seeds, and a threshold for a share of right answers on arrays."""
     content, task = base.content, overrides["task"]
-    is_share = overrides.get("metric") in (None, "accuracy", "exact_match")
-    if isinstance(task, InMemory) and is_share and task.__name__ != "regression":
+    metric = isinstance(task, InMemory) and (overrides.get("metric") or DEFAULT_METRICS[task.__name__])
+    if metric in ("accuracy", "exact_match"):
         content = content | {"task": content.get("task", {}) | {"threshold": 0.99}}
     study = build_study(dataclasses.replace(base, content=content), overrides)
     if "seeds" in overrides or "seeds" in content:

@@ -17,7 +17,7 @@ from xorjax.study.sequences import SequenceSpec
 from xorjax.study.spec import CellSpec, flat_settings
 from xorjax.study.train_config import SequenceTrain
 from xorjax.tasks.encoding import Layout
-from xorjax.tasks.files.settings import OWN_TASKS, OwnTask, RegressionTask
+from xorjax.tasks.files.settings import OWN_TASK_CONFIGS
 from xorjax.tasks.kind import DataSpec, Regression
 from xorjax.tasks.kinds import KINDS
 from xorjax.tasks.scaling import Scaling
@@ -81,9 +81,7 @@ def read_spec(description: Mapping[str, Any]) -> CellSpec:
         train_keys["metrics"] = tuple(train_keys["metrics"].items())
 
     model = _config(CustomConfig if is_custom else transformer.TransformerConfig, model_keys)
-    task_class = (
-        RegressionTask if task["name"] == "regression" else OwnTask if task["name"] in OWN_TASKS else _SavedTask
-    )
+    task_class = OWN_TASK_CONFIGS.get(task["name"], _SavedTask)
     settings = task_class.model_construct(**{key: with_tuples(value) for key, value in task["settings"].items()})
     return SequenceSpec(settings, model, _config(SequenceTrain, train_keys), _read_data(task), tuple(parts))
 
@@ -123,19 +121,17 @@ def _described_part(part: PartSpec) -> dict[str, Any]:
 
 def _read_part(key: str, saved: Mapping[str, Any]) -> PartSpec:
     options = tuple((name, with_tuples(value)) for name, value in (saved["options"] | saved["numbers"]).items())
-    fingerprint = Fingerprint(
-        **{field.name: cast(Any, saved.get(field.name)) for field in dataclasses.fields(Fingerprint)}
-    )
-    return PartSpec(key, saved["name"], options, tuple(saved["numbers"]), fingerprint=fingerprint)
+    known: dict[str, Any] = {field.name: saved.get(field.name) for field in dataclasses.fields(Fingerprint)}
+    return PartSpec(key, saved["name"], options, tuple(saved["numbers"]), fingerprint=Fingerprint(**known))
 
 
 def _described_data(data: DataSpec) -> dict[str, Any]:
     described = {name: getattr(data, name) for name in _PLAIN_DATA}
     described |= {"kind": data.kind.name, "example": data.example, "layout": dataclasses.asdict(data.layout)}
     described["tokeniser"] = data.tokeniser and dataclasses.asdict(data.tokeniser)
-    return described | (
-        data.regression._asdict() | {"scaling": data.regression.scaling.saved} if data.regression else {}
-    )
+    if data.regression:
+        described |= data.regression._asdict() | {"scaling": data.regression.scaling.saved}
+    return described
 
 
 def _read_data(task: Mapping[str, Any]) -> DataSpec:

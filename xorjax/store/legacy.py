@@ -25,6 +25,7 @@ from xorjax.stats.design import numbered
 from xorjax.store.catalogue import Entry
 from xorjax.store.checkpoint import INDEX
 from xorjax.store.descriptions import Description, read_parts, read_spec
+from xorjax.store.files import RUN_AGAIN
 from xorjax.store.folder import KNOCKOUT_FILES, MODELS, STORE, read_manifest, read_snapshot, seeds_of
 from xorjax.store.shards import has_knockouts, release_of, runs_of_seed
 from xorjax.store.tables import read_csv, read_texts, text_columns
@@ -123,7 +124,7 @@ def release_warnings(folder: Path) -> list[str]:
         # The block, which has no curves, was always judged in float64.
         if _may_have_ties(manifest) and "curves.csv" in manifest["tables"] and has_truth_table(folder):
             reasons.append(TIES)
-    return [f"The figures of these runs may be wrong: {why}. Run the sweep again to correct them." for why in reasons]
+    return [f"The scores of these runs may be wrong: {why}. Run the sweep again to correct them." for why in reasons]
 
 
 def has_truth_table(folder: Path) -> bool:
@@ -257,8 +258,7 @@ class OlderFolder:
                 self._entries[row] = dataclasses.replace(entry, id=found[0])
                 return self._entries[row], found[1]
         cause = "its run is damaged or missing, its plug-in has changed, or the folder does not record all its settings"
-        advice = "Run the sweep again: it reuses the runs that are there"
-        raise faults[-1] if faults else CheckpointError(f"cannot open cell {row} of {self.path}: {cause}. {advice}")
+        raise faults[-1] if faults else CheckpointError(f"cannot open cell {row} of {self.path}: {cause}. {RUN_AGAIN}")
 
     def _cell_id(self, row: int) -> str:
         """Gives the id under which a row's runs are stored. It is empty if the cell cannot be opened."""
@@ -339,9 +339,8 @@ class OlderFolder:
         entry = Entry.of(cell)
         entry.description["task"]["digest"] = self._recorded_digest(cell)
         has_types = entry.description["task"].pop("types", None)
-        return dataclasses.replace(
-            entry, id=cell_id, shapes=self._shapes(entry.description) if has_types else entry.shapes
-        )
+        shapes = self._shapes(entry.description) if has_types else entry.shapes
+        return dataclasses.replace(entry, id=cell_id, shapes=shapes)
 
     def _like(self, saved: Description, varied: Values, row: int) -> Entry:
         """Gives a saved model's description the settings of a row."""
@@ -365,9 +364,8 @@ class OlderFolder:
     def _recorded_digest(self, cell: CellSpec) -> str | None:
         """Gives the digest under which the manifest has this cell's data, if it does."""
         digests = [data_digest(cell), *([_former_digest(cell.data.dataset)] if isinstance(cell, SequenceSpec) else [])]
-        return next(
-            (digest for digest in digests if digest in {data["digest"] for data in self.manifest["data"]}), None
-        )
+        recorded = {data["digest"] for data in self.manifest["data"]}
+        return next((digest for digest in digests if digest in recorded), None)
 
     def _run_of(self, entry: Entry, row: int, seed: int) -> tuple[str, Runs] | None:
         """Gives the stored run that has this row's scores, with its cell's id, unless that is in doubt."""

@@ -41,14 +41,13 @@ def run_fields(entry: Entry, run: Runs) -> Fields:
     record = run[0]
     tensors = unflatten({name: Tensor(tuple(shape)) for name, shape in entry.shapes.items()}, record["params"])
     has_every_step = STEP_LOSS in record["curves"].dtype.names
+    loss_steps = np.arange(entry.curve_steps[-1]) if has_every_step else np.array(entry.curve_steps[:-1], np.int64)
     return {
         "seed": int(record["seed"]),
         "solved": bool(record["solved"]),
         "metrics": {name: float(record["metrics"][name]) for name in record["metrics"].dtype.names},
         "losses": (record["curves"][STEP_LOSS] if has_every_step else record["curves"]["loss"][:-1]).copy(),
-        "loss_steps": np.arange(entry.curve_steps[-1])
-        if has_every_step
-        else np.array(entry.curve_steps[:-1], np.int64),
+        "loss_steps": loss_steps,
         **_described(json.loads(json.dumps(entry.description)), {name: x.copy() for name, x in tensors.items()}),
     }
 

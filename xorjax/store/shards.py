@@ -2,8 +2,8 @@
 
 A fresh sweep writes its shards to a folder of their own, which takes precedence once one rename has marked it whole.
 
-A row names its run by the cell's id, the seed and the shard that holds the run. So it finds that run again in any
-study, and never one that was trained in its place.
+A knock-out names its run by the cell's id, the seed and the shard that holds the run. So it finds that run again in
+any study, and never one that was trained in its place.
 """
 
 import json
@@ -24,11 +24,11 @@ from xorjax.store.files import FORMAT_VERSION, ArrayFile, read_versioned, replac
 
 _PROVENANCE = "provenance"
 _REPLACED = "replaced.json"
-_FOLDER = "knockouts"
-_KIND = "xorjax knock-outs"
+_KNOCKOUTS = "knockouts"
+_KNOCKOUTS_KIND = "xorjax knock-outs"
 _RUN = ["cell_id", "seed", "shard"]
 # A later row takes the place of an earlier one of the same run with the same values in these columns.
-_KEYS = {"parts": ["method", "metric", "part"], "sets": ["method"]}
+_ROW_KEYS = {"parts": ["method", "metric", "part"], "sets": ["method"]}
 
 
 @dataclass(frozen=True)
@@ -141,7 +141,7 @@ def stored_run(store: Path, cell_id: str, seed: int) -> Runs:
 
 
 def has_knockouts(store: Path) -> bool:
-    return any((store / _FOLDER).glob("*.json"))
+    return any((store / _KNOCKOUTS).glob("*.json"))
 
 
 def stored_runs(store: Path, cell_ids: Sequence[str], seeds: Sequence[int]) -> pd.DataFrame:
@@ -153,12 +153,12 @@ def stored_runs(store: Path, cell_ids: Sequence[str], seeds: Sequence[int]) -> p
 
 def append_knockouts(store: Path, runs: pd.DataFrame, method: str, **tables: Mapping[str, Sequence[Any]]) -> None:
     """Keeps the columns of the tables `parts` and `sets`, whose rows are of these `stored_runs`."""
-    content: dict[str, Any] = {"kind": _KIND, "format_version": FORMAT_VERSION}
+    content: dict[str, Any] = {"kind": _KNOCKOUTS_KIND, "format_version": FORMAT_VERSION}
     for name, columns in tables.items():
         rows = runs.merge(pd.DataFrame(columns, dtype=object), on=["cell", "seed"])
         content[name] = rows.drop(columns="cell").assign(method=method).to_dict("list")
-    (store / _FOLDER).mkdir(exist_ok=True)
-    with replacing(store / _FOLDER / f"{unique_name()}.json") as file:
+    (store / _KNOCKOUTS).mkdir(exist_ok=True)
+    with replacing(store / _KNOCKOUTS / f"{unique_name()}.json") as file:
         file.write(json.dumps(content).encode())
 
 
@@ -168,13 +168,13 @@ def read_knockouts(store: Path, runs: pd.DataFrame, warn: Callable[[str], None])
     The index counts the files from the earliest, and so tells which rows were scored last.
     """
     files = []
-    for path in sorted((store / _FOLDER).glob("*.json")):
+    for path in sorted((store / _KNOCKOUTS).glob("*.json")):
         try:
-            files.append(read_versioned(path, _KIND))
+            files.append(read_versioned(path, _KNOCKOUTS_KIND))
         except InputError as error:
             warn(f"{error}; its knock-outs are left out")
     tables = []
-    for name, keys in _KEYS.items() if files else ():
+    for name, keys in _ROW_KEYS.items() if files else ():
         rows = pd.concat(pd.DataFrame(file[name], dtype=object).assign(file=index) for index, file in enumerate(files))
         latest = rows.drop_duplicates([*_RUN, *keys], keep="last")
         tables.append(runs.merge(latest, on=_RUN).drop(columns=["cell_id", "shard"]).set_index("file"))

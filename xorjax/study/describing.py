@@ -142,16 +142,13 @@ def idle_keys(cell: CellSpec) -> set[str]:
     """Lists the keys whose values make no difference to a cell, each under its section."""
     if not isinstance(cell, SequenceSpec):
         return set()
-    layout = cell.data.layout
     model: list[str] = []
     if cell.family == "transformer":
-        model += idle_model_keys(cell.model, gives_label=layout.form == "label")
+        model += idle_model_keys(cell.model, gives_label=cell.data.layout.form == "label")
     if (bias := part_of(cell, "logit_bias")) and bias.name == "ascender":
         model += _idle_in_ascender(dict(bias.options))
 
-    train = [*cell.data.kind.refused_keys, *(key for key in OPTAX_NAMES if not uses(cell, key))]
-    if not layout.is_decoded:
-        train += ["beam", "length_penalty"]
+    train = [*task_text.idle_train_keys(cell.data), *(key for key in OPTAX_NAMES if not uses(cell, key))]
     if cell.train.beam == 1:
         train.append("length_penalty")
     if not cell.train.weight_decay:

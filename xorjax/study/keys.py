@@ -29,6 +29,8 @@ class Keys:
     """Says what takes a key that is not among those, if anything does."""
     replaced: Collection[str] = ()
     """The full names of the options of parts that an override has replaced. Values for them are dropped."""
+    namesakes: Collection[str] = ()
+    """The full names of options that never meet the key of their name in a cell. One short name sets both."""
 
     def resolve(self, key: str, place: str) -> str:
         """Gives a key's full name, or if it has several targets the key itself. Refuses an unknown or ambiguous one.
@@ -43,9 +45,12 @@ class Keys:
         place = place or f"[{section}]"
         if not matches:
             raise InputError(f"{place}: {self._why_unknown(key)}")
-        if len(matches) > 1 and any(_owner(match) in SECTIONS for match in matches):
+        if len(matches) == 1:
+            return matches[0]
+        rivals = [match for match in matches if match not in self.namesakes]
+        if len(rivals) > 1 and any(_owner(rival) in SECTIONS for rival in rivals):
             raise InputError(f"{place}: {_short(key)!r} is ambiguous; write {' or '.join(map(_quoted, matches))}")
-        return matches[0] if len(matches) == 1 else key
+        return self.resolve(_short(key), place) if key in self.types else key
 
     def resolve_all(self, values: Mapping[str, Any], place: str) -> dict[str, Any]:
         """Resolves every key, and leaves out those of replaced parts."""
@@ -108,7 +113,7 @@ class Keys:
         if _short(key) not in names and (owner := self.owner_of(_short(key))):
             return f"no cell of this study takes {key!r}, which is for {owner}"
         for nearest in difflib.get_close_matches(_short(key).lower(), names, n=1):
-            home = self.targets(nearest)[0]
+            home = (self.targets(f"{_owner(key)}.{nearest}") or self.targets(nearest))[0]
             return f"unknown key {key!r}. Did you mean {self.written(home) if _owner(key) else self.column(home)!r}?"
         return f"unknown key {key!r}. {suggestion(key, map(self.written, self.types))}"
 

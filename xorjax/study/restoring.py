@@ -83,7 +83,7 @@ def read_dataset(spec: SequenceSpec, settings: Mapping[str, Any]) -> Dataset:
     source, data = find_task(settings["name"], Path()), spec.data
     kept = {key: value for key, value in settings.items() if key not in SCORING}
     task: Any = validated(source.config_class, kept | {"name": source.name}, "task")
-    corpus = scaled_as(source.make(task), data.regression.scaling if data.regression else None)
+    corpus = scaled_as(source.make(task), data.scaling)
     if not data.kind.fits(corpus, task, data.layout.kind):
         raise InputError("its outputs are of another kind")
     layout = layout_for(corpus, data.kind.form, data.layout.kind, data.layout.mark_first).within(data.layout)

@@ -33,12 +33,16 @@ from xorjax.tasks.source import TaskSource, files_read, find_task
 _TRAIN_PARTS = {"optimiser": OPTIMISERS, "metrics": OWN_METRICS}
 PART_KINDS = transformer.PART_KINDS | custom.PART_KINDS | _TRAIN_PARTS
 """Every key that holds a part, with where its kind of part lies."""
+_NAMESAKES = {
+    f"kind.{key}" for key in transformer.TransformerConfig.model_fields if key not in custom.CustomConfig.model_fields
+}
+"""A module of the user's may have a field such as `layers`, and is never a Transformer too."""
 
 # These load JAX, which a study of the plain parts does not wait for.
 _blaming = lazy("xorjax.plugins.checking:blaming")
 _checked = lazy("xorjax.plugins.checking:checked")
 _check_attention = lazy("xorjax.models.transformer.parts:check_attention")
-_metric_sizes = lazy("xorjax.metrics.plug_in:sizes_for")
+_metric_sizes = lazy("xorjax.metrics.plug_in:MetricSizes")
 
 Values = Mapping[str, Any]
 NamedParts = list[tuple[str, Part]]
@@ -64,7 +68,7 @@ class SequenceBuilder:
         for key in PART_KINDS:
             for value in settings.values(_full_name(key)) if _full_name(key) in types else ():
                 types |= self._option_types(key, value)
-        self.keys = Keys(types, owner_of, self._replaced_keys())
+        self.keys = Keys(types, owner_of, self._replaced_keys(), _NAMESAKES)
 
     def cell(self, values: Values) -> SequenceSpec:
         source = self._source(values.get(TASK, SequenceTask().name))
@@ -84,6 +88,8 @@ class SequenceBuilder:
         task_config = _of_its_keys(source.config_class, task, "task")
 
         data = self._data(source, task_config, model, train)
+        if data.kind.metrics and "metric" not in task:
+            task_config = task_config.model_copy(update={"metric": data.kind.metrics[0].name})
         spec = SequenceSpec(task_config, _with_names(model, parts), _for_kind(train, stated, data, source.name), data)
         check_metric_names(spec, self.keys.types)
         check_goal(spec)
@@ -126,7 +132,7 @@ class SequenceBuilder:
             if corpus.window and train.batch_size == "full":
                 raise InputError('batch_size = "full" does not apply to running text, whose windows start anywhere')
             # A module of the user's own reads only token ids, so it gets numbers in bins.
-            corpus = scaled_as(binned(corpus) if corpus.numbers and is_custom else corpus, scaling)
+            corpus = scaled_as(binned(corpus) if is_custom else corpus, scaling)
             kind = kind_of(corpus, task, model_kind)
             layout = layout_for(corpus, kind.form, model_kind, mark_first)
             layout = layout.within(trained_layout) if trained_layout else layout
@@ -247,15 +253,14 @@ def _for_kind(train: SequenceTrain, stated: Iterable[str], data: DataSpec, task_
     defaults = {key: SequenceTrain.model_fields[key].default for key in data.kind.refused_keys}
     for key in defaults.keys() & stated:
         if getattr(train, key) != defaults[key]:
-            answer = data.kind.name
-            raise InputError(f"train.{key} does not apply to the task {task_name!r}, which predicts one {answer}")
+            raise InputError(f"train.{key} does not apply to the task {task_name!r}, which is a {data.kind.name} task")
     return train.model_copy(update=defaults)
 
 
 def _sizes(key: str, part: Part, spec: SequenceSpec) -> Any:
     """Gives the sizes at which a cell calls a part, and refuses a part that does not go with the cell's settings."""
     if key == "metrics":
-        return _metric_sizes(spec.data.layout.output_ids, bool(spec.data.regression), scored_spans(spec.data.dataset))
+        return _metric_sizes(spec.data.num_logits, scored_spans(spec.data.dataset))
     if key == "optimiser":
         if spec.train.no_decay and part.takes("weight_decay") and not part.takes("mask"):
             raise InputError(f"{part} applies weight_decay itself, so with no_decay it must also take `mask`")

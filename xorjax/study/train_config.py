@@ -122,7 +122,7 @@ class SequenceTrain(Config):
     length_penalty: Annotated[float, TRACED, Field(ge=0)] = 0.6
     """The best beam has the highest log probability / ((5 + length) / 6)^`length_penalty`."""
     diagnostics: bool = False
-    """Adds calibration, figures on attention, and the cost of a step."""
+    """Adds calibration, statistics of attention, and the cost of a step."""
     metrics: Annotated[tuple[tuple[Any, str], ...], BeforeValidator(_as_pairs), PlainSerializer(_as_table)] = ()
     """Metrics of your own, each with its better direction: `{ "mine.py:margin" = "higher" }`."""
 

@@ -72,6 +72,11 @@ def idle_task_keys(task: Any, dataset: Dataset) -> Iterator[str]:
             yield "held_out"
 
 
+def idle_train_keys(data: DataSpec) -> list[str]:
+    """Lists the keys of `[train]` that mean nothing for this kind of task."""
+    return [*data.kind.refused_keys, *(() if data.layout.is_decoded else ("beam", "length_penalty"))]
+
+
 def score_sections(data: DataSpec, metrics: Mapping[str, float]) -> dict[str, list[str]]:
     """Gives the titled parts of `Model.explain` that tell of its scores."""
     if not data.regression:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from xorjax.metrics.metric import Metric, Prediction
 from xorjax.tasks.encoding import PAD, Dataset, Encoder, Form, Layout
-from xorjax.tasks.examples import Corpus
+from xorjax.tasks.examples import Corpus, Token
 from xorjax.tasks.scaling import Mark, Scaling
 from xorjax.tasks.tokeniser import Tokeniser
 
@@ -25,14 +25,15 @@ class TaskKind:
     encode: Encoder
     """Gives one example's source, tokens and targets as ids."""
     loss: Callable[[Any, Any, Dataset, Any], Any]
-    """Gives the training loss at each position, from the logits, the targets, the data and the label smoothing."""
+    """Gives the loss at each position, from the logits, the targets, the data and the label smoothing. Only the
+    gradient reads it: the losses in tables and curves are those that `score` gives."""
     score: Callable[[Any, Any, Any, Dataset, float], list[Prediction]]
     """Reads one example's answer from its logits, targets and tokens, the data, and the margin of a tie.
     It gives a prediction for each way of settling ties, and the worst on a whole split counts."""
     curves: tuple[Metric, ...]
     """The metrics that are watched during training. The first on validation data chooses among runs."""
     metrics: tuple[Metric, ...] = ()
-    """Its test metrics, if they are not those that `METRICS` lists for the task."""
+    """Its test metrics, if they are not those that `METRICS` lists for the task. The first is then the default."""
     refused_keys: tuple[str, ...] = ()
     """The keys of `[train]` that mean nothing for it."""
 
@@ -85,9 +86,24 @@ class DataSpec:
     """The `Dataset`. A model that was loaded has none until it is made again."""
 
     @property
+    def scaling(self) -> Scaling | None:
+        """How its numbers are standardised, if it has any."""
+        return self.regression.scaling if self.regression else None
+
+    @property
+    def classes(self) -> list[Token]:
+        """The labels or tokens that a model can answer with. A regression has none."""
+        return [] if self.regression else list(self.layout.outputs)
+
+    @property
+    def num_logits(self) -> int | None:
+        """How many logits a position has. A regression has None, since its one output is the prediction itself."""
+        return None if self.regression else len(self.layout.output_ids)
+
+    @property
     def value_positions(self) -> range:
         """The places in the input of the tokens that come with a number."""
-        return self.layout.value_positions(self.regression.scaling if self.regression else None)
+        return self.layout.value_positions(self.scaling)
 
 
 def data_spec(kind: TaskKind, dataset: Dataset, files: Mapping[str, Any]) -> DataSpec:

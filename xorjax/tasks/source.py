@@ -13,7 +13,7 @@ from xorjax.tasks.examples import Corpus, Example, Origin, listed_splits, sample
 from xorjax.tasks.files.examples import SPLITS, own_corpus
 from xorjax.tasks.files.in_memory import InMemory
 from xorjax.tasks.files.regression import regression_corpus
-from xorjax.tasks.files.settings import FILE_KEYS, OWN_TASKS, OwnTask, RegressionTask
+from xorjax.tasks.files.settings import FILE_KEYS, OWN_TASK_CONFIGS, OWN_TASKS, OwnTask
 from xorjax.tasks.generated import TASKS
 from xorjax.tasks.settings import MAX_LENGTH, Scored, SequenceTask
 from xorjax.tasks.truth_table import TableFormat, is_table_name, load_table, names_a_file
@@ -61,9 +61,8 @@ def files_read(source: TaskSource, task: Any, folder: Path) -> dict[str, Path]:
 
 
 def _own_task(name: str, folder: Path, given: InMemory | None) -> TaskSource:
-    if name == "regression":
-        return TaskSource(name, RegressionTask, partial(regression_corpus, folder=folder, given=given))
-    return TaskSource(name, OwnTask, partial(own_corpus, folder=folder, given=given))
+    make: Callable[..., Corpus] = regression_corpus if name == "regression" else own_corpus
+    return TaskSource(name, OWN_TASK_CONFIGS[name], partial(make, folder=folder, given=given))
 
 
 def _names_a_table(name: str, folder: Path) -> bool:

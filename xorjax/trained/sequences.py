@@ -36,7 +36,7 @@ class SequenceModel(Model):
     @property
     def classes(self) -> list[Token]:
         """The labels or tokens that the model can give, in the order of the columns of `predict_proba`."""
-        return [] if self._spec.data.regression else list(self._spec.data.layout.outputs)
+        return self._spec.data.classes
 
     def predict_proba(self, X: Iterable[Any]) -> NDArray[np.float64]:
         """Gives a row for each input and a column for each of `classes`. In running text, that is the next token's.
@@ -45,10 +45,7 @@ class SequenceModel(Model):
         """
         kind = self._spec.data.kind
         if kind.predict_proba is None:
-            answers = "numbers" if not self.classes else "sequences"
-            raise InputError(
-                f"predict_proba is for tasks with one label an input; this one gives {answers}, so use predict"
-            )
+            raise InputError(f"predict_proba is for tasks with one label an input. For a {kind.name} task, use predict")
         return np.asarray(kind.predict_proba(self._prompter, X))
 
     def predict(self, X: Iterable[Any]) -> Any:

@@ -38,7 +38,7 @@ def estimate(group: Group, model: SharedModel, sampling: Sampling, scoring: Scor
     """Estimates one run of a group on sequences, from its model's own estimates at the lengths of the data."""
     dataset, size, loop, placement = scoring.dataset, group.layout.size, group.loop, group.placement
     cost_at = partial(model.cost, platform=placement.platform, beam=scoring.beam, shows_attention=scoring.diagnoses)
-    longest, is_decoded = cost_at(dataset.longest), dataset.layout.is_decoded
+    longest = cost_at(dataset.longest)
 
     step_seconds, activations = 5e-9 * size, 1
     for rows, source, tokens, share in batch_shapes(dataset, sampling.batch_size):
@@ -56,9 +56,10 @@ def estimate(group: Group, model: SharedModel, sampling: Sampling, scoring: Scor
     sample_sizes = curve_sample_sizes(dataset, CURVE_EXAMPLES, sampling.keeps_best)
     observed = len(checkpoint_steps(loop.steps)) * sum(sample_sizes.values())
     tested = sum(dataset.count(split) for split in dataset.splits.keys() - {"train", "validation"})
+    decoded = scoring.beam * sum(map(dataset.count, scoring.decoded_splits))
     # Decoding and the diagnostics count as several forward passes. Decoding makes one for each token, in turn.
-    evaluated = dataset.count("validation") + tested * (1 + 3 * scoring.diagnoses + 3 * scoring.beam * is_decoded)
-    decoding_passes = batches_of(scoring.beam * dataset.count("test")) * dataset.longest if is_decoded else 0
+    evaluated = dataset.count("validation") + tested * (1 + 3 * scoring.diagnoses) + 3 * decoded
+    decoding_passes = batches_of(decoded) * dataset.longest
 
     seconds = loop.steps * step_seconds + observed * forward_seconds
     # How many runs XLA trains in the time of one vector: 1 to 2 at width 8, and 16 at width 64. XLA gets better
@@ -83,7 +84,7 @@ def estimate(group: Group, model: SharedModel, sampling: Sampling, scoring: Scor
         max_data_parallel_size=min(sampling.batch_size, int(device_step_seconds / _SHARED_STEP_SECONDS)),
         max_slices=max(dataset.count(split) for split in dataset.splits.keys() - {"train"}),
         # Decoding and the diagnostics sort, which generated code cannot.
-        evaluates_in_lanes=not scoring.diagnoses and not is_decoded,
+        evaluates_in_lanes=not scoring.diagnoses and not decoded,
         is_timed=scoring.diagnoses,
     )
 

@@ -60,6 +60,12 @@ class Scoring:
         metrics = tuple(metric for metric in final if metric.measure or metric.name in names)
         return cls(spec.data.dataset, spec.data.kind, metrics, plug_ins, spec.train.beam, spec.train.diagnostics)
 
+    @property
+    def decoded_splits(self) -> list[str]:
+        """Names the splits on which the model writes its own answers: every test, if the answers are sequences."""
+        tests = sorted(self.dataset.splits.keys() - {"train", "validation"})
+        return tests if self.dataset.layout.is_decoded else []
+
     def only_on(self, *splits: str) -> Self:
         """Keeps the metrics on these splits, and no diagnostics."""
         metrics = tuple(metric for metric in self.metrics if metric.split in splits)
@@ -102,7 +108,7 @@ class Evaluation:
     def of_examples(self, splits: Buckets) -> ExampleScores:
         """Scores each example of the splits that the scoring's metrics need."""
         scoring, splits = self.scoring, self.scoring.of_splits(splits)
-        decoded = sorted(splits.keys() - {"validation"}) if scoring.dataset.layout.is_decoded else []
+        decoded = [name for name in scoring.decoded_splits if name in splits]
         diagnosed = ["test"] if scoring.diagnoses else []
         return ExampleScores(
             self._forced(splits),

@@ -15,7 +15,7 @@ from xorjax.tasks.tokeniser import Unit, text_library
 OWN_TASKS = {"classification": "encoder", "regression": "encoder", "pairs": "encoder_decoder", "text": "decoder"}
 """Each with its default kind of model."""
 FILE_KEYS = ("train_file", "validation_file", "test_file")
-_DEFAULT_METRICS = {"classification": "accuracy", "regression": "rmse", "pairs": "exact_match", "text": "nll"}
+DEFAULT_METRICS = {"classification": "accuracy", "regression": "rmse", "pairs": "exact_match", "text": "nll"}
 _FOR_ROWS = ("input", "output", "label", "header", "delimiter", "quoting", "totals", "missing")
 _NOT_FOR = {
     "regression": ("length", "bleu_tokeniser", "similar_labels"),
@@ -100,7 +100,7 @@ class OwnTask(FileFormat, Scored):
     @classmethod
     def _defaults_of_the_task(cls, values: dict[str, Any]) -> dict[str, Any]:
         name = values["name"]
-        return {"metric": _DEFAULT_METRICS[name], "tokens": "characters" if name == "text" else "words"} | values
+        return {"metric": DEFAULT_METRICS[name], "tokens": "characters" if name == "text" else "words"} | values
 
     @model_validator(mode="after")
     def _keys_fit_the_task(self) -> Self:
@@ -142,3 +142,6 @@ class RegressionTask(OwnTask):
             if getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"{key} applies to text, but a list of inputs holds numbers")
         return self
+
+
+OWN_TASK_CONFIGS: dict[str, type[OwnTask]] = dict.fromkeys(OWN_TASKS, OwnTask) | {"regression": RegressionTask}
