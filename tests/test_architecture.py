@@ -10,11 +10,16 @@ import pytest
 
 import xorjax
 from tests.helpers import model_with, transformer_cells
+from xorjax.analyses import ANALYSES
+from xorjax.core.runs import make_runs
 from xorjax.metrics import METRICS
-from xorjax.metrics.metric import Metric, per_token
+from xorjax.metrics.metric import Metric, Prediction, per_token
+from xorjax.metrics.tokens import TOKEN_F1
 from xorjax.models.architecture import Architecture, Network
 from xorjax.plugins.binding import PartSpec
 from xorjax.report.contents import Analysis
+from xorjax.report.gather import measurements
+from xorjax.stats.verdicts import TrainedCell
 from xorjax.store.catalogue import Entry
 from xorjax.store.descriptions import describe, read_spec
 from xorjax.study.block import BlockSpec
@@ -86,3 +91,30 @@ def test_a_kind_of_task_needs_only_its_place_in_the_list(monkeypatch, tmp_path):
     loaded = xorjax.minimal.load(random_model(*transformer_cells()).save(tmp_path))
     assert loaded.predict([[1, 2, 3]]) == [3]
     assert [name for name in loaded.evaluate() if "validation" not in name] == ["loss", "exact_match"]
+
+
+def test_a_kinds_own_metric_is_its_default_and_keeps_its_direction_in_the_report(monkeypatch):
+    slips = Metric("slips", -1, "token", (0, 1), lambda p: per_token(p.predicted != p.expected, p))
+    monkeypatch.setattr(kinds, "KINDS", [dataclasses.replace(kinds.tags.TAGS, metrics=(slips,))])
+    (cell,) = transformer_cells(task={"threshold": 0.1})
+    assert cell.goal.text == "slips <= 0.1"
+    metrics = {"slips": np.zeros(1), "nll": np.zeros(1)}
+    runs = make_runs({"diverged": np.zeros(1, bool), "solved": np.ones(1, bool), "metrics": metrics})
+    assert measurements([TrainedCell(cell, runs, runs)]).direction("slips") == -1
+
+
+def test_token_f1_refuses_answers_that_are_no_tokens():
+    answers = np.ones(3, int)
+    with pytest.raises(TypeError, match="its own `metrics`"):
+        TOKEN_F1.measure(Prediction(answers, answers, answers > 0))
+
+
+@pytest.mark.parametrize("table", ["", "luck", "runs.csv"])
+def test_an_analysis_needs_a_table_of_its_own(table):
+    with pytest.raises(ValueError, match="needs a `table`"):
+        Analysis(table=table, measure=lambda outcome, trainer: {})
+
+
+def test_no_two_analyses_write_one_table():
+    tables = [analysis.table for analysis in ANALYSES if analysis.table]
+    assert len(tables) == len(set(tables))

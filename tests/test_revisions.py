@@ -84,8 +84,16 @@ def test_a_part_trains_as_its_revision_did(part):
     np.testing.assert_allclose(final_losses(part), PINNED[part, REVISIONS.get(part, 1)], rtol=2e-4)
 
 
-def test_every_built_in_bias_and_attention_is_pinned():
-    assert {*REVISIONS, *LOGIT_BIASES.built_in, *ATTENTIONS.built_in} <= PARTS.keys()
+def test_every_built_in_bias_attention_and_mixer_is_pinned():
+    assert {*LOGIT_BIASES.built_in, *ATTENTIONS.built_in, *MIXERS.built_in} <= PARTS.keys()
+
+
+@pytest.mark.parametrize(("name", "is_used"), [("tags", True), ("token_f1", True), ("number", False), ("bleu", False)])
+def test_a_new_revision_of_a_kind_of_task_or_a_metric_changes_only_its_cells(name, is_used, monkeypatch):
+    (cell,) = transformer_cells()
+    before = cell.id
+    monkeypatch.setitem(REVISIONS, name, 2)
+    assert (dataclasses.replace(cell).id != before) == is_used
 
 
 @pytest.fixture(scope="module")

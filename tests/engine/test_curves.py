@@ -13,7 +13,7 @@ from xorjax.core.runs import columns_of, curve_steps, make_runs
 from xorjax.engine.devices import widest_lanes
 from xorjax.engine.plan import Job
 from xorjax.runner.options import load_study
-from xorjax.store.shards import append_shard
+from xorjax.store.shards import append_shard, read_shards
 from xorjax.study.sequences import solved_steps
 from xorjax.training.planning import make_group, make_plan
 
@@ -138,15 +138,34 @@ def test_solved_step_follows_the_tasks_metric(task, expected):
     np.testing.assert_array_equal(solved_steps(cell, runs), expected)
 
 
+def without(runs, field, name):
+    return make_runs(columns_of(runs) | {field: {key: x for key, x in columns_of(runs[field]).items() if key != name}})
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("field", "name"), [("curves", "weight_norm"), ("metrics", "token_f1")])
-def test_runs_that_were_stored_without_a_curve_or_a_metric_are_not_reused(tmp_path, field, name):
+def test_a_metric_that_stored_runs_lack_is_measured_on_their_weights(tmp_path):
+    (cell,) = transformer_cells({"kind": "decoder"})
+    trained = cpu_trainer().train([cell], [0, 1, 2], "table")[cell.id].runs
+    cpu_trainer(store=tmp_path).train([cell], [0, 1], "table")
+    (shard,) = read_shards(tmp_path, [cell.id], [0, 1])
+    shard.path.unlink()
+    append_shard(tmp_path, {cell.id: without(shard.runs[cell.id], "metrics", "token_f1")}, {})
+
+    trainer = cpu_trainer(store=tmp_path)
+    again = trainer.train([cell], [0, 1, 2], "table")[cell.id].runs
+    assert (trainer.timings["table"].reused_runs, trainer.timings["table"].runs) == (2, 1)
+    assert again.dtype == trained.dtype
+    assert trained["metrics"]["token_f1"].all()
+    np.testing.assert_allclose(again["metrics"]["token_f1"], trained["metrics"]["token_f1"], rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_runs_that_were_stored_without_a_curve_are_not_reused(tmp_path):
     (cell,) = transformer_cells()
     new = cpu_trainer().train([cell], [0], "table")[cell.id].kept
-    old = make_runs(columns_of(new) | {field: {key: x for key, x in columns_of(new[field]).items() if key != name}})
-    append_shard(tmp_path, {cell.id: old}, {})
+    append_shard(tmp_path, {cell.id: without(new, "curves", "weight_norm")}, {})
     stored = cpu_trainer(store=tmp_path).plan([cell], [0]).stored
-    assert (len(stored), stored.retraining_reasons) == (0, {f"they were stored without {name}": 1})
+    assert (len(stored), stored.retraining_reasons) == (0, {"they were stored without weight_norm": 1})
     append_shard(tmp_path, {cell.id: new}, {})
     assert len(cpu_trainer(store=tmp_path).plan([cell], [0]).stored) == 1
 

@@ -31,7 +31,7 @@ SWITCHED = [
 def test_a_masked_cell_computes_what_the_model_built_without_its_parts_computes():
     cells = [transformer_cells({"kind": "encoder_decoder"} | settings)[0] for settings in SWITCHED]
     shared = make_group(cells)
-    assert {name for name, values in shared.variation if len(values) > 1} == set(Masks._fields)
+    assert {name for name, values in shared.variation.values if len(values) > 1} == set(Masks._fields)
     for cell in cells:
         masked, alone = loss_and_gradient(shared, cell), loss_and_gradient(make_group([cell]), cell)
         assert masked[2] == alone[2] == cell.num_params

@@ -78,12 +78,13 @@ def test_a_module_that_cannot_work_is_refused_before_training(module, settings, 
 @pytest.mark.slow
 def test_fields_are_factors_and_floats_share_a_program():
     cells = module_cells(Attending, widths=[[4], [4, 6]], scale=[0.0, 1.0])
-    assert [cell.model.widths for cell in cells] == [(4,), (4,), (4, 6), (4, 6)]
+    assert [cell.settings["kind.widths"] for cell in cells] == [(4,), (4,), (4, 6), (4, 6)]
     assert (len({cell.id for cell in cells}), len({cell.static_key for cell in cells})) == (4, 2)
     variables = jax.eval_shape(lambda: Attending(14, 9, widths=(4,)).init(jax.random.key(0), jnp.ones(9, int), True))
     assert cells[0].num_params == sum(leaf.size for leaf in jax.tree.leaves(variables["params"]))
 
-    kinds = {name: cells[0].kind_of(name, tensor.shape) for name, tensor in cells[0].tensors.items()}
+    shapes = {name: tensor.shape for name, tensor in cells[0].tensors.items()}
+    kinds = dict(cells[0].architecture.tensor_roles(shapes)["kinds"])
     assert {name for name, kind in kinds.items() if kind == "embedding"} == {
         "Embed_0.embedding",
         "at",

@@ -165,8 +165,10 @@ def test_a_new_analysis_gets_its_file_its_section_and_its_findings(tmp_path, req
     def findings(task):
         yield f"The largest norm is {task.data.table('weight_norms.csv').norm.max()}."
 
+    planted_sweep(HEADS, outcome, tmp_path / "older")
     ANALYSES.append(Analysis(table="weight_norms.csv", measure=measure, findings=findings))
     request.addfinalizer(ANALYSES.pop)
+    assert "norm is" not in report_again(tmp_path / "older", None, Progress(quiet=True))
     results = planted_sweep(HEADS, outcome, tmp_path)
     assert (tmp_path / "weight_norms.csv").read_text() == "heads,norm,note\n1,1.5,<b>\n2,2.5,<b>\n"
     page = (tmp_path / "report.html").read_text()

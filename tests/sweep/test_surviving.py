@@ -108,7 +108,8 @@ def test_kills_in_the_middle_of_saves_end_in_the_tables_of_an_unbroken_run(tmp_p
     finished(start(tmp_path, family, "broken", **cache))
     assert tables(tmp_path / "broken") == unbroken(family)
     timings = json.loads((tmp_path / "broken/manifest.json").read_text())["timings"]["table"]
-    assert timings["reused_runs" if family == "block" else "resumed_steps"] > 0
+    # Stretches follow the clock, so the kills may come before or after the first call has ended.
+    assert timings["reused_runs"] + timings["resumed_steps"] > 0
     assert not list((tmp_path / "broken").rglob("*.partial"))
 
 

@@ -46,7 +46,8 @@ def _annotate(task: TaskView, outcome: Outcome) -> TaskNotes:
     if "answers" not in (run.dtype.names or ()):
         return task.notes
 
-    mistakes = find_mistakes(_answers(cell, run), row, int(run["seed"][0]), cell.data.kind.name == "label")
+    has_labels = cell.data.kind.form == "label" and bool(cell.data.classes)
+    mistakes = find_mistakes(_answers(cell, run), row, int(run["seed"][0]), has_labels)
     models = task.notes.models
     if mistakes.wrong is not None and not other_goals:
         verdict = f"wrong on {mistakes.wrong:,} of" if mistakes.wrong else "right on all"

@@ -18,8 +18,8 @@ class Prediction(NamedTuple):
     is_asked: Any
     losses: Any = None
     """The NLL or the squared error. A decoded output has none."""
-    word_ids: range = range(0)
-    """The ids of the task's own output tokens, which leaves out padding and the end token."""
+    word_ids: range | None = None
+    """The ids of the task's own output tokens, without padding and the end token. None if the answers are no tokens."""
     plug_in_arguments: Any = None
     """The same example, in the form that a metric of the user's own takes."""
 

@@ -22,8 +22,11 @@ def _token_f1(prediction: Prediction) -> tuple[Any, Any]:
     """Compares the two bags of tokens. An unknown target, which is negative, is in its bag and matches nothing."""
     import jax.numpy as jnp
 
+    if (word_ids := prediction.word_ids) is None:
+        raise TypeError("token_f1 needs a prediction with word_ids; give this kind of task its own `metrics`")
+
     def bag(ids: Any) -> Any:
-        return jnp.bincount(ids.clip(0), length=prediction.word_ids.stop)[prediction.word_ids.start :]
+        return jnp.bincount(ids.clip(0), length=word_ids.stop)[word_ids.start :]
 
     predicted, expected = bag(prediction.predicted), bag(prediction.expected)
     total = predicted.sum() + expected.sum() + (prediction.expected < 0).sum()

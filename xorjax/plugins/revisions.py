@@ -1,11 +1,11 @@
-"""The revision of each built-in part. It enters the ids of the cells that use the part.
+"""The revision of each built-in model, part, kind of task and metric. It enters the ids of the cells that use it.
 
-Raise a number whenever a change makes that part compute or train differently, so that stores do not hand back runs of
-the old code. tests/test_revisions.py pins what each revision computes, and fails until you do.
+Raise a number whenever a change makes its owner compute or train differently, so that stores do not hand back runs of
+the old code. tests/test_revisions.py pins what the models and their parts compute, and fails until you do.
 """
 
 REVISIONS = {"custom": 2, "muon": 2}
-"""A model or a built-in part that is not listed has its first revision."""
+"""Whatever is not listed has its first revision."""
 
 
 def revised(*parts: str) -> dict[str, int]:

@@ -31,6 +31,7 @@ from xorjax.report.model_view import ModelView
 from xorjax.report.outcome import Outcome
 from xorjax.report.task_view import TaskView, for_each_task, task_views
 from xorjax.stats.paired import MIN_SEEDS
+from xorjax.store.folder import SWEEP_TABLES
 
 if TYPE_CHECKING:
     from xorjax.training.trainer import Trainer
@@ -47,10 +48,11 @@ _ABOUT_SETTINGS = (
 
 @dataclass(frozen=True, kw_only=True)
 class Analysis:
-    """Turns a study's results into a table and into parts of its report. Every member is optional.
+    """Turns a study's results into a table and into parts of its report. It sets only the members it needs.
 
     `measure` and `annotate` run once, after training. `sections` and `findings` see only what the output folder
-    keeps, so that `xorjax report` can run them again. They must not import JAX.
+    keeps, so that `xorjax report` can run them again. They must not import JAX, and also meet the folders of older
+    sweeps and of `compare`, which may lack any metric. They are skipped where the analysis's own table is missing.
     """
 
     table: str = ""
@@ -63,6 +65,13 @@ class Analysis:
     """Gives its sections of the page. Without this, its table is shown as it is."""
     findings: Callable[[TaskView], Iterable[str]] = lambda task: ()
     """Gives sentences for a task's findings, on the page and in the terminal."""
+
+    def __post_init__(self) -> None:
+        if bool(self.measure) != self.table.endswith(".csv") or self.table in SWEEP_TABLES:
+            raise ValueError("an analysis with `measure` needs a `table`, with a new name that ends in .csv")
+
+    def applies_to(self, data: ReportData) -> bool:
+        return not self.table or bool(self.annotate) or self.table in data.summary.tables
 
 
 def full_report(
@@ -120,15 +129,16 @@ def task_findings(task: TaskView, analyses: Sequence[Analysis] = ()) -> list[str
 
 
 def task_conclusions(task: TaskView, analyses: Sequence[Analysis]) -> list[str]:
-    return [*conclusions(task), *(sentence for analysis in analyses for sentence in analysis.findings(task))]
+    applying = (analysis for analysis in analyses if analysis.applies_to(task.data))
+    return [*conclusions(task), *(sentence for analysis in applying for sentence in analysis.findings(task))]
 
 
 def _sections_of(analysis: Analysis, data: ReportData, tasks: Sequence[TaskView]) -> Iterable[Section]:
+    if not analysis.applies_to(data):
+        return []
     if analysis.sections:
         return analysis.sections(data, tasks)
     frame, name = data.table(analysis.table), analysis.table.removesuffix(".csv")
-    if frame.empty:
-        return []
     labels, columns = name_columns(data, list(frame.index)), [Column.of(values) for _, values in frame.items()]
     table = Table(name, labels, columns, f"From {analysis.table}.", with_labels(data, frame))
     return [Section(name.replace("_", " ").capitalize(), [table.trimmed()])]

@@ -109,7 +109,7 @@ class Summary:
     has_units: bool = True
     """Whether `design.units` is filled in. The store fills it in for a snapshot that lacks it."""
     directions: dict[str, int] = dataclasses.field(default_factory=dict)
-    """For each plug-in metric, 1 if higher is better and -1 if lower is."""
+    """For each metric whose name does not say it, 1 if higher is better and -1 if lower is."""
     last_steps: list[int] = dataclasses.field(default_factory=list)
     """Each cell's number of steps, if the runs have a `solved_step`."""
     cases: dict[str, str] = dataclasses.field(default_factory=dict)

@@ -10,7 +10,7 @@ import pandas as pd
 
 from xorjax.core.config import with_tuples
 from xorjax.core.formatting import counted, label_text, listed, number, sentences, visible
-from xorjax.metrics import SOLVED, SOLVED_STEP
+from xorjax.metrics import SOLVED, SOLVED_STEP, direction
 from xorjax.report.contents import Analysis
 from xorjax.report.data import MAX_DRAWN_TASKS, MAX_TASKS, ReportData, Summary, TaskNotes
 from xorjax.report.outcome import Outcome
@@ -87,7 +87,7 @@ def measurements(rows: Sequence[TrainedCell], choices: Sequence[Tuned] = ()) -> 
     values: dict[str, Any] = defaultdict(lambda: np.full(diverged.shape, np.nan))
     directions: dict[str, int] = {}
     for row, trained in enumerate(rows):
-        directions |= _plug_in_directions(trained.cell)
+        directions |= _stated_directions(trained.cell)
         if trained.is_judged:
             values[SOLVED][row] = trained.runs["solved"]
         for name in trained.runs["metrics"].dtype.names or ():
@@ -103,10 +103,14 @@ def measurements(rows: Sequence[TrainedCell], choices: Sequence[Tuned] = ()) -> 
     return Measurements(diverged, dict(values), rivals, directions, last_steps)
 
 
-def _plug_in_directions(cell: CellSpec) -> dict[str, int]:
-    """Gives the direction of each metric of the user's own, which its name does not say."""
+def _stated_directions(cell: CellSpec) -> dict[str, int]:
+    """Gives the direction of each metric whose name does not say it: the user's own, and those of a kind of task."""
     names = [metric_name(part.name) for part in cell.parts if part.key == "metrics"]
-    return {column: metric.direction for column, metric in cell.metrics.items() if metric.name in names}
+    return {
+        column: metric.direction
+        for column, metric in cell.metrics.items()
+        if metric.name in names or metric.direction != direction(column)
+    }
 
 
 def _task_notes(outcome: Outcome, design: Design, runs: Measurements, task: str, place: int) -> TaskNotes:

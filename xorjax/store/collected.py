@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from xorjax.core.errors import CheckpointError
 from xorjax.core.runs import STEP_LOSS, Runs, columns_of, make_runs, merge_runs, runs_to_keep
+from xorjax.core.tensors import unflatten
 from xorjax.stats.verdicts import TrainedCell
 from xorjax.store.legacy import TIES, WRONG_SUMS, Rescore, former_id, has_wrong_sums, without_lucky_ties
 from xorjax.store.shards import read_shards
@@ -85,14 +86,25 @@ def _reusable(cell: CellSpec, runs: Runs, provenance: Mapping[str, Any], rescore
     """Gives the stored runs that can stand for new ones, and says why the others cannot."""
     if has_wrong_sums(provenance):
         return runs[:0], WRONG_SUMS
-    if isinstance(cell, SequenceSpec):
-        wanted = {"metrics": cell.metrics, "curves": curve_names(cell)}
-        lacking = [name for field, names in wanted.items() for name in names if name not in columns_of(runs[field])]
+    if isinstance(cell, SequenceSpec) and len(runs):
+        lacking = [name for name in curve_names(cell) if name not in columns_of(runs["curves"])]
         if all(answers_shape(cell.data.dataset)) and "answers" not in columns_of(runs):
             lacking.append("their answers to the test")
         if lacking:
             return runs[:0], f"they were stored without {lacking[0]}"
+        runs = _with_new_metrics(cell, runs, rescore)
     return without_lucky_ties(cell, runs, provenance, rescore), TIES
+
+
+def _with_new_metrics(cell: SequenceSpec, runs: Runs, rescore: Rescore) -> Runs:
+    """Measures, on the stored weights, each built-in metric that was added after these runs were trained."""
+    metrics = columns_of(runs["metrics"])
+    if not (new := cell.metrics.keys() - metrics):
+        return runs
+    scores = [rescore(cell, unflatten(cell.tensors, params)) for params in runs["params"]]
+    for name in new:
+        metrics[name] = np.where(runs["diverged"], np.nan, [score[name] for score in scores]).astype(np.float32)
+    return make_runs(columns_of(runs) | {"metrics": {name: metrics[name] for name in (*cell.metrics, *metrics)}})
 
 
 def _light(runs: Runs) -> Runs:

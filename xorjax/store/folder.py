@@ -47,8 +47,8 @@ SNAPSHOT = f"{STORE}/latest.snapshot"
 EVERYTHING = ("",)
 """For `drafting`, this marks all the folder's files as outdated."""
 
-_SWEEP_TABLES = ("runs.csv", "cells.csv", "curves.csv", "effects.csv", "comparisons.csv", "tuning.csv")
-_SWEEP_FILES = (*_SWEEP_TABLES, MANIFEST, REPORT)
+SWEEP_TABLES = ("runs.csv", "cells.csv", "curves.csv", "effects.csv", "comparisons.csv", "tuning.csv")
+_SWEEP_FILES = (*SWEEP_TABLES, MANIFEST, REPORT)
 _MARKER, _MARKER_KIND = f"{STORE}/xorjax.json", "xorjax output folder"
 _LIST, _LIST_KIND = "files.json", "xorjax list of files"
 _OLDER_LISTS = ("occasional.json", "statistics.json", "report.json")

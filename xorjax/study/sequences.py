@@ -54,8 +54,9 @@ class SequenceSpec(CellSpec):
 
     @cached_property
     def id(self) -> str:
-        built_in = (part.name for part in self.parts if part.is_built_in)
-        return sequence_id(self, self.data.digest, revised(self.family, *built_in))
+        parts = (part.name for part in self.parts if part.is_built_in)
+        metrics = (metric.name for metric in self.data.kind.metrics or self.task.metrics)
+        return sequence_id(self, self.data.digest, revised(self.family, self.data.kind.name, *parts, *metrics))
 
     @property
     def static_key(self) -> Hashable:
