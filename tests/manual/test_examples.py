@@ -155,7 +155,7 @@ SHORT_PAGES = [
 ]
 
 
-@pytest.mark.parametrize("page", tiered(OTHER_PAGES, quick=["docs/results/adder.md"], slow=SHORT_PAGES))
+@pytest.mark.parametrize("page", tiered(OTHER_PAGES, quick=["docs/results/adder.md", "docs/contributing.md"], slow=SHORT_PAGES))
 def test_examples_run_and_print_what_the_page_shows(page):
     run_page(page)
 

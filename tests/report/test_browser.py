@@ -7,10 +7,12 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from matplotlib.colors import to_rgb
 from matplotlib.image import imread
 
 from tests.report.studies import column, pdf_text
 from tests.tiers import tiered
+from xorjax.report.grid import _blue
 
 pytestmark = pytest.mark.slow
 PHONE = {"viewport": {"width": 390, "height": 760}, "has_touch": True, "is_mobile": True}
@@ -54,6 +56,11 @@ def luminance(colours):
 
 def contrast(one, other):
     return (np.maximum(one, other) + 0.05) / (np.minimum(one, other) + 0.05)
+
+
+def test_a_tile_of_any_shade_is_readable():
+    fill, ink = luminance(np.array([list(map(to_rgb, _blue(shade))) for shade in np.linspace(0, 1, 1001)])).T
+    assert contrast(fill, ink).min() >= 4.5
 
 
 @pytest.mark.parametrize(("action", "device"), [("click", {}), ("tap", PHONE)])

@@ -101,7 +101,7 @@ def _percentage(rate: float) -> str:
 
 def _blue(shade: float) -> tuple[str, str]:
     """Gives a tile's fill and its ink. The ramp skips the middle, where neither black nor white is easy to read."""
-    is_dark = shade > 0.6
+    is_dark = shade > 0.65
     depth = 0.8 * shade + (0.2 if is_dark else 0)
     channels = (round(light + depth * (dark - light)) for light, dark in zip(_LIGHT_BLUE, _DARK_BLUE, strict=True))
     return "#" + bytes(channels).hex(), _WHITE if is_dark else INK
