@@ -9,6 +9,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -156,7 +157,7 @@ def rendered(draw: Callable[[Canvas], None], formats: Sequence[str], width: floa
     import matplotlib as mpl
 
     defaults = {key: value for key, value in mpl.rcParamsDefault.items() if "backend" not in key}
-    with mpl.rc_context(defaults | _STYLE), warnings.catch_warnings():
+    with mpl.rc_context(defaults | _STYLE), _without_layout_tables(), warnings.catch_warnings():
         # Where no installed font has a character, the PDF shows a box. The SVG still holds the text.
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
         canvas = Canvas(width)
@@ -169,6 +170,19 @@ def rendered(draw: Callable[[Canvas], None], formats: Sequence[str], width: floa
             canvas.figure.savefig(file, format=kind, bbox_inches=box, metadata=undated)
             files[kind] = file.getvalue()
     return files
+
+
+def _without_layout_tables() -> AbstractContextManager[Any]:
+    """Keeps a font's tables of kerning and ligatures out of a PDF, whose glyphs are placed already.
+
+    To subset those tables is slow, and Matplotlib has no setting that drops them.
+    """
+    from unittest.mock import patch
+
+    from fontTools.subset import Options
+
+    dropped = [*Options().drop_tables, "GSUB", "GPOS", "GDEF", "MATH", "kern"]
+    return patch.object(Options, "_drop_tables_default", dropped, create=True)
 
 
 def _add_legend(canvas: Canvas) -> "Bbox":
