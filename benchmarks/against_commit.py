@@ -24,8 +24,6 @@ STUDIES = {
     "width-128": partial(sweep_of, Size(128, 4, 4, 64, 12, 1, 120)),
     "table3": partial(sweep, "attention-table3", "--seeds", 2, "--steps", 20),
     "ascender": partial(sweep, "ascender", "--seeds", 2, "--steps", 30),
-    # Release 0.1.1 tunes on 2 seeds, and so has less to do unless it is told otherwise.
-    "ascender-same-seeds": partial(sweep, "ascender", "--seeds", 2, "--steps", 30, "--set", "tuning_seeds=6"),
 }
 
 
