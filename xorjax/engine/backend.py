@@ -7,7 +7,7 @@ import functools
 import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from xorjax.core.interrupts import interruptibly, result_of
 from xorjax.engine import cost as estimates
 from xorjax.engine.cluster import from_leader
-from xorjax.engine.compiler import FAST_COMPILE_OPTIONS, accepted, in_background
+from xorjax.engine.compiler import FAST_COMPILE_OPTIONS, accepted, in_background, thread_count
 from xorjax.engine.devices import Hardware
 from xorjax.engine.group import Group, Run, Tree, with_placement
 from xorjax.engine.loop import TrainState, example_arguments, stage_of_run
@@ -164,8 +164,9 @@ def _start_check(stage: str, kernel: Kernel, plan: GroupPlan, data: Tree, runs: 
         """Compares up to so many runs, from the first to the last, so that all their switches are met."""
         spread = np.unique(np.linspace(0, len(runs.seed) - 1, count).astype(int))
         rounds = (np.resize(spread[start : start + distinct], distinct) for start in range(0, len(spread), distinct))
-        compute = functools.partial(compiling.result(), (data, arguments))
-        return all(_agrees(compute, _rows(runs, np.resize(chosen, lanes))) for chosen in rounds)
+        agrees = functools.partial(_agrees, functools.partial(compiling.result(), (data, arguments)))
+        with ThreadPoolExecutor(thread_count(), "check") as threads:
+            return all(threads.map(agrees, (_rows(runs, np.resize(chosen, lanes)) for chosen in rounds)))
 
     def first_fault() -> str:
         if error := loading.exception():
