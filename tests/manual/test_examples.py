@@ -149,13 +149,14 @@ def test_the_worked_parts_reach_a_comparison():
 
 
 OTHER_PAGES = [page for page in PAGES if blocks(page, "sh", "python") and page not in (TUTORIAL, OWN_DATA, OWN_PART)]
+QUICK_PAGES = ["docs/results/adder.md", "docs/contributing.md"]
 SHORT_PAGES = [
     "docs/reference/python.md",
     *(f"docs/how-to/{name}.md" for name in ("compare", "resume", "write-a-task")),
 ]
 
 
-@pytest.mark.parametrize("page", tiered(OTHER_PAGES, quick=["docs/results/adder.md", "docs/contributing.md"], slow=SHORT_PAGES))
+@pytest.mark.parametrize("page", tiered(OTHER_PAGES, quick=QUICK_PAGES, slow=SHORT_PAGES))
 def test_examples_run_and_print_what_the_page_shows(page):
     run_page(page)
 
