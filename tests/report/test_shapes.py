@@ -179,6 +179,15 @@ def test_a_new_analysis_gets_its_file_its_section_and_its_findings(tmp_path, req
     assert all("The largest norm is 2.5." in text for text in (str(results), results._repr_html_(), page, again))
 
 
+@pytest.mark.usefixtures("plain_figures")
+def test_an_analysis_with_only_findings_gets_no_table(tmp_path, request):
+    ANALYSES.append(Analysis(findings=lambda task: ["All is well."]))
+    request.addfinalizer(ANALYSES.pop)
+    planted_sweep(HEADS, outcome, tmp_path)
+    assert "All is well." in (tmp_path / "report.html").read_text()
+    assert not list(tmp_path.glob("tables/.*"))
+
+
 def test_the_analyses_load_neither_jax_nor_matplotlib():
     code = "import sys, xorjax.analyses, xorjax.report.page; print({'jax', 'matplotlib'} & set(sys.modules))"
     assert python("-c", code).stdout == "set()\n"

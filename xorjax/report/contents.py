@@ -139,6 +139,8 @@ def _sections_of(analysis: Analysis, data: ReportData, tasks: Sequence[TaskView]
     if analysis.sections:
         return analysis.sections(data, tasks)
     frame, name = data.table(analysis.table), analysis.table.removesuffix(".csv")
+    if frame.empty:
+        return []
     labels, columns = name_columns(data, list(frame.index)), [Column.of(values) for _, values in frame.items()]
     table = Table(name, labels, columns, f"From {analysis.table}.", with_labels(data, frame))
     return [Section(name.replace("_", " ").capitalize(), [table.trimmed()])]
