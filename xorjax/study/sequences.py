@@ -2,7 +2,7 @@
 
 import dataclasses
 import pkgutil
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -55,7 +55,7 @@ class SequenceSpec(CellSpec):
     @cached_property
     def id(self) -> str:
         parts = (part.name for part in self.parts if part.is_built_in)
-        metrics = (metric.name for metric in self.data.kind.metrics or self.task.metrics)
+        metrics = (metric.name for metric in self._test_metrics)
         return sequence_id(self, self.data.digest, revised(self.family, self.data.kind.name, *parts, *metrics))
 
     @property
@@ -70,11 +70,15 @@ class SequenceSpec(CellSpec):
     def tensors(self) -> dict[str, Tensor]:
         return self.architecture.tensors
 
+    @property
+    def _test_metrics(self) -> Sequence[Metric]:
+        return self.data.kind.metrics or self.task.metrics
+
     @cached_property
     def metrics(self) -> dict[str, Metric]:
-        kind, tests = self.data.kind, ["test", *self.task.further_tests]
-        loss, *watched = kind.curves
-        metrics = [loss, *(metric.on(split) for split in tests for metric in kind.metrics or self.task.metrics)]
+        tests = ["test", *self.task.further_tests]
+        loss, *watched = self.data.kind.curves
+        metrics = [loss, *(metric.on(split) for split in tests for metric in self._test_metrics)]
         metrics += [metric for metric in watched if metric.split == "validation"]
         metrics += [metric.on(split) for metric in plug_in_metrics(self.train) for split in (*tests, "validation")]
         return {metric.column: metric for metric in metrics}
