@@ -85,7 +85,7 @@ def test_a_part_trains_as_its_revision_did(part):
 
 
 def test_every_built_in_bias_attention_and_mixer_is_pinned():
-    assert {*LOGIT_BIASES.built_in, *ATTENTIONS.built_in, *MIXERS.built_in} <= PARTS.keys()
+    assert {*REVISIONS, *LOGIT_BIASES.built_in, *ATTENTIONS.built_in, *MIXERS.built_in} <= PARTS.keys()
 
 
 @pytest.mark.parametrize(("name", "is_used"), [("tags", True), ("token_f1", True), ("number", False), ("bleu", False)])

@@ -14,7 +14,6 @@ from scipy.special import log_softmax, softmax
 import xorjax
 from tests.after.untrained import SIZES, untrained
 from tests.tiers import tiered
-from xorjax.metrics import METRICS
 
 A, B = "3 1 2", "0 2 4"
 MODELS = {
@@ -209,7 +208,7 @@ class TestGivenExamples:
             columns = [*(1 + model.classes.index(token) for token in answer), 0]
             losses += list(-shares[np.arange(len(columns)), columns])
         figures = model.evaluate(X, y)
-        assert list(figures) == [metric.name for metric in METRICS["generated"]]
+        assert list(figures) == ["accuracy", "exact_match", "token_f1", "nll", "perplexity"]
         assert figures["nll"] == pytest.approx(np.mean(losses), rel=1e-5)
         assert figures == model.evaluate((X, y)) == model.evaluate(list(zip(X, y, strict=True)))
 

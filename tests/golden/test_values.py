@@ -31,7 +31,7 @@ def test_a_cell_starts_and_trains_as_released(name):
     assert (found["names"], found["num_params"]) == (expected["names"], expected["num_params"])
     assert_close(found["initial"], expected["initial"], 2e-6)
     assert_close(found["losses"], expected["losses"], 2e-4)
-    assert_close({name: found["metrics"][name] for name in expected["metrics"]}, expected["metrics"], 2e-3)
+    assert_close(found["metrics"], expected["metrics"], 2e-3)
 
 
 @pytest.mark.parametrize("name", tiered(cases.modules(), quick=["block", "decoder"]))

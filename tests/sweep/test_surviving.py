@@ -108,8 +108,8 @@ def test_kills_in_the_middle_of_saves_end_in_the_tables_of_an_unbroken_run(tmp_p
     finished(start(tmp_path, family, "broken", **cache))
     assert tables(tmp_path / "broken") == unbroken(family)
     timings = json.loads((tmp_path / "broken/manifest.json").read_text())["timings"]["table"]
-    # Stretches follow the clock, so the kills may come before or after the first call has ended.
-    assert timings["reused_runs"] + timings["resumed_steps"] > 0
+    # The block's stretches follow the clock, so the kills may come before or after its first call has ended.
+    assert timings["resumed_steps"] > 0 or (family == "block" and timings["reused_runs"] > 0)
     assert not list((tmp_path / "broken").rglob("*.partial"))
 
 
