@@ -148,6 +148,7 @@ def save(model: Model, path: PathLike) -> Path:
 def load(
     path: PathLike,
     *,
+    mixer: PlugIn = None,
     logit_bias: PlugIn = None,
     attention: PlugIn = None,
     positions: PlugIn = None,
@@ -171,7 +172,7 @@ def load(
     from xorjax.trained.opening import saved_model
 
     given = {"logit_bias": logit_bias, "attention": attention, "positions": positions, "norm_type": norm_type}
-    given |= {"activation": activation, "kind": kind}
+    given |= {"activation": activation, "mixer": mixer, "kind": kind}
     locator = FileLocator.of(as_folder(path), files, plug_ins, given)
     by_key = {key: code for key, code in given.items() if code is not None}
     return saved_model(as_folder(path), dataclasses.replace(locator, allows_changes=allow_changed_code), by_key)

@@ -289,6 +289,7 @@ def predict(
         list[str] | None,
         Argument(help="Rows such as 01 or -1,2.5, or text in quotes; a file of them; or - for standard input."),
     ] = None,
+    mixer: PlugInFile = None,
     logit_bias: PlugInFile = None,
     attention: PlugInFile = None,
     positions: PlugInFile = None,
@@ -309,6 +310,7 @@ def predict(
             )
     loaded = load(
         model,
+        mixer=mixer,
         logit_bias=logit_bias,
         attention=attention,
         positions=positions,

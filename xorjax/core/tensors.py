@@ -1,7 +1,7 @@
 """Describes a model's parameters without building them."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -21,6 +21,10 @@ class Tensor(NamedTuple):
     centre: float = 0.0
     spread: float = 0.0
     trains: bool = True
+    decays: bool = True
+    """Whether weight decay may act on it."""
+    initialiser: Callable[..., Any] | None = None
+    """A function of a random key and the shape, as in Flax. Its draws then take the place of uniform ones."""
 
     @property
     def size(self) -> int:

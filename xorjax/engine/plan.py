@@ -161,7 +161,7 @@ def _grouped(jobs: Sequence[Job], make_group: MakeGroup, hardware: Hardware) -> 
         """Splits by one setting after another while that pays: masks win for few runs, and static code for many."""
         if not settings or hardware.platform != "cpu":
             return [plan]
-        split = _split(plan.jobs, lambda cell: cell.settings[settings[0]])
+        split = _split(plan.jobs, lambda cell: cell.settings.get(settings[0]))
         least_seconds = _SPECIALISE_AFTER_COMPILES * plan.group.cost.compile_seconds
         if _seconds(plan, count_runs(plan.jobs) / len(split)) < least_seconds:
             return [plan]

@@ -9,13 +9,15 @@ if TYPE_CHECKING:
     from xorjax.models.transformer.config import TransformerConfig
     from xorjax.models.transformer.module import Transformer
     from xorjax.parts.biases import LogitBias
+    from xorjax.plugins.patterns import Hybrid
 
-__all__ = ["AttentionBlock", "BlockConfig", "ComponentMasks", "LogitBias", "Transformer", "TransformerConfig"]
+__all__ = ["AttentionBlock", "BlockConfig", "ComponentMasks", "Hybrid", "LogitBias", "Transformer", "TransformerConfig"]
 
 _HOMES = {
     "AttentionBlock": "xorjax.models.block.module",
     "BlockConfig": "xorjax.models.block.config",
     "ComponentMasks": "xorjax.models.block.module",
+    "Hybrid": "xorjax.plugins.patterns",
     "LogitBias": "xorjax.parts.biases",
     "Transformer": "xorjax.models.transformer.module",
     "TransformerConfig": "xorjax.models.transformer.config",

@@ -71,6 +71,8 @@ class Network(abc.ABC):
     module: Any
     params: Any
     platform: str = dataclasses.field(default="cpu", kw_only=True)
+    in_lanes: bool = dataclasses.field(default=False, kw_only=True)
+    """Whether it is traced for generated code, which takes a recurrence token by token."""
     taps: Taps = dataclasses.field(default=Taps(), kw_only=True)
     """The user's taps, which see one example at a time, with all its positions."""
 
@@ -171,8 +173,8 @@ class SharedModel(abc.ABC):
     """
 
     @abc.abstractmethod
-    def shapes(self, settings: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
-        """Gives the shape of every tensor that it asks for."""
+    def tensors(self, settings: Mapping[str, Any]) -> dict[str, Tensor]:
+        """Gives every tensor that it asks for."""
 
     def initial_params(self, seed: int, options: Numbers) -> Mapping[str, Any]:
         """Runs its own initialisers. Tensors that it leaves out start as their `Tensor` says."""

@@ -15,6 +15,11 @@ Choice = Mapping[str, Any]
 """A flag for each of the alternatives that may be chosen. Exactly one is on."""
 
 
+def as_choice(option: Any) -> Choice:
+    """Gives the flags of an option that is traced in a group, and is a plain value in a model that runs alone."""
+    return option if isinstance(option, Mapping) else {str(option): True}
+
+
 def may_be_on(flag: Any) -> bool:
     """Whether the part behind a flag must be built."""
     return isinstance(flag, jax.Array) or bool(flag)

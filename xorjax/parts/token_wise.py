@@ -26,6 +26,11 @@ def gelu(x: Array) -> Array:
     return jax.nn.gelu(x, approximate=False)
 
 
+def gelu_tanh(x: Array) -> Array:
+    """GELU in the approximation by tanh that GPT-2 has."""
+    return jax.nn.gelu(x, approximate=True)
+
+
 def silu(x: Array) -> Array:
     """SiLU: x times the sigmoid of x (Elfwing et al. 2017)."""
     return x * jax.nn.sigmoid(x)
@@ -41,7 +46,7 @@ def geglu(x: Array, gate: Array) -> Array:
     return x * gelu(gate)
 
 
-_FUNCTIONS = {"relu": relu, "gelu": gelu, "silu": silu, "swiglu": swiglu, "geglu": geglu}
+_FUNCTIONS = {"relu": relu, "gelu": gelu, "gelu_tanh": gelu_tanh, "silu": silu, "swiglu": swiglu, "geglu": geglu}
 ACTIVATIONS = TokenWise("activation", _FUNCTIONS, ("gate", "param", "show"), first="x")
 
 

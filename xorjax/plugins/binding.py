@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from xorjax.core.config import validated
-from xorjax.plugins.finding import Part, PartKind
+from xorjax.plugins.finding import Part, PartKind, name_for
 
 Numbers = Mapping[str, Any]
 """Traced options by name."""
@@ -26,22 +26,37 @@ class Bound:
     """Its other options, which each call gives."""
     source: str = ""
     """The digest of its source. Compiled code is kept by `Bound`, and also holds what no id covers, such as maps."""
+    slot: int = 0
+    """Its place among a cell's parts of its kind, such as the mixers of a hybrid."""
+    rereads: bool = False
+    """Whether it takes `scan`, but mixes tokens in another way too. Decoding must then give it all of them."""
 
     def __call__(self, offered: Mapping[str, Any], numbers: Numbers) -> Any:
         """Calls the function with its options, and with those of the offered arguments that it takes."""
         part = self.part
         first = [offered[part.kind.first]] if part.kind.first else []
-        given = {name: value for name, value in offered.items() if name in part.kind.given and part.takes(name)}
+        given = {name: value for name, value in offered.items() if part.is_given(name)}
         return part.function(*first, **given, **dict(self.options), **{name: numbers[name] for name in self.traced})
 
+    @property
+    def carries_state(self) -> bool:
+        """Whether the states of its scans are all that it needs of earlier tokens."""
+        return self.part.is_given("scan") and not self.rereads
+
+    def traced_name(self, option: str) -> str:
+        """Names one of its options among those of all of a cell's parts."""
+        return f"{self.part.kind.key}{self.slot or ''}.{option}"
+
     def select(self, numbers: Numbers) -> dict[str, Any]:
-        """Picks its own traced options out of those of all of a cell's parts, which go by their full names."""
-        return {name: numbers[f"{self.part.kind.key}.{name}"] for name in self.traced}
+        """Picks its own traced options out of those of all of a cell's parts."""
+        return {name: numbers[self.traced_name(name)] for name in self.traced}
 
     def with_traced_switches(self) -> "Bound":
-        """Gives one `Bound` for all that differ from this one only in their switches."""
-        fixed = tuple((name, value) for name, value in self.options if name not in self.part.switches)
-        return replace(self, options=fixed, traced=self.traced + self.part.switches)
+        """Gives one `Bound` for all that differ from this one only in their switches, or in a name for those."""
+        if not (switches := self.part.switches):
+            return self
+        name, fixed = name_for(self.part.function), tuple(item for item in self.options if item[0] not in switches)
+        return replace(self, name=name, digest=name, options=fixed, traced=self.traced + switches)
 
 
 @dataclass(frozen=True)
@@ -108,8 +123,24 @@ def section_of(key: str) -> str:
 
 
 def numbers_of(parts: Iterable[PartSpec]) -> dict[str, float]:
-    """Gathers the traced options of these parts under their full names."""
-    return {f"{part.bound.part.kind.key}.{name}": value for part in parts for name, value in part.numbers.items()}
+    """Gathers the traced options of these parts."""
+    return {part.bound.traced_name(name): value for part in parts for name, value in part.numbers.items()}
+
+
+def shared_options(parts: Iterable[PartSpec]) -> dict[tuple[str, str], Any]:
+    """Gives the options of these parts by key and name, as a study would set them.
+
+    A study sets one value for all the parts under a key. So an option for which their defaults differ is left out.
+    """
+    options = [((part.key, name), value) for part in parts for name, value in part.options]
+    last = dict(options)
+    differing = {place for place, value in options if value != last[place]}
+    return {place: value for place, value in last.items() if place not in differing}
+
+
+def placed(part: PartSpec, others: Iterable[PartSpec]) -> PartSpec:
+    """Gives a part its slot, after those of the other parts that have its key."""
+    return replace(part, bound=replace(part.bound, slot=sum(other.key == part.key for other in others)))
 
 
 def with_options(part: Part, options: Mapping[str, Any]) -> Bound:
@@ -139,6 +170,10 @@ class Contract(PartKind, abc.ABC):
 
     def traces_floats(self, part: Part) -> bool:
         return True
+
+    def rereads(self, bound: Bound, numbers: Numbers, sizes: Any) -> bool:
+        """Finds out what `Bound.rereads` says of a plug-in."""
+        return False
 
     def checked_alike(self, sizes: Any) -> Hashable:
         """Equal for the sizes for which one `check` is enough."""

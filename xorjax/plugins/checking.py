@@ -42,9 +42,16 @@ def checked(key: str, part: Part, options: Mapping[str, Any], sizes: Any, once: 
         bound = attempt or _identified(part, options, {}, sizes, once)
         numbers, report = {name: floats[name] for name in bound.traced}, ""
         if not part.is_built_in:
+            bound = _with_decoding(bound, numbers, sizes, once)
             alike = (part, repr(options), part.kind.checked_alike(sizes))
             report = f"Checked {part}: " + once(alike, lambda: part.kind.check(bound, numbers, sizes))
     return PartSpec(key, part.name, tuple(options.items()), bound.traced, bound, sizes, report)
+
+
+def _with_decoding(bound: Bound, numbers: Mapping[str, float], sizes: Any, once: Once) -> Bound:
+    """Notes how a plug-in decodes. Its options may decide that, as a lag that is 0 in only some cells would."""
+    key = "rereads", bound, repr(numbers), sizes
+    return dataclasses.replace(bound, rereads=once(key, lambda: bound.part.kind.rereads(bound, numbers, sizes)))
 
 
 def _identified(part: Part, options: Mapping[str, Any], numbers: Mapping[str, float], sizes: Any, once: Once) -> Bound:
@@ -140,6 +147,7 @@ def restored_part(spec: PartSpec, kind: Contract, sizes: Any, locator: FileLocat
             "Restore that, or to run the model with the code as it is now, open its checkpoint with "
             "xorjax.minimal.load(..., allow_changed_code=True)"
         )
+    bound = bound if part.is_built_in else _with_decoding(bound, spec.numbers, sizes, locator.once)
     return dataclasses.replace(spec, bound=bound, sizes=sizes)
 
 

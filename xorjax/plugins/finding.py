@@ -38,6 +38,8 @@ class PartKind:
     """The given argument that is passed by position, so that a function may call it anything."""
     takes_lists: bool = False
     """Whether an option that is a tuple takes a list. Otherwise a list is values to try."""
+    given_if_required: Sequence[str] = ()
+    """The given arguments that are options of a function which has a default for them."""
 
     def find(self, name: Any, folder: Path = Path()) -> "Part":
         """Resolves a name or a function. The path in `file.py:function` starts from `folder`."""
@@ -96,11 +98,20 @@ class Part:
         if self.kind.first and not found:
             raise InputError(f"{self}: it must take `{self.kind.first}` as its first argument")
         named = found[1:] if self.kind.first else found
+        if inspect.isclass(self.function) and "scan" in self.kind.given:
+            # A module in a layer may take the given arguments in its call, as well as in its fields.
+            named += [p for p in inspect.signature(function.__call__).parameters.values() if p.name in self.kind.given]
         return {p.name: p for p in named if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
 
     def takes(self, *names: str) -> bool:
         """Whether it takes any of these arguments."""
         return not self.parameters.keys().isdisjoint(names)
+
+    def is_given(self, name: str) -> bool:
+        """Whether it takes this argument, and xorjax fills it."""
+        if name not in self.kind.given or name not in self.parameters:
+            return False
+        return name not in self.kind.given_if_required or self.parameters[name].default is inspect.Parameter.empty
 
     @cached_property
     def options(self) -> dict[str, Any]:
@@ -111,7 +122,7 @@ class Part:
         fields: dict[str, Any] = {}
         for name, parameter in self.parameters.items():
             default = ... if parameter.default is parameter.empty else parameter.default
-            if name in self.kind.given or not (default is ... or _is_plain_value(default)):
+            if self.is_given(name) or not (default is ... or _is_plain_value(default)):
                 continue
             is_list = isinstance(default, tuple) or typing.get_origin(parameter.annotation) in (tuple, Sequence)
             if is_list and self.kind.takes_lists:
@@ -123,8 +134,9 @@ class Part:
 
     @cached_property
     def switches(self) -> tuple[str, ...]:
-        """The options that are a `Switch`."""
-        return tuple(name for name, (kind, _) in self.options.items() if kind == Switch and self.is_built_in)
+        """The options of a built-in part that are masks, which their annotations mark as `TRACED`."""
+        options = self.options.items() if self.is_built_in else ()
+        return tuple(name for name, (kind, _) in options if TRACED in typing.get_args(kind))
 
     def require_options(self, values: Collection[str], section: str) -> None:
         """Refuses an option that has no default and no value. It is often a given argument by another name."""
@@ -153,7 +165,7 @@ def name_for(value: Any) -> Any:
     """Gives the name by which tables and files know a function or a class. Any other value stays as it is."""
     if isinstance(value, partial):
         return name_for(value.func)
-    return getattr(value, "__name__", type(value).__name__) if callable(value) else value
+    return getattr(value, "__name__", type(value).__name__ if callable(value) else value)
 
 
 PartName = Annotated[str | Callable[..., Any], PlainSerializer(name_for)]
@@ -162,7 +174,7 @@ PartName = Annotated[str | Callable[..., Any], PlainSerializer(name_for)]
 
 def name_of(kind: str) -> BeforeValidator:
     """Validates a field that names a part. Its `PartKind`, at `module:NAME`, is imported only for that."""
-    return BeforeValidator(partial(_checked_name, kind))
+    return BeforeValidator(partial(checked_name, kind))
 
 
 def _as_tuple(value: Any) -> Any:
@@ -174,7 +186,8 @@ def is_plug_in(value: Any) -> bool:
     return callable(value) or (isinstance(value, str) and ".py" in value)
 
 
-def _checked_name(place: str, name: Any) -> Any:
+def checked_name(place: str, name: Any) -> Any:
+    """Refuses what names no part of the `PartKind` at `place`."""
     kind = pkgutil.resolve_name(place)
     is_known = isinstance(name, str) and name in (*kind.built_in, *kind.other_names)
     if not (is_known or (kind.takes_plug_ins and is_plug_in(name))):

@@ -27,10 +27,23 @@ def check(bound: Bound, numbers: Numbers, sizes: LayerSizes) -> str:
         if faults := list(_Checker(call, tokens, sizes, len(cases)).faults()):
             raise Fault(". Also, ".join(faults))
     if any(sizes.causal):
-        return "right shapes, finite gradients, no leak of the future or of padding"
+        remark = " (it mixes tokens outside `scan`, so decoding rereads them all)" if bound.rereads else ""
+        return f"right shapes, finite gradients, no leak of the future or of padding{remark}"
     sees_future = not bound.part.takes("causal") and _Checker(*cases[0], sizes, len(cases)).future_leak()
     remark = " (it sees the future, as an encoder may)" if sees_future else ""
     return f"right shapes, finite gradients, no leak of padding{remark}"
+
+
+def mixes_outside_scans(bound: Bound, numbers: Numbers, sizes: LayerSizes) -> bool:
+    """Whether a decoder's part needs more of the earlier tokens than the states of its scans."""
+    if bound.part.takes("visible", "scores", "half_scores"):
+        return True
+    calls = (call for call in part_calls(bound, numbers, sizes) if call.site.causal)
+    try:
+        return any(_Checker(call.without_states(), sizes.max_length, sizes, 1).needs_other_tokens() for call in calls)
+    except Exception:
+        # It need not accept a single token. Any other fault is for the checks to name.
+        return True
 
 
 class _Mask(NamedTuple):
@@ -57,7 +70,7 @@ class _Checker:
         self.sizes, self.tokens, self.lengths = sizes, tokens, sizes.lengths_at(call.site)
         self.arrays, self.replacements = (probe_inputs(sizes, tokens, seed)[:4] for seed in (0, 1))
         with probed_on(tokens):
-            self.call = call.with_random_params(probe_inputs(sizes, tokens))
+            self.call = call.with_random_params(probe_inputs(sizes, tokens), runs_initialisers=True)
         self.mask = _Mask(call.site.causal, real=tokens, window=tokens)
         self.cuts = cut_points(tokens, work=cases * (sizes.heads * tokens**2 + _WORK_OF_ANY_CALL))
 
@@ -67,15 +80,30 @@ class _Checker:
             yield "its parameters depend on the number of tokens, which varies; give them a fixed size"
         elif inputs := self._not_finite_for():
             yield f"its values or gradients are not finite for {inputs}; guard each norm, root and division"
+        elif self.call.bound.part.is_given("scan") and (by := self._difference(self.tokens, PartCall.rows_by_token)):
+            yield f"the `parallel` form of a scan differs from its steps: on {self.tokens} tokens, by {by:.2g}"
         else:
             yield from self._leaks(shorter)
+
+    def needs_other_tokens(self) -> bool:
+        """Whether a token's result depends on another token, however weakly, or on its own position."""
+        for spoiled in {0, self.tokens // 2}:
+            arrays = [array.copy() for array in self.arrays]
+            for array in arrays:
+                array[..., spoiled, :] = np.nan
+            if np.isnan(self._run(PartCall.rows, arrays, self.mask)[spoiled + 1 :]).any():
+                return True
+        return bool(self._difference(self.tokens, PartCall.decoded_rows))
 
     def future_leak(self) -> float:
         return self._leak(self.mask._replace(causal=True), self.cuts)
 
     def _leaks(self, shorter: int) -> Iterator[str]:
         is_token_wise, on = self.call.bound.part.kind.is_token_wise, f"on {self.tokens} tokens,"
+        mask = "visible" if "visible" in self.call.bound.part.kind.given else "real"
         advice = "take every sum, mean and neighbourhood over `visible`"
+        if mask == "real":
+            advice = "mix tokens through `scan`, or read only those that are `real`, and if `causal` no later ones"
         if is_token_wise:
             advice = "treat each token on its own, and read any position from `at`"
         if self.mask.causal and (by := self.future_leak()):
@@ -83,7 +111,7 @@ class _Checker:
         if by := self._padding_leak():
             yield f"it leaks padding: {on} changing padded ones moves the others' results by {by:.2g}; {advice}"
         elif shorter and (by := self._difference(shorter, PartCall.rows)):
-            counting = advice if is_token_wise else "count tokens with `visible`, and draw no random numbers"
+            counting = advice if is_token_wise else f"count tokens with `{mask}`, and draw no random numbers"
             yield f"it leaks padding: {on} more padding moves its results by {by:.2g}; {counting}"
         elif self.call.meets_single_tokens and (by := self._difference(self.tokens, PartCall.decoded_rows)):
             yield f"it gives other results for one token at a time, as in decoding, by {by:.2g}; {advice}"
@@ -93,9 +121,10 @@ class _Checker:
     def _tensors_at(self, tokens: int) -> dict[str, Tensor] | None:
         """Gives the part's parameters for so many tokens, or None if it fails on that many."""
         try:
-            return self.call.tensors(probe_inputs(self.sizes, tokens))
+            tensors = self.call.tensors(probe_inputs(self.sizes, tokens))
         except Exception:
             return None
+        return {name: tensor._replace(initialiser=None) for name, tensor in tensors.items()}
 
     def _shorter_length(self) -> int:
         """Finds a length to compare with, or gives 0. One that the study lacks serves only if the part accepts it."""

@@ -17,6 +17,7 @@ from xorjax.plugins.binding import Bound, Contract, Fault, Numbers
 from xorjax.plugins.finding import Part
 from xorjax.plugins.layer_probes import CallSite, LayerInputs, LayerSizes
 from xorjax.plugins.probing import ParamGetter
+from xorjax.plugins.scanning import Scanner, Scanning
 
 Arguments = dict[str, Any]
 Maps = dict[str, Array]
@@ -43,6 +44,14 @@ class LayerPart(Contract):
     def as_array(self, result: Any, inputs: LayerInputs) -> Array:
         return jnp.concatenate(jax.tree.leaves(result), -1)
 
+    def size_arguments(self, sizes: LayerSizes) -> dict[str, int]:
+        """Gives those of the model's sizes that a part of this kind may take."""
+        return {}
+
+    def returned(self, bound: Bound, arguments: Arguments, numbers: Numbers) -> Any:
+        """Calls the user's code."""
+        return bound(arguments, numbers)
+
     def check_signature(self, part: Part) -> None:
         if not (self.first or part.takes(*self.given)):
             raise Fault(f"it takes none of the arguments that xorjax gives by name: {', '.join(self.given)}")
@@ -50,17 +59,31 @@ class LayerPart(Contract):
     def call(
         self, bound: Bound, arguments: Arguments, numbers: Numbers, get_param: ParamGetter, maps: Maps | None = None
     ) -> Any:
-        """Calls a part on one example. `get_param` gives its parameters, and `maps` takes what it shows."""
+        """Calls a part on one example. `get_param` gives its parameters, and `maps` takes what it shows.
+
+        The argument "scanning" may say how its scans and taps run.
+        """
         *heads, queries, _ = arguments["q" if "q" in arguments else "x"].shape
         keys = arguments["k"].shape[1] if "k" in arguments else queries
 
         def show(name: str, values: Any) -> None:
-            shown = checked_broadcast(values, (*(heads or [1]), queries, keys), str(name), jnp.float32)
+            if maps is None and callable(values):
+                return
+            values = values() if callable(values) else values
+            # A mixer says by its maps how many heads it has.
+            rows = heads or (np.shape(values)[:-2] if "scan" in self.given else ()) or [1]
+            shown = checked_broadcast(values, (*rows, queries, keys), str(name), jnp.float32)
             if maps is not None:
                 maps[str(name)] = shown
 
-        returned = bound(arguments | {"param": param_function(get_param), "show": show}, numbers)
-        return self.result(bound, returned, arguments)
+        tools: dict[str, Any] = {"param": param_function(get_param), "show": show, "get_param": get_param}
+        if "scan" in self.given:
+            scanner = Scanner(arguments.get("scanning", Scanning()), arguments["real"])
+            tools |= {"scan": scanner.scan, "tap": scanner.tap}
+        return self.result(bound, self.returned(bound, arguments | tools, numbers), arguments)
+
+    def rereads(self, bound: Bound, numbers: Numbers, sizes: LayerSizes) -> bool:
+        return bound.part.is_given("scan") and layer_checks.mixes_outside_scans(bound, numbers, sizes)
 
     def programs(self, bound: Bound, numbers: Numbers, sizes: LayerSizes) -> list[Any]:
         return layer_probes.programs(bound, numbers, sizes)
@@ -75,8 +98,14 @@ class LayerPart(Contract):
 def param_function(get_param: ParamGetter) -> Callable[..., Array]:
     """Makes the `param` that a part is given."""
 
-    def param(name: str, shape: Any = (), init: Any = 0.0, spread: Any = 0.0, trains: bool = True) -> Array:
-        tensor = Tensor((shape,) if isinstance(shape, int) else tuple(shape), init, spread, trains)
+    def param(
+        name: str, shape: Any = (), init: Any = 0.0, spread: Any = 0.0, trains: bool = True, decays: bool = True
+    ) -> Array:
+        tensor = Tensor((shape,) if isinstance(shape, int) else tuple(shape), init, spread, trains, decays)
+        if callable(init):
+            if spread:
+                raise TypeError(f"the parameter {name!r} has a function as init, so it takes no spread")
+            tensor = tensor._replace(centre=0.0, spread=1.0, initialiser=init)
         if not (isinstance(name, str) and re.fullmatch(r"\w+", name, re.ASCII) and tensor.size):
             raise TypeError(f"the parameter {name!r} needs a name of letters, digits and _, and a size above 0")
         return get_param(name, tensor)

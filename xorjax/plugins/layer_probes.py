@@ -1,5 +1,6 @@
 """Calls a part of a layer as a model would, at the study's sizes, to learn what it computes."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,6 +14,7 @@ from jaxtyping import Array, Bool, Float
 from xorjax.core.tensors import Tensor
 from xorjax.plugins.binding import Bound, Numbers
 from xorjax.plugins.probing import ParamGetter, probed_on, program_digest, trace_params
+from xorjax.plugins.scanning import Scanning
 
 
 class LayerInputs(NamedTuple):
@@ -73,6 +75,8 @@ class PartCall:
     site: CallSite = field(metadata={"static": True})
     numbers: Numbers
     params: Any = None
+    size_arguments: tuple[tuple[str, int], ...] = field(default=(), metadata={"static": True})
+    scanning: Callable[[], Scanning] = field(default=Scanning, metadata={"static": True})
 
     @property
     def meets_single_tokens(self) -> bool:
@@ -84,11 +88,18 @@ class PartCall:
         """Gives the parameters that the part declares for these inputs."""
         return trace_params(self._apply, inputs)[0]
 
-    def with_random_params(self, inputs: LayerInputs) -> "PartCall":
-        """Draws parameters away from their start, since one that starts at zero hides whatever it multiplies."""
+    def with_random_params(self, inputs: LayerInputs, runs_initialisers: bool = False) -> "PartCall":
+        """Draws parameters away from their start, since one that starts at zero hides whatever it multiplies.
+
+        What an initialiser draws may change with JAX's release, so a checkpoint's numbers must not follow from that.
+        """
         rng, params = np.random.RandomState(2), {}
-        for name, (shape, centre, spread, _) in self.tensors(inputs).items():
+        for index, (name, tensor) in enumerate(self.tensors(inputs).items()):
+            shape, centre, spread = tensor.shape, tensor.centre, 0.0 if tensor.initialiser else tensor.spread
             signs = rng.choice([1] if centre > 0 else [-1, 1], shape)
+            if tensor.initialiser and runs_initialisers:
+                centre = tensor.initialiser(jax.random.key(index), shape)
+                signs = np.where(centre == 0, signs, np.sign(centre))
             params[name] = np.float32(centre + (spread or 0.1) * signs * rng.uniform(0.5, 1, shape))
         return replace(self, params=params)
 
@@ -103,6 +114,14 @@ class PartCall:
             squashed = jnp.sign(values) * jnp.log1p(jnp.abs(values))
             values = squashed @ np.random.RandomState(4).normal(size=(1, tokens, 2)).astype(np.float32)
         return jnp.moveaxis(values, -2, 0).reshape(tokens, -1)
+
+    def rows_by_token(self, inputs: LayerInputs) -> Float[Array, "tokens n"]:
+        """Gives the `rows` with no scan in its parallel form."""
+        return replace(self, scanning=_by_token).rows(inputs)
+
+    def without_states(self) -> "PartCall":
+        """Gives the call in which each token meets every scan at its start, so that no scan mixes tokens."""
+        return replace(self, scanning=_at_first_token)
 
     def decoded_rows(self, inputs: LayerInputs) -> Float[Array, "tokens n"]:
         """Gives the `rows` as decoding computes them, from each token alone."""
@@ -136,9 +155,13 @@ class PartCall:
 
             def get_param(name: str, tensor: Tensor) -> Any:
                 starts[name] = tensor.centre, tensor.spread, tensor.trains
+                if tensor.initialiser or not tensor.decays:
+                    drawn = tensor.initialiser and tensor.initialiser(jax.random.key(0), tensor.shape)
+                    starts[name] += tensor.decays, drawn
                 return params[name]
 
-            result = kind.call(self.bound, floats | others | self.site._asdict(), numbers, get_param, maps)
+            arguments = floats | others | self.site._asdict() | self._shared_arguments
+            result = kind.call(self.bound, arguments, numbers, get_param, maps)
             return kind.as_array(result, inputs), (starts, maps.get("weights"))
 
         def forward_and_backward(params: Any, floats: Any, others: Any, numbers: Numbers) -> Any:
@@ -148,20 +171,34 @@ class PartCall:
         # A run stores the parameters in the order in which they are declared.
         return [list(tensors), program_digest(forward_and_backward, params, floats, others, self.numbers)]
 
+    @property
+    def _shared_arguments(self) -> dict[str, Any]:
+        return {**dict(self.size_arguments), "scanning": self.scanning()}
+
     def _apply(self, get_param: ParamGetter, inputs: LayerInputs) -> Any:
         kind = self.bound.part.kind
-        return kind.call(self.bound, kind.arguments(inputs, self.site), self.numbers, get_param)
+        arguments = kind.arguments(inputs, self.site) | self._shared_arguments
+        return kind.call(self.bound, arguments, self.numbers, get_param)
 
     def _visible_values(self, inputs: LayerInputs) -> Array:
         values = self.values(inputs)
         return jnp.where(inputs.visible[None], values, 0) if self.bound.part.kind.is_square else values
 
 
+def _by_token() -> Scanning:
+    return Scanning("by_token")
+
+
+def _at_first_token() -> Scanning:
+    return Scanning(states={})
+
+
 def part_calls(bound: Bound, numbers: Numbers, sizes: LayerSizes) -> list[PartCall]:
     """Places the part in each of the model's stacks, and in each layer if the part can tell those apart."""
     layers = range(max(sizes.layers, 1) if bound.part.takes("layer") else 1)
     sites = [CallSite(causal, layer, sizes.max_length) for causal in sizes.causal for layer in layers]
-    return [PartCall(bound, site, dict(numbers)) for site in sites]
+    size_arguments = tuple(bound.part.kind.size_arguments(sizes).items())
+    return [PartCall(bound, site, dict(numbers), None, size_arguments) for site in sites]
 
 
 def programs(bound: Bound, numbers: Numbers, sizes: LayerSizes) -> list[Any]:
@@ -172,7 +209,41 @@ def programs(bound: Bound, numbers: Numbers, sizes: LayerSizes) -> list[Any]:
         for tokens in [*reversed(sizes.lengths_at(call.site)), *([1] if call.meets_single_tokens else [])]:
             with probed_on(tokens):
                 digests.append(call.program(probe_inputs(sizes, tokens)))
+        if bound.part.is_given("scan"):
+            digests.append(replace(call, scanning=_by_token).program(probe_inputs(sizes, tokens)))
     return digests
+
+
+class Workload(NamedTuple):
+    """What a part holds, in numbers."""
+
+    state: float
+    """In the states of its scans."""
+    residuals: float
+    """For each token, between the forward and the backward pass."""
+
+
+@functools.lru_cache(maxsize=256)
+def workload(bound: Bound, sizes: LayerSizes) -> Workload:
+    """Traces a part at its greatest length, with its traced options at their defaults."""
+    defaults = {name: bound.part.options[name][1] for name in bound.traced}
+    numbers = {name: 1.0 if value in (..., None) else value for name, value in defaults.items()}
+    call, inputs, states = (
+        part_calls(bound, numbers, sizes)[-1],
+        probe_inputs(sizes, sizes.max_length),
+        dict[str, Any](),
+    )
+    params = {name: jax.ShapeDtypeStruct(tensor.shape, np.float32) for name, tensor in call.tensors(inputs).items()}
+
+    def values(params: Any, x: Array, **changes: Any) -> Array:
+        return replace(call, params=params, **changes).values(inputs._replace(x=x))
+
+    def kept(params: Any, x: Array) -> tuple[Any, Any]:
+        values(params, x, scanning=lambda: Scanning(states=states))
+        return states, jax.vjp(values, params, x)[1]
+
+    state, residuals = (sum(x.size for x in jax.tree.leaves(tree)) for tree in jax.eval_shape(kept, params, inputs.x))
+    return Workload(state, residuals / sizes.max_length)
 
 
 def sample(bound: Bound, numbers: Numbers, sizes: LayerSizes) -> Any:

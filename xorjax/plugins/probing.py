@@ -51,13 +51,27 @@ def trace_params(function: Callable[[ParamGetter, Any], Any], inputs: Any) -> tu
     def declare(name: str, tensor: Tensor) -> Array:
         # The host draws the initial values.
         if not all(isinstance(value, int | float | np.number) for value in (tensor.centre, tensor.spread)):
-            raise TypeError(
-                f"the parameter {name!r} needs plain numbers as init and spread; add any array to it afterwards"
-            )
+            raise TypeError(f"the parameter {name!r} needs plain numbers as init and spread, or a function as init")
+        if tensor.initialiser:
+            _check_initialiser(name, tensor.initialiser, tensor.shape)
         tensors[name] = tensor._replace(centre=float(tensor.centre), spread=float(tensor.spread))
         return jnp.zeros(tensor.shape)
 
     return tensors, jax.eval_shape(lambda inputs: function(declare, inputs), inputs)
+
+
+def _check_initialiser(name: str, initialiser: Callable[..., Any], shape: tuple[int, ...]) -> None:
+    """Refuses a function that could not be called later, outside the trace in which the part has made it."""
+    traced = jax.make_jaxpr(lambda key: initialiser(key, shape))(_any_key())
+    if any(isinstance(constant, jax.core.Tracer) for constant in traced.consts):
+        raise TypeError(f"the init of the parameter {name!r} reads an array from outside; compute all of it inside")
+    if [aval.shape for aval in traced.out_avals] != [shape]:
+        raise TypeError(f"the init of the parameter {name!r} should give one array of shape {shape}")
+
+
+@functools.cache
+def _any_key() -> Any:
+    return jax.eval_shape(jax.random.key, 0)
 
 
 def are_finite(tree: Any) -> bool:

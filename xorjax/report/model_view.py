@@ -18,15 +18,15 @@ Matrix = list[list[float]]
 
 @dataclass(frozen=True, eq=False)
 class Attention:
-    """One attention of a model. Each array has the heads on its first axis."""
+    """One attention or mixer of a model. Each array has the heads on its first axis."""
 
     queries: list[str]
     """The token at each query's position."""
     keys: list[str]
-    q: NDArray[np.float32]
-    """Of shape (heads, queries, d_k)."""
-    k: NDArray[np.float32]
-    v: NDArray[np.float32]
+    q: NDArray[np.float32] | None
+    """Of shape (heads, queries, d_k). Any other mixer's q, k and v are among the model's activations, and None here."""
+    k: NDArray[np.float32] | None
+    v: NDArray[np.float32] | None
     weights: NDArray[np.float32]
     """Of shape (heads, queries, keys)."""
     terms: dict[str, NDArray[np.float32]] = field(default_factory=dict)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from xorjax.core.config import lazy
 from xorjax.core.formatting import flat_text
 from xorjax.metrics import SOLVED_STEP
 from xorjax.stats.design import Measurements
@@ -18,6 +19,8 @@ from xorjax.stats.verdicts import JudgedCell
 from xorjax.study.describing import folder_name
 from xorjax.study.spec import Variant
 from xorjax.study.study import Study
+
+_footprint = lazy("xorjax.training.footprint:footprint")
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +105,7 @@ def cells_frame(outcome: Outcome) -> pd.DataFrame:
         low, high = trained.interval if judged.is_judged else (np.nan, np.nan)
         return {
             "num_params": cell.num_params,
+            **_footprint(cell)._asdict(),
             "seeds": len(trained.runs),
             "solved_seeds": trained.solved_seeds,
             "success_low": low,
@@ -119,7 +123,7 @@ def cells_frame(outcome: Outcome) -> pd.DataFrame:
         }
 
     rows = pd.DataFrame([row(judged) for judged in outcome.rows])
-    return labelled(outcome.study.variants, rows.astype({"first_seed": "Int64"}))
+    return labelled(outcome.study.variants, rows.astype(dict.fromkeys(("state_size", "flops", "first_seed"), "Int64")))
 
 
 def tuning_frame(choices: Sequence[Tuned]) -> pd.DataFrame:

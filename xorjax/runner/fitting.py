@@ -20,8 +20,10 @@ from xorjax.core.tensors import Start, Tensor, packed
 from xorjax.engine.devices import find_hardware
 from xorjax.models.transformer.config import FREEZABLE
 from xorjax.parts.optimisers import OPTIMISERS
+from xorjax.plugins.binding import section_of, shared_options
 from xorjax.plugins.checking import setting_for
 from xorjax.plugins.finding import name_for
+from xorjax.plugins.patterns import joined
 from xorjax.report.screen import file_lines
 from xorjax.runner.options import FitPlan, task_setting, task_study
 from xorjax.runner.sweeping import train_and_judge
@@ -35,7 +37,7 @@ from xorjax.study.document import Document
 from xorjax.study.keys import flatten
 from xorjax.study.restoring import found_dataset, is_from_python, located_task, task_settings
 from xorjax.study.sequences import SequenceSpec
-from xorjax.study.spec import CellSpec
+from xorjax.study.spec import CellSpec, part_of
 from xorjax.study.stated import OPTAX_NAMES, UNUSED
 from xorjax.study.study import Study, plain
 from xorjax.study.train_config import SequenceTrain, fitted_warmup
@@ -176,10 +178,13 @@ def _sequence_study(model: Any, task: Any, stated: Mapping[str, Any]) -> Documen
         "model": {f"model.{key}": value for key, value in spec.model.model_dump(mode="json").items()},
         "train": {f"train.{key}": value for key, value in _inherited_training(spec, stated).items()},
     }
-    for part in (part for part in spec.parts if part.bound or part.name in OPTIMISERS.built_in):
-        sections[part.section] |= {f"{part.key}.{name}": plain(value) for name, value in part.options}
-        if part.section == "model":
-            sections["model"][f"model.{part.key}"] = setting_for(part.bound)
+    parts = [part for part in spec.parts if part.bound or part.name in OPTIMISERS.built_in]
+    for (key, name), value in shared_options(parts).items():
+        sections[section_of(key)][f"{key}.{name}"] = plain(value)
+    code = {(part.key, part.name): setting_for(part.bound) for part in parts if part.section == "model"}
+    sections["model"] |= {f"model.{key}": setting for (key, _), setting in code.items()}
+    if part_of(spec, "mixer"):
+        sections["model"]["model.mixer"] = joined(code.get(("mixer", name), name) for name in spec.model.mixers)
     content = {"task": _inherited_task(model, task, "train_file" in stated), **sections}
     return Document("fit", "fit", content, encoding=(spec.data.layout, spec.data.scaling))
 

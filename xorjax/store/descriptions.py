@@ -89,6 +89,7 @@ def read_spec(description: Mapping[str, Any]) -> CellSpec:
 def read_parts(description: Mapping[str, Any]) -> list[PartSpec]:
     task = description["task"]
     saved = [("logit_bias", task.get("logit_bias")), *task.get("plug_ins", {}).items()]
+    saved += [("mixer", part) for part in task.get("mixers", ())]
     saved += [("metrics", part) for part in task.get("metrics", ())]
     return [_read_part(key, part) for key, part in saved if part]
 
@@ -106,9 +107,10 @@ def _without_options(settings: Mapping[str, Any], section: str, parts: Sequence[
 
 
 def _described_parts(parts: Sequence[PartSpec]) -> dict[str, Any]:
-    of_model = {part.key: _described_part(part) for part in parts if part.section == "model"}
-    metrics = [_described_part(part) for part in parts if part.key == "metrics"]
-    return {"logit_bias": of_model.pop("logit_bias", None), "plug_ins": of_model, "metrics": metrics}
+    """A model has at most one part under each key, apart from its mixers and its metrics."""
+    mixers, metrics = ([_described_part(part) for part in parts if part.key == key] for key in ("mixer", "metrics"))
+    others = {part.key: _described_part(part) for part in parts if part.section == "model" and part.key != "mixer"}
+    return {"logit_bias": others.pop("logit_bias", None), "plug_ins": others, "mixers": mixers, "metrics": metrics}
 
 
 def _described_part(part: PartSpec) -> dict[str, Any]:

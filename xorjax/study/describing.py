@@ -144,7 +144,7 @@ def idle_keys(cell: CellSpec) -> set[str]:
         return set()
     model: list[str] = []
     if cell.family == "transformer":
-        model += idle_model_keys(cell.model, gives_label=cell.data.layout.form == "label")
+        model += idle_model_keys(cell.model, cell.parts, gives_label=cell.data.layout.form == "label")
     if (bias := part_of(cell, "logit_bias")) and bias.name == "ascender":
         model += _idle_in_ascender(dict(bias.options))
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from xorjax.core.errors import InputError, is_file, suggestion
+from xorjax.plugins.patterns import joined, pattern_of
 from xorjax.study.keys import ALIASES
 from xorjax.study.spec import TASK
 from xorjax.tasks.files.in_memory import InMemory
@@ -153,6 +154,8 @@ def from_working_folder(key: str, value: Any) -> Any:
         return {from_working_folder(key, name): item for name, item in value.items()}
     if not isinstance(value, str):
         return value
+    if key in _spellings("model.mixer") and len(pattern := pattern_of(value)) > 1:
+        return joined(from_working_folder(key, mixer) for mixer in pattern)
     is_part = key in _spellings(TASK) or ".py:" in value
     is_built_in = value in TASKS.built_in or value in OWN_TASKS
     if key.removeprefix("task.") in FILE_KEYS or (is_part and not is_built_in and names_a_file(value, Path())):

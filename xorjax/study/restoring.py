@@ -8,7 +8,7 @@ from typing import Any
 
 from xorjax.core.config import validated
 from xorjax.core.errors import CheckpointError, InputError, warn_caller
-from xorjax.plugins.binding import PartSpec
+from xorjax.plugins.binding import PartSpec, placed
 from xorjax.plugins.locator import FileLocator, content_digest
 from xorjax.study.sequence_builder import PART_KINDS
 from xorjax.study.sequences import SequenceSpec
@@ -30,7 +30,7 @@ def with_model_code(spec: SequenceSpec, locator: FileLocator) -> SequenceSpec:
     # The sizes of the positions depend on the attention.
     for part in sorted(spec.parts, key=lambda part: part.key == "positions"):
         if part.section == "model":
-            part = _restored(part, found.architecture.part_sizes(part.key), locator)
+            part = placed(_restored(part, found.architecture.part_sizes(part.key), locator), found.parts)
         found = dataclasses.replace(found, parts=(*found.parts, part))
     return dataclasses.replace(found, data=spec.data)
 
@@ -39,12 +39,12 @@ def with_metric_code(spec: SequenceSpec, locator: FileLocator) -> SequenceSpec:
     """Finds the user's own metrics. It leaves out, with a warning, those that cannot be found."""
     from xorjax.metrics.plug_in import MetricSizes
 
-    parts, recorded = [], [part for part in spec.parts if part.key == "metrics"]
+    parts, recorded = list[PartSpec](), [part for part in spec.parts if part.key == "metrics"]
     if spec.train.metrics and not recorded:
         warn_caller(f"left out, since the model does not note their files: {', '.join(dict(spec.train.metrics))}")
     for part in recorded:
         try:
-            parts.append(_restored(part, MetricSizes(), locator))
+            parts.append(placed(_restored(part, MetricSizes(), locator), parts))
         except CheckpointError as error:
             warn_caller(f"a metric is left out: {error}")
     return dataclasses.replace(spec, parts=(*(part for part in spec.parts if part.key != "metrics"), *parts))

@@ -12,8 +12,11 @@ from xorjax.core.errors import InputError
 from xorjax.core.platforms import use_every_core
 from xorjax.models import custom
 from xorjax.models.transformer import config as transformer
+from xorjax.models.transformer import presets
+from xorjax.plugins.binding import placed
 from xorjax.plugins.finding import Part, is_plug_in
 from xorjax.plugins.locator import record_of
+from xorjax.plugins.patterns import Hybrid, joined, pattern_of
 from xorjax.study.document import Settings
 from xorjax.study.keys import Keys, key_types, values_of
 from xorjax.study.sequences import SequenceSpec, metric_name, trained_tensors
@@ -42,6 +45,7 @@ _NAMESAKES = {
 _blaming = lazy("xorjax.plugins.checking:blaming")
 _checked = lazy("xorjax.plugins.checking:checked")
 _check_attention = lazy("xorjax.models.transformer.parts:check_attention")
+_check_mixer = lazy("xorjax.models.transformer.parts:check_mixer")
 _metric_sizes = lazy("xorjax.metrics.plug_in:MetricSizes")
 
 Values = Mapping[str, Any]
@@ -54,6 +58,8 @@ class SequenceBuilder:
 
     def __init__(self, settings: Settings, owner_of: Callable[[str], str | None]) -> None:
         self._settings = settings
+        self._with_idle_attention: list[Values] = []
+        """The `[model]` of each cell that says something of an attention which it lacks."""
         kinds = settings.values("model.kind")
         self._has_transformers = not kinds or not all(map(is_plug_in, kinds))
 
@@ -66,7 +72,8 @@ class SequenceBuilder:
         types |= key_types("model", custom.CustomConfig) if any(map(is_plug_in, kinds)) else {}
         types |= key_types("train", SequenceTrain)
         for key in PART_KINDS:
-            for value in settings.values(_full_name(key)) if _full_name(key) in types else ():
+            of_presets = [preset[key] for preset in map(_preset, settings.values("model.preset")) if key in preset]
+            for value in [*of_presets, *settings.values(_full_name(key))] if _full_name(key) in types else ():
                 types |= self._option_types(key, value)
         self.keys = Keys(types, owner_of, self._replaced_keys(), _NAMESAKES)
 
@@ -75,13 +82,14 @@ class SequenceBuilder:
         is_custom = is_plug_in(values.get("model.kind"))
         if not (is_custom or self._has_transformers):
             raise InputError("model.kind is required, since other cells of the study name a module")
+        values = values if is_custom else self._of_transformer(values, source)
         keys = [*(custom.PART_KINDS if is_custom else transformer.PART_KINDS), *_TRAIN_PARTS]
         parts = [(key, part) for key in keys for part in self._parts(key, values.get(_full_name(key)))]
         options = [(key, part, _options(key, part, values)) for key, part in parts]
 
         stated, recipe = values_of("train", values), {} if is_custom else _preset_recipe(values)
         train = _with_names(validated(SequenceTrain, recipe | stated, "train"), parts)
-        model = _custom_config(values, parts[0][1]) if is_custom else self._transformer_config(values, source)
+        model = _custom_config(values, parts[0][1]) if is_custom else _transformer_config(values, parts)
         # A metric of the user's own has no threshold unless the study states one.
         is_own = values.get("task.metric") in [metric_name(name) for name, _ in train.metrics]
         task = {**({"threshold": None} if is_own else {}), **values_of("task", values), "name": source.name}
@@ -94,7 +102,7 @@ class SequenceBuilder:
         check_metric_names(spec, self.keys.types)
         check_goal(spec)
         spec = self._with_parts(spec, [part for part in options if part[0] not in _TRAIN_PARTS])
-        # A built-in part is not probed, and may refuse this kind of model only when it is called.
+        # A built-in part is not probed, and may refuse its sizes or this kind of model only when it is called.
         for part in (part for key, part in parts if key in ("mixer", "attention")):
             with _blaming(part):
                 _ = spec.tensors
@@ -105,19 +113,32 @@ class SequenceBuilder:
 
     def check(self, cells: Sequence[SequenceSpec]) -> None:
         check_stated(cells)
+        # Such a setting is for the cells that have attention. If there are none, the config says what is wrong.
+        if not any(cell.family == "transformer" and "attention" in cell.model.mixers for cell in cells):
+            for model in self._with_idle_attention:
+                _of_its_keys(transformer.TransformerConfig, model, "model")
 
     def _with_parts(self, spec: SequenceSpec, parts: Iterable[tuple[str, Part, Values]]) -> SequenceSpec:
         """Checks each part with its options, and adds it. The sizes of one may depend on those before it."""
         for key, part, options in parts:
             checked = _checked(key, part, options, _sizes(key, part, spec), self._settings.once)
-            spec = dataclasses.replace(spec, parts=(*spec.parts, checked))
+            spec = dataclasses.replace(spec, parts=(*spec.parts, placed(checked, spec.parts)))
         return spec
 
-    def _transformer_config(self, values: Values, source: TaskSource) -> transformer.TransformerConfig:
-        model = ({"kind": OWN_TASKS[source.name]} if source.name in OWN_TASKS else {}) | values_of("model", values)
+    def _of_transformer(self, values: Values, source: TaskSource) -> Values:
+        """Fills in a cell's kind and mixer, and leaves out what is meant for the parts of other cells."""
+        defaults = {"kind": OWN_TASKS[source.name]} if source.name in OWN_TASKS else {}
+        defaults |= {
+            key: value for key, value in _preset(values.get("model.preset")).items() if key in ("kind", "mixer")
+        }
+        model = defaults | values_of("model", values)
         if model.get("positions") != "rope" and "rope" in self._settings.values("model.positions"):
             model.pop("rope_base", None)
-        return _of_its_keys(transformer.TransformerConfig, model, "model")
+        in_use = transformer.without_idle_attention(model)
+        if in_use != model:
+            self._with_idle_attention.append(model)
+        others = {key: value for key, value in values.items() if not key.startswith("model.")}
+        return others | {f"model.{key}": value for key, value in in_use.items()}
 
     def _data(self, source: TaskSource, task: Any, model: Any, train: SequenceTrain) -> DataSpec:
         examples, once = (source, repr(task.model_dump(exclude=SCORING))), self._settings.once
@@ -153,6 +174,8 @@ class SequenceBuilder:
         """Finds the parts that a key's value names, apart from the plain ones, of which there is nothing to record."""
         if key == "metrics":
             return [self._find(key, name) for name in (value if isinstance(value, Mapping) else ())]
+        if key == "mixer" and (pattern := pattern_of(value)) != (value,):
+            return list(dict.fromkeys(part for name in pattern for part in self._parts(key, name)))
         # The config takes any name as a logit bias, since a function's is stored there. So it is checked here.
         is_a_bias = key == "logit_bias" and value not in (None, "none")
         is_recorded = is_a_bias or is_plug_in(value) or _is_recorded_built_in(key, value)
@@ -224,12 +247,27 @@ def _with_names(config: C, parts: NamedParts) -> C:
     """Puts each function's name in its place, as tables and files show it."""
 
     def named(key: str, value: Any) -> Any:
+        if isinstance(value, Hybrid):
+            return joined(named(key, mixer) for mixer in value.mixers)
         if isinstance(value, tuple):
             return tuple(named(key, item) for item in value)
         return next((part.name for of_key, part in parts if of_key == key and part.function is value), value)
 
     keys = {key for key, _ in parts}
     return config.model_copy(update={key: named(key, value) for key, value in config if key in keys})
+
+
+def _transformer_config(values: Values, parts: NamedParts) -> transformer.TransformerConfig:
+    """Validates `[model]`. Mixers that have no heads ignore their sizes, so cells that differ only in those are one."""
+    config = _of_its_keys(transformer.TransformerConfig, values_of("model", values), "model")
+    mixers = [part for key, part in parts if key == "mixer"]
+    if config.has_attention or any(mixer.is_given(size) for mixer in mixers for size in transformer.HEAD_SIZES):
+        return config
+    return config.model_copy(update={size: type(config).model_fields[size].default for size in transformer.HEAD_SIZES})
+
+
+def _preset(name: Any) -> Values:
+    return presets.PRESETS.get(str(name), {})
 
 
 def _custom_config(values: Values, module: Part) -> custom.CustomConfig:
@@ -240,11 +278,11 @@ def _custom_config(values: Values, module: Part) -> custom.CustomConfig:
 
 def _preset_recipe(values: Values) -> dict[str, Any]:
     """Gives the values of `[train]` that a Transformer's preset brings with it."""
-    if values.get("model.preset") is None:
+    if str(values.get("model.preset")) not in presets.PAPER_PRESETS:
         return {}
     sizes = {key: value for key, value in values_of("model", values).items() if key in ("preset", "d_model")}
     d_model = validated(transformer.TransformerConfig, sizes | {"heads": 1}, "model").d_model
-    recipe = transformer.paper_training(d_model, values.get("train.warmup", 4000))
+    recipe = presets.paper_training(d_model, values.get("train.warmup", 4000))
     return recipe | {"warmup": fitted_warmup(4000, values.get("train.steps", SequenceTrain().steps))}
 
 
@@ -262,9 +300,14 @@ def _sizes(key: str, part: Part, spec: SequenceSpec) -> Any:
     if key == "metrics":
         return _metric_sizes(spec.data.num_logits, scored_spans(spec.data.dataset))
     if key == "optimiser":
-        if spec.train.no_decay and part.takes("weight_decay") and not part.takes("mask"):
-            raise InputError(f"{part} applies weight_decay itself, so with no_decay it must also take `mask`")
-        return trained_tensors(spec, {name: tensor.shape for name, tensor in spec.tensors.items()})
+        trained = trained_tensors(spec, spec.tensors)
+        is_spared = spec.train.no_decay or (spec.train.weight_decay and trained.no_decay)
+        if is_spared and part.takes("weight_decay") and not part.takes("mask"):
+            reason = "with no_decay" if spec.train.no_decay else f"to spare {trained.no_decay[0]!r}"
+            raise InputError(f"{part} applies weight_decay itself, so {reason} it must also take `mask`")
+        return trained
+    if key == "mixer":
+        _check_mixer(part, spec.model)
     if key == "attention":
         _check_attention(part, spec.model, has_bias=spec.model.logit_bias != "none")
     return spec.architecture.part_sizes(key)

@@ -15,6 +15,7 @@ from xorjax.core.tensors import Tensor
 from xorjax.metrics import SOLVED_STEP
 from xorjax.metrics.metric import Metric
 from xorjax.models.custom import CustomConfig
+from xorjax.plugins.binding import shared_options
 from xorjax.plugins.revisions import revised
 from xorjax.study.spec import CellSpec, Goal, flat_settings, part_of
 from xorjax.study.train_config import DIRECTIONS, SequenceTrain
@@ -99,12 +100,19 @@ class SequenceSpec(CellSpec):
 def sequence_id(spec: SequenceSpec, data_digest: str, revisions: Mapping[str, int]) -> str:
     """Digests a cell. A plug-in enters by what it computes, and not by its name, since its file may move."""
     sections = {section: flat_settings(spec, section, exclude_defaults=True) for section in ("model", "train")}
+    digests = {part.name: part.bound.digest for part in spec.parts if part.key == "mixer"}
+    shared = shared_options(spec.parts)
     for part in (part for part in spec.parts if not part.is_built_in):
         settings = sections[part.section]
         if part.key == "metrics":
             settings[f"metric {metric_name(part.name)}"] = [part.bound.digest, settings["metrics"].pop(part.name)]
+        elif part.key == "mixer":
+            settings["mixer"] = [digests.get(name, name) for name in spec.model.mixers]
         else:
             settings[part.key] = part.bound.digest
+        # An option whose default differs from another part's is not among the settings.
+        unshared = (item for item in part.options if (part.key, item[0]) not in shared)
+        settings |= {part.bound.traced_name(name): value for name, value in unshared}
     return digest({"data": data_digest, "solved": _scoring_settings(spec.task), **sections, **revisions})
 
 
@@ -122,11 +130,13 @@ def plug_in_metrics(train: SequenceTrain) -> list[Metric]:
     return [Metric(metric_name(name), DIRECTIONS[better], "token") for name, better in train.metrics]
 
 
-def trained_tensors(spec: SequenceSpec, shapes: Mapping[str, tuple[int, ...]]) -> "Trained":
+def trained_tensors(spec: SequenceSpec, tensors: Mapping[str, Tensor]) -> "Trained":
     """Describes these tensors to the cell's optimiser."""
     from xorjax.parts.optimisers import Trained
 
-    return Trained(steps=spec.train.steps, no_decay=spec.train.no_decay, **spec.architecture.tensor_roles(shapes))
+    spared = (name for name, tensor in tensors.items() if not tensor.decays)
+    roles = spec.architecture.tensor_roles({name: tensor.shape for name, tensor in tensors.items()})
+    return Trained(steps=spec.train.steps, no_decay=(*spec.train.no_decay, *spared), **roles)
 
 
 def curve_names(spec: SequenceSpec) -> list[str]:

@@ -13,7 +13,8 @@ from numpy.typing import ArrayLike, NDArray
 from xorjax.core.runs import meets
 from xorjax.core.tensors import Start, Tensor, count_params
 from xorjax.metrics.metric import Metric
-from xorjax.plugins.binding import PartSpec
+from xorjax.models.transformer.config import unused_keys
+from xorjax.plugins.binding import PartSpec, shared_options
 
 SECTIONS = ("task", "model", "train")
 CASE = "case"
@@ -93,9 +94,9 @@ class CellSpec(abc.ABC):
     def settings(self) -> dict[str, Any]:
         """The value of every key and option that it takes, by full name."""
         keys = {f"{section}.{name}": value for section in SECTIONS for name, value in getattr(self, section)}
-        if keys.get("model.positions") != "rope":
-            keys.pop("model.rope_base", None)
-        return keys | {f"{part.key}.{name}": value for part in self.parts for name, value in part.options}
+        for key in unused_keys(self.model, self.parts) if self.family == "transformer" else ():
+            del keys[f"model.{key}"]
+        return keys | {f"{key}.{name}": value for (key, name), value in shared_options(self.parts).items()}
 
 
 @dataclass(frozen=True)
@@ -119,11 +120,11 @@ def flat_settings(spec: CellSpec, section: str, taken: Collection[str] = (), **d
         taken: Further names that an option must not go by.
         dump: Arguments of pydantic's `model_dump`. `exclude_defaults` spares a plug-in, whose author may change those.
     """
-    config, options = getattr(spec, section), {}
+    config, options, shared = getattr(spec, section), {}, shared_options(spec.parts)
     for part in (part for part in spec.parts if part.section == section):
         defaults = part.bound.part.options if dump.get("exclude_defaults") and part.is_built_in else {}
         for name, value in part.options:
-            if name not in defaults or value != defaults[name][1]:
+            if (part.key, name) in shared and (name not in defaults or value != defaults[name][1]):
                 options[part.key, name] = list(value) if isinstance(value, tuple) else value
 
     uses = Counter([*type(config).model_fields, *taken, *(name for _, name in options)])

@@ -305,7 +305,7 @@ def _named(value: Any) -> Any:
         return {name_for(key): _named(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_named, value))
-    return value if isinstance(value, bool | int | float | str | None) else getattr(value, "__name__", name_for(value))
+    return name_for(value)
 
 
 def _shared_settings(variants: tuple[Variant, ...]) -> dict[str, dict[str, Any]]:

@@ -16,7 +16,7 @@ from xorjax.store.catalogue import Entry
 from xorjax.store.legacy import tie_corrections
 from xorjax.store.models import checkpoint_fields, run_fields
 from xorjax.study.describing import added_part, task_name
-from xorjax.study.spec import CellSpec, part_of
+from xorjax.study.spec import CellSpec
 from xorjax.study.study import Study
 from xorjax.trained.block import BlockModel
 from xorjax.trained.model import Model
@@ -27,10 +27,15 @@ def saved_model(folder: Path, locator: FileLocator, code: Mapping[str, Any] | No
     """Opens a checkpoint. `code` has what the user gave for its parts, by key."""
     (fields, release), chosen = checkpoint_fields(folder), {}
     for key, given in (code or {}).items():
-        if (part := part_of(fields["_spec"], key)) is None:
+        # A hybrid may have built-in mixers beside its plug-in.
+        parts = [part for part in fields["_spec"].parts if part.key == key]
+        parts = [part for part in parts if not part.is_built_in] or parts
+        if not parts:
             noun = "logit bias" if key == "logit_bias" else f"plug-in under {key!r}"
             raise InputError(f"the model at {folder} has no {noun}")
-        chosen[key, part.name] = given
+        if len(parts) > 1:
+            raise InputError(f"the model at {folder} has {len(parts)} parts under {key!r}; give them as plug_ins=[...]")
+        chosen[key, parts[0].name] = given
     return _judged_today(_model(**fields, _locator=dataclasses.replace(locator, chosen=chosen)), release)
 
 

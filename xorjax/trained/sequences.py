@@ -15,6 +15,7 @@ from xorjax.core.platforms import computing_on
 from xorjax.core.tensors import unpacked
 from xorjax.models.architecture import Network
 from xorjax.models.taps import Taps
+from xorjax.models.transformer.config import unused_keys
 from xorjax.report.model_view import MAX_SHOWN_TOKENS, Attention
 from xorjax.store import legacy
 from xorjax.study.restoring import found_dataset, with_metric_code, with_model_code
@@ -84,20 +85,24 @@ class SequenceModel(Model):
         return {name: math.nan if self._has_diverged else found[name] for name in self.metrics if name in found}
 
     def activations(self, x: Any = None, y: Any = None) -> dict[str, NDArray[Any]]:
-        prompt = self._prompter.prompt(x, y)
+        prompt, has_parts = (
+            self._prompter.prompt(x, y),
+            part_of(self._spec, "attention") or part_of(self._spec, "mixer"),
+        )
         with computing_on(self._device):
             found = inference.activations(self._network, prompt)
-            attentions = inference.attentions(self._network, *prompt, None) if part_of(self._spec, "attention") else {}
-        # An attention function hands its weights through no tap. They are worked out apart, and come after its `v`.
-        in_order = {}
+            attentions = inference.attentions(self._network, *prompt, None) if has_parts else {}
+        # A part hands its weights through no tap. They are worked out apart, and come before its result.
+        in_order: dict[str, NDArray[Any]] = {}
         for name, array in found.items():
+            place, _, last = name.rpartition(".")
+            if last in ("heads", "output") and place in attentions:
+                in_order.setdefault(f"{place}.weights", attentions[place]["weights"])
             in_order[name] = array
-            if name.endswith(".v") and (place := name.removesuffix(".v")) in attentions:
-                in_order[f"{place}.weights"] = attentions[place]["weights"]
         return in_order
 
     def attention(self, x: Any = None) -> dict[str, Attention]:
-        """Gives each attention by a name such as "decoder.0.cross", on one input and the model's own answer to it.
+        """Gives each attention and mixer by a name such as "decoder.0.self", on one input and the model's own answer.
 
         With no input, it takes the first test example and its true answer. A module of the user's own shows none.
         """
@@ -118,6 +123,7 @@ class SequenceModel(Model):
             arrays.pop("x", None)
             is_visible, terms = arrays.pop("visible"), arrays["terms"]
             arrays["terms"] = {term: np.where(is_visible, values, np.float32("nan")) for term, values in terms.items()}
+            arrays = dict.fromkeys("qkv") | arrays
             attentions[name] = Attention(sides[stack], sides["encoder" if kind == "cross" else stack], **arrays)
         return attentions
 
@@ -182,13 +188,25 @@ class SequenceModel(Model):
         return self._with_code.architecture.to_flax(self.params)
 
     def _replaceable_activations(self, name: Any) -> list[str]:
-        if str(name).endswith(".self.weights") and (attention := part_of(self._with_code, "attention")):
-            cause = f"{attention.bound.part} computes its result in one piece"
-            raise InputError(f"{name!r} can be read but not replaced, since {cause}. Replace q, k, v or heads")
-        return inference.activation_names(self._network, self._prompter.prompt(None))
+        names = inference.activation_names(self._network, self._prompter.prompt(None))
+        place, _, last = str(name).rpartition(".")
+        if last == "weights" and name not in names and f"{place}.output" in names and place.endswith(".self"):
+            others = ", ".join(other.removeprefix(f"{place}.") for other in names if other.startswith(f"{place}."))
+            cause = "that layer computes its result in one piece"
+            raise InputError(f"{name!r} can be read but not replaced, since {cause}. Replace one of {others}")
+        return names
+
+    @property
+    def _unused_keys(self) -> list[str]:
+        """Names the keys of parts that the model lacks. It runs no plug-in's file to find out."""
+        if self._spec.family != "transformer" or self._spec.model.mixer == "attention":
+            return []
+        is_built_in = all(part.is_built_in for part in self._spec.parts if part.section == "model")
+        return unused_keys(self._spec.model, (self._with_code if is_built_in else self._spec).parts)
 
     def _sections(self) -> dict[str, list[str]]:
         shown = {key: value for key, value in self.config.items() if value not in (None, [])}
+        shown = {key: value for key, value in shown.items() if key not in self._unused_keys}
         settings = [(key, label_text(value)) for key, value in shown.items() if (key, value) != ("logit_bias", "none")]
         return {"Settings": aligned(settings, "<<")} | score_sections(self._spec.data, self.metrics)
 
@@ -198,7 +216,10 @@ class SequenceModel(Model):
             settings = (f"{key} = {label_text(value)}" for key, value in self.config.items() if key != "kind")
             return f"module {model.kind.rpartition(':')[2]}", ", ".join(settings)
         words = [model.kind, counted(model.layers, "layer"), f"d_model {model.d_model}"]
-        words.append(counted(model.heads, "head") if model.mixer == "attention" else f"{model.mixer} mixer")
+        if model.mixer != "attention":
+            words.append(f"mixer {model.mixer}")
+        if model.has_attention:
+            words.append(counted(model.heads, "head"))
         if model.attention != "softmax":
             words.append(f"{model.attention} attention")
         return "Transformer", ", ".join(words)

@@ -15,6 +15,7 @@ from jax import Array
 from numpy.typing import NDArray
 
 from xorjax.core.runs import Runs, make_runs
+from xorjax.core.tensors import Tensor
 from xorjax.engine.compiler import compiler_options
 from xorjax.engine.cost import Cost, PlanHints
 from xorjax.engine.group import (
@@ -97,7 +98,8 @@ def sequence_group(cells: Sequence[SequenceSpec], platform: str, keeps_step_loss
     """Makes the group for cells of one `static_key`, which have their code and their data."""
     first, variation = cells[0], Variation.of(cells)
     train, curves, model = first.train, first.data.kind.curves, first.architecture.shared_model
-    shapes = _shapes(model, variation, tuple(numbers_of(first.architecture.parts).items()))
+    tensors = _tensors(model, variation, tuple(numbers_of(first.architecture.parts).items()))
+    shapes = tuple((name, tensor.shape) for name, tensor in tensors.items())
     size, keeps_best = sum(math.prod(shape) for _, shape in shapes), train.checkpoint == "best"
     loop = LoopConfig(
         steps=train.steps,
@@ -124,17 +126,17 @@ def sequence_group(cells: Sequence[SequenceSpec], platform: str, keeps_step_loss
         scoring=dataclasses.replace(scoring, metrics=metrics),
         optimiser=(
             optimiser.bound if optimiser else with_options(OPTIMISERS.find(train.optimiser), {}),
-            trained_tensors(first, dict(shapes)),
+            trained_tensors(first, tensors),
         ),
     )
     return with_placement(group, uses_cudnn=_why_no_cudnn(group) == "")
 
 
 @functools.lru_cache(maxsize=256)
-def _shapes(model: SharedModel, variation: Variation, options: Any) -> tuple[tuple[str, tuple[int, ...]], ...]:
+def _tensors(model: SharedModel, variation: Variation, options: Any) -> dict[str, Tensor]:
     """Lists every tensor that the model asks for when the switches vary so."""
     settings = variation.resolved({name: jnp.asarray(False) for name, _ in variation.values})
-    return tuple(sorted(model.shapes(settings | {"options": dict(options)}).items()))
+    return dict(sorted(model.tensors(settings | {"options": dict(options)}).items()))
 
 
 def _why_no_cudnn(group: "SequenceGroup") -> str | None:
@@ -225,7 +227,12 @@ def _drawn_params(cell: SequenceSpec, seed: int) -> dict[str, Any]:
     """Draws a run's tensors. Each one's stream follows from its name, so cells with one seed start alike."""
     params = {}
     for name, tensor in cell.tensors.items():
-        draws = unit_draws((seed, zlib.crc32(name.encode())), tensor.size) if tensor.spread else 0
+        stream, draws = (seed, zlib.crc32(name.encode())), np.zeros(1)
+        if tensor.initialiser:
+            key = jax.random.wrap_key_data(np.array(stream, np.uint32), impl="threefry2x32")
+            draws = np.asarray(tensor.initialiser(key, tensor.shape))
+        elif tensor.spread:
+            draws = unit_draws(stream, tensor.size)
         params[name] = tensor.centre + tensor.spread * draws
     return params
 
@@ -251,7 +258,8 @@ class SequenceLearner(Learner):
         if batch is not None:
             is_padded, may_fuse = group.scoring.dataset.is_padded, group.placement.uses_cudnn
             step = TrainingStep(batch.stream, batch.part, len(batch.examples[1]), is_padded, may_fuse)
-        return group.model.network(params, self._settings, group.placement.platform, step)
+        network = group.model.network(params, self._settings, group.placement.platform, step)
+        return dataclasses.replace(network, in_lanes=group.placement.in_lanes)
 
     def evaluation(self, params: Params) -> Evaluation:
         return Evaluation(self.group.scoring, self.network(params), self.run.settings, self.group.placement)

@@ -70,7 +70,8 @@ class KnockoutView:
     def screen(self) -> str:
         has_intervals = self.effects["low"].notna().any()
         intervals = "Intervals are 95%, over the seeds." if has_intervals else "There are too few seeds for intervals."
-        notes = [f"Heads are ranked in each seed on validation data. {intervals}", _NEEDS, *_cautions(self)]
+        notes = [f"Heads are ranked in each seed on validation data. {intervals}", _NEEDS]
+        notes = [*(notes if _has_heads(self.sets) else [intervals]), *_cautions(self)]
         cells = [Section("", _screen_blocks(cell)) for cell in _shown_cells(self)]
         return terminal_text(
             [Section(_title(self), [Paragraph(_method(self))]), *cells, Section("", [Sentences(notes)])]
@@ -93,6 +94,10 @@ class _CellKnockouts:
     parts: pd.DataFrame
     sets: pd.DataFrame
     effects: pd.DataFrame
+
+
+def _has_heads(sets: pd.DataFrame) -> bool:
+    return bool(sets["out_of"].any())
 
 
 def _shown_cells(view: KnockoutView) -> Iterator[_CellKnockouts]:
@@ -161,16 +166,14 @@ def _screen_blocks(cell: _CellKnockouts) -> list[Block]:
     layers, heads = cell.effects[cell.effects["rank"].isna()], cell.effects[cell.effects["rank"].notna()]
     shown, hidden = layers[:_MAX_SCREEN_LAYERS], len(layers) - _MAX_SCREEN_LAYERS
     top, last = (heads.drop_duplicates("layer", keep=end).set_index("layer")["effect"] for end in ("first", "last"))
-    columns = [
-        _changes("all of it", list(shown["effect"])),
-        _intervals("interval", shown),
-        _changes("its top head", list(top.reindex(shown["layer"]))),
-        _changes("its last head", list(last.reindex(shown["layer"]))),
-    ]
+    columns = [_changes("all of it", list(shown["effect"])), _intervals("interval", shown)]
+    if len(heads):
+        columns.append(_changes("its top head", list(top.reindex(shown["layer"]))))
+        columns.append(_changes("its last head", list(last.reindex(shown["layer"]))))
     return [
         Paragraph(f"The change in test {cell.metric}, in cell {cell.name}:"),
         Table("", [Column.text("without", shown["layer"])], columns, f"and {hidden:,} more" if hidden > 0 else ""),
-        Paragraph(f"Here {_needed_heads(cell)}"),
+        *([Paragraph(f"Here {_needed_heads(cell)}")] if len(heads) else []),
     ]
 
 
@@ -178,13 +181,14 @@ def _sections(data: ReportData, tasks: Sequence[TaskView]) -> Iterator[Section]:
     if data.summary.knockouts:
         view = KnockoutView(data, data.summary.knockouts)
         yield Section("Knock-outs", [*_findings_and_plots(view), _effects_table(view)])
-        yield Section("Small sets of heads", [_sets_table(view)])
+        if _has_heads(view.sets):
+            yield Section("Small sets of heads", [_sets_table(view)])
 
 
 def _findings_and_plots(view: KnockoutView) -> Iterator[Block]:
     cells = list(_shown_cells(view))
-    needs = [f"In cell {cell.name}, {_needed_heads(cell)}" for cell in cells]
-    yield Sentences([_method(view), _NEEDS, *needs, *_cautions(view)])
+    needs = [f"In cell {cell.name}, {_needed_heads(cell)}" for cell in cells if _has_heads(cell.sets)]
+    yield Sentences([_method(view), *([_NEEDS] if needs else []), *needs, *_cautions(view)])
     for cell in cells:
         layers, heads = cell.effects[cell.effects["rank"].isna()], cell.effects[cell.effects["rank"].notna()]
         yield Heading(f"Cell {cell.name}")
@@ -211,7 +215,7 @@ def _effects_table(view: KnockoutView) -> Table:
 
 
 def _sets_table(view: KnockoutView) -> Table:
-    sets = view.sets
+    sets = view.sets[view.sets["out_of"] > 0]
     sizes = zip(sets["size"], sets["out_of"], strict=True)
     labels = [Column.text("cell", (_cell_name(view, row) for row in sets["cell"])), Column.of(sets["seed"])]
     columns = [
@@ -283,8 +287,14 @@ def _draw_heat_map(heads: pd.DataFrame, metric: str, direction: int, canvas: Can
     colours = LinearSegmentedColormap.from_list("gain", ["#e07b1f", "#f6f6f4", "#3f86c9"]).with_extremes(bad=RULE)
     runs, layers = heads.drop_duplicates("seed")[["seed", "status"]].to_numpy(), heads["layer"].unique()
     seeds = [f"seed {seed}" if status == "ok" else f"seed {seed}, {status}" for seed, status in runs]
-    effects = heads["effect"].to_numpy(np.float64).reshape(len(seeds), len(layers), -1)
-    is_kept = heads["in_set"].fillna(False).to_numpy(bool).reshape(effects.shape)
+    # The layers of a hybrid may differ in their number of heads.
+    places = pd.factorize(heads["seed"])[0], pd.factorize(heads["layer"])[0], heads["head"].to_numpy(int)
+    effects, counts = np.full(np.max(places, axis=1) + 1, np.nan), heads.groupby("layer")["head"].nunique()
+    is_kept = np.zeros(effects.shape, bool)
+    effects[places], is_kept[places] = (
+        heads["effect"].to_numpy(np.float64),
+        heads["in_set"].fillna(False).to_numpy(bool),
+    )
     best = direction * (np.abs(effects[np.isfinite(effects)]).max(initial=0) or 1)
     gains = np.clip(effects / (best or np.inf), -1, 1)
 
@@ -300,13 +310,16 @@ def _draw_heat_map(heads: pd.DataFrame, metric: str, direction: int, canvas: Can
     layer_step, head_step = np.ceil([LINE / layer_width, (text_width([f"[{count - 1}]"]) + 0.02) / tile]).astype(int)
     rotation = 90 if text_width(list(layers)) > layer_width - gap / 2 else 0
     for place, layer in enumerate(layers):
-        edges = left + place * layer_width + tile * np.arange(count + 1)
-        mesh = canvas.paper.pcolormesh(edges, rows, gains[:, place], cmap=colours, vmin=-1, vmax=1, clip_on=False)
+        edges, values = (
+            left + place * layer_width + tile * np.arange(counts[layer] + 1),
+            gains[:, place, : counts[layer]],
+        )
+        mesh = canvas.paper.pcolormesh(edges, rows, values, cmap=colours, vmin=-1, vmax=1, clip_on=False)
         mesh.set(edgecolor="white", linewidth=0.4 if tile > 0.06 else 0)
         down, across = np.nonzero(is_kept[:, place])
         dots = edges[across] + tile / 2, rows[down] + LINE / 2
         canvas.paper.plot(*dots, "o", color=INK, ms=min(3, 50 * tile), mew=0, clip_on=False)
-        for labelled in range(0, count - head_step + 1, head_step):
+        for labelled in range(0, counts[layer] - head_step + 1, head_step):
             canvas.text(edges[labelled] + tile / 2, -0.09, f"[{labelled}]", ha="center", color=MUTED)
         if place % layer_step == 0:
             canvas.text(edges.mean(), -0.19, layer, ha="center", va="bottom", rotation=rotation)

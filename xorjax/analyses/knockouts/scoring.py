@@ -23,7 +23,7 @@ from xorjax.engine.group import Metrics, Run, Tree
 from xorjax.engine.mapping import StoredRunMapper
 from xorjax.metrics.metric import Metric
 from xorjax.models.transformer.architecture import SharedTransformer
-from xorjax.models.transformer.config import TransformerConfig
+from xorjax.parts.mixers import heads_of
 from xorjax.study.sequences import SequenceSpec, metric_name, plug_in_metrics
 from xorjax.study.train_config import SequenceTrain
 from xorjax.tasks.encoding import PAD, Arrays
@@ -42,7 +42,9 @@ class ModelPart(NamedTuple):
     layer: str
     """Such as "decoder.0.self", "decoder.0.cross" or "decoder.0.ff"."""
     kind: str
-    head: int | None = None
+    head: int | None
+    width: int
+    """How many numbers it gives for each token."""
 
     @property
     def activation(self) -> str:
@@ -54,21 +56,29 @@ class ModelPart(NamedTuple):
         return self.activation + ("" if self.head is None else f"[{self.head}]")
 
 
-def parts_of(config: TransformerConfig) -> list[ModelPart]:
-    """Lists a model's parts in the order in which they run, each attention before its heads."""
-
-    def mixer(layer: str, is_attention: bool) -> list[ModelPart]:
-        heads = [ModelPart(layer, "head", head) for head in range(config.heads)]
-        return [ModelPart(layer, "attention"), *heads] if is_attention else [ModelPart(layer, "mixer")]
-
-    parts = []
+def parts_of(cell: SequenceSpec) -> list[ModelPart]:
+    """Lists a model's parts in the order in which they run, each sublayer before its heads."""
+    config, parts = cell.model, []
     for stack, layers in config.stacks.items():
-        for layer in (f"{stack}.{index}" for index in range(layers)):
-            parts += mixer(f"{layer}.self", is_attention=config.mixer == "attention")
+        for index in range(layers):
+            layer, mixer = f"{stack}.{index}", config.mixer_of(index)
+            sublayers = {f"{layer}.self": mixer}
             if (config.kind, stack) == ("encoder_decoder", "decoder"):
-                parts += mixer(f"{layer}.cross", is_attention=True)
-            parts += [ModelPart(f"{layer}.ff", "feed_forward")] if config.feed_forward else []
+                sublayers[f"{layer}.cross"] = "attention"
+            for name, mixer in sublayers.items():
+                heads, width = _heads_of(cell, mixer, index)
+                parts.append(ModelPart(name, "attention" if mixer == "attention" else "mixer", None, config.d_model))
+                parts += [ModelPart(name, "head", head, width) for head in range(heads)]
+            parts += [ModelPart(f"{layer}.ff", "feed_forward", None, config.d_model)] if config.feed_forward else []
     return parts
+
+
+def _heads_of(cell: SequenceSpec, mixer: str, layer: int) -> tuple[int, int]:
+    """Gives the number and the width of a mixer's heads. A function has them if it names an activation "heads"."""
+    if mixer == "attention":
+        return cell.model.heads, cell.model.value_size
+    part = next(part for part in cell.parts if (part.key, part.name) == ("mixer", mixer))
+    return heads_of(part.fixed, part.sizes, layer)
 
 
 def cell_to_score(model: SequenceModel, column: str | None) -> tuple[SequenceSpec, Metric]:
@@ -103,8 +113,8 @@ class KnockoutScorer:
     """Scores trials of some cells that share compiled code. Each function compiles once, however many there are."""
 
     def __init__(self, cells: Sequence[SequenceSpec], metric: Metric, runs: int, method: str, hardware: Hardware):
-        first, config = cells[0], cells[0].model
-        self.parts = max((parts_of(cell.model) for cell in cells), key=len)
+        first = cells[0]
+        self.parts = max((parts_of(cell) for cell in cells), key=len)
         """The parts that any of the cells has."""
         self._tested = metric, first.goal.metric
         self._validated = [first.metrics[first.goal.chosen_by], *(on_validation(first, each) for each in self._tested)]
@@ -113,9 +123,8 @@ class KnockoutScorer:
         self._module: Any = first.architecture.module
 
         # A stand-in has the shape that one token has in its activation.
-        shapes = {"output": (config.d_model,), "heads": (config.heads, config.value_size)}
-        names = [part.activation for part in self.parts]
-        self._zeros = {name: np.zeros(shapes[name.rpartition(".")[2]], np.float32) for name in names}
+        shapes = {p.activation: (p.width,) if p.head is None else (p.head + 1, p.width) for p in self.parts}
+        self._zeros = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
         sums_bytes = first.data.dataset.count("validation") * sum(zeros.nbytes for zeros in self._zeros.values())
         # The test has a trial for each part, for the whole model and for the set of heads.
         mapper = StoredRunMapper(group, hardware, runs, len(self.parts) + 2, sums_bytes, is_plain(first))

@@ -59,7 +59,7 @@ def knockout_rows(
     part_rows, set_rows = [], []
     for number, ((metric, *_), cells) in enumerate(groups.items(), 1):
         runs = [(row, seed) for row in cells for seed in seeds]
-        parts = max(len(parts_of(cell.model)) for cell in cells.values())
+        parts = max(len(parts_of(cell)) for cell in cells.values())
         title = f"Knocking out {counted(parts, 'part')} in {counted(len(runs), 'run')}"
         with progress.stage(f"{title} (group {number} of {len(groups)})") as advance:
             scorer = KnockoutScorer(list(cells.values()), metric, len(runs), method, hardware)
@@ -88,7 +88,7 @@ def _grouped(
             if (model := model_of(row, seeds[0]))._spec.family != "transformer":
                 raise InputError(_NO_PARTS)
             cell, metric = cell_to_score(model, column)
-            if not (parts := parts_of(cell.model)):
+            if not (parts := parts_of(cell)):
                 raise InputError("it has no layers")
             if (heads := sum(part.kind == "head" for part in parts)) > MAX_HEADS:
                 raise InputError(f"it has {heads:,} heads, and knock-outs take at most {MAX_HEADS:,}")
@@ -203,7 +203,7 @@ def _part_rows(parts: Sequence[ModelPart], cell: SequenceSpec, scores: _RunScore
             row |= {"intact": intact, "score": without[index], "effect": without[index] - intact}
             row["validation_effect"] = float(on_validation_data[index + 1]) - float(on_validation_data[0])
             row |= {"rank": ranks[index], "in_set": bool(scores.in_set[index])} if index in ranks else {}
-    parts_of_cell = set(parts_of(cell.model))
+    parts_of_cell = set(parts_of(cell))
     return [row for part, row in zip(parts, rows, strict=True) if part in parts_of_cell]
 
 

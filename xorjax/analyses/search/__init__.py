@@ -4,6 +4,9 @@ from fractions import Fraction
 from typing import Any
 
 from xorjax.core.errors import InputError
+from xorjax.models.transformer.presets import PRESETS
+from xorjax.plugins.finding import name_for
+from xorjax.plugins.patterns import pattern_of
 from xorjax.study.document import Document, Misfit, Settings
 from xorjax.study.sequences import validated_metrics
 
@@ -59,6 +62,12 @@ def _completed(point: dict[str, Any]) -> dict[str, Any]:
         raise Misfit(f"heads = {heads} does not divide d_model = {width}; change one, or set d_k")
     if heads % shared_heads:
         raise Misfit(f"kv_heads = {shared_heads} does not divide heads = {heads}")
+    mixer = point.get("model.mixer", PRESETS.get(str(point.get("model.preset")), {}).get("mixer", "attention"))
+    if type(point["model.layers"]) is int and 0 < point["model.layers"] < len(pattern_of(mixer)):
+        raise Misfit(f"mixer = {name_for(mixer)!r} needs at least {len(pattern_of(mixer))} layers")
+    if point["model.positions"] == "rope" and "attention" not in pattern_of(mixer):
+        # Recurrent mixers usually do without positions, and have no keys for these to turn.
+        point = point | {"model.positions": "none"}
     if point["model.positions"] == "rope" and d_k == 1:
         raise Misfit("positions = 'rope' needs a d_k of at least 2")
 

@@ -74,6 +74,17 @@ class BlockConfig(Config):
     def num_params(self) -> int:
         return sum(1 if name == "head_b" else self.d_k for name in self.trained)
 
+    def flops(self, tokens: int) -> int:
+        """Counts the operations on one row as a trace would. Tracing all its cells would take the XOR study seconds."""
+        features, scores = tokens * self.d_k, tokens * (1 if self.scoring == "dot" else self.d_k)
+        optional = {
+            "positional_encoding": tokens,
+            "softmax": 5 * scores + (1 if self.scoring == "dot" else tokens),
+            "layer_norm": 7 * self.d_k + 4,
+        }
+        always = (8 if self.scoring == "dot" else 7) * features + 5 * self.d_k + 1
+        return always + sum(count for switch, count in optional.items() if getattr(self, switch))
+
     def shape(self, tensor: str) -> tuple[int, ...]:
         return () if tensor == "head_b" else (self.d_k,)
 

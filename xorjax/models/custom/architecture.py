@@ -65,8 +65,8 @@ class SharedModule(SharedModel):
     module: FlatModule
     output_ids: range
 
-    def shapes(self, settings: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
-        return {name: tensor.shape for name, tensor in self.module.tensors.items()}
+    def tensors(self, settings: Mapping[str, Any]) -> dict[str, Tensor]:
+        return self.module.tensors
 
     def initial_params(self, seed: int, options: Numbers) -> Mapping[str, Any]:
         initial = self.module.initial(seed, self.module.bound.select(options))

@@ -24,12 +24,12 @@ from xorjax.models.architecture import (
 )
 from xorjax.models.transformer.config import TransformerConfig, shaping_part, static_part
 from xorjax.models.transformer.context import Context, mask_values, masked_context, plain_context
-from xorjax.models.transformer.cost import transformer_cost
+from xorjax.models.transformer.cost import mixer_workload, transformer_cost
 from xorjax.models.transformer.decoding import DecodingStep
 from xorjax.models.transformer.module import Transformer
-from xorjax.models.transformer.parts import cached_elements, part_sizes, scores_held, takes_max_length
+from xorjax.models.transformer.parts import cached_elements, part_sizes, pattern_from, scores_held, takes_max_length
 from xorjax.models.transformer.tensors import declared_tensors, stored_order, tensors_of
-from xorjax.plugins.binding import Bound, numbers_of
+from xorjax.plugins.binding import Bound, PartSpec, numbers_of
 from xorjax.plugins.matrices import matrices_of
 
 
@@ -85,7 +85,7 @@ class TransformerNetwork(Network):
     def examples_at_once(self, length: int, shows_attention: bool = False) -> int:
         config, num_outputs = self.module.bound_config, len(self.output_ids)
         scores = length if shows_attention or self.taps else scores_held(config, length)
-        width = config.heads * scores + config.ff_size + num_outputs
+        width = config.heads * scores + config.ff_size + num_outputs + int(mixer_workload(self.module).residuals) // 4
         return batch_elements(cached_elements(config, num_outputs), self.platform) // (length * width)
 
     def arguments(self, source: Any, tokens: Any) -> dict[str, Any]:
@@ -99,6 +99,8 @@ class TransformerNetwork(Network):
     def _apply(self, source: Array, tokens: Array, state: Any = (), mutable: Any = False, **changes: Any) -> Any:
         """Calls the module, with these changes to the context."""
         context = (self.given_context or plain_context(self.module.config))._replace(**changes)
+        if self.in_lanes:
+            context = context._replace(scan_form="forward_only" if context.stream is None else "by_token")
         if self.taps:
             context = context._replace(taps=replace(self.taps, in_a_batch=True))
         variables = {"params": self.params, **dict(state)}
@@ -121,9 +123,8 @@ class SharedTransformer(SharedModel):
     taps: Mapping[str, Callable[[Array], Array]] = field(default_factory=dict, compare=False)
     """These go into each call's `Context`. Knock-outs set them."""
 
-    def shapes(self, settings: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
-        tensors = declared_tensors(self.module, masked_context(settings))
-        return {name: tensor.shape for name, tensor in tensors.items()}
+    def tensors(self, settings: Mapping[str, Any]) -> dict[str, Tensor]:
+        return declared_tensors(self.module, masked_context(settings))
 
     def network(self, params: Any, settings: Mapping[str, Any], platform: str, step: TrainingStep | None) -> Network:
         context = masked_context(settings)._replace(taps=self.taps)
@@ -139,8 +140,7 @@ class SharedTransformer(SharedModel):
 class TransformerArchitecture(Architecture):
     @cached_property
     def module(self) -> Transformer:
-        parts = {part.key: part.bound.with_traced_switches() for part in self.parts}
-        return self._module(static_part(self._config_with(parts)))
+        return self._module(static_part(self._config_with(lambda part: part.bound.with_traced_switches())))
 
     @property
     def shared_model(self) -> SharedTransformer:
@@ -149,7 +149,7 @@ class TransformerArchitecture(Architecture):
     @property
     def masks(self) -> dict[str, Any]:
         switches = {
-            f"{part.key}.{name}": value
+            part.bound.traced_name(name): value if isinstance(value, bool) else str(value)
             for part in self.parts
             for name, value in part.options
             if name in part.bound.part.switches
@@ -176,19 +176,21 @@ class TransformerArchitecture(Architecture):
         return {"kinds": kinds, "shapes": tuple(shapes.values())}
 
     def network(self, params: Mapping[str, Any]) -> TransformerNetwork:
-        config = self._config_with({part.key: part.fixed for part in self.parts})
-        return TransformerNetwork(self._module(config), params)
+        return TransformerNetwork(self._module(self._config_with(lambda part: part.fixed)), params)
 
     def to_flax(self, params: Mapping[str, Any]) -> tuple[Transformer, Any]:
         return self.network(params).module, {"params": jax.tree.map(jnp.array, params)}
 
     @cached_property
     def _bound_config(self) -> TransformerConfig:
-        return self._config_with({part.key: part.bound for part in self.parts})
+        return self._config_with(lambda part: part.bound)
 
-    def _config_with(self, parts: Mapping[str, Bound]) -> TransformerConfig:
-        """Gives the config with these parts in the place of their names."""
+    def _config_with(self, bound_of: Callable[[PartSpec], Bound]) -> TransformerConfig:
+        """Gives the config with a `Bound` of each part in the place of its name."""
         config: TransformerConfig = self.config
+        parts: dict[str, Any] = {part.key: bound_of(part) for part in self.parts if part.key != "mixer"}
+        if mixers := {part.name: bound_of(part) for part in self.parts if part.key == "mixer"}:
+            parts["mixer"] = pattern_from([mixers.get(name, name) for name in config.mixers])
         return config.model_copy(update=parts) if parts else config
 
     def _module(self, config: TransformerConfig) -> Transformer:
@@ -199,6 +201,8 @@ class TransformerArchitecture(Architecture):
     def _kind_of(self, name: str, shape: tuple[int, ...]) -> str:
         """Says which of the `TENSOR_KINDS` a tensor is."""
         *places, last = name.split(".")
+        if "mixer" in places:
+            return self._kind_in_a_mixer(name, shape)
         if name in ("embedding", "output", "slopes") or "positions" in (*places, last):
             return "embedding"
         if any(place.endswith("norm") for place in places) or last == "gain":
@@ -208,8 +212,20 @@ class TransformerArchitecture(Architecture):
         if len(shape) != 2 or "conv" in places:
             return "other"
         owner = "logit_bias" if places[-1] == "bias" else places[-1]
-        for part in self.parts:
-            # A mixer, even a built-in one, may have tables and filters beside its matrices.
-            if part.key == owner and (owner == "mixer" or not part.is_built_in):
-                return "matrix" if last in matrices_of(part.bound, tuple(part.numbers.items()), part.sizes) else "other"
-        return "matrix"
+        plug_ins = (part for part in self.parts if part.key == owner and not part.is_built_in)
+        return "matrix" if all(last in _matrices_of(part) for part in plug_ins) else "other"
+
+    def _kind_in_a_mixer(self, name: str, shape: tuple[int, ...]) -> str:
+        _, layer, _, _, own_name = name.split(".", 4)
+        mixer = self.config.mixer_of(int(layer))
+        part = next(part for part in self.parts if (part.key, part.name) == ("mixer", mixer))
+        # The tensor may be of another cell of the group, so a built-in mixer's goes by its name.
+        if len(shape) > 1 and ("conv" not in own_name if part.is_built_in else own_name in _matrices_of(part)):
+            return "matrix"
+        if own_name.endswith(("gain", "scale")) or "norm" in own_name.lower():
+            return "norm"
+        return "bias" if own_name == "b" or own_name.endswith("bias") else "other"
+
+
+def _matrices_of(part: PartSpec) -> set[str]:
+    return matrices_of(part.bound, tuple(part.numbers.items()), part.sizes)

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from functools import partial
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from xorjax.core.tensors import Tensor
-from xorjax.models.transformer.context import Context, dropout, full_name, tapped
+from xorjax.models.transformer.context import Context, dropout, full_name, tapped, with_scanning
 from xorjax.models.transformer.layers import PaddingMask, States
 from xorjax.parts import choose, may_be_on
 from xorjax.parts.attention import TAKE_ONE_QUERY, AttentionPart
@@ -112,7 +113,8 @@ def function_attention(module: nn.Module, bound: Bound, inputs: AttentionInputs,
             # This is a block, and Flax lets no bound module be called inside a loop of JAX's.
             variables = {"params": module.variables["params"].get("attention", {})}
             return AttentionPart(bound, parent=None).apply(variables, numbers, arrays, **shared)[0]
-        mixed, weights = AttentionPart(bound, name="attention")(numbers, arrays, **shared)
+        call = partial(AttentionPart(bound, name="attention"), numbers, arrays, **shared)
+        mixed, weights = with_scanning(module, inputs.context, call) if bound.carries_state else call()
         _show(module, inputs, weights, has_scores=bound.part.takes("scores"))
         return mixed
 

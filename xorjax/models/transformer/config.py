@@ -1,23 +1,26 @@
 """The `[model]` of a Transformer study. The marks on a field's declaration say all that other code must know of it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, PlainSerializer, model_validator
 
 from xorjax.core.config import TRACED, Config, Rate, names_from, shown
 from xorjax.core.errors import suggestion
-from xorjax.plugins.binding import Bound
-from xorjax.plugins.finding import PartName, is_plug_in, name_for, name_of
+from xorjax.models.transformer.presets import PRESETS
+from xorjax.plugins.binding import Bound, PartSpec
+from xorjax.plugins.finding import PartName, checked_name, is_plug_in, name_for, name_of
+from xorjax.plugins.patterns import joined, pattern_of
 
 NO_MASK = "no mask"
 """Marks a traced field that a forward pass does not get as a mask. Every other traced field is one of the `Masks`."""
 NO_TENSORS = "no tensors"
 """Marks a traced field that changes neither which tensors a model has nor how they start."""
 OF_SELF_ATTENTION = "of self-attention"
-"""Marks a field that is refused with another mixer."""
+"""Marks a field that acts only on the layers whose mixer is attention."""
 OF_ATTENTION = "of attention"
-"""Marks a field that is refused with another mixer, unless the model has cross-attention for it to act on."""
+"""Marks a field that acts on those, and on cross-attention."""
 
 PART_KINDS = {
     "mixer": "xorjax.parts.mixers:MIXERS",
@@ -31,14 +34,14 @@ PART_KINDS = {
 _SCORE_SCALES = "xorjax.parts.attention.scores:SCORE_SCALES"
 KINDS = ("encoder", "decoder", "encoder_decoder")
 FREEZABLE = ("q", "k", "v", "o", "feed_forward", "embedding")
-PRESETS: dict[str, dict[str, Any]] = {
-    "base": {"layers": 6, "d_model": 512, "d_ff": 2048, "heads": 8, "dropout": 0.1},
-    "big": {"layers": 6, "d_model": 1024, "d_ff": 4096, "heads": 16, "dropout": 0.3},
-}
-
+HEAD_SIZES = ("heads", "d_k", "d_v")
 USUAL_ROPE_BASE = 10_000.0
 
 Size = Annotated[int, Field(ge=1, le=65_536)]
+
+
+def _checked_pattern(place: str, mixer: Any) -> Any:
+    return joined(checked_name(place, name) for name in pattern_of(mixer))
 
 
 class TransformerConfig(Config):
@@ -48,18 +51,21 @@ class TransformerConfig(Config):
 
     kind: Literal["encoder", "decoder", "encoder_decoder"] = "encoder_decoder"
     """A study without it is of the block, except on own data or with a preset."""
-    preset: Annotated[Literal["base", "big"] | None, TRACED, NO_MASK] = None
-    """Fills in the paper's sizes and training, where the study leaves them out."""
+    preset: Annotated[Literal["base", "big", "gpt2", "qwen3", "mamba2"] | None, TRACED, NO_MASK] = None
+    """A published architecture, which fills in the keys that the study leaves out."""
     layers: Annotated[int, Field(ge=0, le=128)] = 2
     """Layers in each stack."""
     decoder_layers: Annotated[int, Field(ge=1, le=128)] | None = None
     """Unset: `layers`."""
     d_model: Size = 32
     """The width of a token's state."""
-    mixer: Annotated[PartName, name_of(PART_KINDS["mixer"])] = "attention"
-    """The sublayer in which each layer's tokens exchange information."""
+    mixer: Annotated[
+        Any, BeforeValidator(partial(_checked_pattern, PART_KINDS["mixer"])), PlainSerializer(name_for)
+    ] = "attention"
+    """The sublayer in which each layer's tokens exchange information. A pattern such as `mamba2+attention` repeats
+    over the layers."""
     heads: Size = 4
-    """Heads in each attention."""
+    """Heads in each attention or recurrent mixer."""
     d_k: Size | None = None
     """The width of one head's queries and keys. Unset: `d_model / heads`."""
     d_v: Size | None = None
@@ -116,6 +122,9 @@ class TransformerConfig(Config):
     """The base of RoPE's frequencies."""
     init_scale: Annotated[float, TRACED, NO_MASK, Field(gt=0)] = 1.0
     """Multiplies every random initial weight."""
+    weight_init: Annotated[Literal["xavier", "normal", "gpt2"], TRACED, NO_MASK] = "xavier"
+    """How embeddings and the matrices of attention and feed-forward layers start. `normal` has a standard deviation of
+    0.02, which `gpt2` divides by sqrt(2 `layers`) in the output projections. Other mixers have their own start."""
 
     @property
     def key_size(self) -> int:
@@ -144,19 +153,32 @@ class TransformerConfig(Config):
         return {stack: count for stack, count in layers.items() if stack in self.kind}
 
     @property
+    def mixers(self) -> tuple[Any, ...]:
+        """Lists the mixers that repeat over the layers: "attention", names, or after `bind_parts` their `Bound`s."""
+        return pattern_of(self.mixer)
+
+    def mixer_of(self, layer: int) -> Any:
+        return self.mixers[layer % len(self.mixers)]
+
+    @property
     def has_attention(self) -> bool:
-        """Whether its layers have self-attention or cross-attention, and so heads."""
-        return self.mixer == "attention" or self.kind == "encoder_decoder"
+        """Whether any layer has self-attention or cross-attention."""
+        return "attention" in self.mixers or self.kind == "encoder_decoder"
 
     @property
     def parts(self) -> dict[str, Bound]:
-        """Gives the functions that the model calls, by key, once `bind_parts` has put them in their names' place."""
+        """Gives its functions other than the mixers, by key, once `bind_parts` has put them in their names' place."""
         return {key: value for key, value in self if isinstance(value, Bound)}
 
     @model_validator(mode="before")
     @classmethod
     def _preset_fills_what_is_not_given(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return PRESETS.get(str(values.get("preset")), {}) | values
+        preset = PRESETS.get(str(values.get("preset")), {})
+        # What the preset says of a part that the study has replaced goes with that part.
+        in_use = without_idle_attention(preset | values)
+        if in_use.get("positions") != "rope":
+            in_use.pop("rope_base", None)
+        return in_use | values
 
     @model_validator(mode="after")
     def _fields_agree(self) -> Self:
@@ -164,10 +186,17 @@ class TransformerConfig(Config):
         has_options = has_plug_in or self.logit_bias != "none" or self.mixer != "attention"
         if not has_options and (key := next(iter(self.model_extra or ()), None)):
             raise ValueError(f"unknown key {key!r}. {suggestion(key, TransformerConfig.model_fields)}")
-        if setting := next(_settings_without_attention(self), None):
+        stated, pattern = dict(self), name_for(self.mixer)
+        for key, value in without_idle_attention(stated, keep_keys=True).items():
+            if value != stated[key]:
+                setting = list(stated[key]) if key == "frozen" else name_for(stated[key])
+                raise ValueError(
+                    f"{key} = {shown(setting)} acts on attention, which mixer = {pattern!r} replaces. "
+                    f"Leave it out, or give some layers attention, as in mixer = '{pattern}+attention'"
+                )
+        if len(self.mixers) > max(1, min(self.stacks.values())):
             raise ValueError(
-                f"{setting} acts on attention, which mixer = {self.mixer!r} replaces. "
-                "Leave it out, or set it only in the cases that have attention"
+                f"mixer = {pattern!r} needs at least {len(self.mixers)} layers, one for each of its mixers"
             )
         if self.has_attention and self.d_model % self.heads and not self.d_k:
             raise ValueError(f"heads = {self.heads} does not divide d_model = {self.d_model}; change one, or set d_k")
@@ -207,21 +236,13 @@ def shaping_part(config: TransformerConfig) -> TransformerConfig:
     return static_part(config).model_copy(update=shaping)
 
 
-def paper_training(d_model: int, warmup: Any) -> dict[str, Any]:
-    """Gives a preset's `[train]`, which is the paper's recipe."""
-    peak = (d_model * (max(warmup, 1) if isinstance(warmup, int) else 1)) ** -0.5
-    recipe = {"schedule": "inverse_sqrt", "warmup": warmup, "learning_rate": peak, "label_smoothing": 0.1}
-    return recipe | {"beam": 4, "average_last": 5}
-
-
-def idle_model_keys(config: TransformerConfig, gives_label: bool) -> Iterator[str]:
+def idle_model_keys(config: TransformerConfig, parts: Sequence[PartSpec], gives_label: bool) -> Iterator[str]:
     """Yields the keys whose values make no difference to this model."""
+    yield from unused_keys(config, parts)
     if not config.feed_forward:
         yield from ("d_ff", "activation")
     if config.norm == "none":
         yield "norm_type"
-    if config.positions != "rope":
-        yield "rope_base"
     if config.kind != "encoder" or not gives_label:
         yield "readout"
     if config.kind == "encoder":
@@ -230,24 +251,29 @@ def idle_model_keys(config: TransformerConfig, gives_label: bool) -> Iterator[st
         yield "layers"
     if config.logit_bias == "none":
         yield "logit_bias"
-    if not config.has_attention:
-        yield from ("heads", "d_k", "d_v")
-    yield from _keys_without_attention(config)
 
 
-def _keys_without_attention(config: TransformerConfig) -> list[str]:
-    """Names the fields that describe an attention which this model lacks."""
-    if config.mixer == "attention":
+def unused_keys(config: TransformerConfig, parts: Sequence[PartSpec]) -> list[str]:
+    """Names the keys that describe a part which this model lacks. A mixer whose code is not at hand may have heads."""
+    keys = _keys_of_absent_attention(config.mixer, config.kind) + ([] if config.positions == "rope" else ["rope_base"])
+    mixers = [part.bound for part in parts if part.key == "mixer"]
+    has_heads = any(bound is None or any(map(bound.part.is_given, HEAD_SIZES)) for bound in mixers)
+    return keys if config.has_attention or has_heads else [*keys, *HEAD_SIZES]
+
+
+def without_idle_attention(values: Mapping[str, Any], keep_keys: bool = False) -> dict[str, Any]:
+    """Takes out of a model's values all that acts on an attention which it lacks, or with `keep_keys` resets that."""
+    fields, kept = TransformerConfig.model_fields, dict(values)
+    idle = _keys_of_absent_attention(kept.get("mixer", "attention"), kept.get("kind", "encoder_decoder"))
+    if "window" in idle and kept.get("positions") in ("rope", "alibi"):
+        kept["positions"] = "none"
+    if "sink" in idle and isinstance(kept.get("frozen"), list | tuple):
+        kept["frozen"] = tuple(name for name in kept["frozen"] if name not in ("q", "k", "v", "o"))
+    others = {key: value for key, value in kept.items() if key not in idle}
+    return others | {key: fields[key].default for key in idle} if keep_keys else others
+
+
+def _keys_of_absent_attention(mixer: Any, kind: Any) -> list[str]:
+    if "attention" in pattern_of(mixer):
         return []
-    return fields_marked(OF_SELF_ATTENTION) + ([] if config.has_attention else fields_marked(OF_ATTENTION))
-
-
-def _settings_without_attention(config: TransformerConfig) -> Iterator[str]:
-    """Yields what the config asks of an attention which it lacks."""
-    for key in _keys_without_attention(config):
-        if (value := getattr(config, key)) != TransformerConfig.model_fields[key].default:
-            yield f"{key} = {shown(name_for(value))}"
-    if config.mixer != "attention" and config.positions in ("rope", "alibi"):
-        yield f"positions = {config.positions!r}"
-    if not config.has_attention:
-        yield from (f"freezing {name}" for name in "qkvo" if name in config.frozen)
+    return fields_marked(OF_SELF_ATTENTION) + ([] if kind == "encoder_decoder" else fields_marked(OF_ATTENTION))

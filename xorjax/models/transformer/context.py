@@ -13,6 +13,7 @@ from xorjax.models.transformer.config import NO_MASK, USUAL_ROPE_BASE, Transform
 from xorjax.models.transformer.decoding import DecodingStep
 from xorjax.parts import noise
 from xorjax.plugins.finding import is_plug_in
+from xorjax.plugins.scanning import Form, Scanning
 
 MASK_NAMES = fields_marked(TRACED, unless=NO_MASK)
 Masks = namedtuple("Masks", MASK_NAMES)  # type: ignore[misc]
@@ -36,6 +37,9 @@ class Context(NamedTuple):
     """Which part of a batch this is, where devices share one."""
     is_padded: bool = True
     """False promises that no token is padding, which saves the masks."""
+    may_have_gaps: bool = False
+    """Whether padding may come before a real token. In xorjax's own data it never does."""
+    scan_form: Form = "parallel"
     may_fuse: bool = False
     """Whether attention to a long input may be cuDNN's. It promises that no real token comes after padding."""
     target_positions: TargetPositions | None = None
@@ -88,6 +92,24 @@ def tapped(module: nn.Module, name: str, x: Array, context: Context) -> Array:
     """Hands an activation of this module to whoever asked for it, and gives what comes back. Training asks for none."""
     tap = context.taps.get(full_name(module, context, name))
     return x if tap is None else tap(x)
+
+
+def with_scanning(module: nn.Module, context: Context, call: Callable[..., Any]) -> Any:
+    """Gives `call(scanning=...)`, in which a part's taps and states count as this module's."""
+    prefix, step = full_name(module, context, ""), context.decoding
+    scanning = Scanning(
+        form=context.scan_form,
+        is_padded=context.is_padded,
+        tap=(lambda name, x: tapped(module, name, x[None], context)[0]) if context.taps else None,
+        wanted=lambda name: prefix + name in context.taps,
+        replaced={name.removeprefix(prefix) for name in context.taps if name.startswith(prefix)},
+        states=dict(module.get_variable("cache", "states", {})) if step else None,
+        is_first=step and step.position == 0,
+    )
+    result = call(scanning=scanning)
+    if step:
+        module.put_variable("cache", "states", scanning.states)
+    return result
 
 
 def dropout(

@@ -29,12 +29,18 @@ def once(module: nn.Module, name: str, step: DecodingStep | None, compute: Calla
     return module.variable("memory", name, compute).value if step else compute()
 
 
-def cached(module: nn.Module, name: str, new: Array, step: DecodingStep | None) -> Array:
-    """Writes one token's array into the cache, and gives the arrays of all the positions. This is the KV cache."""
+def cached(module: nn.Module, name: str, new: Array, step: DecodingStep | None, last: int = 0) -> Array:
+    """Writes one token's array into the cache, and gives the arrays of all the positions. This is the KV cache.
+
+    With `last`, it holds only so many positions, which end at this token's. Those before the first token are zero.
+    """
     if step is None:
         return new
-    cache = module.variable("cache", name, jnp.zeros, (*new.shape[:-2], step.length, new.shape[-1]), new.dtype)
-    cache.value = jax.lax.dynamic_update_slice_in_dim(cache.value, new, step.position, -2)
+    cache = module.variable("cache", name, jnp.zeros, (*new.shape[:-2], last or step.length, new.shape[-1]), new.dtype)
+    if last:
+        cache.value = jnp.concatenate([cache.value[..., 1:, :], new], -2)
+    else:
+        cache.value = jax.lax.dynamic_update_slice_in_dim(cache.value, new, step.position, -2)
     return cache.value
 
 

@@ -1,4 +1,4 @@
-"""The Transformer's small Flax modules: what wraps every sublayer, the sublayers other than attention, and norms."""
+"""The Transformer's small Flax modules: what wraps every sublayer, the feed-forward layer, and norms."""
 
 import abc
 import math
@@ -7,13 +7,11 @@ from functools import partial
 from typing import Any
 
 import flax.linen as nn
-import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from xorjax.core.tensors import Tensor
 from xorjax.models.transformer.config import TransformerConfig
 from xorjax.models.transformer.context import Context, dropout, tapped
-from xorjax.models.transformer.decoding import rereading
 from xorjax.parts import choose, may_be_on, switch
 from xorjax.parts.token_wise import NORMS
 from xorjax.plugins.binding import Bound
@@ -41,22 +39,6 @@ class Sublayer(nn.Module, abc.ABC):
     @abc.abstractmethod
     def body(self, x: States, context: Context, *inputs: Any, **named: Any) -> States:
         """Gives the sublayer's output, at the context's target positions only."""
-
-
-class Mixer(Sublayer):
-    """Calls the function of parts/mixers that stands in the place of self-attention."""
-
-    is_causal: bool
-    layer: int
-
-    def body(self, x: States, context: Context, padding_mask: PaddingMask) -> States:
-        mixer = part_module(self.config.parts["mixer"], "mixer", context)
-
-        def mix(x: States) -> States:
-            real = jnp.broadcast_to(padding_mask, x.shape[:2])
-            return mixer({"x": x, "real": real}, causal=self.is_causal, layer=self.layer)
-
-        return context.at_targets(rereading(self, x, context.decoding, mix))
 
 
 class FeedForward(Sublayer):

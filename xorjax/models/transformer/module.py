@@ -1,4 +1,4 @@
-"""The Transformer as Flax Linen modules, from the whole model down to one layer. attention.py and layers.py go on.
+"""The Transformer as Flax Linen modules, from the whole model down to one layer. The sublayers have their own files.
 
 These are the modules that train. They describe one run, and the engine maps them over seeds and masks with `jax.vmap`.
 
@@ -25,7 +25,8 @@ from xorjax.models.transformer.attention import CrossAttention, Memory, SelfAtte
 from xorjax.models.transformer.config import TransformerConfig
 from xorjax.models.transformer.context import Context, dropout, plain_context, tapped
 from xorjax.models.transformer.decoding import once, positions_of
-from xorjax.models.transformer.layers import FeedForward, Mixer, Normalisation, PaddingMask, States, part_module
+from xorjax.models.transformer.layers import FeedForward, Normalisation, PaddingMask, States, part_module
+from xorjax.models.transformer.mixer import Mixer
 from xorjax.models.transformer.parts import bind_parts, takes_max_length
 from xorjax.models.transformer.tensors import declared_tensors
 from xorjax.parts import choose, switch
@@ -84,7 +85,7 @@ class Transformer(nn.Module):
         if (values is None) == bool(self.value_positions):
             raise ValueError("`values` are needed by a model with `value_positions`, and by no other")
         batch, sources = jax.tree.map(jnp.atleast_2d, (tokens, source))
-        context = context or plain_context(self.config)._replace(depth=len(self.path))
+        context = context or plain_context(self.config)._replace(depth=len(self.path), may_have_gaps=True)
         if values is not None:
             chex.assert_shape(values := jnp.asarray(values), (*tokens.shape[:-1], len(self.value_positions)))
             context = context._replace(values=jnp.atleast_2d(values))
@@ -196,7 +197,7 @@ class Layer(nn.Module):
 
     @nn.compact
     def __call__(self, x: States, padding_mask: PaddingMask, memory: Memory | None, context: Context) -> States:
-        mixer = SelfAttention if self.config.mixer == "attention" else Mixer
+        mixer = SelfAttention if self.config.mixer_of(self.index) == "attention" else Mixer
         x = tapped(self, "residual", x, context)
         x = mixer(self.config, self.is_causal, self.index, name="self")(x, context, padding_mask)
         if memory is not None:

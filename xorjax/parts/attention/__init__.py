@@ -14,7 +14,8 @@ from xorjax.plugins.layer_probes import CallSite, LayerInputs
 from xorjax.plugins.linen import vmap_part
 
 SCORES = ("scores", "half_scores")
-GIVEN = (*LayerInputs._fields, *SCORES, "real", "causal", "layer", "max_length", "sink", "dropout", "param", "show")
+_TOOLS = ("dropout", "param", "show", "scan")
+GIVEN = (*LayerInputs._fields, *SCORES, "real", "causal", "layer", "max_length", "sink", *_TOOLS)
 
 
 class AttentionContract(LayerPart):
@@ -68,8 +69,8 @@ class AttentionPart(nn.Module):
         return mixed, weights
 
 
-_FUNCTIONS = (sigmoid, relu, softpick, differential, linear, gated_linear)
-ATTENTIONS = AttentionContract("attention", {f.__name__: f for f in _FUNCTIONS}, GIVEN, other_names=("softmax",))
+_FUNCTIONS = {f.__name__: f for f in (sigmoid, relu, softpick, differential, linear, gated_linear)}
+ATTENTIONS = AttentionContract("attention", _FUNCTIONS, GIVEN, other_names=("softmax",), given_if_required=("scan",))
 
 TAKE_ONE_QUERY = (sigmoid, relu, softpick, differential)
 """These treat each query alone. So they can be given a block of queries, or in decoding the newest and a KV cache."""

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from xorjax.recurrence import Scan, linear_recurrence
+
 Dropout = Callable[[Array], Array]
 Param = Callable[..., Array]
 
-LINEAR_CHUNK, GATED_CHUNK = 64, 16
-# A gated chunk divides by its whole decay, which must stay within float32: 16 x 5 is 80, and e^88 is the limit.
 LEAST_LOG_GATE = -5.0
 
 
@@ -62,25 +62,16 @@ def differential(
     return _head_norm(dropout(weights) @ v, param) * (1 - start)
 
 
-def linear(q: Array, k: Array, v: Array, real: Array, causal: bool) -> Array:
+def linear(q: Array, k: Array, v: Array, real: Array, causal: bool, scan: Scan) -> Array:
     """Linear attention (Katharopoulos et al. 2020): weighs each key by phi(q) . phi(k) over the sum of those."""
     q, k = _phi(q), _phi(k) * real[None, :, None]
     # One more value, which is always 1, collects the sum of the weights.
     v = jnp.concatenate([v, jnp.ones_like(v[..., :1])], -1)
-
-    def read_chunk(state: Array, q: Array, k: Array, v: Array) -> tuple[Array, Array]:
-        return state + k.mT @ v, q @ state + jnp.tril(q @ k.mT) @ v
-
-    if not causal:
-        sums = q @ (k.mT @ v)
-    elif len(real) <= LINEAR_CHUNK:
-        sums = jnp.tril(q @ k.mT) @ v
-    else:
-        sums = _scan_chunks(read_chunk, LINEAR_CHUNK, q, k, v)
+    sums = linear_recurrence(scan, q, k, v) if causal else q @ (k.mT @ v)
     return sums[..., :-1] / jnp.maximum(sums[..., -1:], 1e-12)
 
 
-def gated_linear(x: Array, q: Array, k: Array, v: Array, real: Array, causal: bool, param: Param) -> Array:
+def gated_linear(x: Array, q: Array, k: Array, v: Array, causal: bool, param: Param, scan: Scan) -> Array:
     """Gated linear attention (Yang et al. 2024).
 
     It reads y_t = q_t S_t from S_t = diag(alpha_t) S_(t-1) + k_t^T v_t, with alpha_t = sigmoid(x_t W)^(1/16).
@@ -89,17 +80,9 @@ def gated_linear(x: Array, q: Array, k: Array, v: Array, real: Array, causal: bo
         raise ValueError("its state runs forward in time, so it needs kind = 'decoder'")
     (heads, tokens, d_k), d_model = q.shape, x.shape[1]
     w = param("decay", (d_model, heads * d_k), spread=(6 / (d_model + heads * d_k)) ** 0.5)
-    log_gates = jnp.maximum(jax.nn.log_sigmoid(x @ w) / 16, LEAST_LOG_GATE) * real[:, None]
+    log_gates = jnp.maximum(jax.nn.log_sigmoid(x @ w) / 16, LEAST_LOG_GATE)
     log_gates = log_gates.reshape(tokens, heads, d_k).swapaxes(0, 1)
-
-    def read_chunk(state: Array, q: Array, k: Array, v: Array, log_gates: Array) -> tuple[Array, Array]:
-        decay = log_gates.cumsum(1)
-        whole = decay[:, -1:]
-        q = q * jnp.exp(decay)
-        mixed = q @ state + jnp.tril(q @ (k * jnp.exp(-decay)).mT) @ v
-        return jnp.exp(whole).mT * state + (k * jnp.exp(whole - decay)).mT @ v, mixed
-
-    return _head_norm(_scan_chunks(read_chunk, GATED_CHUNK, q, k * real[None, :, None], v, log_gates), param)
+    return _head_norm(linear_recurrence(scan, q, k, v, log_gates), param)
 
 
 def _softmax(scores: Array, visible: Array, sink: Array) -> Array:
@@ -119,22 +102,3 @@ def _head_norm(mixed: Array, param: Param) -> Array:
 def _phi(x: Array) -> Array:
     """Computes elu(x) + 1 in such a way that it does not round to 0 for an x far below zero."""
     return jnp.where(x > 0, x + 1, jnp.exp(jnp.where(x > 0, 0, x)))
-
-
-def _scan_chunks(read_chunk: Callable[..., tuple[Array, Array]], longest: int, *arrays: Array) -> Array:
-    """Runs a recurrence over chunks of q, k, v and any further arrays, in time and memory linear in the length.
-
-    All the chunks before one are summed up in a state of shape (heads, d_k, d_v).
-    """
-    q, _, v, *_ = arrays
-    heads, tokens, d_k = q.shape
-    chunks = math.ceil(tokens / longest)
-    size = math.ceil(tokens / chunks)
-
-    def in_chunks(x: Array) -> Array:
-        padded = jnp.pad(x, ((0, 0), (0, chunks * size - tokens), (0, 0)))
-        return padded.reshape(heads, chunks, size, -1).swapaxes(0, 1)
-
-    state = jnp.zeros((heads, d_k, v.shape[2]), v.dtype)
-    _, mixed = jax.lax.scan(lambda state, chunk: read_chunk(state, *chunk), state, tuple(map(in_chunks, arrays)))
-    return mixed.swapaxes(0, 1).reshape(heads, chunks * size, -1)[:, :tokens]

@@ -1,54 +1,81 @@
-"""The mixers, which take the place of a layer's self-attention. To add one, write its file here and list it below.
+"""The mixers, which take the place of a layer's self-attention. The built-in ones are listed at the end.
 
 A mixer is the whole sublayer, with its own projections. It maps one example's `x`, of shape (tokens, d_model), to an
 array of that shape. It takes any of the arguments in `GIVEN` by name, and its other arguments are its options.
 """
 
-import pkgutil
-from collections.abc import Callable
-from functools import partial
+import functools
+import inspect
+from dataclasses import replace
 from typing import Any
 
-import jax
-import jax.numpy as jnp
+import flax.linen as nn
 from jax import Array
 
-from xorjax.plugins.binding import Bound, Numbers
-from xorjax.plugins.layer_part import Arguments, LayerPart, Maps, ParamGetter, checked_shape
-from xorjax.plugins.layer_probes import CallSite, LayerInputs
+from xorjax.core.errors import InputError
+from xorjax.parts.mixers.gated_conv import gated_conv
+from xorjax.parts.mixers.lstm import lstm
+from xorjax.parts.mixers.mamba2 import mamba2
+from xorjax.parts.mixers.mlstm import mlstm
+from xorjax.parts.mixers.recurrent import NAMED_FORMS, recurrent
+from xorjax.plugins.binding import Bound, Fault, Numbers
+from xorjax.plugins.finding import Part
+from xorjax.plugins.layer_part import Arguments, LayerPart, checked_shape
+from xorjax.plugins.layer_probes import CallSite, LayerInputs, LayerSizes, part_calls, probe_inputs
+from xorjax.plugins.linen import call_module
+from xorjax.plugins.scanning import Scanning
 
-BUILT_IN: list[str] = []
-"""The name of each built-in mixer, which is also that of its file and of its function."""
-
-GIVEN = ("x", "real", "causal", "layer", "param", "show", "scan")
+SIZES = ("heads", "d_k", "d_v", "layers")
+GIVEN = ("x", "real", "causal", "layer", "param", "show", "tap", "scan", "parent", "name", *SIZES)
 
 
 class MixerContract(LayerPart):
     """Says what a mixer is given, and what it must return."""
 
+    def check_signature(self, part: Part) -> None:
+        is_class = inspect.isclass(part.function)
+        if isinstance(part.function, nn.Module) or (is_class and nn.Module not in inspect.getmro(part.function)):  # type: ignore[arg-type]
+            raise Fault("it should be a function, or a class that extends flax.linen.Module, and not an instance")
+        if not (is_class or part.takes("x")):
+            raise Fault("it must take its input, of shape (tokens, d_model), by the name `x`")
+
+    def traces_floats(self, part: Part) -> bool:
+        # A module's initialisers may read its fields.
+        return not inspect.isclass(part.function)
+
     def arguments(self, inputs: LayerInputs, place: CallSite) -> Arguments:
         return {"x": inputs.x, "real": inputs.visible.any(0), "causal": place.causal, "layer": place.layer}
 
-    def call(
-        self, bound: Bound, arguments: Arguments, numbers: Numbers, get_param: ParamGetter, maps: Maps | None = None
-    ) -> Any:
-        return super().call(bound, arguments | {"scan": partial(_scan, arguments["real"])}, numbers, get_param, maps)
+    def size_arguments(self, sizes: LayerSizes) -> dict[str, int]:
+        return {name: getattr(sizes, name) for name in SIZES}
+
+    def returned(self, bound: Bound, arguments: Arguments, numbers: Numbers) -> Any:
+        if inspect.isclass(bound.part.function):
+            return call_module(bound, arguments)
+        return bound(arguments, numbers)
 
     def result(self, bound: Bound, returned: Any, arguments: Arguments) -> Array:
         x = arguments["x"]
         return checked_shape(returned, x.shape, "its result, (tokens, d_model),", x.dtype)
 
 
-def _scan(real: Array, step: Callable[[Any, Any], tuple[Any, Any]], state: Any, inputs: Any) -> Any:
-    """Gives the outputs of `jax.lax.scan` over the tokens, where padding leaves the state as it was."""
+@functools.lru_cache(maxsize=1024)
+def heads_of(bound: Bound, sizes: LayerSizes, layer: int) -> tuple[int, int]:
+    """Gives the number and the width of the heads in a mixer's activation "heads". Without one, both are 0."""
+    calls, shapes = part_calls(bound, {}, sizes), list[tuple[int, ...]]([(0, sizes.max_length, 0)])
 
-    def step_unless_padding(state: Any, item: tuple[Array, Any]) -> tuple[Any, Any]:
-        is_real, token = item
-        new_state, output = step(state, token)
-        return jax.tree.map(partial(jnp.where, is_real), new_state, state), output
+    def note(name: str, x: Array) -> Array:
+        shapes.append(x.shape)
+        return x
 
-    return jax.lax.scan(step_unless_padding, state, (real, inputs))[1]
+    call = next((call for call in calls if call.site.layer == layer), calls[0])
+    noting = replace(call, scanning=lambda: Scanning(tap=note, wanted=lambda name: name == "heads"))
+    noting.tensors(probe_inputs(sizes, sizes.max_length))
+    if len(shapes[-1]) != 3 or shapes[-1][1] != sizes.max_length:
+        raise InputError(f"the `heads` of {bound.part} have the shape {shapes[-1]}, and not (heads, tokens, width)")
+    return shapes[-1][0], shapes[-1][2]
 
 
-_FUNCTIONS = {name: pkgutil.resolve_name(f"{__name__}.{name}:{name}") for name in BUILT_IN}
-MIXERS = MixerContract("mixer", _FUNCTIONS, GIVEN, takes_plug_ins=False, other_names=("attention",))
+_OTHERS = {function.__name__: function for function in (mamba2, mlstm, lstm, gated_conv)}
+_FUNCTIONS = {"recurrent": recurrent, **NAMED_FORMS, **_OTHERS}
+MIXERS = MixerContract("mixer", _FUNCTIONS, GIVEN, other_names=("attention",), given_if_required=SIZES)
