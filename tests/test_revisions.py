@@ -74,6 +74,16 @@ PINNED = {
     ("differential", 1): [2.223],
     ("linear", 1): [2.21665],
     ("gated_linear", 1): [2.31006],
+    ("recurrent", 1): [2.27227],
+    ("deltanet", 1): [2.24019],
+    ("gated_deltanet", 1): [2.27227],
+    ("deltaproduct", 1): [2.13402],
+    ("kda", 1): [2.21453],
+    ("gla", 1): [2.25029],
+    ("mamba2", 1): [2.19228],
+    ("mlstm", 1): [2.23625],
+    ("lstm", 1): [2.23638],
+    ("gated_conv", 1): [2.22855],
 }
 PARTS = dict.fromkeys(part for part, _ in PINNED)
 

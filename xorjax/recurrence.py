@@ -24,7 +24,7 @@ _LEAST_LOG_DECAY = -100.0
 
 
 def causal_conv(
-    scan: Scan, x: Float[Array, "tokens width"], weights: Float[Array, "taps width"]
+    scan: Scan, x: Float[Array, "tokens width"], weights: Float[Array, "taps width"], name: str = "conv_state"
 ) -> Float[Array, "tokens width"]:
     """Convolves each feature with a filter of its own, whose row j weighs the token j places back."""
     taps = len(weights)
@@ -37,7 +37,7 @@ def causal_conv(
         padded = jnp.pad(x, ((taps - 1, 0), (0, 0)))
         return sum(weights[back][None] * padded[taps - 1 - back :][: len(x)] for back in range(taps))
 
-    return scan(step, jnp.zeros_like(weights[1:]), x, parallel=parallel, name="conv_state")
+    return scan(step, jnp.zeros_like(weights[1:]), x, parallel=parallel, name=name, prefer_parallel=True)
 
 
 def linear_recurrence(
@@ -103,7 +103,7 @@ def _in_chunks(erase: Any, inputs: Any) -> Array:
         inverse = _unit_lower_inverse(erase * beta * decay.products(k, k))
         written, erasing = inverse @ written, inverse @ (erase * beta * decay.from_start(k))
 
-    def through_chunk(state: Array, chunk: Any) -> tuple[Array, tuple[Array, Array]]:
+    def through_chunk(state: Array, chunk: Any) -> tuple[Array, Any]:
         k, written, erasing, kept = chunk
         written = written if erasing is None else written - erasing @ state
         return kept * state + k.mT @ written, (state, written)
@@ -118,16 +118,22 @@ def _in_chunks(erase: Any, inputs: Any) -> Array:
     return read.swapaxes(1, 2).reshape(chunks * size, heads, d_v)[writes - 1 : tokens * writes : writes]
 
 
-def _halvings(size: int) -> Iterator[tuple[Any, Any]]:
+def _halvings(size: int) -> Iterator[tuple[int, Any]]:
     """Cuts a chunk into blocks of two tokens, then of four, and so on. Each pair i > j lies across one block's middle.
 
-    It yields the pairs that do so at each size, and for each token the last one before its own block's middle.
+    For each size of block, it yields the size of a half and the mask of the pairs that do.
     """
-    at = np.arange(size)
-    for level in range((size - 1).bit_length()):
-        half = at >> level
-        is_across = (half[:, None] % 2 == 1) & (half[:, None] == half[None] + 1)
-        yield is_across[None, None], np.minimum((half | 1) << level, size) - 1
+    for half in (2**level for level in range((size - 1).bit_length())):
+        halves = np.arange(size) // half
+        yield half, ((halves[:, None] % 2 == 1) & (halves[:, None] == halves[None] + 1))[None, None]
+
+
+def _before_middles(x: Float[Array, "chunks heads size width"], half: int) -> Array:
+    """Gives each token the row of the last token in the first half of its block."""
+    chunks, heads, size, width = x.shape
+    filled = jnp.pad(x, ((0, 0), (0, 0), (0, -size % (2 * half)), (0, 0)), "edge")
+    blocks = filled.reshape(chunks, heads, -1, 2 * half, width)
+    return jnp.broadcast_to(blocks[:, :, :, half - 1 : half], blocks.shape).reshape(filled.shape)[:, :, :size]
 
 
 @jax.custom_jvp
@@ -137,9 +143,9 @@ def _unit_lower_inverse(lower: Float[Array, "chunks heads size size"]) -> Array:
     JAX's own triangular solve can hang on a CPU, where it waits for threads that other devices hold.
     """
     inverse = jnp.broadcast_to(jnp.eye(lower.shape[-1], dtype=lower.dtype), lower.shape)
-    for level, (is_across, _) in enumerate(_halvings(lower.shape[-1])):
+    for half, is_across in _halvings(lower.shape[-1]):
         across = jnp.where(is_across, lower, 0)
-        inverse -= inverse @ across @ inverse if level else across
+        inverse -= inverse @ across @ inverse if half > 1 else across
     return inverse
 
 
@@ -179,8 +185,8 @@ class _Decay:
         # A decay for each feature must go into the rows before their product. So each pair decays from j to the middle
         # that lies between them, and from there to i.
         products = (left * right).sum(-1, keepdims=True) * np.eye(len(at), dtype=left.dtype)[None, None]
-        for is_across, middle in _halvings(len(at)):
-            gaps = sum(sums - sums[:, :, middle] for sums in self.sums)
-            decay = jnp.exp(jnp.where((at > middle)[None, None, :, None], gaps, -gaps))
+        for half, is_across in _halvings(len(at)):
+            gaps = sum(sums - _before_middles(sums, half) for sums in self.sums)
+            decay = jnp.exp(jnp.where((at // half % 2 == 1)[None, None, :, None], gaps, -gaps))
             products += jnp.where(is_across, (left * decay) @ (right * decay).mT, 0)
         return products

@@ -65,6 +65,7 @@ def test_the_names_are_the_documented_ones():
         *stack("decoder", ["self", "cross"]),
         "logits",
     ]
+    attention.insert(3, "state")
     assert list(model_of("linear").activations(A)) == [*stack("decoder", ["self"]), "logits"]
 
 

@@ -31,6 +31,7 @@ MODELS = {
     "every option": EVERY_OPTION | {"kind": "encoder_decoder"},
     "ascender": {"kind": "decoder", "logit_bias": "ascender", "neighbours": 2, "positions": "alibi"},
     "gated_linear": {"kind": "decoder", "attention": "gated_linear"},
+    "mixers": {"kind": "decoder", "layers": 4, "mixer": "kda+mamba2+mlstm+gated_conv", "reflections": 2},
 }
 
 

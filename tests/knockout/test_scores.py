@@ -10,13 +10,11 @@ import pytest
 import xorjax
 from tests.accelerators import pretended
 from tests.helpers import transformer_cells
-from tests.parts.own_parts import margin, tempered
-from tests.parts.test_mixers import leaky_sum
+from tests.parts.own_parts import leaky_sum, margin, tempered
 from tests.tiers import tiered
 from xorjax.analyses.knockouts.scoring import KnockoutScorer
 from xorjax.analyses.knockouts.tables import is_enough
 from xorjax.engine.mapping import StoredRunMapper
-from xorjax.parts.mixers import MIXERS
 from xorjax.runner.results import InMemoryResults
 from xorjax.training.planning import make_group
 
@@ -183,10 +181,9 @@ def test_the_head_that_was_built_to_matter_is_found_wherever_it_lies(monkeypatch
 
 
 @pytest.mark.slow
-def test_a_mixer_is_knocked_out_whole_and_a_model_may_have_no_heads(monkeypatch):
-    monkeypatch.setitem(MIXERS.built_in, "leaky_sum", leaky_sum)
+def test_a_mixer_is_knocked_out_whole_and_a_model_may_have_no_heads():
     task = {"name": "reverse", "length": 3, "train_size": 50, "test_size": 12}
-    model = SMALL | {"kind": "decoder", "mixer": "leaky_sum"}
+    model = SMALL | {"kind": "decoder", "mixer": leaky_sum}
     results = xorjax.sweep.run({"seeds": 2, "task": task, "model": model, "train": {"steps": 20}}, quiet=True)
     found = results.knockout(metric="nll", quiet=True)
     check_intact_scores(results, found)
@@ -195,6 +192,23 @@ def test_a_mixer_is_knocked_out_whole_and_a_model_may_have_no_heads(monkeypatch)
     assert found.parts.score[0] == pytest.approx(without_mixer["nll"], rel=1e-4)
     assert found.sets[["size", "out_of"]].eq(0).all(axis=None)
     assert "decoder.0.self" in str(found)
+    assert "head" not in str(found).lower()
+
+
+@pytest.mark.slow
+def test_the_layers_of_a_hybrid_have_their_own_numbers_of_heads(tmp_path):
+    task = {"name": "recall", "length": 3, "train_size": 50, "test_size": 12}
+    model = SMALL | {"kind": "decoder", "layers": 2, "mixer": "mamba2+attention", "d_model": 8, "head_size": 4}
+    study = {"seeds": 2, "task": task, "model": model, "train": {"steps": 20, "learning_rate": 0.05}}
+    results = xorjax.sweep.run(study, out=tmp_path, quiet=True)
+    found = results.knockout(metric="nll", quiet=True)
+    check_intact_scores(results, found)
+    heads = found.parts.query("type == 'head' and seed == 0").set_index("part")
+    assert heads.groupby("layer").size().to_dict() == {"decoder.0.self": 4, "decoder.1.self": model["heads"]}
+    without = results.model(cell=0, seed=0).intervene({"decoder.0.self.heads": lambda x: x.at[3].set(0)}).evaluate()
+    assert heads.score["decoder.0.self.heads[3]"] == pytest.approx(without["nll"], rel=1e-4)
+    assert heads.effect["decoder.0.self.heads[3]"] != 0
+    assert (tmp_path / "figures" / "knockouts-0-heads.svg").exists()
 
 
 def test_a_set_must_meet_the_threshold_or_else_come_close_to_the_whole_model():

@@ -7,9 +7,8 @@ from tests.programs import peer_library
 
 pytestmark = pytest.mark.slow
 
-SETTINGS = {"kind": "decoder", "d_model": 16, "heads": 4, "kv_heads": 2, "d_k": 6, "d_v": 6, "d_ff": 20, "bias": False}
-SETTINGS |= {"norm": "pre", "norm_type": "rms", "positions": "rope", "rope_base": 500.0, "qk_norm": True}
-SETTINGS |= {"activation": "swiglu", "scale_embeddings": False, "tie_embeddings": False}
+SETTINGS = {"preset": "qwen3", "d_model": 16, "heads": 4, "kv_heads": 2, "d_k": 6, "d_v": 6, "d_ff": 20}
+SETTINGS |= {"tie_embeddings": False}
 IN_A_LAYER = {
     **{f"self_attn.{name}_proj": f"self.{name}.w" for name in "qkvo"},
     **{f"self_attn.{name}_norm": f"self.{name}_norm.gain" for name in "qk"},
@@ -21,7 +20,7 @@ IN_A_LAYER = {
 }
 
 
-def test_a_modern_decoder_gives_the_logits_of_qwen3():
+def test_the_preset_qwen3_gives_the_logits_of_qwen3():
     torch, transformers = peer_library("torch"), peer_library("transformers")
     network = random_network(**SETTINGS)
     ours = network.params
@@ -43,7 +42,7 @@ def test_a_modern_decoder_gives_the_logits_of_qwen3():
         num_key_value_heads=2,
         head_dim=6,
         rms_norm_eps=1e-5,
-        rope_theta=500.0,
+        rope_theta=1_000_000.0,
         tie_word_embeddings=False,
     )
     theirs = transformers.Qwen3ForCausalLM(config).eval()

@@ -1,5 +1,6 @@
 """A plug-in of every kind, each with a parameter or an option."""
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
@@ -24,6 +25,36 @@ def dynamic_tanh(x, param, alpha=0.5):
 def leaky_gate(x, gate, show, slope=0.1):
     show("alike", x @ x.T)
     return x * jax.nn.leaky_relu(gate, slope)
+
+
+def leaky_sum(x, param, scan, keep=0.9):
+    width = x.shape[1]
+    written = x @ param("w", (width, width), spread=width**-0.5)
+    return scan(lambda state, token: (keep * state + token,) * 2, jnp.zeros(width), written)
+
+
+def shifted_sum(x, param, scan, share=1.0):
+    return leaky_sum(x + share * jnp.pad(x[:-1], ((1, 0), (0, 0))), param, scan)
+
+
+def running_mean(x, real, causal, layer, param, show):
+    seen = real[None] & (jnp.tri(len(x), dtype=bool) | (not causal))
+    weights = seen / seen.sum(1, keepdims=True).clip(1)
+    show("weights", weights)
+    return weights @ x * param("scales", (2, x.shape[1]), init=1.0)[layer % 2][None]
+
+
+class GatedSum(nn.Module):
+    heads: int
+    sharpness: float = 1.0
+
+    @nn.compact
+    def __call__(self, x, scan):
+        gates = nn.sigmoid(self.sharpness * nn.Dense(self.heads, bias_init=nn.initializers.constant(2.0))(x))
+        values = nn.LayerNorm()(x).reshape(len(x), self.heads, -1)
+        start = self.param("start", nn.initializers.ones, values.shape[1:])
+        sums = scan(lambda state, token: (token[0][:, None] * state + token[1],) * 2, start, (gates, values))
+        return nn.Dense(x.shape[1], use_bias=False)(sums.reshape(x.shape))
 
 
 def margin(logits, targets):

@@ -11,6 +11,7 @@ from xorjax.parts.token_wise import ACTIVATIONS
 REFERENCES = {
     "relu": lambda x: max(x, 0),
     "gelu": lambda x: x * (1 + math.erf(x / math.sqrt(2))) / 2,
+    "gelu_tanh": lambda x: x * (1 + math.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
     "silu": lambda x: x / (1 + math.exp(-x)),
     "swiglu": lambda x, gate: x * gate / (1 + math.exp(-gate)),
     "geglu": lambda x, gate: x * gate * (1 + math.erf(gate / math.sqrt(2))) / 2,

@@ -15,6 +15,8 @@ from tests.parts import own_parts
 from tests.tiers import tiered
 from xorjax.minimal import load
 from xorjax.parts.attention import ATTENTIONS
+from xorjax.parts.mixers import MIXERS
+from xorjax.parts.mixers.recurrent import NAMED_FORMS
 from xorjax.tasks.encoding import FIRST_TOKEN, PAD
 from xorjax.training.planning import make_group
 
@@ -28,16 +30,26 @@ CASES = {
     "rope_base": {"positions": "rope", "rope_base": 3.0},
     "init_scale": {"init_scale": 2.0},
     "squared": {"attention": squared, "power": 3.0},
-    "deltanet": {"attention": deltanet},
+    "deltanet as attention": {"attention": deltanet},
     "table": {"positions": own_parts.table, "kind": "encoder_decoder"},
     "every option": EVERY_OPTION | {"kind": "encoder_decoder"},
     "every option, encoder": EVERY_OPTION | {"kind": "encoder", "attention": "differential"},
     "every plug-in": PLUG_INS | {"kind": "encoder_decoder", "short_conv": 2, "window": 3},
     "linear, encoder-decoder": {"attention": "linear", "kind": "encoder_decoder", "kv_heads": 1, "short_conv": 2},
+    **{name: {"mixer": name} for name in MIXERS.built_in},
+    "hybrid": EVERY_OPTION | {"mixer": "kda+attention", "reflections": 2, "negative_eigenvalues": True},
+    "two mixers": {"mixer": "gla+deltanet", "qkv_conv": 0},
+    "mixer plug-in": {"mixer": own_parts.leaky_sum, "keep": 0.5},
+    "mixer outside scan": {"mixer": own_parts.shifted_sum},
+    "mixer module": {"mixer": own_parts.GatedSum},
+    "mixer in an encoder-decoder": {"mixer": own_parts.running_mean, "kind": "encoder_decoder"},
+    "alibi in a window": {"positions": "alibi", "window": 3, "kv_heads": 1},
     "sigmoid with a bias": {"attention": "sigmoid", "logit_bias": "ascender", "neighbours": 2, "positions": "alibi"},
 }
 # A case that "every option" has too is left to `make test-release`.
 SLOW = [name for name, model in CASES.items() if not model.items() <= EVERY_OPTION.items()]
+# So is a named form of `recurrent`, which the hybrids have.
+SLOW = [name for name in SLOW if name not in NAMED_FORMS]
 TOKENS = np.array([5, 9, 4, 7, 7, 12])
 
 
@@ -82,6 +94,8 @@ def test_masked_equals_absent(name):
         other |= {"sink": not cell.model.sink}
     if cell.model.attention in ("linear", "gated_linear", "deltanet"):
         del other["window"]
+    if "attention" not in cell.model.mixers:
+        flipped, other = {"bias": not cell.model.bias}, {"norm": "pre"}
     if cell.model.positions == "rope":
         other |= {"positions": "learned", "rope_base": 10_000.0}
     neighbour = dataclasses.replace(cell, model=cell.model.model_copy(update=flipped | other))

@@ -144,6 +144,8 @@ class ModelCost(NamedTuple):
     """How many layers there are to compile."""
     code_factor: int = 1
     """How many times as much code a layer is as a plain one."""
+    lane_gain: float = 1.0
+    """How many times as much it gains from generated code as a plain model of its size does."""
     microbatch_size: int | None = None
     """The most examples that a CPU should take a gradient on at once, if its cache sets a limit."""
     cudnn_head_size: int | None = None

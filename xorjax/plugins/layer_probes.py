@@ -117,7 +117,7 @@ class PartCall:
 
     def rows_by_token(self, inputs: LayerInputs) -> Float[Array, "tokens n"]:
         """Gives the `rows` with no scan in its parallel form."""
-        return replace(self, scanning=_by_token).rows(inputs)
+        return replace(self, scanning=_steps_only).rows(inputs)
 
     def without_states(self) -> "PartCall":
         """Gives the call in which each token meets every scan at its start, so that no scan mixes tokens."""
@@ -185,8 +185,8 @@ class PartCall:
         return jnp.where(inputs.visible[None], values, 0) if self.bound.part.kind.is_square else values
 
 
-def _by_token() -> Scanning:
-    return Scanning("by_token")
+def _steps_only() -> Scanning:
+    return Scanning("steps_only")
 
 
 def _at_first_token() -> Scanning:
@@ -210,7 +210,7 @@ def programs(bound: Bound, numbers: Numbers, sizes: LayerSizes) -> list[Any]:
             with probed_on(tokens):
                 digests.append(call.program(probe_inputs(sizes, tokens)))
         if bound.part.is_given("scan"):
-            digests.append(replace(call, scanning=_by_token).program(probe_inputs(sizes, tokens)))
+            digests.append(replace(call, scanning=_steps_only).program(probe_inputs(sizes, tokens)))
     return digests
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from jax import Array
 
 from xorjax.core.tensors import Tensor
 from xorjax.plugins.binding import Bound, Fault, Numbers
+from xorjax.plugins.checking import blaming
 from xorjax.plugins.layer_part import Arguments, Maps
 from xorjax.plugins.probing import ParamGetter, trace_params
 from xorjax.plugins.scanning import Scanner, Scanning
@@ -96,7 +98,9 @@ def vmap_part(module: nn.Module, bound: Bound, numbers: Numbers, batched: Argume
     if not (module.is_mutable_collection("params") or is_dry_run(module)):
         return on_batch(partial(param, module), batched)
     # Flax cannot create a parameter inside `jax.vmap`, so a first trace only finds out which there are.
-    tensors, shapes = trace_params(on_batch, batched)
+    # A built-in part is not probed, so this is where it may refuse its sizes or the kind of model.
+    with blaming(bound.part) if bound.part.is_built_in else nullcontext():
+        tensors, shapes = trace_params(on_batch, batched)
     params = {name: param(module, name, tensor) for name, tensor in tensors.items()}
     if is_dry_run(module):
         return jax.tree.map(jnp.zeros_like, shapes)

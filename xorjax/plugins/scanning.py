@@ -15,8 +15,9 @@ from jax.tree_util import keystr
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 Tap = Callable[[str, Array], Array]
-Form = Literal["parallel", "by_token", "forward_only"]
-"""How a scan runs. The first takes a part's own parallel form if it has one. The last saves no memory in a gradient."""
+Form = Literal["parallel", "by_token", "forward_only", "steps_only"]
+"""How scans run. The first suits XLA, and the second generated code. The third is the second without the means that
+save memory in a gradient. The last is for probes, and never takes a parallel form."""
 
 # The gradient keeps the state at the start of each block of tokens, and computes the others again.
 _LEAST_BLOCK = 8
@@ -52,15 +53,26 @@ class Scanner:
         """Names an activation, so that a user can read it and replace it."""
         return self._tapped(self._unique(name), x) if self._is_outermost else x
 
-    def scan(self, step: Step, state: Any, inputs: Any, parallel: Any = None, name: str = "state") -> Any:
+    def scan(
+        self,
+        step: Step,
+        state: Any,
+        inputs: Any,
+        parallel: Any = None,
+        name: str = "state",
+        prefer_parallel: bool = False,
+    ) -> Any:
         """Gives the outputs of `jax.lax.scan` over the tokens, where padding leaves the state as it was.
 
-        `parallel(inputs)` may give the same outputs without a loop over the tokens. Its inputs are zero at padding.
+        Args:
+            parallel: Gives the same outputs from the inputs, which are zero at padding, without a loop over the tokens.
+            name: That of the state among the activations.
+            prefer_parallel: Whether that form is the quicker one in generated code too.
         """
         shapes = [jnp.shape(array) for array in jax.tree.leaves(inputs)]
         if {shape[:1] for shape in shapes} != {(self._tokens,)}:
             raise TypeError(f"the inputs of scan need the {self._tokens} tokens on their first axis, but are {shapes}")
-        scanning, state, inputs = self._scanning, *jax.tree.map(jnp.asarray, (state, inputs))
+        scanning, (state, inputs) = self._scanning, jax.tree.map(jnp.asarray, (state, inputs))
         if self._is_outermost:
             name = self._unique(name)
             if scanning.states is not None:
@@ -68,7 +80,7 @@ class Scanner:
             names = jax.tree.map_with_path(lambda path, _: keystr((name, *path), simple=True, separator="."), state)
             if any(map(scanning.wanted, jax.tree.leaves(names))):
                 return self._with_tapped_states(names, step, state, inputs)
-        if parallel and scanning.form == "parallel":
+        if parallel and (scanning.form == "parallel" or (prefer_parallel and scanning.form != "steps_only")):
             return parallel(jax.tree.map(self._without_padding, inputs))
         loop = _in_blocks if scanning.form != "forward_only" and self._tokens >= 2 * _LEAST_BLOCK else jax.lax.scan
         return loop(partial(_step_unless_padding, step), state, (self._real, inputs))[1]

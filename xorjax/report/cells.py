@@ -28,6 +28,8 @@ _FIELDS = {
     "diverged": ["diverged_seeds"],
 }
 """The columns of `cells.csv` that each of the `outcome_columns` shows."""
+_FOOTPRINT = {"state_size": "state size", "flops": "FLOPs"}
+"""The titles of two more columns of `cells.csv`, which the page shows where they vary."""
 _MARKS = {"impossible": ("x", MUTED), "not_found": ("^", ORANGE), "solved": ("o", BLUE), "": ("o", BLUE)}
 _MAX_VECTOR_POINTS = 2000
 _MAX_NAMED_POINTS = 24
@@ -107,6 +109,12 @@ def cells_table(data: ReportData, metrics: Sequence[str]) -> Table:
         outcomes.pop("95% interval", None)
     columns = list(outcomes.values())
     numbers: dict[str, Any] = {field: cells[field] for title in outcomes for field in _FIELDS[title]}
+
+    for field, title in _FOOTPRINT.items():
+        if field in cells and cells[field].nunique() > 1:
+            texts = ["" if pd.isna(size) else f"{int(size):,}" for size in cells[field]]
+            columns.append(Column(title, texts, True, is_printed=False))
+            numbers[field] = cells[field]
 
     for metric in dict.fromkeys([*metrics, *data.runs.values]):
         if metric != SOLVED and not data.runs.is_censored(metric):

@@ -102,10 +102,9 @@ class SequenceBuilder:
         check_metric_names(spec, self.keys.types)
         check_goal(spec)
         spec = self._with_parts(spec, [part for part in options if part[0] not in _TRAIN_PARTS])
-        # A built-in part is not probed, and may refuse its sizes or this kind of model only when it is called.
-        for part in (part for key, part in parts if key in ("mixer", "attention")):
-            with _blaming(part):
-                _ = spec.tensors
+        if any(key in ("mixer", "attention") for key, _ in parts):
+            # A built-in one refuses what it cannot do only when it is called.
+            _ = spec.tensors
         spec = self._with_parts(spec, [part for part in options if part[0] in _TRAIN_PARTS])
         check_curriculum(spec.train.curriculum, data.dataset)
         check_bleu(spec.task, data.dataset.origin)

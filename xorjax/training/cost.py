@@ -68,7 +68,7 @@ def estimate(group: Group, model: SharedModel, sampling: Sampling, scoring: Scor
     held = max(activations // placement.data_parallel_size, longest.evaluation_elements)
     cost = Cost(
         seconds=seconds,
-        vector_seconds=seconds * vector_runs,
+        vector_seconds=seconds * vector_runs / longest.lane_gain,
         launches=longest.code_factor * (loop.steps * step_launches + batches_of(observed) * step_launches // 3),
         compile_seconds=longest.code_factor * (1 + longest.depth) * (1 + loop.buckets),
         working_bytes=4 * (2 * held + 8 * size),

@@ -229,7 +229,7 @@ def _drawn_params(cell: SequenceSpec, seed: int) -> dict[str, Any]:
     for name, tensor in cell.tensors.items():
         stream, draws = (seed, zlib.crc32(name.encode())), np.zeros(1)
         if tensor.initialiser:
-            key = jax.random.wrap_key_data(np.array(stream, np.uint32), impl="threefry2x32")
+            key = jax.random.wrap_key_data(jnp.asarray(np.array(stream, np.uint32)), impl="threefry2x32")
             draws = np.asarray(tensor.initialiser(key, tensor.shape))
         elif tensor.spread:
             draws = unit_draws(stream, tensor.size)

@@ -45,6 +45,8 @@ def transformer_cost(module: Transformer, length: int, platform: str, beam: int,
         depth=depth,
         # A logit bias is about as much code as the rest of its layer, and so is a recurrence.
         code_factor=2 if has_logit_bias or mixers.state else 1,
+        # XLA spends much of a recurrence's time on moving small arrays about.
+        lane_gain=2 - config.mixers.count("attention") / len(config.mixers) if mixers.state else 1,
         microbatch_size=max(1, _CACHED_SCORES // (config.heads * length**2)) if is_attention_heavy else None,
         cudnn_head_size=config.key_size if length > LONGEST_PLAIN and config.has_attention else None,
         costly_settings=("mixer.decay", *(f"model.{name}" for name in _COSTLY_MASKS)),

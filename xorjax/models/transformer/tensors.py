@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict
 
+from xorjax.core.errors import InputError
 from xorjax.core.tensors import Tensor
 from xorjax.models.transformer.config import TransformerConfig
 from xorjax.models.transformer.context import Context, plain_context
@@ -34,7 +35,7 @@ def _for_any_numbers(module: Any, names: tuple[str, ...]) -> dict[str, Tensor] |
     """Traces once for all values of the options. Gives None if a parameter starts from one of them."""
     try:
         return declared_tensors(module, plain_context(module.config), traced=names)
-    except TypeError:
+    except (TypeError, InputError):
         return None
 
 

@@ -45,7 +45,8 @@ def mlstm(x: Array, heads: int, d_k: int, d_v: int, layers: int, param: Any, sca
 
     # Where each token's value marks that token, what a query reads is the weight of each.
     show("weights", lambda: mix(jnp.tile(jnp.eye(tokens)[None], (heads, 1, 1))))
-    y = jax.nn.standardize(mix(v), epsilon=1e-6, algorithm="stable")
+    y = mix(v)
+    y = (y - y.mean(-1, keepdims=True)) * jax.lax.rsqrt(y.var(-1, keepdims=True) + 1e-6)
     y *= param("gain", heads * d_v, init=1.0).reshape(heads, 1, d_v)
     y *= tap("read_gate", jax.nn.sigmoid(projected("read_gate", d_v, 0.0)))
     y = tap("heads", y).swapaxes(0, 1).reshape(tokens, -1)

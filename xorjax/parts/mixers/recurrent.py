@@ -99,9 +99,9 @@ def _short_convolution(y: Array, param: Param, scan: Any, name: str, qkv_conv: A
     if not (taps := max(map(int, choice))):
         return y
     weights = param(f"{name}_conv", (taps, y.shape[1]), spread=taps**-0.5)
-    if may_be_on(is_off := choice.get("0")):
+    if may_be_on(is_off := choice.get("0", False)):
         weights = jnp.where(is_off, np.eye(taps, 1, dtype=np.float32), weights)
-    return causal_conv(scan, y, weights)
+    return causal_conv(scan, y, weights, f"{name}_conv_state")
 
 
 def _log_decay(x: Array, param: Param, heads: int, d_k: int, decay: Any) -> Array | None:
