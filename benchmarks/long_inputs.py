@@ -30,8 +30,9 @@ def gradient(cell, length):
     """The gradient on one example, as one vector. Also its seconds, and its bytes of working memory."""
     rng = np.random.default_rng(0)
     params = {name: np.float32(rng.normal(t.centre, 0.1, t.shape)) for name, t in cell.tensors.items()}
-    tokens = rng.integers(4, cell.architecture.module.vocabulary, length)
-    function = jax.grad(lambda params, tokens: (cell.architecture.module.apply({"params": params}, tokens) ** 2).mean())
+    module = cell.architecture.network({}).module
+    tokens = rng.integers(4, module.vocabulary, length)
+    function = jax.grad(lambda params, tokens: (module.apply({"params": params}, tokens) ** 2).mean())
     compiled, times = jax.jit(function).lower(params, tokens).compile(), []
     for _ in range(ROUNDS + 1):
         start = time.perf_counter()

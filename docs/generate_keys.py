@@ -26,6 +26,7 @@ OPENING = """\
 
 These are the keys of `[task]`, `[model]` and `[train]` in a [study file](study-files.md). `--set` and `fit`'s `config`
 take them too. Cells that differ only in *traced* keys [share a compiled program](transformer.md#traced-keys).
+The options of a part, such as a [mixer's](mixers.md), are on that part's page.
 """
 SECTIONS = {
     "The block": [("[task]", TableTask), ("[model]", BlockConfig), ("[train]", BlockTrain)],

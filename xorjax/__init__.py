@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 from xorjax.core.errors import CheckpointError, InputError, NoModelFound
 
 if TYPE_CHECKING:
-    from xorjax import minimal, models, sweep
+    from xorjax import minimal, models, recurrence, sweep
 
-__version__ = "0.1.8"
-__all__ = ["CheckpointError", "InputError", "NoModelFound", "minimal", "models", "sweep"]
+__version__ = "0.1.9"
+__all__ = ["CheckpointError", "InputError", "NoModelFound", "minimal", "models", "recurrence", "sweep"]
 
 
 def __getattr__(name: str) -> ModuleType:

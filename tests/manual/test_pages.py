@@ -41,9 +41,9 @@ def test_the_readme_lists_every_page():
     assert [page for page in PAGES[1:] if (ROOT / page).resolve() not in listed] == []
 
 
-@pytest.mark.parametrize("name", ["my_attention", "deltanet", "my_bias", "my_optimiser", "my_model"])
+@pytest.mark.parametrize("name", ["my_attention", "my_mixer", "my_bias", "my_optimiser", "my_model"])
 def test_a_worked_example_is_its_file(name):
-    shown = blocks("docs/how-to/own-part.md") + blocks("docs/how-to/own-model.md")
+    shown = [block for page in ("part", "mixer", "model") for block in blocks(f"docs/how-to/own-{page}.md")]
     assert read(f"examples/{name}.py") in [block.text for block in shown]
 
 

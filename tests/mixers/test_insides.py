@@ -47,6 +47,8 @@ def test_a_replaced_state_is_what_the_next_token_starts_from():
     np.testing.assert_allclose(patched.logits(TEXT)[:2], model.logits(TEXT)[:2], atol=1e-4)
     assert not np.allclose(patched.logits(TEXT)[2:], model.logits(TEXT)[2:], atol=1e-2)
 
+    np.testing.assert_allclose(patched.attention(TEXT)[PLACE].weights[:, :5, :5], in_layer(model)["weights"], atol=1e-5)
+
     forgetful = model.intervene({f"{PLACE}.beta": 0})
     assert not in_layer(forgetful)["state"].any()
     assert len(forgetful.predict([TEXT])) == 1

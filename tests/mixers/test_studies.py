@@ -13,6 +13,7 @@ from tests.accelerators import lowered
 from tests.engine.test_accelerators import loop_limits
 from tests.helpers import all_configs, block_cell, loss_and_gradient, module_cells, one_learner, one_run
 from tests.helpers import transformer_cells as cells_with
+from tests.models.networks import random_network, stepwise_logits
 from tests.parts import own_parts
 from tests.parts.own_parts import GatedSum, leaky_sum, running_mean, shifted_sum
 from tests.test_revisions import Tiny
@@ -289,6 +290,24 @@ def test_state_size_counts_what_decoding_holds(name):
     (cell,) = cells_of(task={"test_lengths": [6]}, **model)
     assert footprint(cell).state_size == 2 * size
     assert ("outside `scan`" in "".join(part.report for part in cell.parts)) == ("scan" in name)
+
+
+@pytest.mark.parametrize(
+    "model",
+    tiered([{"positions": "alibi", "score_scale": "log_n"}, {"attention": "sigmoid", "positions": "rope"}]),
+    ids=str,
+)
+def test_a_cache_of_only_the_window_and_the_shared_heads_decodes_as_the_full_pass(model):
+    network, tokens = random_network(kind="decoder", window=3, kv_heads=1, short_conv=2, **model), np.arange(1, 9)
+    stepwise, whole = jax.jit(lambda: (stepwise_logits(network, None, tokens), network.logits(None, tokens)))()
+    np.testing.assert_allclose(stepwise, whole, atol=2e-4)
+
+
+def test_a_decoder_of_numeric_columns_has_a_state_size(tmp_path):
+    (tmp_path / "rows.csv").write_text("a,b,y\n" + "".join(f"{i},{i * 7 % 11},{i / 3}\n" for i in range(40)))
+    task = {"name": "regression", "train_file": str(tmp_path / "rows.csv"), "input": ["a", "b"], "output": "y"}
+    (cell,) = load_study({"task": task, "model": DECODER | {"mixer": "lstm", "d_model": 8}}, None).cells
+    assert footprint(cell).state_size == 2 * 2 * 8
 
 
 def test_flops_are_those_of_one_example_of_the_tasks_length():

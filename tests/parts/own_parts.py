@@ -44,6 +44,13 @@ def running_mean(x, real, causal, layer, param, show):
     return weights @ x * param("scales", (2, x.shape[1]), init=1.0)[layer % 2][None]
 
 
+def both_ways(x, causal, scan):
+    def step(state, token):
+        return (0.5 * state + token,) * 2
+
+    return sum(scan(step, jnp.zeros_like(x[0]), x, reverse=reverse) for reverse in {False, not causal})
+
+
 class GatedSum(nn.Module):
     heads: int
     sharpness: float = 1.0

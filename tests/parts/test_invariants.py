@@ -43,7 +43,7 @@ CASES = {
     "mixer outside scan": {"mixer": own_parts.shifted_sum},
     "mixer module": {"mixer": own_parts.GatedSum},
     "mixer in an encoder-decoder": {"mixer": own_parts.running_mean, "kind": "encoder_decoder"},
-    "alibi in a window": {"positions": "alibi", "window": 3, "kv_heads": 1},
+    "mixer in an encoder": {"mixer": own_parts.both_ways, "kind": "encoder"},
     "sigmoid with a bias": {"attention": "sigmoid", "logit_bias": "ascender", "neighbours": 2, "positions": "alibi"},
 }
 # A case that "every option" has too is left to `make test-release`.

@@ -31,6 +31,7 @@ INPUTS = {
     "running_text": ["oak", "oak el"],
     "regression": [[85.5, 1995], [140, 1960]],
     "plug_in": ["0 1 2 0 0 1", "2 2 1 0 1 1"],
+    "hybrid": ["3 1 4", "0 0 2"],
     "linen_module": ["3 1 4", "0 0 2"],
     "nnx_module": ["1 1 0 1 0 1 1", "0 0 1 0 0 1 0"],
 }

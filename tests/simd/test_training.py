@@ -88,12 +88,18 @@ STUDIES = {
     "ascender": ({"logit_bias": "ascender", "neighbours": 2}, {"optimiser": "sgd"}, {}, {}),
     **{name: (DECODER | {"attention": name}, {}, {}, {}) for name in ("softpick", "differential", "gated_linear")},
     "a recurrent plug-in": (DECODER | {"attention": f"{EXAMPLES}/deltanet.py:deltanet"}, {}, {}, {}),
+    "mixers": (
+        DECODER | {"mixer": f"recurrent+mamba2+mlstm+lstm+{EXAMPLES}/my_mixer.py:min_gru", "layers": 5},
+        {},
+        {"length": 10},
+        {"decay": ["none", "vector"], "erase": [False, True]},
+    ),
     "an own module": ({"kind": f"{EXAMPLES}/my_model.py:GatedConvolution"}, {}, {}, {}),
 }
 
 
 @pytest.mark.usefixtures("always_generated")
-@pytest.mark.parametrize("name", tiered(STUDIES, slow=["masks, RoPE and dropout", "an own module"]))
+@pytest.mark.parametrize("name", tiered(STUDIES, slow=["masks, RoPE and dropout", "mixers", "an own module"]))
 def test_real_studies_get_generated_code_and_learn_as_on_xla(name, monkeypatch):
     model, train, task, grid = STUDIES[name]
     make = (

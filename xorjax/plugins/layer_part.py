@@ -65,22 +65,21 @@ class LayerPart(Contract):
         """
         *heads, queries, _ = arguments["q" if "q" in arguments else "x"].shape
         keys = arguments["k"].shape[1] if "k" in arguments else queries
+        scanner = Scanner(arguments.get("scanning", Scanning()), arguments.get("real", np.ones(queries, bool)))
 
         def show(name: str, values: Any) -> None:
             if maps is None and callable(values):
                 return
-            values = values() if callable(values) else values
+            values = scanner.untapped(values) if callable(values) else values
             # A mixer says by its maps how many heads it has.
             rows = heads or (np.shape(values)[:-2] if "scan" in self.given else ()) or [1]
             shown = checked_broadcast(values, (*rows, queries, keys), str(name), jnp.float32)
             if maps is not None:
                 maps[str(name)] = shown
 
-        tools: dict[str, Any] = {"param": param_function(get_param), "show": show, "get_param": get_param}
-        if "scan" in self.given:
-            scanner = Scanner(arguments.get("scanning", Scanning()), arguments["real"])
-            tools |= {"scan": scanner.scan, "tap": scanner.tap}
-        return self.result(bound, self.returned(bound, arguments | tools, numbers), arguments)
+        tools = {"param": param_function(get_param), "get_param": get_param, "show": show}
+        given = arguments | tools | {"scan": scanner.scan, "tap": scanner.tap}
+        return self.result(bound, self.returned(bound, given, numbers), arguments)
 
     def rereads(self, bound: Bound, numbers: Numbers, sizes: LayerSizes) -> bool:
         return bound.part.is_given("scan") and layer_checks.mixes_outside_scans(bound, numbers, sizes)

@@ -47,7 +47,8 @@ class Scanner:
     def __init__(self, scanning: Scanning, real: Array) -> None:
         self._scanning, self._real, self._tokens = scanning, real if scanning.is_padded else None, len(real)
         # The sublayer around the part has activations of these names.
-        self._calls, self._trace = Counter(["output", "residual", "weights"]), current_trace()
+        self._calls = Counter(["output", "residual", "weights"])
+        self._trace: Any = current_trace()
 
     def tap(self, name: str, x: Array) -> Array:
         """Names an activation, so that a user can read it and replace it."""
@@ -58,22 +59,25 @@ class Scanner:
         step: Step,
         state: Any,
         inputs: Any,
-        parallel: Any = None,
-        name: str = "state",
+        *,
+        reverse: bool = False,
+        parallel: Callable[[Any], Any] | None = None,
         prefer_parallel: bool = False,
+        name: str = "state",
     ) -> Any:
         """Gives the outputs of `jax.lax.scan` over the tokens, where padding leaves the state as it was.
 
         Args:
+            reverse: Goes from the last token to the first, as only an encoder may.
             parallel: Gives the same outputs from the inputs, which are zero at padding, without a loop over the tokens.
-            name: That of the state among the activations.
             prefer_parallel: Whether that form is the quicker one in generated code too.
+            name: That of the state among the activations.
         """
         shapes = [jnp.shape(array) for array in jax.tree.leaves(inputs)]
         if {shape[:1] for shape in shapes} != {(self._tokens,)}:
             raise TypeError(f"the inputs of scan need the {self._tokens} tokens on their first axis, but are {shapes}")
         scanning, (state, inputs) = self._scanning, jax.tree.map(jnp.asarray, (state, inputs))
-        if self._is_outermost:
+        if self._is_outermost and not reverse:
             name = self._unique(name)
             if scanning.states is not None:
                 return self._from_kept_state(scanning.states, name, step, state, inputs)
@@ -83,7 +87,16 @@ class Scanner:
         if parallel and (scanning.form == "parallel" or (prefer_parallel and scanning.form != "steps_only")):
             return parallel(jax.tree.map(self._without_padding, inputs))
         loop = _in_blocks if scanning.form != "forward_only" and self._tokens >= 2 * _LEAST_BLOCK else jax.lax.scan
-        return loop(partial(_step_unless_padding, step), state, (self._real, inputs))[1]
+        flipped = partial(jax.tree.map, lambda array: array[::-1] if reverse else array)
+        return flipped(loop(partial(_step_unless_padding, step), state, flipped((self._real, inputs)))[1])
+
+    def untapped(self, function: Callable[[], Any]) -> Any:
+        """Calls a function whose scans and taps are no part of the model's own computation."""
+        trace, self._trace = self._trace, None
+        try:
+            return function()
+        finally:
+            self._trace = trace
 
     @property
     def _is_outermost(self) -> bool:

@@ -25,7 +25,7 @@ from xorjax.report.cells import factor_columns, means_and_spreads, outcome_colum
 from xorjax.report.contents import Analysis, task_conclusions
 from xorjax.report.data import ReportData
 from xorjax.report.document import Column, Paragraph, Section, Sentences, Table, Verbatim
-from xorjax.report.findings import statistical_cautions
+from xorjax.report.findings import clear_findings, statistical_cautions
 from xorjax.report.markup import terminal_text
 from xorjax.report.outcome import Outcome
 from xorjax.report.task_view import task_views
@@ -56,12 +56,19 @@ def sweep_screen(outcome: Outcome, data: ReportData, analyses: Sequence[Analysis
         models = [] if summary.overview else [*_proofs(data), *_models(data)]
         body = [Section("", [_cells_table(outcome, data)]), Section("", [Sentences(models)])]
 
-    # The findings of a large study would not fit a screen.
-    small_tasks = task_views(data) if len(outcome.rows) <= MAX_ROWS else []
-    found = [_of_task(data, task.name, text) for task in small_tasks for text in task_conclusions(task, analyses)]
+    found = _findings(outcome, data, analyses)
     signatures = [Verbatim(f"BLEU signature: {signature}") for signature in manifest.get("bleu_signature", ())]
     ending = Section("", [Sentences([*summary.overview, *found, *statistical_cautions(data)]), *signatures])
     return terminal_text([heading, *body, ending])
+
+
+def _findings(outcome: Outcome, data: ReportData, analyses: Sequence[Analysis]) -> list[str]:
+    """Gives what fits a screen: all findings of a small study, and of a large one those that are clear."""
+    is_small = len(outcome.rows) <= MAX_ROWS
+    if not is_small and (outcome.study.is_of_block or data.summary.overview):
+        return []
+    of_task = partial(task_conclusions, analyses=analyses) if is_small else clear_findings
+    return [_of_task(data, task.name, text) for task in task_views(data) for text in of_task(task)]
 
 
 def file_lines(study: Study) -> list[str]:

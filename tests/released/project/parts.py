@@ -32,6 +32,11 @@ def leaky(x, slope=0.1):
     return jax.nn.leaky_relu(x, slope)
 
 
+def leaky_sum(x, param, scan, keep=0.9):
+    written = x @ param("w", (x.shape[1], x.shape[1]), jax.nn.initializers.normal(0.3))
+    return scan(lambda state, token: (keep * state + token,) * 2, jnp.zeros(x.shape[1]), written)
+
+
 def momentum(learning_rate):
     return optax.sgd(30 * learning_rate, 0.9)
 

@@ -33,7 +33,9 @@ class Mixer(Sublayer):
             return with_scanning(self, context, partial(call, **sizes))
 
         if self.is_mutable_collection("intermediates") and not self.is_initializing():
-            self._show(partial(mix, context, padding_mask), x, padding_mask, context.shown_queries)
+            self._show(
+                partial(mix, context, padding_mask), x, padding_mask, None if context.taps else context.shown_queries
+            )
         if context.decoding and not bound.carries_state:
             on_all = partial(mix, context._replace(decoding=None), padding_mask)
             return rereading(self, x, context.decoding, lambda x: on_all(x)[0])

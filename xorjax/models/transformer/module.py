@@ -111,7 +111,7 @@ class Transformer(nn.Module):
 
         def run(stack: str, tokens: Tokens, context: Context, memory: Memory | None = None) -> States:
             rows = table[tokens]
-            if self.value_positions and memory is None:
+            if self.value_positions and memory is None and not context.decoding:
                 slopes = param(self, "slopes", Tensor((len(self.value_positions), width), spread=spread, trains=trains))
                 rows = _with_values(rows, context.values, slopes, self.value_positions)
             x = rows * (width**0.5 if config.scale_embeddings else 1)

@@ -101,8 +101,9 @@ def check_attention(attention: Part, config: TransformerConfig, has_bias: bool) 
 def check_mixer(mixer: Part, config: TransformerConfig) -> None:
     """Refuses what only the code shows to mean nothing. The config itself refuses the keys of attention."""
     if "encoder" in config.stacks and mixer.takes("scan") and not mixer.takes("causal"):
+        advice = "" if mixer.is_built_in else ", or let it take `causal` and scan with reverse=True too"
         raise InputError(
-            f"{mixer} reads the tokens in one direction, and an encoder must read both ways; set kind = 'decoder'"
+            f"{mixer} reads the tokens in one direction, and an encoder reads both ways; set kind = 'decoder'{advice}"
         )
     if mixer.is_given("d_k") and config.d_model % config.heads and not config.d_k:
         raise InputError(f"heads = {config.heads} does not divide d_model = {config.d_model}; change one, or set d_k")
