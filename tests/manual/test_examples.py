@@ -27,7 +27,8 @@ from tests.manual.pages import PAGES, ROOT, blocks, first_line_not_printed
 from tests.tiers import tiered
 
 TUTORIAL = "docs/tutorial.md"
-CIRCUITS, OWN_DATA, OWN_PART = (f"docs/how-to/{name}.md" for name in ("circuits", "own-data", "own-part"))
+CIRCUITS = "docs/how-to/circuits.md"
+OWN_DATA, OWN_PART, OWN_MIXER = (f"docs/how-to/own-{name}.md" for name in ("data", "part", "mixer"))
 
 # Training amplifies rounding, so these differ between CPUs and between releases of JAX.
 DECIMAL = r"[-+]?\d+\.\d+"
@@ -148,7 +149,15 @@ def test_the_worked_parts_reach_a_comparison():
     assert "positive" in Path("results/squared/figures/attention.svg").read_text(encoding="utf-8")
 
 
-OTHER_PAGES = [page for page in PAGES if blocks(page, "sh", "python") and page not in (TUTORIAL, OWN_DATA, OWN_PART)]
+@pytest.mark.release
+def test_the_worked_mixer_reaches_a_comparison_and_the_conclusion_that_the_page_draws():
+    forgetful, without_convolution = map(float, run_page(OWN_MIXER).splitlines()[-1].split())
+    assert accuracy_comparisons("results/mixers")[["low", "high"]].shape == (2, 2)
+    assert without_convolution < 0.5 < 0.9 < forgetful
+
+
+WITH_OWN_TESTS = (TUTORIAL, OWN_DATA, OWN_PART, OWN_MIXER)
+OTHER_PAGES = [page for page in PAGES if blocks(page, "sh", "python") and page not in WITH_OWN_TESTS]
 QUICK_PAGES = ["docs/results/adder.md", "docs/contributing.md"]
 SHORT_PAGES = [
     "docs/reference/python.md",
