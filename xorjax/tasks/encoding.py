@@ -3,7 +3,8 @@
 import dataclasses
 import hashlib
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import chain, compress
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -100,8 +101,21 @@ class Layout:
                 raise InputError(f"its vocabulary has {tokens}: {listed(list(map(repr, lacking)), 10)}")
         return dataclasses.replace(self, outputs=trained.outputs, other_inputs=trained.other_inputs)
 
+    @cached_property
+    def _id_of(self) -> Callable[[Token], int]:
+        return cache(lambda token: self.ids.get(str(token), UNKNOWN))
+
+    @cached_property
+    def _target_of(self) -> Callable[[Token], int]:
+        sayable = {str(token): i for i, token in enumerate(self.outputs, FIRST_TOKEN)}
+        return cache(lambda token: sayable.get(str(token)) or _unknown(token))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out what is cached, since a function cannot be pickled."""
+        return dataclasses.asdict(self)
+
     def prompt(self, tokens: Input) -> Prompt:
-        ids = [self.ids.get(str(token), UNKNOWN) for token in tokens]
+        ids = list(map(self._id_of, tokens))
         if self.kind == "encoder_decoder":
             return [*ids, END], [MARK]
         if self.form == "tags":
@@ -110,14 +124,8 @@ class Layout:
 
     def targets(self, output: Output) -> list[int]:
         """Gives the id of each token of an output: PAD for None, and a negative one for what the model cannot say."""
-
-        def target(token: Token) -> int:
-            token_id = self.ids.get(str(token), UNKNOWN)
-            return token_id if FIRST_TOKEN <= token_id < FIRST_TOKEN + len(self.outputs) else _unknown(token)
-
-        return [
-            PAD if token is None else target(token) for token in (output if isinstance(output, tuple) else [output])
-        ]
+        tokens, target_of = output if isinstance(output, tuple) else [output], self._target_of
+        return [PAD if token is None else target_of(token) for token in tokens]
 
 
 Row = tuple[list[int], list[int], list[int]]
@@ -132,9 +140,10 @@ def _unknown(token: Token) -> int:
 
 def padded(rows: Sequence[Sequence[Any]], width: int = 0) -> NDArray[Any]:
     """Stacks lists of ids, or arrays of any one type."""
-    array = np.full((len(rows), max(width, *map(len, rows))), PAD, getattr(rows[0], "dtype", np.int32))
-    for target, row in zip(array, rows, strict=True):
-        target[: len(row)] = row
+    lengths = np.fromiter(map(len, rows), np.int64)
+    values = np.concatenate(rows) if hasattr(rows[0], "dtype") else np.fromiter(chain.from_iterable(rows), np.int32)
+    array = np.full((len(rows), max(width, lengths.max())), PAD, getattr(rows[0], "dtype", np.int32))
+    array[np.arange(array.shape[1]) < lengths[:, None]] = values
     return array
 
 
@@ -233,12 +242,14 @@ def encode_corpus(corpus: Corpus, layout: Layout, encode: Encoder, buckets: int)
     """Encodes every example, and sorts those of each split into at most so many buckets by their length."""
     splits, orders = {}, {}
     for name, examples in corpus.splits.items():
-        rows = [encode(layout, *example) for example in examples]
-        lengths = np.array([(len(source), len(tokens)) for source, tokens, _ in rows])
+        # The garbage collector would search lists again and again, but soon stops looking at tuples of numbers.
+        parts = [tuple(ids) for tokens, output in examples for ids in encode(layout, tokens, output)]
+        columns = parts[0::3], parts[1::3], parts[2::3]
+        lengths = np.transpose([list(map(len, column)) for column in columns[:2]])
         saving = _TRAINING_SAVING if name == "train" else _EVALUATION_SAVING
         homes = bucket_of_each(lengths.max(1), lengths, buckets, saving)
-        members = ([rows[i] for i in np.flatnonzero(homes == home)] for home in range(homes.max() + 1))
-        splits[name] = tuple(Arrays(*map(padded, zip(*bucket, strict=True))) for bucket in members)
+        members = ((homes == home).tolist() for home in range(homes.max() + 1))
+        splits[name] = tuple(Arrays(*(padded(list(compress(column, own))) for column in columns)) for own in members)
         if corpus.numbers:
             splits[name] = _with_numbers(splits[name], homes, corpus.numbers, name)
         orders[name] = np.argsort(np.argsort(homes, kind="stable"))
@@ -311,7 +322,7 @@ def layout_for(corpus: Corpus, form: Form, kind: str, mark_first: bool) -> Layou
     # The unknown token is added even if the test data have none, so that they have no say in the model.
     answers |= {RARE} if corpus.origin.tokeniser and form != "label" else set()
     outputs = _vocabulary(token for token in answers if token is not None)
-    inputs = (token for tokens, _ in examples for token in tokens) if corpus.known is None else corpus.known
+    inputs = chain.from_iterable(tokens for tokens, _ in examples) if corpus.known is None else corpus.known
     others = tuple(token for text, token in _vocabulary(inputs).items() if text not in outputs)
     return Layout(kind, form, mark_first and kind == "encoder" and form == "label", tuple(outputs.values()), others)
 

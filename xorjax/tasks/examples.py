@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,31 +29,31 @@ Splits = dict[str, list[Example]]
 
 
 def sampled_splits(
-    sample: Callable[[random.Random, int], Any], lengths: range, task: SequenceTask, train: int
+    sample: Callable[..., Any], lengths: range, task: SequenceTask, train: int
 ) -> tuple[Splits, list[int]]:
     """Samples until each split is full, and gives the splits and the length that each training example was drawn at.
 
-    An input's split follows from its hash, so none can be in two.
+    `sample` takes `rng` and `length`. An input's split follows from its hash, so none can be in two.
     """
     wanted = {"train": train, "validation": task.test_size, "test": task.test_size}
     # The further test sets are drawn last, so one example of each shows now whether they are too long.
-    probes = [checked_example(sample(random.Random(0), length))[0] for length in task.test_lengths]
+    probes = [checked_example(sample(rng=random.Random(0), length=length))[0] for length in task.test_lengths]
     further_tokens = task.test_size * sum(map(len, probes))
     seen, drawn_at = _Seen(), []
 
     def fill(wanted: Mapping[str, int], lengths: Sequence[int], split_of: Callable[[Input], str]) -> Splits:
         rng = random.Random(f"{task.data_seed} {list(wanted)}")
         splits: Splits = {name: [] for name in wanted}
-        stale = repeats = 0
-        while stale < _PATIENCE and any(len(splits[name]) < size for name, size in wanted.items()):
+        stale, repeats, missing = 0, 0, sum(wanted.values())
+        while missing and stale < _PATIENCE:
             length = rng.choice(lengths)
-            example = checked_example(sample(rng, length))
+            example = checked_example(sample(rng=rng, length=length))
             name = split_of(example[0])
             has_room = len(splits[name]) < wanted[name]
             if not (has_room and seen.add(example)):
                 stale, repeats = stale + 1, repeats + has_room
                 continue
-            stale = 0
+            stale, missing = 0, missing - 1
             splits[name].append(example)
             if name == "train":
                 drawn_at.append(length)
@@ -137,13 +138,15 @@ class _Seen:
 
 
 def checked_example(item: Any) -> Example:
-    if not (isinstance(item, tuple | list) and len(item) == 2):
+    if not (isinstance(item, (tuple, list)) and len(item) == 2):
         raise InputError(f"an example must be a pair (input, output), not {repr(item)[:80]}")
     tokens, output = as_tokens(item[0]), _plain(item[1])
-    if not isinstance(output, list | tuple):
+    if not isinstance(output, (list, tuple)):
         return tokens, _token(output)
-    outputs = tuple(None if token is None else _token(token) for token in output)
-    if None in outputs and (len(outputs) != len(tokens) or set(outputs) == {None}):
+    outputs, types = tuple(output), set(map(type, output))
+    if not types <= {int, str, NoneType}:
+        outputs = tuple(None if token is None else _token(token) for token in output)
+    if NoneType in types and (len(outputs) != len(tokens) or types == {NoneType}):
         raise InputError(f"an output with None needs an entry for each input token, not all None: {repr(item)[:200]}")
     _check_length(outputs)
     return tokens, outputs
@@ -164,10 +167,10 @@ def _as_numpy(value: Any) -> Any:
 def as_tokens(value: Any) -> Input:
     """Reads a list of tokens, or text with spaces between them."""
     value = value.split() if isinstance(value, str) else _plain(value)
-    if not isinstance(value, list | tuple):
+    if not isinstance(value, (list, tuple)):
         raise InputError(f"an input must be a list of tokens, not {repr(value)[:80]}")
     _check_length(value)
-    return tuple(map(_token, value))
+    return tuple(value if {int, str}.issuperset(map(type, value)) else map(_token, value))
 
 
 def _check_length(tokens: Sequence[Any]) -> None:

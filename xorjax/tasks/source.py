@@ -120,17 +120,17 @@ def _generated(part: Part, task: SequenceTask, fraction: float | None) -> Corpus
     if length and (task.min_length or 1) > length:
         raise InputError(f"min_length = {task.min_length} is above length = {length}")
 
-    def call(length: int | None, **rng: Any) -> Any:
-        return part.function(**rng, **options, **({"length": length} if takes_length else {}))
+    function = partial(part.function, **options)
+    call = function if takes_length else lambda length, **rng: function(**rng)
 
     if "rng" not in part.parameters:
         longest = MAX_LENGTH if takes_length or not length else length
-        return Corpus(listed_splits(call(length), range(task.min_length or 0, longest + 1), task, fraction))
+        return Corpus(listed_splits(call(length=length), range(task.min_length or 0, longest + 1), task, fraction))
     if fraction is not None:
         raise InputError("it draws its inputs and does not list them, so it takes no train_fraction. Set train_size")
     if not takes_length and (task.length or task.min_length or task.test_lengths):
         raise InputError("lengths are set, but its function has no parameter `length`")
     lengths = range(task.min_length or length or 1, (length or 1) + 1)
     size = task.train_size or _SAMPLED_TRAIN_SIZE
-    splits, drawn_at = sampled_splits(lambda rng, n: call(n, rng=rng), lengths, task, size)
+    splits, drawn_at = sampled_splits(call, lengths, task, size)
     return Corpus(splits, drawn_at=drawn_at if takes_length else ())
