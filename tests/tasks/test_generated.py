@@ -1,5 +1,6 @@
 import collections
 import hashlib
+import pickle
 import re
 from random import Random
 
@@ -10,7 +11,7 @@ from tests.helpers import transformer_cells
 from xorjax import InputError
 from xorjax.tasks.encoding import encode_corpus, layout_for
 from xorjax.tasks.examples import Corpus
-from xorjax.tasks.generated import TASKS
+from xorjax.tasks.generated import TASKS, _below
 from xorjax.tasks.kinds import kind_of
 
 SAMPLED = [name for name in TASKS.built_in if name not in ("scan", "modular_addition")]
@@ -63,6 +64,48 @@ def test_examples_agree_with_an_independent_solver(name):
         assert len(tokens) >= length
         outputs[str(output)] += 1
     assert outputs.most_common(1)[0][1] < 200
+
+
+@pytest.mark.parametrize("limit", [1, 2, 10, 16, 17, 2**32, 10**30])
+def test_the_quick_draw_is_pythons_own(limit):
+    ours, pythons = Random(0), Random(0)
+    assert [_below(ours, limit) for _ in range(100)] == [pythons.randrange(limit) for _ in range(100)]
+    assert ours.getstate() == pythons.getstate()
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "digest"),
+    [
+        ("parity", "encoder", "2a21b09080b67f48340a37bd"),
+        ("first", "decoder", "9c6e553fce34a65a55b4f7bc"),
+        ("majority", "encoder_decoder", "2984e84aefeb0ff783b99963"),
+        ("dyck", "encoder", "8733b9c06b4b344ebca18e4f"),
+        ("copy", "encoder", "ae59d7bfdfaddc90f982b0b5"),
+        ("reverse", "decoder", "892717de1b3502f7312a1786"),
+        ("sort", "encoder_decoder", "01e73408fa62b242ddc8518c"),
+        ("recall", "decoder", "90ab3611a1309ed1d9eb1251"),
+        ("modular_addition", "encoder", "aa707f2d253a2276d9917db0"),
+        ("addition", "decoder", "07f59b16c1f46106532170a2"),
+        ("listops", "encoder", "dd456a10388ad15057b5a16a"),
+        ("scan", "encoder_decoder", "2a9c10a3ff41578f0b1f22d3"),
+    ],
+)
+def test_a_built_in_task_keeps_the_digest_that_is_in_the_ids_of_stored_runs(name, kind, digest):
+    lengths = {"min_length": 4, "length": 9, "test_lengths": [12]}
+    task = {"name": name} | (lengths if name in SAMPLED else {"min_length": None, "length": None})
+    (cell,) = transformer_cells({"kind": kind}, task=task)
+    assert cell.data.digest == digest
+
+
+def test_tokens_from_numpy_give_the_same_data_as_plain_ones():
+    def digest(convert):
+        def task(rng, length):
+            tokens = [convert(rng.randrange(9)) for _ in range(length)]
+            return tokens, [None, *tokens[1:]]
+
+        return transformer_cells(task={"name": task})[0].data.digest
+
+    assert digest(np.int64) == digest(int)
 
 
 def scan_lines():
@@ -122,6 +165,7 @@ def test_layouts(kind, output, expected):
     layout = layout_for(corpus, task_kind.form, kind, mark_first=True)
     (arrays,) = encode_corpus(corpus, layout, task_kind.encode, buckets=1).splits["train"]
     assert tuple(array[0].tolist() for array in arrays) == expected
+    assert pickle.loads(pickle.dumps(layout)).prompt(("a", "b")) == layout.prompt(("a", "b"))
 
 
 def test_a_users_file_gives_options_that_are_factors_and_an_edit_changes_the_id(tmp_path):
@@ -143,6 +187,9 @@ def test_a_users_file_gives_options_that_are_factors_and_an_edit_changes_the_id(
     [
         ({"name": lambda rng, length: [1, 2, 3]}, {}, "must be a pair"),
         ({"name": lambda rng, length: ([rng.random()], 1)}, {}, "text or a whole number"),
+        ({"name": lambda rng, length: ([1], [1.0])}, {}, "text or a whole number"),
+        ({"name": lambda rng, length: ([1], [None])}, {}, "not all None"),
+        ({"name": lambda rng, length: ([1], [None, 1])}, {}, "an entry for each input token"),
         ({"name": lambda rng, length: ([1], rng.randrange(2))}, {}, "two outputs"),
         ({"name": lambda rng, length: ([1], 1)}, {}, "too few different inputs"),
         ({"name": "addition"}, {}, "differ in length"),
@@ -151,6 +198,7 @@ def test_a_users_file_gives_options_that_are_factors_and_an_edit_changes_the_id(
         ({"name": "xor"}, {}, "takes no lengths"),
         ({"symbol": 3}, {}, "Did you mean 'task.symbols'"),
         ({"symbols": "many"}, {}, "valid integer"),
+        ({"symbols": 0}, {}, "empty range"),
         ({"min_length": 9}, {}, "above length"),
         ({"metric": "accuracy_at_9"}, {}, "choose from"),
         ({"metric": "nll"}, {}, "needs a threshold"),

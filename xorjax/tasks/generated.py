@@ -7,7 +7,8 @@ from statistics import median
 
 from xorjax.plugins.finding import PartKind
 
-_BRACKETS = ("()", "[]", "{}", "<>")
+_CLOSERS = {"(": ")", "[": "]", "{": "}", "<": ">"}
+_BRACKETS = tuple(_CLOSERS.items())
 _OPERATORS: dict[str, Callable[[list[int]], int]] = {
     "[MAX": max,
     "[MIN": min,
@@ -17,8 +18,16 @@ _OPERATORS: dict[str, Callable[[list[int]], int]] = {
 _SHORTEST_EXPRESSION = 4
 
 
+def _below(rng: Random, limit: int) -> int:
+    """Draws what `rng.randrange(limit)` would, in less time. It leaves a limit below 1 for Python to refuse."""
+    while limit > 0:
+        if (number := rng.getrandbits(limit.bit_length())) < limit:
+            return number
+    return rng.randrange(limit)
+
+
 def _bits(rng: Random, length: int) -> list[int]:
-    return [rng.getrandbits(1) for _ in range(length)]
+    return list(map(rng.getrandbits, [1] * length))
 
 
 def parity(rng: Random, length: int = 12) -> tuple[list[int], int]:
@@ -49,13 +58,13 @@ def dyck(rng: Random, length: int = 16, brackets: int = 2) -> tuple[list[str], i
     length += length % 2
     word: list[str] = []
     closers: list[str] = []
-    while len(word) < length:
-        if closers and (len(word) + len(closers) == length or rng.random() < 0.5):
+    for room in range(length, 0, -1):
+        if closers and (len(closers) == room or rng.random() < 0.5):
             word.append(closers.pop())
         else:
-            pair = rng.choice(_BRACKETS[:brackets])
-            word.append(pair[0])
-            closers.append(pair[1])
+            opener, closer = _BRACKETS[_below(rng, brackets)]
+            word.append(opener)
+            closers.append(closer)
     if rng.random() < 0.5:
         return word, 1
     while True:
@@ -67,18 +76,18 @@ def dyck(rng: Random, length: int = 16, brackets: int = 2) -> tuple[list[str], i
 
 
 def _is_balanced(word: list[str]) -> bool:
-    stack: list[str] = []
+    closers: list[str] = []
     for symbol in word:
-        if stack and stack[-1] + symbol in _BRACKETS:
-            stack.pop()
-        else:
-            stack.append(symbol)
-    return not stack
+        if symbol in _CLOSERS:
+            closers.append(_CLOSERS[symbol])
+        elif not closers or closers.pop() != symbol:
+            return False
+    return not closers
 
 
 def copy(rng: Random, length: int = 8, symbols: int = 10) -> tuple[list[int], list[int]]:
     """3 1 2 -> 3 1 2."""
-    word = [rng.randrange(symbols) for _ in range(length)]
+    word = [_below(rng, symbols) for _ in range(length)]
     return word, word
 
 
@@ -101,10 +110,10 @@ def recall(rng: Random, length: int = 6, symbols: int = 16, queries: int = 4) ->
     """
     if length > symbols or queries < 1:
         raise ValueError(f"{length} pairs need at least as many symbols, not {symbols}, and at least one query")
-    values = {f"k{key}": f"v{rng.randrange(symbols)}" for key in rng.sample(range(symbols), length)}
+    values = {f"k{key}": f"v{_below(rng, symbols)}" for key in rng.sample(range(symbols), length)}
     asked = rng.sample(list(values), min(queries, length))
-    pairs = [token for pair in values.items() for token in pair]
-    return pairs + asked, [*(None for _ in pairs), *(values[key] for key in asked)]
+    pairs = list(itertools.chain(*values.items()))
+    return pairs + asked, [None] * len(pairs) + list(map(values.get, asked))
 
 
 def modular_addition(modulus: int = 31) -> Iterator[tuple[list[int], int]]:
@@ -114,10 +123,10 @@ def modular_addition(modulus: int = 31) -> Iterator[tuple[list[int], int]]:
 
 def addition(rng: Random, length: int = 3, least_first: bool = True) -> tuple[list[str], list[str]]:
     """Two numbers of `length` digits. 19 + 83 is 9 1 + 3 8 -> 2 0 1, or 1 9 + 8 3 -> 1 0 2 without `least_first`."""
-    a, b = rng.randrange(10**length), rng.randrange(10**length)
+    a, b = _below(rng, 10**length), _below(rng, 10**length)
 
     def digits(number: int, count: int) -> list[str]:
-        return list(f"{number:0{count}}"[:: -1 if least_first else 1])
+        return list(str(number).zfill(count)[:: -1 if least_first else 1])
 
     return [*digits(a, length), "+", *digits(b, length)], digits(a + b, length + 1)
 
@@ -134,10 +143,10 @@ def listops(rng: Random, length: int = 16, depth: int = 3) -> tuple[list[str], i
         longest = room - (not values)
         if depth > 1 and longest >= _SHORTEST_EXPRESSION and rng.random() < 0.4:
             argument, value = listops(rng, rng.randint(_SHORTEST_EXPRESSION, longest), depth - 1)
+            tokens += argument
         else:
-            value = rng.randrange(10)
-            argument = [str(value)]
-        tokens += argument
+            value = _below(rng, 10)
+            tokens.append(f"{value}")
         values.append(value)
     return [*tokens, "]"], _OPERATORS[operator](values)
 
