@@ -28,7 +28,7 @@ STUDIES = {
 
 
 def measured(study, checkout):
-    timings, _, whole, memory, _ = study(checkout=checkout)
+    timings, _, whole, memory, *_ = study(checkout=checkout)
     return timings["compile_seconds"], timings["train_seconds"], whole, memory
 
 

@@ -5,7 +5,11 @@ from typing import NamedTuple
 
 from benchmarks.ratios import median_and_range
 
-COLUMNS = ("Benchmark", "Way", "Steps a second", "Compile, s", "Training", "With compiling", "Whole command", "Notes")
+RATIOS = ("Training", "With compiling", "Whole command")
+COLUMNS = ("Benchmark", "Way", "Steps a second", "Of the best product", "Compile, s", *RATIOS, "Notes")
+# A peer trains for this long, and not for all the steps, which could take it minutes.
+PEER_SECONDS = 3
+TRIAL_SECONDS = 1
 
 
 class Result(NamedTuple):
@@ -37,12 +41,16 @@ def ratios(ours, theirs, steps):
     return [median_and_range(own) if own else "" for own in (training, with_compiling, whole)]
 
 
-def rows(contest, rounds, why_no_torch):
+def rows(contest, rounds, why_no_torch, most_operations):
     """Times the ways of a contest in turns, and gives a row for each.
 
     A contest has a `title`, the `steps` of all its runs together, and a method for each way that gives a `Result`.
+    Its `in_vmap` may be None. So may the useful `operations` of its step, and the `most_operations` that all the
+    devices together can do in a second.
     """
-    ways = {"xorjax": contest.in_xorjax, "`jax.vmap`": contest.in_vmap}
+    ways = {"xorjax": contest.in_xorjax}
+    if contest.in_vmap:
+        ways["`jax.vmap`"] = contest.in_vmap
     if not why_no_torch:
         ways["PyTorch"] = contest.in_torch
     results = {name: [] for name in ways}
@@ -59,6 +67,8 @@ def rows(contest, rounds, why_no_torch):
         notes = [own[0].note]
         if own[0].whole_seconds:
             notes.append(f"{statistics.median(result.whole_seconds for result in own):.1f} s in all")
-        yield row(title, name, f"{speed:,.0f}", f"{compiling:.1f}", *gains, ", ".join(filter(None, notes)))
+        share = f"{speed * contest.operations / most_operations:.0%}" if contest.operations and most_operations else ""
+        steps = f"{speed:,.0f}" if speed >= 100 else f"{speed:#.3g}"
+        yield row(title, name, steps, share, f"{compiling:.1f}", *gains, ", ".join(filter(None, notes)))
     if why_no_torch:
         yield row("", "PyTorch", why_no_torch)

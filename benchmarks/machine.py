@@ -17,6 +17,7 @@ from benchmarks.processes import module, timed
 from xorjax import InputError, __version__
 
 LIBRARIES = ("jax", "jaxlib", "libtpu", "flax", "optax", "llvmlite", "torch")
+X86_VECTORS = {"avx512f": "512-bit AVX-512", "avx2": "256-bit AVX2", "avx": "256-bit AVX", "sse2": "128-bit SSE2"}
 
 
 class Devices(NamedTuple):
@@ -66,6 +67,18 @@ def cpu_name():
     return f"{machine()} CPU"
 
 
+def cpu_vectors():
+    """Names the CPU's widest vectors, with their width."""
+    if machine().lower() in ("arm64", "aarch64"):
+        return "128-bit NEON"
+    with contextlib.suppress(OSError):
+        flags = Path("/proc/cpuinfo").read_text().split()
+        for flag, name in X86_VECTORS.items():
+            if flag in flags:
+                return name
+    return "vectors of unknown width"
+
+
 def print_devices(platform):
     # Not at the top, where the parent process would import JAX too.
     from xorjax.engine.devices import find_hardware
@@ -74,7 +87,7 @@ def print_devices(platform):
         hardware = find_hardware(platform)
     except InputError as error:
         raise SystemExit(str(error)) from None
-    name = cpu_name() if hardware.platform == "cpu" else hardware.devices[0].device_kind
+    name = f"{cpu_name()} with {cpu_vectors()}" if hardware.platform == "cpu" else hardware.devices[0].device_kind
     print(json.dumps(Devices(hardware.platform, len(hardware.devices), name)))
 
 

@@ -1,5 +1,6 @@
 """Starts the contestants of a benchmark as fresh processes."""
 
+import csv
 import json
 import os
 import subprocess
@@ -54,6 +55,8 @@ class Sweep(NamedTuple):
     mebibytes: float
     backend: str | None
     """Release 0.1.1 names none."""
+    parameters: int
+    """Those of the first cell's model."""
 
 
 def sweep(*arguments, checkout=None, platform="cpu"):
@@ -63,4 +66,5 @@ def sweep(*arguments, checkout=None, platform="cpu"):
         _, *used = timed(sys.executable, "-m", "xorjax.sweep", *arguments, *options, cwd=checkout, platform=platform)
         manifest = json.loads(Path(out, "manifest.json").read_text())
         solved = Path(out, "runs.csv").read_text().count(",ok,true,")
-    return Sweep(manifest["timings"]["table"], solved, *used, manifest.get("backend"))
+        first_cell = next(csv.DictReader(Path(out, "cells.csv").read_text().splitlines()))
+    return Sweep(manifest["timings"]["table"], solved, *used, manifest.get("backend"), int(first_cell["num_params"]))

@@ -27,5 +27,16 @@ def clock(device):
     return time.perf_counter()
 
 
+def steps_a_second(step, seconds, device):
+    for _ in range(3):
+        step()
+    start, steps = clock(device), 0
+    # Waiting for the device after each step would leave it idle while Python queues the next.
+    while time.perf_counter() - start < seconds:
+        step()
+        steps += 1
+    return steps / (clock(device) - start)
+
+
 if __name__ == "__main__":
     print(torch.cuda.device_count())

@@ -6,12 +6,11 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.contest import Result
+from benchmarks.contest import PEER_SECONDS, TRIAL_SECONDS, Result
 from benchmarks.processes import CORES, module, side_by_side, sweep, timed
+from benchmarks.shapes import Shape
 
-# A peer trains for this long, and not for all the steps, which could take it minutes.
-PEER_SECONDS = 3
-TRIAL_SECONDS = 1
+SYMBOLS = 10
 # The plain JAX peer's scan covers the steps in this many calls, so that it can stop in time.
 CALLS = 40
 
@@ -48,6 +47,7 @@ class Transformer:
         self.shape = (size.width, size.layers, size.heads, size.length, size.batch)
         self.runs = size.runs_per_device * devices.count
         self.steps = self.runs * size.steps
+        self.operations = Shape(*self.shape, symbols=SYMBOLS).operations
         self.title = f"Transformer {self.shape}, {self.runs:,} x {size.steps:,} steps"
 
     def in_xorjax(self):

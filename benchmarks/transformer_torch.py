@@ -7,14 +7,12 @@ steps a second of each set-up, over all its runs, as JSON.
 
 import json
 import sys
-import time
 
 import torch
 from torch.nn import functional
 
-from benchmarks.torch_peer import clock, set_up
-
-SYMBOLS = 10
+from benchmarks.torch_peer import set_up, steps_a_second
+from benchmarks.transformer import SYMBOLS
 
 
 def training_step(width, layers, heads, length, batch, runs, attention, device):
@@ -59,17 +57,6 @@ def training_step(width, layers, heads, length, batch, runs, attention, device):
         optimiser.step()
 
     return step
-
-
-def steps_a_second(step, seconds, device):
-    for _ in range(3):
-        step()
-    start, steps = clock(device), 0
-    # Waiting for the device after each step would leave it idle while Python queues the next.
-    while time.perf_counter() - start < seconds:
-        step()
-        steps += 1
-    return steps / (clock(device) - start)
 
 
 def main(platform, width, layers, heads, length, batch, set_ups, seconds, number):

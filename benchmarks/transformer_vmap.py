@@ -15,8 +15,8 @@ import numpy as np
 import optax
 
 from benchmarks.jax_peer import compiled, keys_over, set_up
+from benchmarks.transformer import SYMBOLS
 
-SYMBOLS = 10
 ADAM = optax.adam(1e-3)
 
 

@@ -13,6 +13,8 @@ TORCH_STEPS = 200
 
 
 class XorTable:
+    operations = None
+
     def __init__(self, devices, seeds):
         """Rounds the seeds up, so that the peers can give each device as many."""
         self.devices = devices
