@@ -5,7 +5,7 @@ Both take the `scan` that a plug-in is given. They hand it a form that goes toke
 
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -27,17 +27,33 @@ def causal_conv(
     scan: Scan, x: Float[Array, "tokens width"], weights: Float[Array, "taps width"], name: str = "conv_state"
 ) -> Float[Array, "tokens width"]:
     """Convolves each feature with a filter of its own, whose row j weighs the token j places back."""
-    taps = len(weights)
+    if x.ndim != 2 or weights.shape[1:] != x.shape[1:]:
+        raise TypeError(
+            f"causal_conv takes x (tokens, width) and weights (taps, width), not {x.shape} and {weights.shape}"
+        )
 
     def step(earlier: Array, token: Array) -> tuple[Array, Array]:
         window = jnp.concatenate([token[None], earlier])
         return window[:-1], (weights * window).sum(0)
 
-    def parallel(x: Array) -> Any:
-        padded = jnp.pad(x, ((taps - 1, 0), (0, 0)))
-        return sum(weights[back][None] * padded[taps - 1 - back :][: len(x)] for back in range(taps))
-
+    parallel = partial(_convolved, weights)
     return scan(step, jnp.zeros_like(weights[1:]), x, parallel=parallel, name=name, prefer_parallel=True)
+
+
+@jax.custom_jvp
+def _convolved(weights: Array, x: Array) -> Array:
+    taps, padded = len(weights), jnp.pad(x, ((len(weights) - 1, 0), (0, 0)))
+    return reduce(jnp.add, (weights[back][None] * padded[taps - 1 - back :][: len(x)] for back in range(taps)))
+
+
+def _tangent_of_input(tangent: Array, _: Array, weights: Array, x: Array) -> Array:
+    # This is the same convolution. Its transpose pads the gradient once, where that of the other pads it for each tap.
+    taps = len(weights)
+    shifted = (jnp.pad(weights[back][None] * tangent, ((back, taps - 1 - back), (0, 0))) for back in range(taps))
+    return reduce(jnp.add, shifted)[: len(x)]
+
+
+_convolved.defjvps(lambda tangent, _, weights, x: _convolved.fun(tangent, x), _tangent_of_input)
 
 
 def linear_recurrence(
@@ -55,6 +71,9 @@ def linear_recurrence(
     beta k (v - S^T k)^T. If k, v and beta have an axis of writes, it makes those one after another.
     """
     beta = jnp.ones(v.shape[:-1], v.dtype) if beta is None else beta
+    wrong = [x.shape for x in (q, k, v, log_decay) if x is not None and (x.ndim < 3 or x.shape[1] != v.shape[1])]
+    if wrong:
+        raise TypeError(f"linear_recurrence takes q, k, v and log_decay as (heads, tokens, width), not as {wrong[0]}")
     if k.ndim == 3:
         k, v, beta = k[:, :, None], v[:, :, None], beta[:, :, None]
     by_token = jax.tree.map(lambda array: array.swapaxes(0, 1), (q, k, v, beta[..., None], log_decay))
@@ -63,15 +82,19 @@ def linear_recurrence(
 
 
 def _step(erase: Any, state: Array, token: Any) -> tuple[Array, Array]:
+    """Takes one token. It reads the state from before its last write, so that a gradient needs no other copy of it."""
     q, keys, values, betas, log_decay = token
-    if log_decay is not None:
-        state = jnp.exp(log_decay)[:, :, None] * state
+    q, decay = q[:, None], None if log_decay is None else jnp.exp(log_decay)[:, None]
+
+    def decayed(x: Array) -> Array:
+        return x if decay is None else x * decay
+
     for write in range(keys.shape[1]):
         k, v, beta = (array[:, write, None] for array in (keys, values, betas))
-        if erase is not False:
-            v = v - erase * (k @ state)
-        state = state + k.mT * (beta * v)
-    return state, (q[:, None] @ state)[:, 0]
+        written = beta * (v if erase is False else v - erase * (decayed(k) @ state))
+        read = decayed(q) @ state + (q * k).sum(-1, keepdims=True) * written
+        state, decay = (state if decay is None else decay.mT * state) + k.mT * written, None
+    return state, read[:, 0]
 
 
 def _in_chunks(erase: Any, inputs: Any) -> Array:

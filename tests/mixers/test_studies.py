@@ -22,7 +22,7 @@ from xorjax import InputError
 from xorjax.models import AttentionBlock, Hybrid, Transformer, TransformerConfig
 from xorjax.parts import mixers
 from xorjax.plugins.patterns import pattern_of
-from xorjax.recurrence import causal_conv
+from xorjax.recurrence import causal_conv, linear_recurrence
 from xorjax.runner.options import load_study
 from xorjax.study.sequences import trained_tensors
 from xorjax.study.spec import part_of
@@ -137,6 +137,35 @@ def init_from_outside(x, param):
     return x * param("rates", x.shape[1], lambda key, shape: rates)[None]
 
 
+def summed(scan, x, step=lambda state, token: (state + token,) * 2):
+    return scan(step, jnp.zeros_like(x[0]), x)
+
+
+def one_name_twice(x, param):
+    return x * param("w", init=1.0) * param("w", init=1.0)
+
+
+def starts_at_zero(x, param, d_model):
+    return x @ param("in", (d_model, d_model)) @ param("out", (d_model, d_model))
+
+
+def keeps_an_array(x, layer, kept={}):  # noqa: B006
+    return x + kept.setdefault(len(x), x)
+
+
+def unpacks(x, scan):
+    _, y = summed(scan, x)
+    return y
+
+
+def tokens_first(x, scan):
+    return linear_recurrence(scan, *[x[:, None]] * 3)[:, 0]
+
+
+def erases(x, erase=1.0):
+    return x * erase
+
+
 class WithStatistics(nn.Module):
     @nn.compact
     def __call__(self, x):
@@ -171,6 +200,19 @@ class WithStatistics(nn.Module):
         ({"mixer": heads_first}, "tokens on their first axis"),
         ({"mixer": peeks}, "leaks the future.*through `scan`"),
         ({"mixer": init_from_outside}, "reads an array from outside"),
+        ({"mixer": one_name_twice}, "'w' is created twice"),
+        ({"mixer": starts_at_zero}, "would never learn; give its matrices a `spread`"),
+        ({"mixer": keeps_an_array}, "each call must stand alone"),
+        ({"mixer": unpacks}, "`scan` returns only the outputs"),
+        ({"mixer": lambda x, scan: scan(lambda s, t: (s + t, t), jnp.zeros(1), x)}, r"differ: .*float32\[1\]"),
+        ({"mixer": lambda x, scan, tap: summed(scan, x, lambda s, t: (s, tap("g", t)))}, "'g' lies inside a step"),
+        ({"mixer": lambda x, tap: tap("heads", x[:, None])[:, 0]}, r"expected \(heads, \d+ tokens, width\)"),
+        ({"mixer": tokens_first}, "linear_recurrence on their second"),
+        ({"mixer": lambda x, scan: linear_recurrence(scan, *[x[None]] * 3, x.T[:1])}, r"as \(heads, tokens, width\)"),
+        ({"mixer": lambda x, scan: causal_conv(scan, x, jnp.ones((8, 4)))}, r"weights \(taps, width\)"),
+        ({"mixer": Hybrid(erases, "kda"), "erase": 0.5}, "for mixer 'kda'. An option sets every mixer"),
+        ({"mixer": lambda x, q, k: x}, "takes k, q, as only an attention function does"),
+        ({"mixer": "attention", "attention": "kda"}, "write mixer = 'kda'"),
         ({"mixer": lambda tokens, scan: tokens}, "by the name `x`"),
         ({"mixer": WithStatistics}, "'batch_stats.BatchNorm_0.mean' is no parameter"),
         ({"mixer": GatedSum(2)}, "not an instance"),
@@ -179,6 +221,13 @@ class WithStatistics(nn.Module):
 def test_what_means_nothing_with_a_mixer_is_refused(settings, message):
     with pytest.raises(InputError, match=message):
         cells_of(**{"mixer": "gated_conv"} | settings)
+
+
+def test_a_mixer_may_start_with_its_last_matrix_at_zero_and_is_told_if_it_does_without_scan():
+    def mixer(x, param, d_model):
+        return x.cumsum(0) @ param("in", (d_model, d_model), spread=0.1) @ param("out", (d_model, d_model))
+
+    assert part_of(cells_of(mixer)[0], "mixer").report.endswith("so decoding rereads them all)")
 
 
 def test_a_preset_gives_way_to_the_study_and_keeps_its_sizes_and_training():

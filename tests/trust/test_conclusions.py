@@ -111,6 +111,15 @@ def test_fit_climbs_its_ladder_on_validation_data(validation, width, layers):
     assert (model.config["d_model"], model.config["layers"], model.solved) == (width, layers, False)
 
 
+def test_the_screen_of_a_large_study_gives_the_one_effect_that_is_there():
+    idle = ("bias", "residual", "qk_norm", "output_gate", "feed_forward")
+    study = TINY | {"seeds": 6, "grid": {name: [False, True] for name in ("softmax", *idle)}}
+    results = planted_sweep(study, lambda cell, seeds: (1.0, 0.2 + 0.5 * cell.model.softmax + seeds / 100))
+    ending = str(results).strip().rpartition("\n\n")[2]
+    assert all(word in ending for word in ("softmax", "0.5"))
+    assert not any(name in ending for name in idle)
+
+
 def test_the_screen_and_the_statistics_count_a_diverged_run_alike():
     def outcome(cell, seeds):
         return np.where((seeds == 0) & (cell.model.heads == 2), np.nan, 1.0), 0.8

@@ -97,10 +97,14 @@ def blaming(part: Part) -> Iterator[None]:
         raise InputError(f"{part}: {fault}{source_location(part.function)}") from None
     except Exception as error:
         occasion = "".join(f" {note}" for note in getattr(error, "__notes__", ()) if note.startswith("on "))
-        raise InputError(f"{part} failed{occasion}: {describe_error(error, part.function)}{_advice(error)}") from error
+        raise InputError(
+            f"{part} failed{occasion}: {describe_error(error, part.function)}{_advice(error, part)}"
+        ) from error
 
 
-def _advice(error: Exception) -> str:
+def _advice(error: Exception, part: Part) -> str:
+    if part.is_given("scan") and isinstance(error, ValueError) and "values to unpack" in str(error):
+        return ". Note that `scan` returns only the outputs, and that its step must return (state, output)"
     if isinstance(error, TracerArrayConversionError):
         return ". Use jax.numpy in the place of numpy"
     if isinstance(error, TracerBoolConversionError):

@@ -1,6 +1,7 @@
 """Checks that a part of a layer is safe to train and to score, at each length that the study has."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -27,7 +28,8 @@ def check(bound: Bound, numbers: Numbers, sizes: LayerSizes) -> str:
         if faults := list(_Checker(call, tokens, sizes, len(cases)).faults()):
             raise Fault(". Also, ".join(faults))
     if any(sizes.causal):
-        remark = " (it mixes tokens outside `scan`, so decoding rereads them all)" if bound.rereads else ""
+        rereads = bound.rereads or (bound.part.kind.is_sublayer and not bound.part.is_given("scan"))
+        remark = " (it mixes tokens outside `scan`, so decoding rereads them all)" if rereads else ""
         return f"right shapes, finite gradients, no leak of the future or of padding{remark}"
     sees_future = not bound.part.takes("causal") and _Checker(*cases[0], sizes, len(cases)).future_leak()
     remark = " (it sees the future, as an encoder may)" if sees_future else ""
@@ -82,6 +84,8 @@ class _Checker:
             yield f"its values or gradients are not finite for {inputs}; guard each norm, root and division"
         elif self.call.bound.part.is_given("scan") and (by := self._difference(self.tokens, PartCall.rows_by_token)):
             yield f"the `parallel` form of a scan differs from its steps: on {self.tokens} tokens, by {by:.2g}"
+        elif self.call.bound.part.kind.is_sublayer and self._never_learns():
+            yield "no parameter has a gradient at the start, so it would never learn; give its matrices a `spread`"
         else:
             yield from self._leaks(shorter)
 
@@ -153,6 +157,20 @@ class _Checker:
             if not all(are_finite(self._run(method, arrays, mask)) for mask in masks):
                 return name
         return ""
+
+    def _never_learns(self) -> bool:
+        """Whether the parameters that start at zero keep every gradient at zero, as two matrices in a row do."""
+        tensors = self._tensors_at(self.tokens) if self.tokens == self.lengths[0] else None
+        zeros = {
+            name: np.zeros(x.shape, np.float32) for name, x in (tensors or {}).items() if not (x.centre or x.spread)
+        }
+
+        def has_gradient(params: Any) -> bool:
+            call = replace(self.call, params=params)
+            _, (gradients, _) = _call_masked(PartCall.mean_and_gradients, call, self.arrays, self.mask)
+            return any(np.any(gradient) for gradient in gradients.values())
+
+        return bool(zeros) and not has_gradient(self.call.params | zeros) and has_gradient(self.call.params)
 
     def _padding_leak(self) -> float:
         # Under a causal mask the padding is future too, which has been tried already.

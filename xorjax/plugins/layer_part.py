@@ -32,6 +32,8 @@ class LayerPart(Contract):
     """Says whether its result has the tokens on its last axis as well as on the one before."""
     is_token_wise: ClassVar[bool] = False
     """Says whether each token's result must follow from that token alone, as decoding assumes."""
+    is_sublayer: ClassVar[bool] = False
+    """Says whether it has projections of its own, so that the model learns nothing there unless its parameters do."""
 
     @abc.abstractmethod
     def arguments(self, inputs: LayerInputs, place: CallSite) -> Arguments:
@@ -77,7 +79,19 @@ class LayerPart(Contract):
             if maps is not None:
                 maps[str(name)] = shown
 
-        tools = {"param": param_function(get_param), "get_param": get_param, "show": show}
+        names: set[str] = set()
+
+        def get_new_param(name: str, tensor: Tensor) -> Any:
+            # JAX may trace a step twice, so only the calls outside any loop are counted.
+            if self.is_sublayer and scanner.is_outermost and not bound.part.is_built_in:
+                if name in names:
+                    raise TypeError(
+                        f"the parameter {name!r} is created twice; rename one, or to share it keep the array"
+                    )
+                names.add(name)
+            return get_param(name, tensor)
+
+        tools = {"param": param_function(get_new_param), "get_param": get_param, "show": show}
         given = arguments | tools | {"scan": scanner.scan, "tap": scanner.tap}
         return self.result(bound, self.returned(bound, given, numbers), arguments)
 

@@ -120,6 +120,8 @@ def program_digest(function: Callable[..., Any], *arguments: Any) -> str:
     # The lambda is new to JAX, which would otherwise give the trace that it has kept for this function.
     with jax.default_matmul_precision(None):
         traced, results = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*arguments)
+    if any(isinstance(constant, jax.core.Tracer) for constant in traced.consts):
+        raise TypeError("it keeps an array from an earlier call, but each call must stand alone")
     keys = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path((arguments, results))]
     return _digest(keys, _describe(traced))[:24]
 

@@ -57,7 +57,9 @@ def describe_error(error: Exception, function: Callable[..., Any] | None = None)
         is_library = _is_installed(frame.filename) or frame.filename.startswith(_PYTHON_AND_XORJAX)
         if not is_library or (code and frame.filename == code.co_filename):
             location = f" ({Path(frame.filename).name}, line {frame.lineno})"
-    message = str(error).partition("\n")[0]
+    message, _, rest = str(error).partition("\n")
+    if message.endswith(":"):
+        message = " ".join([message, *rest.strip().splitlines()[:1]])
     return f"{type(error).__name__}: {message}{'' if isinstance(error, SyntaxError) else location}"
 
 

@@ -52,7 +52,15 @@ class Scanner:
 
     def tap(self, name: str, x: Array) -> Array:
         """Names an activation, so that a user can read it and replace it."""
-        return self._tapped(self._unique(name), x) if self._is_outermost else x
+        if self._trace is None:
+            return x
+        if not self.is_outermost:
+            raise TypeError(
+                f"the tap {name!r} lies inside a step or a transformation; return the array, and tap it then"
+            )
+        if name == "heads" and (jnp.ndim(x) != 3 or x.shape[1] != self._tokens):
+            raise TypeError(f"the tap 'heads' has shape {jnp.shape(x)}; expected (heads, {self._tokens} tokens, width)")
+        return self._tapped(self._unique(name), x)
 
     def scan(
         self,
@@ -75,9 +83,12 @@ class Scanner:
         """
         shapes = [jnp.shape(array) for array in jax.tree.leaves(inputs)]
         if {shape[:1] for shape in shapes} != {(self._tokens,)}:
-            raise TypeError(f"the inputs of scan need the {self._tokens} tokens on their first axis, but are {shapes}")
+            raise TypeError(
+                f"the inputs of scan need the {self._tokens} tokens on their first axis, and those of "
+                f"linear_recurrence on their second; scan got {shapes}"
+            )
         scanning, (state, inputs) = self._scanning, jax.tree.map(jnp.asarray, (state, inputs))
-        if self._is_outermost and not reverse:
+        if self.is_outermost and not reverse:
             name = self._unique(name)
             if scanning.states is not None:
                 return self._from_kept_state(scanning.states, name, step, state, inputs)
@@ -99,7 +110,7 @@ class Scanner:
             self._trace = trace
 
     @property
-    def _is_outermost(self) -> bool:
+    def is_outermost(self) -> bool:
         """Whether the part is outside any `vmap` or loop of its own, from which no array could be taken out."""
         return bool(current_trace() == self._trace)
 
@@ -150,8 +161,10 @@ def _step_unless_padding(step: Step, state: Any, item: tuple[Array | None, Any])
 def _in_blocks(step: Step, state: Any, inputs: Any) -> tuple[Any, Any]:
     """Scans as `jax.lax.scan` does. Its gradient holds about twice the root of the number of tokens in states."""
     tokens = len(jax.tree.leaves(inputs)[0])
-    blocks = math.ceil(tokens / max(_LEAST_BLOCK, math.isqrt(tokens)))
-    size = math.ceil(tokens / blocks)
+    most = max(_LEAST_BLOCK, math.isqrt(tokens))
+    # Blocks that divide the tokens save copying them.
+    size = min(range(most, most // 2, -1), key=lambda size: -tokens % size)
+    blocks = math.ceil(tokens / size)
 
     def split(x: Array) -> Array:
         # Copies of the last token fill the last block, and their outputs are dropped.

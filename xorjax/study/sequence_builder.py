@@ -238,8 +238,13 @@ def _options(key: str, part: Part, values: Values) -> dict[str, Any]:
     if key == "optimiser":
         given = optax_options(values_of("train", values), part) | given
     part.require_options(given, section)
-    # Without `iter`, a config with an option named `keys` would be taken for a mapping.
-    return dict(iter(_of_its_keys(part.options_class, given, section)))
+    try:
+        # Without `iter`, a config with an option named `keys` would be taken for a mapping.
+        return dict(iter(_of_its_keys(part.options_class, given, section)))
+    except InputError as error:
+        if key != "mixer":
+            raise
+        raise InputError(f"{error}, for {part}. An option sets every mixer that has one of its name") from None
 
 
 def _with_names(config: C, parts: NamedParts) -> C:

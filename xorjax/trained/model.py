@@ -185,6 +185,8 @@ class Model(abc.ABC):
         attentions = self._shown_attention()
         maps = [AttentionMaps.of(name, attentions[name]) for name in list(attentions)[:MAX_ATTENTIONS]]
         note = "Its attention on the first test example: each row is a query, and each column a key."
+        if self._spec.settings.get("model.mixer", "attention") != "attention":
+            note += " For a mixer it is each token's effective weight, or else its share in the gradient of the result."
         if len(maps) < len(attentions) or any(shown.is_cut for shown in maps):
             note += " Capped at the first layers, heads and tokens; model.attention() has them all."
         return ModelView(visible(self._headline()), self.explain(), maps, note, None)

@@ -24,7 +24,7 @@ class Mixer(Sublayer):
     def body(self, x: States, context: Context, padding_mask: PaddingMask) -> States:
         config, bound = self.config, self.config.mixer_of(self.layer)
         part = MixerPart(bound, name="mixer")
-        sizes = {"heads": config.heads, "d_k": config.key_size, "d_v": config.value_size}
+        sizes = {"d_model": config.d_model, "heads": config.heads, "d_k": config.key_size, "d_v": config.value_size}
         sizes["layers"] = config.stacks["decoder" if self.is_causal else "encoder"]
 
         def mix(context: Context, real: PaddingMask, x: States) -> tuple[States, Maps]:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from xorjax.parts.attention.variants import differential, gated_linear, linear, relu, sigmoid, softpick
+from xorjax.parts.mixers import MIXERS
 from xorjax.plugins.binding import Bound, Numbers
 from xorjax.plugins.layer_part import Arguments, LayerPart, Maps, ParamGetter, checked_shape
 from xorjax.plugins.layer_probes import CallSite, LayerInputs
@@ -20,6 +21,10 @@ GIVEN = (*LayerInputs._fields, *SCORES, "real", "causal", "layer", "max_length",
 
 class AttentionContract(LayerPart):
     """Says what an attention function is given, and what it must return."""
+
+    def hint(self, name: Any) -> str:
+        is_a_mixer = isinstance(name, str) and name in MIXERS.built_in
+        return f"That is a mixer: write mixer = {name!r}." if is_a_mixer else super().hint(name)
 
     def arguments(self, inputs: LayerInputs, place: CallSite) -> Arguments:
         q, k = inputs.q, inputs.k

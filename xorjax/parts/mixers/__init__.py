@@ -12,7 +12,6 @@ from typing import Any
 import flax.linen as nn
 from jax import Array
 
-from xorjax.core.errors import InputError
 from xorjax.parts.mixers.gated_conv import gated_conv
 from xorjax.parts.mixers.lstm import lstm
 from xorjax.parts.mixers.mamba2 import mamba2
@@ -25,17 +24,22 @@ from xorjax.plugins.layer_probes import CallSite, LayerInputs, LayerSizes, part_
 from xorjax.plugins.linen import call_module
 from xorjax.plugins.scanning import Scanning
 
-SIZES = ("heads", "d_k", "d_v", "layers")
+SIZES = ("d_model", "heads", "d_k", "d_v", "layers")
 GIVEN = ("x", "real", "causal", "layer", "param", "show", "tap", "scan", "parent", "name", *SIZES)
 
 
 class MixerContract(LayerPart):
     """Says what a mixer is given, and what it must return."""
 
+    is_sublayer = True
+
     def check_signature(self, part: Part) -> None:
         is_class = inspect.isclass(part.function)
         if isinstance(part.function, nn.Module) or (is_class and nn.Module not in inspect.getmro(part.function)):  # type: ignore[arg-type]
             raise Fault("it should be a function, or a class that extends flax.linen.Module, and not an instance")
+        required = {name for name, (_, default) in part.options.items() if default is ...}
+        if of_attention := sorted(required & {"q", "k", "v", "scores", "visible"}):
+            raise Fault(f"it takes {', '.join(of_attention)}, as only an attention function does; write `attention =`")
         if not (is_class or part.takes("x")):
             raise Fault("it must take its input, of shape (tokens, d_model), by the name `x`")
 
@@ -71,8 +75,6 @@ def heads_of(bound: Bound, sizes: LayerSizes, layer: int) -> tuple[int, int]:
     call = next((call for call in calls if call.site.layer == layer), calls[0])
     noting = replace(call, scanning=lambda: Scanning(tap=note, wanted=lambda name: name == "heads"))
     noting.tensors(probe_inputs(sizes, sizes.max_length))
-    if len(shapes[-1]) != 3 or shapes[-1][1] != sizes.max_length:
-        raise InputError(f"the `heads` of {bound.part} have the shape {shapes[-1]}, and not (heads, tokens, width)")
     return shapes[-1][0], shapes[-1][2]
 
 
