@@ -16,7 +16,8 @@ from xorjax.core.runs import STEP_LOSS
 from xorjax.engine import compiler, mapping, running
 from xorjax.engine.cost import accelerator_seconds
 from xorjax.engine.loop import burst_steps
-from xorjax.engine.precision import call_rewritten, scatter_add_as_product
+from xorjax.engine.precision import scatter_add_as_product
+from xorjax.engine.rewriting import call_rewritten
 from xorjax.engine.running import CompiledProgram, call_arrays
 from xorjax.models import BlockConfig
 from xorjax.runner.doctor import RunningMean

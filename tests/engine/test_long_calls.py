@@ -9,7 +9,7 @@ from tests.helpers import block_cell, cpu_trainer, transformer_cells
 from tests.tiers import tiered
 from xorjax.core.runs import STEP_LOSS
 from xorjax.engine import running
-from xorjax.engine.cost import vector_seconds
+from xorjax.engine.cost import generated_seconds
 from xorjax.engine.group import with_placement
 from xorjax.models import BlockConfig
 from xorjax.store.files import ArrayFile
@@ -125,7 +125,7 @@ def test_no_execution_that_cannot_be_saved_is_planned_to_take_over_three_seconds
     (program,) = planned([block_cell(BlockConfig(), steps=100_000)], hardware, seeds=4096)
     (plan,) = program.plans
     assert program.is_whole
-    assert plan.chunks * vector_seconds(plan.group.cost, plan.lanes) <= 3
+    assert plan.chunks * generated_seconds(plan.group.cost, plan.vector) <= 3
 
 
 @pytest.mark.slow

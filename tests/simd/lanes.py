@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from xorjax.engine.devices import widest_lanes
-from xorjax.engine.simd.kernel import Kernel
+from xorjax.engine.simd.kernel import RunsInLanes
 
 _LANES = widest_lanes()
 needs_generated_code = pytest.mark.skipif(not _LANES.width and not _LANES.is_fault, reason=_LANES.why_none)
@@ -14,7 +14,7 @@ needs_generated_code = pytest.mark.skipif(not _LANES.width and not _LANES.is_fau
 def kernel_of(function, *per_run, shared=()):
     """`per_run` has the runs on its first axis. The function gets `shared` and then one run's arguments."""
     one_run = [argument[0] for argument in per_run]
-    return Kernel(lambda shared, per_run: function(*shared, *per_run), shared, one_run, lanes=len(per_run[0]))
+    return RunsInLanes(lambda shared, per_run: function(*shared, *per_run), shared, one_run, lanes=len(per_run[0]))
 
 
 def compiled(function, *per_run, shared=()):

@@ -154,6 +154,27 @@ def test_array_rules_and_their_gradients_agree_with_xla(case):
     assert_same_as_xla(with_gradient(ARRAYS[case]), X, Y, PLACES, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("case", [name for name in ARRAYS if "gather" in name or name == "scatters"])
+def test_the_rule_for_large_tables_agrees_with_xla_on_small_ones(case, monkeypatch):
+    monkeypatch.setattr("xorjax.engine.simd.indexing._MOST_SEARCHED", 0)
+    assert_same_as_xla(with_gradient(ARRAYS[case]), X, Y, PLACES, rtol=1e-4, atol=1e-4)
+
+
+def test_few_long_sums_and_an_update_that_is_put_off_agree_with_xla():
+    def step(state, x):
+        return 0.5 * state + x, (state * x).sum(1)
+
+    x = np.random.default_rng(0).standard_normal((len(X), 3, 9, 10), "f")
+    assert_same_as_xla(lambda x: (x.sum((2, 1)), x.T.max(), lax.scan(step, x[0], x)), x, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("terms", [1024, 1100])
+def test_a_long_product_with_shared_weights_agrees_with_xla(terms):
+    rng = np.random.default_rng(0)
+    w, x = rng.standard_normal((terms, 5), "f"), rng.standard_normal((len(X), 3, terms), "f")
+    assert_same_as_xla(lambda w, x: (x @ w, w.T @ x[0]), x, shared=(w,), rtol=1e-4, atol=1e-3)
+
+
 def test_the_place_of_an_extreme_is_the_first_and_a_nan_wins():
     x = np.where(X > 1.5, np.nan, X.round())
     assert_same_as_xla(lambda x, p: (x.argmax(1), x.argmin(2), x.max(0), p.argmax(0), p.min(), p.T @ p), x, PLACES)

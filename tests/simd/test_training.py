@@ -1,5 +1,6 @@
 """Generated code inside the engine: when it is chosen, how it is checked, and what happens when it cannot be had."""
 
+import itertools
 import json
 import os
 import re
@@ -20,11 +21,11 @@ from xorjax.engine import backend, compiler, cost, devices, running
 from xorjax.engine.cost import Lanes
 from xorjax.engine.devices import Hardware
 from xorjax.engine.plan import Job
-from xorjax.engine.simd import kernel, translate
+from xorjax.engine.simd import builder, kernel, translate
 from xorjax.engine.simd.codegen import emit_module
 from xorjax.models import BlockConfig
 from xorjax.runner.sweeping import _without_diagnostics
-from xorjax.training.evaluation import Scoring
+from xorjax.training.evaluation import Evaluation
 from xorjax.training.planning import make_plan
 
 pytestmark = [needs_generated_code, pytest.mark.usefixtures("plain_figures")]
@@ -32,11 +33,21 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 SMALL_TABLE = {"seeds": 3, "second_try": False, "train": {"steps": 33}, "grid": {"d_k": [1, 3]}}
 
 
-@pytest.fixture
-def always_generated(monkeypatch):
-    """Gives generated code even to the tests' short trainings."""
+WAYS = {"runs": Lanes(4), "examples": Lanes(4, hold_examples=True)}
+
+
+def put_in_lanes(way, monkeypatch):
+    """Gives generated code of that kind even to the tests' short trainings."""
     monkeypatch.setattr(cost, "_GENERATED_WAIT", -np.inf)
-    monkeypatch.setattr(cost, "_MUST_TAKE", np.inf)
+    monkeypatch.setattr(
+        cost, "choose_lanes", lambda _, hints, runs, cores, widest, *ready: WAYS[way] if widest.width else widest
+    )
+
+
+@pytest.fixture(params=WAYS)
+def always_generated(request, monkeypatch):
+    put_in_lanes(request.param, monkeypatch)
+    return WAYS[request.param]
 
 
 @pytest.fixture
@@ -94,13 +105,21 @@ STUDIES = {
         {"length": 10},
         {"decay": ["none", "vector"], "erase": [False, True]},
     ),
+    "a large vocabulary": (DECODER, {"batch_size": 7}, {"name": "recall", "symbols": 60, "queries": 2}, {}),
     "an own module": ({"kind": f"{EXAMPLES}/my_model.py:GatedConvolution"}, {}, {}, {}),
 }
 
 
-@pytest.mark.usefixtures("always_generated")
-@pytest.mark.parametrize("name", tiered(STUDIES, slow=["masks, RoPE and dropout", "mixers", "an own module"]))
-def test_real_studies_get_generated_code_and_learn_as_on_xla(name, monkeypatch):
+IN_CI = [
+    *((name, "runs") for name in ("masks, RoPE and dropout", "mixers", "an own module")),
+    *((name, "examples") for name in ("masks, RoPE and dropout", "labels in buckets", "mixers", "a large vocabulary")),
+]
+
+
+@pytest.mark.parametrize("case", tiered(itertools.product(STUDIES, WAYS), slow=IN_CI), ids=" in lanes of ".join)
+def test_real_studies_get_generated_code_and_learn_as_on_xla(case, monkeypatch):
+    name, way = case
+    put_in_lanes(way, monkeypatch)
     model, train, task, grid = STUDIES[name]
     make = (
         (lambda model, *rest: module_cells(model["kind"], {}, *rest))
@@ -144,6 +163,26 @@ def test_a_module_with_boolean_products_powers_remainders_and_pools_learns_as_on
     theirs = xorjax.sweep.run(study, quiet=True)
     assert (ours.manifest["backend"], theirs.manifest["backend"]) == ("simd", "xla")
     np.testing.assert_allclose(ours.runs.loss, theirs.runs.loss, rtol=1e-3)
+
+
+class Depthwise(nn.Module):
+    """Its grouped convolution has a gradient for which XLA takes several times as long as for all the rest."""
+
+    vocabulary: int
+
+    @nn.compact
+    def __call__(self, tokens):
+        x = nn.Embed(self.vocabulary, 64)(tokens)
+        return nn.Dense(self.vocabulary)(nn.silu(nn.Conv(64, 4, padding="CAUSAL", feature_group_count=64)(x)))
+
+
+@pytest.mark.slow
+def test_one_run_a_core_of_a_module_with_a_grouped_convolution_gets_generated_code():
+    cells = module_cells(Depthwise, {}, {"steps": 1500, "batch_size": 32}, {"name": "recall"})
+    trainer = cpu_trainer()
+    runs = trainer.train(cells, [0, 1], "table")[cells[0].id].runs
+    assert list(trainer.backends) == [f"simd: {kernel.this_cpu().lanes} lanes of examples"]
+    assert (runs["curves"]["loss"][:, -1] < 0.9 * runs["curves"]["loss"][:, 0]).all()
 
 
 @pytest.mark.release
@@ -193,8 +232,13 @@ def test_labels_are_evaluated_by_generated_code_too_and_that_is_checked(monkeypa
         np.testing.assert_allclose(ours[name], theirs[name], atol=0.04)
 
     # A fault in the evaluation alone.
-    summary = Scoring.summary
-    monkeypatch.setattr(Scoring, "summary", lambda *given: jax.tree.map(jnp.tanh, summary(*given)))
+    scored = Evaluation._scored
+
+    def squashed(evaluation, metrics, with_tests, example):
+        scores = scored(evaluation, metrics, with_tests, example)
+        return scores | {"nll total": jnp.tanh(scores["nll total"])} if with_tests else scores
+
+    monkeypatch.setattr(Evaluation, "_scored", squashed)
     monkeypatch.setitem(translate.RULES, "tanh", lambda x, **_: x)
     backend.forget_backends()
     trainer = cpu_trainer()
@@ -232,11 +276,11 @@ def median_only(x):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("always_generated")
-def test_a_part_with_an_unknown_primitive_trains_on_xla_and_says_why(monkeypatch):
+def test_a_part_with_an_unknown_primitive_trains_on_xla_and_says_why(always_generated, monkeypatch):
     cells = transformer_cells({"d_model": 32}, {"batch_size": 128}, activation=["relu", median_only])
     (ours, theirs), backends = trained_both_ways(cells, [0, 1, 2], monkeypatch)
-    assert sorted(backends) == ["simd: 4 lanes", "xla: there is no rule for the primitive `sort`"]
+    generated = "simd: 4 lanes" + " of examples" * always_generated.hold_examples
+    assert sorted(backends) == [generated, "xla: there is no rule for the primitive `sort`"]
     np.testing.assert_allclose(ours["loss"], theirs["loss"], rtol=5e-3)
 
 
@@ -248,26 +292,28 @@ def test_a_fault_of_the_compiler_itself_only_costs_speed(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("model", "steps", "seeds", "memory", "expected"),
+    ("model", "train", "seeds", "memory", "expected"),
     [
-        ({}, 5000, 64, 2**32, 16),
-        ({}, 50_000, 12, 2**32, 8),
-        ({}, 5000, 2, 2**32, "too few runs"),
-        ({}, 20, 64, 2**32, "too short"),
-        ({"d_model": 256, "d_ff": 1024}, 5000, 64, 2**32, "too large"),
-        ({}, 5000, 64, 2**24, "--memory"),
+        ({}, {}, 64, 2**32, Lanes(16)),
+        ({}, {"steps": 50_000}, 12, 2**32, Lanes(8)),
+        ({"d_model": 32}, {"batch_size": 64}, 2, 2**32, Lanes(16, hold_examples=True)),
+        ({"d_model": 16}, {"batch_size": 8, "steps": 50_000}, 2, 2**32, Lanes(8, hold_examples=True)),
+        ({"d_model": 128, "d_ff": 512}, {"batch_size": 64}, 64, 2**32, Lanes(16, hold_examples=True)),
+        ({"d_model": 32}, {"batch_size": 1}, 2, 2**32, "too few runs and examples"),
+        ({}, {"steps": 20}, 64, 2**32, "too short"),
+        ({}, {}, 64, 2**24, "--memory"),
     ],
 )
-def test_the_plan_says_why_a_group_gets_no_generated_code(model, steps, seeds, memory, expected):
-    (cell,) = transformer_cells(model, {"steps": steps})
+def test_the_plan_chooses_among_runs_in_lanes_examples_in_lanes_and_xla(model, train, seeds, memory, expected):
+    (cell,) = transformer_cells(model, {"steps": 5000} | train)
     hardware = Hardware(tuple(jax.devices("cpu")), memory, Lanes(16))
     (plan,) = make_plan([Job(cell, np.arange(seeds, dtype=np.uint32))], hardware)[0].plans
-    assert (plan.lanes, plan.why_xla) == (expected, "") if isinstance(expected, int) else expected in plan.why_xla
+    assert plan.vector == expected if isinstance(expected, Lanes) else expected in plan.why_xla, plan.vector
 
 
-@pytest.mark.parametrize(("steps", "lanes"), [(30, 16), (30_000, 1)])
+@pytest.mark.parametrize(("steps", "lanes"), [(30, 16), (30_000, 0)])
 def test_a_few_short_runs_take_the_code_that_the_tuning_has_made(steps, lanes):
-    (cell,) = transformer_cells({"d_model": 32}, {"steps": steps, "diagnostics": True})
+    (cell,) = transformer_cells({"d_model": 32}, {"steps": steps, "diagnostics": True, "batch_size": 2})
     hardware = Hardware(tuple(jax.devices("cpu")), 2**32, Lanes(16))
     table, tuning = (
         Job(cell, np.arange(2, dtype=np.uint32)),
@@ -275,7 +321,74 @@ def test_a_few_short_runs_take_the_code_that_the_tuning_has_made(steps, lanes):
     )
     assert make_plan([table], hardware)[0].plans[0].why_xla
     (plan,) = make_plan([table], hardware, earlier=[tuning])[0].plans
-    assert (plan.lanes, bool(plan.why_xla)) == (lanes, lanes == 1)
+    assert plan.vector.width == lanes
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("forgetful")
+@pytest.mark.parametrize("fault", ["in a rule", "in the sum over the lanes"])
+def test_wrong_code_for_examples_is_caught_though_few_of_a_large_batch_are_compared(fault, monkeypatch):
+    put_in_lanes("examples", monkeypatch)
+    if fault == "in a rule":
+        monkeypatch.setitem(translate.RULES, "rsqrt", lambda x, **_: 1 / x)
+    else:
+        monkeypatch.setattr(builder, "transposed", lambda ir, rows, type_: rows)
+    trainer = cpu_trainer()
+    trainer.train(transformer_cells({}, {"batch_size": 128}), [0, 1], "table")
+    assert list(trainer.backends) == [f"xla: {backend.MISMATCH}"]
+
+
+@pytest.mark.slow
+def test_with_examples_in_lanes_a_run_is_the_same_among_others_after_a_stop_and_on_two_cores(monkeypatch, tmp_path):
+    put_in_lanes("examples", monkeypatch)
+    (cell,) = transformer_cells({"dropout": 0.1}, {"batch_size": 10}, LABELS)
+
+    def trained(seeds, devices, **more):
+        trainer = cpu_trainer(devices, **more)
+        runs = trainer.train([cell], seeds, "table")[cell.id].runs
+        assert list(trainer.backends) == ["simd: 4 lanes of examples"]
+        return runs[runs["seed"] == 2]
+
+    alone = trained([2], 1)
+    assert trained([0, 1, 2, 3], 2)["curves"].tobytes() == alone["curves"].tobytes()
+
+    keep = running.SavedWork.keep
+
+    def keep_and_stop(work, name, tree):
+        keep(work, name, tree)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(running.SavedWork, "keep", keep_and_stop)
+        trained([2], 1, store=tmp_path)
+    assert trained([2], 1, store=tmp_path)["curves"].tobytes() == alone["curves"].tobytes()
+
+    monkeypatch.setattr("xorjax.training.cost._SHARED_STEP_SECONDS", 1e-9)
+    assert cpu_trainer(2).plan([cell], [2]).programs[0][0].plans[0].group.placement.data_parallel_size == 2
+    shared = trained([2], 2)
+    for name in ("loss", "nll", "nll_at_10"):
+        np.testing.assert_allclose(shared["metrics"][name], alone["metrics"][name], rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "case",
+    tiered(
+        itertools.product(["attention", "gated_deltanet", "mamba2"], [(32, 400), (320, 400), (32, 4000)]),
+        slow=[("attention", (320, 400)), ("mamba2", (32, 4000))],
+    ),
+    ids=str,
+)
+def test_memory_stays_within_the_plan_at_ten_times_the_tokens_or_the_vocabulary(case):
+    mixer, (pairs, symbols) = case
+    task = {"name": "recall", "min_length": pairs, "length": pairs, "symbols": symbols, "train_size": 500}
+    (cell,) = transformer_cells(DECODER | {"mixer": mixer, "d_model": 16, "layers": 2}, {"steps": 50_000}, task)
+    hardware = cpu_trainer(1).hardware
+    (program,) = make_plan([Job(cell, np.zeros(1, np.uint32))], hardware)
+    compiled = running.CompiledProgram(program, hardware)
+    compiled.wait()
+    assert compiled.backends[0].description.endswith("lanes of examples")
+    for stage in compiled._stages.values():
+        assert stage.code.result().memory_analysis().temp_size_in_bytes < program.bytes_per_call
 
 
 def test_the_budget_counts_the_scratch():
@@ -369,7 +482,7 @@ def test_code_for_other_cpus_calls_no_library(triple, cpu, count, registers):
         llvm.Target.from_triple(triple)
     except RuntimeError:
         pytest.skip("this llvmlite compiles only for its own kind of CPU")
-    text = emit_module(kernel_of(everything, np.ones((count, 3), "f"))._schedule, count, registers)
+    text = emit_module(kernel_of(everything, np.ones((count, 3), "f"))._codes[0]._schedule, count, registers, True)
     assembly = (
         llvm.Target.from_triple(triple)
         .create_target_machine(cpu=cpu, codemodel="small")

@@ -100,6 +100,14 @@ def test_array_rules_take_arrays_that_all_runs_share(kind):
     assert_equal_to_xla(ARRAYS, kind, lambda seed: arrays(kind, seed, (3, 4, 5)), is_shared=True)
 
 
+@pytest.mark.parametrize("case", tiered([("f", False), ("i", False), ("u", True)], quick=[("f", False)]), ids=str)
+def test_updates_that_are_added_where_they_belong_give_xlas_values(case, monkeypatch):
+    kind, is_shared = case
+    monkeypatch.setattr("xorjax.engine.simd.indexing._MOST_SEARCHED", 0)
+    cases = {"scatter-add": ARRAYS["scatter-add"]}
+    assert_equal_to_xla(cases, kind, lambda seed: arrays(kind, seed, (3, 4, 5)), is_shared)
+
+
 def test_every_rule_and_every_type_has_a_case():
     assert {*translate.RULES, *translate.CONTROL_FLOW} == {*ELEMENTWISE, *ARRAYS, *FUNCTIONS}
     assert set(graph.TYPES) == set(map(np.dtype, TYPES.values()))

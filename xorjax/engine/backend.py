@@ -4,7 +4,6 @@ Generated code must compute what XLA does. That is checked at the initial weight
 """
 
 import functools
-import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,13 +19,15 @@ from xorjax.core.interrupts import interruptibly, result_of
 from xorjax.engine import cost as estimates
 from xorjax.engine.cluster import from_leader
 from xorjax.engine.compiler import FAST_COMPILE_OPTIONS, accepted, in_background, thread_count
+from xorjax.engine.cost import Lanes
 from xorjax.engine.devices import Hardware
-from xorjax.engine.group import Group, Run, Tree, with_placement
+from xorjax.engine.group import DATA_AXIS, Group, Run, Tree, with_placement
 from xorjax.engine.loop import TrainState, example_arguments, stage_of_run
 from xorjax.engine.mapping import Types, out_of_chunks
 from xorjax.engine.plan import GroupPlan, count_runs
+from xorjax.engine.simd.examples import ExamplesInLanes
 from xorjax.engine.simd.graph import UnsupportedError
-from xorjax.engine.simd.kernel import Kernel
+from xorjax.engine.simd.kernel import Kernel, RunsInLanes
 
 MISMATCH = "the generated code disagreed with XLA"
 _NOTICED_SLOWDOWN = 1.5
@@ -49,7 +50,7 @@ class Backend(NamedTuple):
 
     @property
     def description(self) -> str:
-        return f"simd: {self.kernels['advance'].lanes} lanes" if self.kernels else f"xla: {self.why_xla}"
+        return f"simd: {self.kernels['advance']}" if self.kernels else f"xla: {self.why_xla}"
 
 
 def backend_name(descriptions: Iterable[str]) -> str | None:
@@ -87,10 +88,11 @@ def fallback_warning(backend: Backend, plan: GroupPlan, hardware: Hardware) -> s
         return f"{MISMATCH} in its check, so XLA trains in its place: the results stand, but take longer"
     if backend.kernels or (plan.why_xla and not hardware.lanes.is_fault):
         return ""
-    cost, runs, cores = plan.group.cost, count_runs(plan.jobs), len(hardware.devices)
-    widest = estimates.Lanes(hardware.lanes.width or _USUAL_LANES)
-    lanes, per_core = estimates.choose_lanes(cost, plan.group.hints, runs, cores, widest).width, math.ceil(runs / cores)
-    slowdown = per_core * cost.seconds / estimates.generated_seconds(cost, per_core, lanes) if lanes else 1
+    cost, hints, runs, cores = plan.group.cost, plan.group.hints, count_runs(plan.jobs), len(hardware.devices)
+    widest = Lanes(hardware.lanes.width or _USUAL_LANES)
+    lanes = estimates.choose_lanes(cost, hints, runs, cores, widest)
+    seconds = functools.partial(estimates.seconds_of_all, cost, hints, runs, cores)
+    slowdown = seconds(Lanes(0)) / seconds(lanes)
     if slowdown < _NOTICED_SLOWDOWN:
         return ""
     return f"training is slower without generated code, perhaps {slowdown:.0f} times: {backend.why_xla}"
@@ -101,18 +103,21 @@ def translated(stage: str, plan: GroupPlan, data: Tree, runs: Run) -> Backend:
     if plan.why_xla:
         return Backend({}, plan.why_xla)
     group = plan.group.for_training() if stage == "advance" else plan.group
-    return _translated(stage, group, plan.lanes, Types.of((data, _rows(runs, (0, 0)))))
+    return _translated(stage, group, plan.vector, Types.of((data, _rows(runs, (0, 0)))))
 
 
 @functools.lru_cache(maxsize=32)
-def _translated(stage: str, group: Group, lanes: int, types: Types) -> Backend:
+def _translated(stage: str, group: Group, lanes: Lanes, types: Types) -> Backend:
     group, (data, run) = with_placement(group, in_lanes=True), types.tree
     state = jax.eval_shape(stage_of_run("start", group), (data, ()), (run, None))
+    make, sharing = ExamplesInLanes if lanes.hold_examples else RunsInLanes, group.placement.data_parallel_size
+    shared, axes = (data, example_arguments(stage, group)), [(DATA_AXIS, sharing)] if sharing > 1 else []
     try:
-        kernel = Kernel(stage_of_run(stage, group), (data, example_arguments(stage, group)), (run, state), lanes)
+        kernel = make(stage_of_run(stage, group), shared, (run, state), lanes.width, axes)
     except UnsupportedError as error:
         return Backend({}, str(error))
-    if kernel.scratch_bytes > lanes * (estimates.scratch_allowance(group.cost) + 8 * group.loop.history_bytes):
+    allowance = estimates.scratch_allowance(group.cost, lanes) + 8 * group.loop.history_bytes
+    if kernel.scratch_bytes > (lanes.runs or 1) * allowance:
         return Backend({}, "its scratch would take more memory than was planned")
     return Backend({stage: kernel})
 
@@ -133,9 +138,10 @@ _checks: weakref.WeakKeyDictionary[Kernel, _Check] = weakref.WeakKeyDictionary()
 
 def _start_check(stage: str, kernel: Kernel, plan: GroupPlan, data: Tree, runs: Run) -> _Check:
     """Starts to have both a kernel and XLA take a step of real runs, or evaluate them."""
-    is_training, lanes = stage == "advance", plan.lanes
+    is_training, lanes = stage == "advance", plan.vector.runs or 1
     group = plan.group.for_training() if is_training else plan.group
-    distinct = estimates.CHECKED_STEPS if is_training else estimates.CHECKED_EVALUATIONS
+    at_first = estimates.CHECKED_STEPS if is_training else estimates.CHECKED_EVALUATIONS
+    distinct = min(at_first, lanes)
     # This step ends at a point of the curves, so that the runs are observed too.
     step = np.int32(group.loop.points[len(group.loop.points) // 2])
     arguments = (step - np.int32(1), step) if is_training else example_arguments(stage, group)
@@ -144,14 +150,12 @@ def _start_check(stage: str, kernel: Kernel, plan: GroupPlan, data: Tree, runs: 
         """Gives the state before, the generated code's result and XLA's, for a vector of a few distinct runs."""
         new_state = jax.vmap(stage_of_run("start", group), (None, 0))((shared[0], ()), (runs, None))
         state = _under_way(new_state, step - np.int32(1))
-        ours = kernel(shared, (runs, state))
-        theirs = kernel.on_xla(shared, _rows((runs, state), slice(distinct)))
-        before = state if is_training else jax.tree.map(jnp.zeros_like, ours)
-        return before, ours, _rows(theirs, np.arange(lanes) % distinct)
+        ours, theirs = kernel.both_ways(shared, (runs, state), distinct)
+        return state if is_training else jax.tree.map(jnp.zeros_like, ours), ours, theirs
 
     loading = in_background(kernel.load)
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
-        lowered = jax.jit(both_ways).lower((data, arguments), _rows(runs, 0))
+        lowered = jax.jit(both_ways).lower((data, arguments), _rows(runs, (0, slice(lanes))))
     options = accepted(FAST_COMPILE_OPTIONS, "cpu") if plan.is_plain else {}
 
     def compiled() -> Any:
@@ -160,7 +164,7 @@ def _start_check(stage: str, kernel: Kernel, plan: GroupPlan, data: Tree, runs: 
 
     compiling = in_background(compiled)
 
-    def holds(data: Tree, runs: Run, count: int = _STEPPED_AGAIN if is_training else distinct) -> bool:
+    def holds(data: Tree, runs: Run, count: int = _STEPPED_AGAIN if is_training else at_first) -> bool:
         """Compares up to so many runs, from the first to the last, so that all their switches are met."""
         spread = np.unique(np.linspace(0, len(runs.seed) - 1, count).astype(int))
         rounds = (np.resize(spread[start : start + distinct], distinct) for start in range(0, len(spread), distinct))
@@ -171,7 +175,7 @@ def _start_check(stage: str, kernel: Kernel, plan: GroupPlan, data: Tree, runs: 
     def first_fault() -> str:
         if error := loading.exception():
             return f"the compiler failed: {type(error).__name__}: {error}"
-        return "" if holds(data, out_of_chunks(runs), distinct) else MISMATCH
+        return "" if holds(data, out_of_chunks(runs), at_first) else MISMATCH
 
     return _Check(in_background(first_fault), holds)
 

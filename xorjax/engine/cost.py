@@ -4,6 +4,7 @@ The estimates are assumptions. Nothing is timed for a plan, since another plan w
 """
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 CHECKED_STEPS, CHECKED_EVALUATIONS = 4, 2
@@ -24,13 +25,25 @@ _LAUNCH_SECONDS = 5e-6
 _SATURATED = 4
 
 
+class ExampleCost(NamedTuple):
+    """What one run takes as generated code with an example in each lane, roughly."""
+
+    batch_size: int
+    vector_seconds: float
+    """The time that one vector of 16 examples in every step adds to the training."""
+    other_seconds: float
+    """The time of all else in the steps, such as the optimiser."""
+    lane_bytes: int
+    """What a lane holds."""
+
+
 class Cost(NamedTuple):
     """What one run takes, roughly."""
 
     seconds: float
     """Training time on one CPU core with XLA. It assumes the usual curves, so that closer watching changes no plan."""
     vector_seconds: float
-    """Training time of 16 runs on one core, as generated code."""
+    """Training time of 16 runs on one core, as generated code with a run in each lane."""
     launches: int
     """How many kernels an accelerator runs one after another in the training."""
     compile_seconds: float
@@ -43,6 +56,8 @@ class Cost(NamedTuple):
     """The size of the data set, of which each device has a copy."""
     evaluation_seconds: float = 0.0
     evaluation_launches: int = 0
+    examples: ExampleCost | None = None
+    """It is None if a step cannot be split into examples."""
 
 
 class PlanHints(NamedTuple):
@@ -64,59 +79,91 @@ class PlanHints(NamedTuple):
 
 
 class Lanes(NamedTuple):
-    """How many runs generated code trains side by side. If none, `why_none` says why."""
+    """How many runs, or examples of one run, generated code takes side by side. If none, `why_none` says why."""
 
     width: int
     why_none: str = ""
     is_fault: bool = False
     """Whether this machine should have had some."""
+    hold_examples: bool = False
+
+    @property
+    def runs(self) -> int:
+        """How many runs it takes side by side, or 0 if it does not."""
+        return 0 if self.hold_examples else self.width
 
 
-def vector_seconds(cost: Cost, lanes: int) -> float:
-    """Gives the training time of one vector. A narrower one takes as many instructions, and only moves less memory."""
-    return cost.vector_seconds * (8 + lanes) / 24
+def data_parallel_size(hints: PlanHints, runs: int, devices: int) -> int:
+    """Says how many devices share each batch. Those that would have no run of their own help with the others'."""
+    return largest_divisor(devices, min(devices // runs, hints.max_data_parallel_size))
 
 
-def vector_evaluation_seconds(cost: Cost, lanes: int) -> float:
-    """Gives the evaluation time of one vector, on which generated code gains as much as on the training."""
-    return vector_seconds(cost, lanes) * cost.evaluation_seconds / cost.seconds
+def largest_divisor(number: int, limit: int) -> int:
+    return max(divisor for divisor in range(1, max(limit, 1) + 1) if number % divisor == 0)
 
 
-def choose_lanes(cost: Cost, hints: PlanHints, runs: int, cores: int, widest: Lanes, ready: int = 0) -> Lanes:
-    """Gives the narrowest vector that holds a core's runs, if generated code promises to be the quickest way.
+def generated_seconds(cost: Cost, lanes: Lanes, sharing: int = 1) -> float:
+    """Gives the time in which generated code trains a vector of runs, or one run on so many `sharing` cores."""
+    # A narrower vector takes as many instructions, and only moves less memory.
+    narrowness = (8 + lanes.width) / 24
+    if not (lanes.hold_examples and cost.examples):
+        return cost.vector_seconds * narrowness
+    vectors = math.ceil(cost.examples.batch_size / sharing / lanes.width)
+    return vectors * cost.examples.vector_seconds * narrowness + cost.examples.other_seconds
 
-    `ready` is the width of any generated code that the group has already, which needs no wait.
+
+def generated_evaluation_seconds(cost: Cost, lanes: Lanes) -> float:
+    """Gives the same for the evaluation, on which generated code gains as much as on the training."""
+    return generated_seconds(cost, lanes) * cost.evaluation_seconds / cost.seconds
+
+
+def seconds_of_all(cost: Cost, hints: PlanHints, runs: int, cores: int, lanes: Lanes) -> float:
+    """Gives the time in which these cores train so many runs: in these lanes, or on XLA if there are none."""
+    if not lanes.width:
+        return runs * cost.seconds / cores
+    if lanes.runs:
+        return math.ceil(runs / cores / lanes.width) * generated_seconds(cost, lanes)
+    sharing = data_parallel_size(hints, runs, cores)
+    return runs * sharing * generated_seconds(cost, lanes, sharing) / cores
+
+
+def choose_lanes(
+    cost: Cost, hints: PlanHints, runs: int, cores: int, widest: Lanes, ready: Lanes | None = None
+) -> Lanes:
+    """Gives the quickest way: a run in each lane, an example in each lane, or XLA.
+
+    A vector is no wider than it needs to be. `ready` is any generated code that the group has, which needs no wait.
     """
     if not widest.width or hints.always_generated:
         return widest
-    per_core = math.ceil(runs / cores)
-    lanes = min(width for width in _WIDTHS if width >= min(per_core, widest.width))
-    on_xla, generated = runs * cost.seconds / cores, generated_seconds(cost, per_core, lanes)
+
+    def holding(count: float) -> int:
+        return min(width for width in _WIDTHS if width >= min(count, widest.width))
+
+    ways, seconds = [Lanes(holding(runs / cores))], partial(seconds_of_all, cost, hints, runs, cores)
+    if cost.examples:
+        examples = cost.examples.batch_size / data_parallel_size(hints, runs, cores)
+        ways.append(Lanes(holding(examples), hold_examples=True))
+    best, on_xla = min(ways, key=seconds), seconds(Lanes(0))
     xla_with_wait = min(_with_wait(cost, on_xla))
-    generated_with_wait = generated + _GENERATED_WAIT * cost.compile_seconds
-    if ready and generated_seconds(cost, per_core, ready) <= min(xla_with_wait, generated_with_wait):
-        return Lanes(ready)
-    if vector_seconds(cost, widest.width) > _MUST_TAKE * widest.width * cost.seconds:
-        return Lanes(0, "the model is too large to gain")
-    if generated > _MUST_TAKE * on_xla:
-        return Lanes(0, "there are too few runs to gain at this size")
+    generated_with_wait = seconds(best) + _GENERATED_WAIT * cost.compile_seconds
+    if ready and ready.width and seconds(ready) <= min(xla_with_wait, generated_with_wait):
+        return ready
+    if seconds(best) > _MUST_TAKE * on_xla:
+        return Lanes(0, "at this size, there are too few runs and examples to gain")
     if generated_with_wait > xla_with_wait:
         return Lanes(0, "the training is too short to repay generating code")
-    return Lanes(lanes)
+    return best
 
 
-def generated_seconds(cost: Cost, runs: int, lanes: int) -> float:
-    """Gives the time in which a core trains so many runs as generated code."""
-    return math.ceil(runs / lanes) * vector_seconds(cost, lanes)
-
-
-def repays_generated_evaluation(cost: Cost, runs: int, cores: int, lanes: int) -> bool:
+def repays_generated_evaluation(cost: Cost, runs: int, cores: int, lanes: Lanes) -> bool:
     """Whether runs that train in these lanes are also evaluated sooner in them, with the wait and the checks."""
-    of_vector = vector_evaluation_seconds(cost, lanes)
-    check = of_vector + CHECKED_EVALUATIONS * _UNOPTIMISED_SLOWDOWN * cost.evaluation_seconds
+    once = generated_evaluation_seconds(cost, lanes)
+    # A check of examples in lanes takes only one vector of them.
+    check = once + CHECKED_EVALUATIONS * _UNOPTIMISED_SLOWDOWN * cost.evaluation_seconds if lanes.runs else 0
     # The check before the training shares the cores with other work. The one after it does not.
     checks = check / cores + check
-    generated = math.ceil(runs / cores / lanes) * of_vector + checks + _GENERATED_WAIT * cost.compile_seconds
+    generated = math.ceil(runs / cores / (lanes.runs or 1)) * once + checks + _GENERATED_WAIT * cost.compile_seconds
     return generated < min(_with_wait(cost, runs * cost.evaluation_seconds / cores))
 
 
@@ -132,8 +179,10 @@ def _with_wait(cost: Cost, seconds: float) -> tuple[float, float]:
     return _OPTIMISED_WAIT * wait + seconds, _UNOPTIMISED_WAIT * wait + _UNOPTIMISED_SLOWDOWN * seconds
 
 
-def scratch_allowance(cost: Cost) -> int:
+def scratch_allowance(cost: Cost, lanes: Lanes) -> int:
     """Gives the most scratch memory that generated code may take for each run, in bytes."""
+    if lanes.hold_examples and cost.examples:
+        return lanes.width * (cost.examples.lane_bytes + cost.param_bytes + 4096)
     return cost.working_bytes + _SCRATCH_COPIES * cost.param_bytes + 4096
 
 

@@ -22,6 +22,8 @@ from xorjax.study.spec import CellSpec
 
 DATA_AXIS = "data"
 """The mesh axis of the devices that share each batch of a run."""
+OVER_EXAMPLES = "over_examples"
+"""Names a scan whose steps may go side by side, since it only adds to what it carries, and never reads that."""
 
 Tree = Any
 Params = dict[str, Array]

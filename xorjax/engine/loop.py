@@ -17,8 +17,9 @@ from jax import Array
 
 from xorjax.core.runs import CURVE_INTERVALS, STEP_LOSS
 from xorjax.engine.cost import accelerator_seconds
-from xorjax.engine.group import DATA_AXIS, Group, LoopConfig, Outputs, Run, Tree
-from xorjax.engine.precision import call_rewritten, in_precision, rounded, scatter_add_as_product
+from xorjax.engine.group import DATA_AXIS, OVER_EXAMPLES, Group, LoopConfig, Outputs, Run, Tree
+from xorjax.engine.precision import in_precision, rounded, scatter_add_as_product
+from xorjax.engine.rewriting import call_rewritten
 
 _BURST_SECONDS = 0.05
 
@@ -225,7 +226,8 @@ class _Training:
             loss, grads = loss_and_grads(batch)
         else:
             zeros = jax.tree.map(jnp.zeros_like, (params[0], self.layout.split(params)))
-            (loss, grads), _ = jax.lax.scan(accumulate, zeros, microbatches)
+            with jax.named_scope(OVER_EXAMPLES):
+                (loss, grads), _ = jax.lax.scan(accumulate, zeros, microbatches)
         return loss, self.layout.join(grads)
 
 

@@ -13,6 +13,7 @@ from xorjax.core.errors import InputError
 from xorjax.engine import cost as estimates
 from xorjax.engine.cluster import is_joined
 from xorjax.engine.compiler import is_plain
+from xorjax.engine.cost import Lanes, largest_divisor
 from xorjax.engine.devices import Hardware
 from xorjax.engine.group import Group, with_placement
 from xorjax.study.spec import CellSpec
@@ -46,8 +47,8 @@ class GroupPlan:
     group: Group
     jobs: tuple[Job, ...]
     lanes: int
-    why_xla: str
-    """Why it gets no generated code, or "" if it is to."""
+    vector: Lanes
+    """The lanes of the generated code that it is to get, or why it gets none."""
     chunks: int = 1
     is_long: bool = False
     """Whether even one chunk takes too long for a call."""
@@ -57,14 +58,14 @@ class GroupPlan:
     """The stages whose work is too little to repay XLA's optimisations."""
 
     @property
-    def vector_lanes(self) -> int:
-        """The width of its generated code, or 0."""
-        return 0 if self.why_xla else self.lanes
+    def why_xla(self) -> str:
+        """Why it gets no generated code, or "" if it is to."""
+        return self.vector.why_none
 
     @property
     def xla_lanes(self) -> int:
         """How many of a chunk's runs XLA takes side by side. A vector may hold more than suits it."""
-        return largest_divisor(self.lanes, self.lanes if self.why_xla else self.group.cost.cpu_lanes)
+        return largest_divisor(self.lanes, self.group.cost.cpu_lanes if self.vector.runs else self.lanes)
 
     @property
     def evaluation_stage(self) -> str:
@@ -75,7 +76,7 @@ class GroupPlan:
     def training_share(self) -> float:
         """About what share of a chunk's time goes to training, and not to the evaluation."""
         cost = self.group.cost
-        training = _seconds(self, 1) if self.vector_lanes and not self.generates_evaluation else cost.seconds
+        training = _seconds(self, 1) if self.vector.width and not self.generates_evaluation else cost.seconds
         return training / (training + cost.evaluation_seconds)
 
     @property
@@ -101,7 +102,7 @@ class Program:
     def on_xla(self) -> Self:
         """Gives the same calls in the narrower chunks that suit XLA, for when generated code has come to nothing."""
         plan = self.plans[0]
-        if self.is_whole or plan.is_long or plan.why_xla:
+        if self.is_whole or plan.is_long or not plan.vector.runs:
             return self
         narrow = replace(plan, lanes=plan.xla_lanes, chunks=plan.chunks * plan.lanes // plan.xla_lanes)
         return replace(self, plans=(narrow,))
@@ -128,7 +129,7 @@ def plan_programs(
             the store, so that an interruption does not change the plan.
     """
     free_bytes, devices = max(hardware.memory - held_bytes, hardware.memory // 4), len(hardware.devices)
-    ready = {plan.group.for_training(): plan.vector_lanes for plan in _grouped(earlier, make_group, hardware)}
+    ready = {plan.group.for_training(): plan.vector for plan in _grouped(earlier, make_group, hardware)}
     drafts = [_draft(plan.group, plan.jobs, hardware, ready) for plan in _grouped(jobs, make_group, hardware)]
     programs = [_program(draft, hardware, free_bytes) for draft in drafts]
 
@@ -140,15 +141,11 @@ def plan_programs(
     return programs
 
 
-def largest_divisor(number: int, limit: int) -> int:
-    return max(divisor for divisor in range(1, max(limit, 1) + 1) if number % divisor == 0)
-
-
-def _draft(group: Group, jobs: tuple[Job, ...], hardware: Hardware, ready: Mapping[Group, int]) -> GroupPlan:
-    """Decides only on generated code, given the width of any that groups have already. On XLA it has no lanes yet."""
-    width, cores = ready.get(group.for_training(), 0), len(hardware.devices)
-    lanes = estimates.choose_lanes(group.cost, group.hints, count_runs(jobs), cores, hardware.lanes, width)
-    return GroupPlan(group, jobs, lanes.width, lanes.why_none)
+def _draft(group: Group, jobs: tuple[Job, ...], hardware: Hardware, ready: Mapping[Group, Lanes]) -> GroupPlan:
+    """Decides only on generated code, given any that groups have already. Its chunks may have no size yet."""
+    runs, cores, at_hand = count_runs(jobs), len(hardware.devices), ready.get(group.for_training())
+    vector = estimates.choose_lanes(group.cost, group.hints, runs, cores, hardware.lanes, at_hand)
+    return GroupPlan(group, jobs, vector.runs, vector)
 
 
 def _grouped(jobs: Sequence[Job], make_group: MakeGroup, hardware: Hardware) -> list[GroupPlan]:
@@ -166,7 +163,7 @@ def _grouped(jobs: Sequence[Job], make_group: MakeGroup, hardware: Hardware) -> 
         if _seconds(plan, count_runs(plan.jobs) / len(split)) < least_seconds:
             return [plan]
         parts = list(map(draft, split)) if len(split) > 1 else [plan]
-        if min(part.vector_lanes for part in parts) < plan.vector_lanes:
+        if min(part.vector.runs for part in parts) < plan.vector.runs:
             # Emptier vectors would cost more than fixing the setting saves.
             return [plan]
         return [smaller for part in parts for smaller in specialised(part, settings[1:])]
@@ -188,32 +185,33 @@ def _compiles_quickly(group: Group) -> bool:
 
 def _seconds(plan: GroupPlan, runs: float) -> float:
     """Gives the time for which so many runs keep a row of the mesh busy. An accelerator takes them side by side."""
-    cost, placement, width = plan.group.cost, plan.group.placement, plan.vector_lanes
+    cost, placement, vector = plan.group.cost, plan.group.placement, plan.vector
     share = runs / placement.data_parallel_size
     if placement.platform != "cpu":
         return sum(estimates.accelerator_seconds(cost, share))
-    return share * (estimates.vector_seconds(cost, width) / width if width else cost.seconds)
+    if not vector.width:
+        return share * cost.seconds
+    return runs * estimates.generated_seconds(cost, vector, placement.data_parallel_size) / (vector.runs or 1)
 
 
 def _run_bytes(plan: GroupPlan) -> tuple[int, int]:
     """Gives what a run holds while it trains, and what its inputs and outputs take on the device and on the host."""
     cost = plan.group.cost
-    scratch = estimates.scratch_allowance(cost) if plan.vector_lanes else 0
+    scratch = estimates.scratch_allowance(cost, plan.vector) if plan.vector.width else 0
     return cost.working_bytes + scratch, 8 * cost.param_bytes + 4 * plan.group.loop.history_bytes
 
 
 def _program(plan: GroupPlan, hardware: Hardware, free_bytes: int) -> Program:
     """Completes a draft: it chooses the devices, and then the sizes of the chunks and of the calls."""
     cost, devices, runs = plan.group.cost, len(hardware.devices), count_runs(plan.jobs)
-    if plan.vector_lanes and devices * (plan.lanes * sum(_run_bytes(plan)) + cost.shared_bytes) > free_bytes:
-        plan = replace(plan, why_xla="its lanes do not fit in --memory")
+    if plan.vector.width and devices * (max(plan.lanes, 1) * sum(_run_bytes(plan)) + cost.shared_bytes) > free_bytes:
+        plan = replace(plan, vector=Lanes(0, "its lanes do not fit in --memory"))
     if hardware.platform == "cpu" and not is_joined():
         # Cores share one memory, so some stay idle where it cannot hold a run for each.
         fitting_devices = hardware.memory // (cost.working_bytes + _run_bytes(plan)[1] + cost.shared_bytes)
         devices = max(1, min(devices, fitting_devices))
-    if not plan.vector_lanes:
-        # Devices that would have no run of their own help with the others' batches.
-        size = largest_divisor(devices, min(devices // runs, plan.group.hints.max_data_parallel_size))
+    if not plan.vector.runs:
+        size = estimates.data_parallel_size(plan.group.hints, runs, devices)
         plan = replace(plan, group=with_placement(plan.group, data_parallel_size=size))
 
     working_bytes, kept_bytes = _run_bytes(plan)
@@ -228,14 +226,15 @@ def _program(plan: GroupPlan, hardware: Hardware, free_bytes: int) -> Program:
 
     call_seconds = _CALL_SECONDS / _SAFETY_FACTOR if _compiles_quickly(plan.group) else _CALL_SECONDS
     suited_lanes = cost.cpu_lanes if hardware.platform == "cpu" else estimates.accelerator_lanes(cost, call_seconds)
-    lanes = plan.vector_lanes or even_size(per_row, min(suited_lanes, budget // (working_bytes + kept_bytes)))
+    lanes = plan.vector.runs or even_size(per_row, min(suited_lanes, budget // (working_bytes + kept_bytes)))
     chunks_in_time = int(call_seconds / _seconds(plan, lanes))
     chunks_in_memory = (budget - lanes * working_bytes) // (lanes * kept_bytes)
     chunks = even_size(math.ceil(per_row / lanes), min(chunks_in_memory, chunks_in_time))
     plan = replace(plan, lanes=lanes, chunks=chunks, is_long=not chunks_in_time)
 
-    if plan.vector_lanes and plan.group.hints.evaluates_in_lanes:
-        plan = replace(plan, generates_evaluation=estimates.repays_generated_evaluation(cost, runs, devices, lanes))
+    if plan.vector.width and plan.group.hints.evaluates_in_lanes:
+        repays = estimates.repays_generated_evaluation(cost, runs, devices, plan.vector)
+        plan = replace(plan, generates_evaluation=repays)
     plan = _with_brief_stages(_with_slices(plan), runs / devices)
     bytes_per_call = devices * (cost.shared_bytes + lanes * (working_bytes + chunks * kept_bytes))
     return Program((plan,), mesh_rows, math.ceil(runs / (mesh_rows * lanes * chunks)), bytes_per_call)
@@ -252,7 +251,7 @@ def _with_slices(plan: GroupPlan) -> GroupPlan:
     if placement.platform != "cpu":
         _, seconds = estimates.accelerator_seconds(cost, plan.lanes / placement.data_parallel_size)
     elif plan.generates_evaluation:
-        seconds = estimates.vector_evaluation_seconds(cost, plan.lanes)
+        seconds = estimates.generated_evaluation_seconds(cost, plan.vector) * plan.lanes / (plan.vector.runs or 1)
     else:
         seconds = cost.evaluation_seconds * plan.xla_lanes / placement.data_parallel_size
     slices = min(math.ceil(seconds * _SAFETY_FACTOR / _CALL_SECONDS), plan.group.hints.max_slices)

@@ -1,7 +1,4 @@
-"""Controls how a training step rounds: the precision of its products, and on an accelerator the order of its sums.
-
-It does so by replacing operations in the traced step, which reaches plug-ins and the user's own modules too.
-"""
+"""Controls how a training step rounds: the precision of its products, and on an accelerator the order of its sums."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,44 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
+from jax.extend.core import JaxprEqn
 from jax.lax import GatherScatterMode
+
+from xorjax.engine.rewriting import call_rewritten, operand_types
 
 FULL = "highest"
 """Matmul precision of all but the steps: of the optimiser, the curves, the evaluation and predictions."""
 _PRODUCTS = ("dot_general", "conv_general_dilated")
-
-Rule = Callable[[JaxprEqn], Callable[..., Any] | None]
-"""Gives the function of an equation's operands that takes its place, or None to keep the equation."""
-
-
-def call_rewritten(rule: Rule, function: Callable[[], Any]) -> Any:
-    """Calls a function with its equations replaced as the rule says, at any depth."""
-    traced, results = jax.make_jaxpr(function, return_shape=True)()
-    leaves = jaxpr_as_fun(_rewritten(traced, rule))()
-    return jax.tree.unflatten(jax.tree.structure(results), leaves)
-
-
-def _rewritten(code: Any, rule: Rule) -> Any:
-    """Rewrites a jaxpr, or any parameter of an equation that holds some, such as the body of a loop."""
-    if isinstance(code, Jaxpr):
-        return code.replace(eqns=[_rewritten_equation(equation, rule) for equation in code.eqns])
-    if isinstance(code, ClosedJaxpr):
-        return code.replace(jaxpr=_rewritten(code.jaxpr, rule))
-    if type(code) is tuple:
-        return tuple(_rewritten(item, rule) for item in code)
-    return code
-
-
-def _rewritten_equation(equation: JaxprEqn, rule: Rule) -> JaxprEqn:
-    if replacement := rule(equation):
-        (call,) = jax.make_jaxpr(jax.jit(replacement))(*_operand_types(equation)).eqns
-        return call.replace(invars=equation.invars, outvars=equation.outvars)
-    return equation.replace(params={name: _rewritten(value, rule) for name, value in equation.params.items()})
-
-
-def _operand_types(equation: JaxprEqn) -> list[Any]:
-    return [operand.aval for operand in equation.invars]
 
 
 def rounded(x: Array) -> Array:
@@ -66,7 +33,7 @@ def in_precision(precision: str, platform: str, function: Callable[[], Any]) -> 
 
     def rule(equation: JaxprEqn) -> Callable[..., Array] | None:
         is_product = equation.primitive.name in _PRODUCTS
-        if is_product and all(operand.dtype == jnp.float32 for operand in _operand_types(equation)):
+        if is_product and all(operand.dtype == jnp.float32 for operand in operand_types(equation)):
             return partial(_bfloat16_product, equation, platform)
         return None
 
@@ -89,7 +56,7 @@ def scatter_add_as_product(equation: JaxprEqn) -> Callable[..., Array] | None:
     """
     if equation.primitive.name != "scatter-add" or equation.params["unique_indices"]:
         return None
-    (table, _, rows), axes = _operand_types(equation), equation.params["dimension_numbers"]
+    (table, _, rows), axes = operand_types(equation), equation.params["dimension_numbers"]
     indexed = tuple(axes.scatter_dims_to_operand_dims)
     row_shape = [size for axis, size in enumerate(table.shape) if axis not in indexed]
     adds_whole_rows = [rows.shape[axis] for axis in axes.update_window_dims] == row_shape

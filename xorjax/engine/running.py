@@ -20,6 +20,7 @@ from xorjax.core.tracing import is_key, with_key_as_bits
 from xorjax.engine.backend import Backend, checked, checked_again, forget_backends, start_backend, translated
 from xorjax.engine.cluster import from_leader, is_joined, to_host
 from xorjax.engine.compiler import drop_waiting_work, thread_count
+from xorjax.engine.cost import Lanes
 from xorjax.engine.devices import Hardware
 from xorjax.engine.group import Group, Outputs, Run, Tree
 from xorjax.engine.loop import burst_steps
@@ -297,7 +298,7 @@ def compiled_ahead(programs: Sequence[Program], hardware: Hardware) -> Iterator[
 def step_seconds_alone(group: Group, cell: CellSpec, hardware: Hardware) -> float:
     """Compiles and times a step of one run alone, on XLA. Each of this process's devices runs a copy, as in a sweep."""
     devices = tuple(device for device in hardware.devices if device.process_index == jax.process_index())
-    plan = GroupPlan(group, (Job(cell, np.zeros(1, np.uint32)),), lanes=1, why_xla="it is one run", is_long=True)
+    plan = GroupPlan(group, (Job(cell, np.zeros(1, np.uint32)),), 1, Lanes(0, "it is one run"), is_long=True)
     program = Program((plan,), mesh_rows=len(devices), calls=1, bytes_per_call=0)
     return CompiledProgram(program, dataclasses.replace(hardware, devices=devices)).step_seconds()
 

@@ -27,36 +27,50 @@ _ACCELERATOR_BATCH = 2**22
 
 
 class TargetPositions(NamedTuple):
-    """The `size` adjacent positions of each example, out of `length`, at which a batch has targets."""
+    """The positions of each example, out of `length`, at which a batch has targets."""
 
-    start: int | Array
-    """One number for all the examples, or one for each."""
-    size: int
+    chosen: range | Array
+    """One range for all the examples, or a row of distinct positions for each, in their order."""
     length: int
 
     @property
     def positions(self) -> Array:
         """Lists the positions, in a row for each example or in one for all."""
-        return jnp.reshape(self.start, (-1, 1)) + jnp.arange(self.size)[None]
+        return jnp.asarray(self.chosen)[None] if isinstance(self.chosen, range) else self.chosen
+
+    @property
+    def size(self) -> int:
+        return len(self.chosen) if isinstance(self.chosen, range) else self.chosen.shape[1]
 
     def of(self, x: Array, axis: int = -2) -> Array:
         """Keeps these positions along an axis of a batch. An array that has only them is left as it is."""
         if x.shape[axis] != self.length:
             return x
-        if isinstance(self.start, int):
-            return jax.lax.slice_in_dim(x, self.start, self.start + self.size, axis=axis)
-        window = partial(jax.lax.dynamic_slice_in_dim, slice_size=self.size, axis=axis)
-        return jax.vmap(window)(x, self.start)
+        if isinstance(self.chosen, range):
+            return jax.lax.slice_in_dim(x, self.chosen.start, self.chosen.stop, axis=axis)
+        return jax.vmap(partial(jnp.take, axis=axis, mode="clip", unique_indices=True))(x, self.chosen)
+
+    def put_back(self, values: Array) -> Array:
+        """Undoes `of` for an array of (batch, positions), with zeros at the other positions."""
+        is_there = self.positions[:, None] == jnp.arange(self.length)[None, :, None]
+        return jnp.where(is_there, values[:, None], 0).sum(2)
 
 
-def target_positions(targets: Array, dataset: Dataset) -> TargetPositions | None:
-    """Gives positions that cover all that a batch asks for, or None if those are nearly all."""
-    length, (start, count) = targets.shape[1], dataset.asked_span
+def target_positions(targets: Array, dataset: Dataset, with_tests: bool = False) -> TargetPositions | None:
+    """Gives positions that cover all that a batch asks for, or None if those are nearly all.
+
+    The batch is of training or validation data, unless `with_tests`. So the tests have no say in how training rounds.
+    """
+    length = targets.shape[1]
+    span, count = dataset.asked_within(length, with_tests)
     if count > _LARGEST_SHARE * length:
         return None
-    if start is None or start + count > length:
-        return TargetPositions(jnp.minimum((targets != PAD).argmax(1), length - count), count, length)
-    return TargetPositions(start, count, length)
+    if len(span) == count:
+        return TargetPositions(span, length)
+    # An example that asks for fewer has its first other positions too.
+    asked = (targets != PAD).cumsum(1)
+    chosen = asked + jnp.minimum(jnp.arange(1, length + 1)[None] - asked, count - asked[:, -1:])
+    return TargetPositions((chosen[:, None] <= jnp.arange(count)[None, :, None]).sum(2), length)
 
 
 def batch_elements(for_a_cache: int, platform: str) -> int:
@@ -152,6 +166,12 @@ class ModelCost(NamedTuple):
     """The size of a head, if the examples are long enough for cuDNN's attention."""
     costly_settings: tuple[str, ...] = ()
     """The traced settings that make the code faster when they are fixed, best first."""
+    table_size: int = 0
+    """How many of its parameters are rows to look up, and so no part of every token's products."""
+    logits: int = 0
+    """How many logits it computes at the asked positions only. They are no part of the numbers above."""
+    width: int = 0
+    """The number of terms in each of those."""
 
 
 class TrainingStep(NamedTuple):

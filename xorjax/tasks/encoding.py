@@ -197,20 +197,24 @@ class Dataset:
         arrays = (array for bucket in self.splits["train"] for array in bucket[:2])
         return not (self.value_positions or all(array.all() for array in arrays))
 
-    @cached_property
-    def asked_span(self) -> tuple[int | None, int]:
-        """Where the examples start to ask, if all agree, and the longest span that one asks for.
+    def asked_within(self, width: int, with_tests: bool) -> tuple[range, int]:
+        """Gives the span in which the examples of up to this width ask for answers, and the most that one asks for."""
+        if self.window:
+            return range(width), width
+        names = self.splits if with_tests else self.splits.keys() & {"train", "validation"}
+        fitting = [asked for name in names for columns, *asked in self._asked[name] if columns <= width]
+        firsts, stops, counts = zip(*fitting, strict=True)
+        return range(min(firsts), max(stops)), max(counts)
 
-        Outputs of several tokens are decoded in the tests, so for them only training and validation count.
-        """
-        starts, most = set[int](), 1
-        names = self.splits if self.layout.form == "label" else ("train", "validation")
-        for bucket in (bucket for name in names for bucket in self.splits[name]):
-            is_asked = bucket.targets != PAD
-            first, after_last = is_asked.argmax(1), is_asked.shape[1] - is_asked[:, ::-1].argmax(1)
-            starts |= {int(first.min()), int(first.max())}
-            most = max(most, int((after_last - first).max()))
-        return starts.pop() if len(starts) == 1 else None, most
+    @cached_property
+    def _asked(self) -> dict[str, list[tuple[int, int, int, int]]]:
+        """Gives for each bucket its width, where it starts and stops asking, and the most that an example asks for."""
+
+        def of_bucket(is_asked: NDArray[np.bool_]) -> tuple[int, int, int, int]:
+            columns = np.flatnonzero(is_asked.any(0)).tolist() or [0]
+            return is_asked.shape[1], columns[0], columns[-1] + 1, max(int(is_asked.sum(1).max()), 1)
+
+        return {name: [of_bucket(bucket.targets != PAD) for bucket in split] for name, split in self.splits.items()}
 
     def count(self, split: str) -> int:
         if self.window and split == "train":

@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 
 from xorjax.core.runs import least_lead
@@ -30,9 +29,36 @@ def cross_entropy(logits: Array, targets: Array, dataset: Dataset, smoothing: An
     """
     ids, unknown_id = dataset.layout.output_ids, dataset.rare_id
     known = targets if unknown_id is None else jnp.where(targets < 0, unknown_id, targets)
-    labels = jax.nn.one_hot(known - ids.start, len(ids), dtype=logits.dtype)
-    losses = jnp.where(known != PAD, optax.softmax_cross_entropy(logits, optax.smooth_labels(labels, smoothing)), 0)
+    smoothing = smoothing if isinstance(smoothing, Array) or smoothing else None
+    losses = jnp.where(known != PAD, _losses(logits, known - ids.start, smoothing), 0)
     return losses if unknown_id is None else losses + jnp.maximum(-targets, 0) * _NATS_PER_BYTE
+
+
+def _losses_and_gradient(logits: Array, columns: Array, smoothing: Array | None) -> tuple[Array, Array]:
+    """Gives the cross-entropy against labels that have 1 - `smoothing` on these columns, and the rest spread evenly.
+
+    With many outputs, every pass over the logits counts. So the gradient is written out: the softmax less the labels.
+    """
+    top = logits.max(-1, keepdims=True)
+    powers = jnp.exp(logits - top)
+    total = powers.sum(-1, keepdims=True)
+    right = jnp.take_along_axis(logits, columns[..., None], -1, mode="clip")
+    labels = jax.nn.one_hot(columns, logits.shape[-1], dtype=logits.dtype)
+    if smoothing is not None:
+        right += smoothing * (logits.mean(-1, keepdims=True) - right)
+        labels += smoothing * (1 / logits.shape[-1] - labels)
+    return (jnp.log(total) + (top - right))[..., 0], powers * (1 / total) - labels
+
+
+@jax.custom_jvp
+def _losses(logits: Array, columns: Array, smoothing: Array | None) -> Array:
+    return _losses_and_gradient(logits, columns, smoothing)[0]
+
+
+@_losses.defjvp
+def _losses_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    losses, gradient = _losses_and_gradient(*primals)
+    return losses, (tangents[0] * gradient).sum(-1)
 
 
 def likeliest_tokens(logits: Array, targets: Array, tokens: Array, dataset: Dataset, margin: float) -> list[Prediction]:

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from xorjax.engine.group import DATA_AXIS, Metrics, Placement, Tree
+from xorjax.engine.group import DATA_AXIS, OVER_EXAMPLES, Metrics, Placement, Tree
 from xorjax.models.architecture import Network
 from xorjax.parts import noise
 from xorjax.study.sequences import SequenceSpec
@@ -21,6 +21,8 @@ from xorjax.tasks.encoding import PAD, Arrays, Dataset, spread_sample
 from xorjax.tasks.lengths import OpenRows, Stages, open_rows, stage_at
 
 _GOLDEN_RATIO = np.uint32(0x9E3779B9)
+# Where devices share an evaluation in generated code, each takes so many examples before it meets the others.
+_SHARED_IN_LANES = 128
 
 T = TypeVar("T")
 
@@ -187,15 +189,21 @@ def for_each_example(
 
     The last batch is padded. `lax.map` would compile the model again for the remainder.
     """
-    if placement.in_lanes:
-        return dict(jax.lax.map(function, bucket))
     count, devices = len(bucket.tokens), placement.data_parallel_size
+
+    def in_turn(examples: Arrays) -> Metrics:
+        with jax.named_scope(OVER_EXAMPLES):
+            return dict(jax.lax.map(function, examples))
+
+    if placement.in_lanes and devices == 1:
+        return in_turn(bucket)
     most = network.examples_at_once(bucket.source.shape[1] + bucket.tokens.shape[1], shows_attention) // beam
-    batches = -(-count // (max(most, 1) * devices))
+    on_examples, most = (in_turn, _SHARED_IN_LANES) if placement.in_lanes else (jax.vmap(function), max(most, 1))
+    batches = -(-count // (most * devices))
     size = -(-count // (batches * devices))
 
     def on_batch(rows: Array) -> Metrics:
-        results = jax.vmap(function)(take_rows(bucket, rows[jax.lax.axis_index(DATA_AXIS) if devices > 1 else 0]))
+        results = on_examples(take_rows(bucket, rows[jax.lax.axis_index(DATA_AXIS) if devices > 1 else 0]))
         # After every batch, since XLA ends the process when one device waits long for another.
         return jax.lax.all_gather(results, DATA_AXIS, tiled=True) if devices > 1 else results
 

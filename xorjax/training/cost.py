@@ -11,7 +11,7 @@ from jax.extend.core import Jaxpr, JaxprEqn
 
 from xorjax.core.runs import checkpoint_steps
 from xorjax.core.tracing import bodies
-from xorjax.engine.cost import ACCELERATOR_CORES, Cost, PlanHints
+from xorjax.engine.cost import ACCELERATOR_CORES, Cost, ExampleCost, PlanHints
 from xorjax.engine.group import Group, Run, Tree
 from xorjax.models.architecture import SharedModel
 from xorjax.study.sequences import SequenceSpec
@@ -40,17 +40,27 @@ def estimate(group: Group, model: SharedModel, sampling: Sampling, scoring: Scor
     cost_at = partial(model.cost, platform=placement.platform, beam=scoring.beam, shows_attention=scoring.diagnoses)
     longest = cost_at(dataset.longest)
 
-    step_seconds, activations = 5e-9 * size, 1
+    def of_example(length: int, columns: int) -> tuple[float, float, float]:
+        """Gives the numbers that an example's gradient holds and computes, and the terms of its weights' products."""
+        cost = cost_at(length)
+        logits = dataset.asked_within(columns, with_tests=False)[1] * cost.logits
+        products = length * (size - cost.table_size) + logits * cost.width
+        return length * cost.activations + 2 * logits, length * cost.work + 2 * logits, products
+
+    optimiser_seconds, vector_step_seconds = 5e-9 * size, 0.0
+    step_seconds, activations, example_activations, batch_size = optimiser_seconds, 1, 1, 1
     for rows, source, tokens, share in batch_shapes(dataset, sampling.batch_size):
-        length = max(source, tokens)
-        activations = max(activations, int(rows * length * cost_at(length).activations))
-        step_seconds += share * rows * length * (2e-9 * cost_at(length).work + 8e-11 * size)
+        held, work, products = of_example(max(source, tokens), tokens)
+        activations, example_activations = max(activations, int(rows * held)), max(example_activations, int(held))
+        step_seconds += share * rows * (2e-9 * work + 8e-11 * products)
+        vector_step_seconds += share * (8e-9 * work / longest.lane_gain + 6e-10 * products)
+        batch_size = max(batch_size, rows)
     # A step is a forward and a backward pass, and takes about three times as long as the first alone.
     forward_seconds = step_seconds / min(sampling.batch_size, dataset.count("train")) / 3
     step_launches = int(_LAUNCHES + _LAUNCHES_OF_A_LAYER * longest.depth)
 
     def batches_of(examples: int) -> int:
-        elements = examples * dataset.longest * longest.activations
+        elements = examples * dataset.longest * (longest.activations + 2 * longest.logits)
         return math.ceil(elements / max(longest.depth, 1) / longest.evaluation_elements)
 
     sample_sizes = curve_sample_sizes(dataset, CURVE_EXAMPLES, sampling.keeps_best)
@@ -64,7 +74,7 @@ def estimate(group: Group, model: SharedModel, sampling: Sampling, scoring: Scor
     seconds = loop.steps * step_seconds + observed * forward_seconds
     # How many runs XLA trains in the time of one vector: 1 to 2 at width 8, and 16 at width 64. XLA gets better
     # with larger arrays, and a vector's weights and activations outgrow the cache.
-    vector_runs = 0.5 + math.sqrt(size + activations / sampling.batch_size / 16) / 20
+    vector_runs = 0.5 + math.sqrt(size + example_activations / 16) / 20
     held = max(activations // placement.data_parallel_size, longest.evaluation_elements)
     cost = Cost(
         seconds=seconds,
@@ -77,6 +87,12 @@ def estimate(group: Group, model: SharedModel, sampling: Sampling, scoring: Scor
         shared_bytes=sum(array.nbytes for array in jax.tree.leaves(dataset.splits)),
         evaluation_seconds=evaluated * forward_seconds,
         evaluation_launches=longest.code_factor * ((batches_of(evaluated) + decoding_passes) * step_launches // 3),
+        examples=ExampleCost(
+            batch_size=batch_size,
+            vector_seconds=(loop.steps + observed / 3 / batch_size) * vector_step_seconds,
+            other_seconds=loop.steps * optimiser_seconds,
+            lane_bytes=4 * 2 * int(max(example_activations, dataset.longest * (longest.activations + longest.logits))),
+        ),
     )
     device_step_seconds = step_seconds / (1 if placement.platform == "cpu" else ACCELERATOR_CORES)
     return cost, PlanHints(

@@ -16,7 +16,7 @@ from xorjax.engine.group import Metrics, Placement, Tree
 from xorjax.engine.precision import FULL
 from xorjax.metrics import DIAGNOSTICS, plug_in
 from xorjax.metrics.metric import Metric, Prediction
-from xorjax.models.architecture import Network, target_positions
+from xorjax.models.architecture import Network, TargetPositions, target_positions
 from xorjax.plugins.binding import Bound, numbers_of
 from xorjax.study.sequences import SequenceSpec, metric_name
 from xorjax.tasks.answers import answers_shape, text_scores
@@ -118,8 +118,7 @@ class Evaluation:
 
     def _forced(self, splits: Buckets) -> dict[str, list[Metrics]]:
         """Scores each bucket with its targets fed back. Those of one width go together, so as to be compiled once."""
-        # Only training and validation data tell where answers of several tokens lie.
-        scored = partial(self._scored, self.scoring.metrics, self.scoring.dataset.layout.form != "label")
+        scored = partial(self._scored, self.scoring.metrics, True)
         by_width: dict[tuple[int, int], dict[tuple[str, int], Arrays]] = defaultdict(dict)
         results = {}
         for split, buckets in splits.items():
@@ -132,13 +131,13 @@ class Evaluation:
                 start += len(bucket.tokens)
         return {split: [results[split, number] for number in range(len(splits[split]))] for split in splits}
 
-    def _scored(self, metrics: Sequence[Metric], everywhere: bool, example: Arrays) -> Metrics:
-        """Scores one example, once for each way of settling ties. With `everywhere`, no position is left out."""
-        dataset, (source, tokens, targets) = self.scoring.dataset, map(jnp.asarray, example)
-        if everywhere or not all(metric.measure for metric in metrics):
-            logits = self.network.logits(source, tokens)
-        else:
-            (logits,), (targets,) = logits_at_targets(self.network, jax.tree.map(lambda x: x[None], example), dataset)
+    def _scored(self, metrics: Sequence[Metric], with_tests: bool, example: Arrays) -> Metrics:
+        """Scores one example, once for each way of settling ties. `with_tests` says whether it may be of a test."""
+        dataset, batch = self.scoring.dataset, jax.tree.map(lambda array: jnp.asarray(array)[None], example)
+        # A metric of the user's own is given every position.
+        is_built_in = all(metric.measure for metric in metrics)
+        positions = target_positions(batch.targets, dataset, with_tests) if is_built_in else None
+        ((logits,), (targets,)), (tokens,) = logits_and_targets(self.network, batch, positions), batch.tokens
 
         # On a truth table, two lucky roundings solve the task. On other data, the wider margin of half precision
         # would only lower the scores of such a model against those of its rivals.
@@ -146,7 +145,8 @@ class Evaluation:
         margin = HALF_PRECISION_TIE_MARGIN if is_coarse else TIE_MARGIN
         predictions = self.scoring.kind.score(logits, targets, tokens, dataset, margin)
         ways = [self._measured(prediction, metrics) for prediction in predictions]
-        return {name: jnp.stack([way[name] for way in ways]) for name in ways[0]}
+        scores = {name: jnp.stack([way[name] for way in ways]) for name in ways[0]}
+        return scores | ({"answers": positions.put_back(scores["answers"])} if positions else {})
 
     def _decoded(self, name: str, split: Sequence[Arrays]) -> list[Metrics]:
         """Scores the network's own output on each example of a split."""
@@ -180,10 +180,10 @@ class Evaluation:
         return scores
 
 
-def logits_at_targets(network: Network, batch: Arrays, dataset: Dataset) -> tuple[Array, Array]:
-    """Gives the logits and the targets of a batch, and leaves out most positions that have no target."""
+def logits_and_targets(network: Network, batch: Arrays, positions: TargetPositions | None) -> tuple[Array, Array]:
+    """Gives the logits and the targets of a batch, at these positions or else at all."""
     source, tokens, targets = map(jnp.asarray, batch)
-    if positions := target_positions(targets, dataset):
+    if positions:
         return network.logits_at(source, tokens, positions), positions.of(targets, axis=-1)
     return network.logits(source, tokens), targets
 

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from xorjax.core.runs import Runs, make_runs
 from xorjax.core.tensors import Tensor
 from xorjax.engine.compiler import compiler_options
-from xorjax.engine.cost import Cost, PlanHints
+from xorjax.engine.cost import Cost, PlanHints, largest_divisor
 from xorjax.engine.group import (
     Group,
     Learner,
@@ -32,8 +32,7 @@ from xorjax.engine.group import (
     unit_draws,
     with_placement,
 )
-from xorjax.engine.plan import largest_divisor
-from xorjax.models.architecture import Network, SharedModel, TrainingStep
+from xorjax.models.architecture import Network, SharedModel, TrainingStep, target_positions
 from xorjax.parts import noise
 from xorjax.parts.attention.fused import why_not_fused
 from xorjax.parts.optimisers import OPTIMISERS, Trained, make_optimiser
@@ -53,7 +52,7 @@ from xorjax.training.batches import (
     with_targets,
 )
 from xorjax.training.cost import estimate
-from xorjax.training.evaluation import Evaluation, ExampleScores, Scoring, final_metrics, logits_at_targets
+from xorjax.training.evaluation import Evaluation, ExampleScores, Scoring, final_metrics, logits_and_targets
 
 _TRAIN_SWITCHES = ("schedule", "weight_decay", "clip_norm", "label_smoothing")
 _TRAIN_NUMBERS = ("learning_rate", "warmup", "beta1", "beta2", "epsilon", "length_penalty")
@@ -303,7 +302,8 @@ class SequenceLearner(Learner):
 
     def loss(self, params: Params, batch: Batch) -> Array:
         dataset, kind = self.group.scoring.dataset, self.group.scoring.kind
-        logits, targets = logits_at_targets(self.network(params, batch), batch.examples, dataset)
+        positions = target_positions(batch.examples[2], dataset)
+        logits, targets = logits_and_targets(self.network(params, batch), batch.examples, positions)
         smoothing = self._settings["label_smoothing"]
         losses = kind.loss(logits.reshape(targets.size, -1), targets.ravel(), dataset, smoothing)
         return jnp.sum(losses) / batch.num_targets

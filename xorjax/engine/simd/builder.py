@@ -6,7 +6,7 @@ Pointers are written with their types, which both the old LLVM of Colab's llvmli
 import contextlib
 import itertools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -160,6 +160,43 @@ def store(ir: IRBuilder, value: str, address: str, type_: ElementType) -> None:
     stored = type_.in_memory
     value = ir.pure(f"zext {type_} {value} to {stored}") if type_.dtype == BOOL else value
     ir.emit(f"store {stored} {value}, {stored}* {address}, align 4")
+
+
+def add_to(ir: IRBuilder, value: str, address: str, type_: ElementType) -> None:
+    # An earlier load is not reused, since the address may have been written since.
+    before = ir.assign(f"load {type_}, {type_}* {address}, align 4")
+    store(ir, ir.assign(f"{'fadd' if type_.dtype == FLOAT else 'add'} {type_} {before}, {value}"), address, type_)
+
+
+def extract(ir: IRBuilder, vector: str, type_: ElementType, lane: int) -> str:
+    return ir.pure(f"extractelement {type_} {vector}, i32 {lane}")
+
+
+def _shuffle(ir: IRBuilder, first: str, second: str, type_: ElementType, lanes: Iterable[int]) -> str:
+    """Picks these lanes of two vectors, whose lanes are numbered through."""
+    mask = ", ".join(f"i32 {lane}" for lane in lanes)
+    return ir.pure(f"shufflevector {type_} {first}, {type_} {second}, <{type_.lanes} x i32> <{mask}>")
+
+
+def _halves(lanes: int) -> list[int]:
+    return [lanes >> level for level in range(1, lanes.bit_length())]
+
+
+def sum_of_lanes(ir: IRBuilder, vector: str, type_: ElementType) -> str:
+    for half in _halves(type_.lanes):
+        partners = _shuffle(ir, vector, vector, type_, (lane ^ half for lane in range(type_.lanes)))
+        vector = ir.pure(f"fadd {type_} {vector}, {partners}")
+    return extract(ir, vector, type_, 0)
+
+
+def transposed(ir: IRBuilder, rows: Sequence[str], type_: ElementType) -> list[str]:
+    """Transposes a square of vectors, by exchanging its off-diagonal blocks at every size."""
+    size = type_.lanes
+    for half in _halves(size):
+        upper = [size + lane - half if lane & half else lane for lane in range(size)]
+        lower = [lane + half for lane in upper]
+        rows = [_shuffle(ir, rows[i & ~half], rows[i | half], type_, lower if i & half else upper) for i in range(size)]
+    return list(rows)
 
 
 def compute(ir: IRBuilder, node: Node, operands: Sequence[str], lanes: int) -> str:

@@ -14,6 +14,7 @@ from xorjax.engine.simd import graph
 from xorjax.engine.simd.graph import Affine, Index, Node, Piece, Shape, variables
 
 _FREE_TO_REPEAT = ("constant", "iota", "view", "alias")
+_MADE_OF_PIECES = ("assemble", "add_to")
 # Code generation recurses along a chain of fused nodes.
 _LONGEST_CHAIN = 80
 
@@ -21,10 +22,14 @@ _LONGEST_CHAIN = 80
 class Load(NamedTuple):
     """A read of a stored array, which is done `repeats` times for each element of its nest."""
 
-    buffer: Node
+    array: Node
     offset: Affine
     repeats: int = 1
     has_dynamic_offset: bool = False
+
+    @property
+    def buffer(self) -> Node:
+        return buffer_of(self.array)
 
 
 @dataclass(eq=False)
@@ -39,6 +44,13 @@ class LoopNest:
     @property
     def loop_index(self) -> Index:
         return _loop_index("axis", self.piece.value.shape)
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """Says how far each of its loop counters runs, those of its reductions among them."""
+        shapes = {f"sum {node.id}": reduced_shape(node) for node in self.fused if node.op == "reduce"}
+        shapes["axis"] = self.piece.value.shape
+        return {f"{name} {axis}": size for name, shape in shapes.items() for axis, size in enumerate(shape)}
 
     @property
     def store_offset(self) -> Affine:
@@ -56,23 +68,26 @@ class _Use(NamedTuple):
     """The number of terms in the reductions around it."""
 
 
-def _live_nodes(results: Sequence[Node]) -> list[Node]:
-    """Drops dead code, and lists the other nodes in the order in which they are computed."""
+def live_nodes(results: Sequence[Node], eager_after: float = math.inf) -> list[Node]:
+    """Drops dead code, and lists the other nodes in the order in which they are computed.
+
+    That is the order in which they were made. But those made after a certain id come as soon as their operands allow.
+    """
     live, waiting = set(results), list(results)
     while waiting:
         new = set(waiting.pop().operands) - live
         live |= new
         waiting += new
-    nodes = sorted(live, key=lambda node: node.id)
-    for node in nodes:
+    places: dict[Node, int] = {}
+    for node in sorted(live, key=lambda node: node.id):
         if node.op == "unsupported":
             raise graph.UnsupportedError(node.attribute)
-    return nodes
+        places[node] = node.id if node.id <= eager_after else max((places[x] for x in node.operands), default=0)
+    return sorted(places, key=places.__getitem__)
 
 
-def fuse(results: Sequence[Node]) -> dict[Node, list[LoopNest]]:
+def fuse(nodes: Sequence[Node], results: Sequence[Node]) -> dict[Node, list[LoopNest]]:
     """Gives every stored node and every loop, in order, with the nests that compute it."""
-    nodes = _live_nodes(results)
     must_store = {*results, *(x for node in nodes for x in _needs_in_memory(node))}
     nests: dict[Node, list[LoopNest]] = {}
     # Each node has an ordered set of uses. Going backwards, they are all known when the node is reached.
@@ -83,7 +98,7 @@ def fuse(results: Sequence[Node]) -> dict[Node, list[LoopNest]]:
         uses = list(uses_of.pop(node, {}))
         if node.op == "alias" or node in must_store or not _can_fuse(node, uses, chain[node]):
             for use in uses:
-                use.nest.loads.append(Load(buffer_of(node), graph.ravel(use.element, node.shape), use.repeats))
+                use.nest.loads.append(Load(node, graph.ravel(use.element, node.shape), use.repeats))
             if node.op == "alias":
                 continue
             nests[node], chain[node] = [LoopNest(node, piece) for piece in _pieces(node)], 0
@@ -93,17 +108,17 @@ def fuse(results: Sequence[Node]) -> dict[Node, list[LoopNest]]:
             use.nest.fused.append(node)
             if node.op == "gather":
                 offset = node.attribute.substitute(use.element)
-                use.nest.loads.append(Load(buffer_of(node.operands[0]), offset, use.repeats, has_dynamic_offset=True))
+                use.nest.loads.append(Load(node.operands[0], offset, use.repeats, has_dynamic_offset=True))
             for operand, operand_use in _operand_uses(node, use):
                 uses_of[operand][operand_use] = None
-                if node.op != "assemble":
+                if node.op not in _MADE_OF_PIECES:
                     chain[operand] = max(chain[operand], chain[node] + 1)
     return dict(reversed(nests.items()))
 
 
 def buffer_of(node: Node) -> Node:
     """Follows aliases to the node that owns the memory."""
-    return buffer_of(node.operands[0]) if node.op == "alias" else node
+    return buffer_of(node.operands[0]) if node.op in ("alias", "add_to") else node
 
 
 def reduced_shape(node: Node) -> Shape:
@@ -117,11 +132,14 @@ def _needs_in_memory(node: Node) -> Sequence[Node]:
         return node.operands[:1]
     if node.op == "loop":
         return [node, *node.operands]
-    return [node] if node.op in ("argument", "assemble") else []
+    if node.op in _MADE_OF_PIECES:
+        # These are stored lane by lane, which leaves no room for a tile.
+        return [node, *(piece.value for piece in node.attribute if piece.is_scattered)]
+    return [node] if node.op in ("argument", "swap") else []
 
 
 def _can_fuse(node: Node, uses: list[_Use], chain: int) -> bool:
-    if node.op in _FREE_TO_REPEAT or not uses:
+    if node.op in _FREE_TO_REPEAT or _is_a_window(node) or not uses:
         return True
     use, *others = uses
     is_done_once = not others and use.counters <= variables(*use.element) and node.scope is use.nest.target.scope
@@ -129,10 +147,16 @@ def _can_fuse(node: Node, uses: list[_Use], chain: int) -> bool:
     return is_done_once and chain < _LONGEST_CHAIN and not (node.op == "reduce" and use.repeats > 1)
 
 
+def _is_a_window(node: Node) -> bool:
+    """Whether a node reads an array at one computed offset, which all lanes share, and so is as cheap as a view."""
+    offsets = node.operands[1] if node.op == "gather" else None
+    return bool(offsets and offsets.op == "view" and not (offsets.is_varying or offsets.operands[0].shape))
+
+
 def _pieces(node: Node) -> Sequence[Piece]:
     if node.op in ("argument", "loop") or not node.size:
         return []
-    return node.attribute if node.op == "assemble" else [graph.whole_piece(node)]
+    return node.attribute if node.op in _MADE_OF_PIECES else [graph.whole_piece(node)]
 
 
 def _loop_index(name: str, shape: Shape) -> Index:
@@ -142,9 +166,8 @@ def _loop_index(name: str, shape: Shape) -> Index:
 
 def _operand_uses(node: Node, use: _Use) -> list[tuple[Node, _Use]]:
     """Says which elements of its operands a node needs for one use of it."""
-    if node.op == "assemble":
-        value, _, dynamic_offset = use.nest.piece
-        return [(value, use), (dynamic_offset, use._replace(element=()))] if dynamic_offset else [(value, use)]
+    if node.op in _MADE_OF_PIECES:
+        return [(operand, use) for operand in use.nest.piece.operands]
     if node.op == "view":
         use = use._replace(element=tuple(entry.substitute(use.element) for entry in node.attribute))
     elif node.op == "reduce":

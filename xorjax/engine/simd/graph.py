@@ -1,4 +1,4 @@
-"""The compiler's intermediate representation: a graph of operations on the arrays of one run.
+"""The compiler's intermediate representation: a graph of operations on the arrays of one lane.
 
 | `op` | An element of the node is | Its `attribute` |
 | --- | --- | --- |
@@ -9,10 +9,15 @@
 | reduce | The operands folded along their last axes | The instruction |
 | view | An element of the operand | The operand's index, in terms of the node's |
 | alias | Whatever the first operand's buffer holds there | |
+| swap | The operand's, with its last axis and its lanes changing places | |
 | gather | An element of the first operand, at the offset that the second gives | An `Affine` to add to that offset |
 | assemble | From the last of several pieces that covers it | The `Piece`s |
+| add_to | The first operand's, to whose buffer a piece is added | That `Piece`, alone in a tuple |
 | loop | Nothing, since the node stands for the repeating of a body | The `Loop` |
 | unsupported | Unknown, which is an error only if a result needs it | The reason |
+
+A uniform alias of a varying array has the lanes as one more axis. A varying `add_to` takes a uniform array's adjacent
+elements as vectors.
 """
 
 import itertools
@@ -148,7 +153,18 @@ class Piece(NamedTuple):
     value: Node
     destination: Affine
     dynamic_offset: Node | None = None
-    """A uniform offset that is added to the destination when the code runs."""
+    """An offset for each element, which is added to its destination when the code runs."""
+    is_added: bool = False
+    """Whether it is added to what is there. Lanes that meet at one place are then summed."""
+
+    @property
+    def operands(self) -> list[Node]:
+        return [self.value, self.dynamic_offset] if self.dynamic_offset else [self.value]
+
+    @property
+    def is_scattered(self) -> bool:
+        """Whether each lane goes to a place of its own."""
+        return bool(self.dynamic_offset and self.dynamic_offset.is_varying)
 
 
 class Loop(NamedTuple):
@@ -259,6 +275,10 @@ def whole_piece(x: Node) -> Piece:
     return Piece(x, ravel(map(variable, range(x.rank)), x.shape))
 
 
+def is_zero(x: Node) -> bool:
+    return bool(x.op == "constant" and x.attribute == 0)
+
+
 def assemble(pieces: Sequence[Piece], shape: Shape) -> Node:
-    operands = [node for piece in pieces for node in (piece.value, piece.dynamic_offset) if node]
+    operands = [node for piece in pieces for node in piece.operands]
     return make("assemble", operands, shape, operands[0].dtype, tuple(piece for piece in pieces if piece.value.size))

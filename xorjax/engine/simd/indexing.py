@@ -15,6 +15,9 @@ from jax.lax import GatherScatterMode
 from xorjax.engine.simd import graph
 from xorjax.engine.simd.graph import INT, Affine, Node, Piece, Shape, broadcast, constant, other_axes, variable, where
 
+# A search takes an instruction for every place that an update might hit. Adding in place takes a few for every lane.
+_MOST_SEARCHED = 32
+
 Ranges = Mapping[int, range]
 """A strided slice of an array, along some of its axes."""
 Starts = Mapping[int, Node]
@@ -71,6 +74,7 @@ def _squeeze(x: Node, dimensions: Sequence[int]) -> Node:
 
 
 def _concatenate(*parts: Node, dimension: int) -> Node:
+    parts = tuple(part for part in parts if part.size)
     if len(parts) == 1:
         return parts[0]
     ranges = _consecutive_ranges([part.shape[dimension] for part in parts])
@@ -101,10 +105,9 @@ def pad(x: Node, filler: Node, padding_config: Sequence[tuple[int, int, int]]) -
         stop = start + size + max(size - 1, 0) * between
         filled[axis], kept[axis] = range(start, stop, between + 1), range(start - before, stop + after)
         sizes.append(int(stop + max(after, 0)))
-    shape = tuple(sizes)
-    return _sliced(
-        graph.assemble([graph.whole_piece(broadcast(filler, shape)), _placed(x, filled, shape)], shape), kept
-    )
+    if (shape := tuple(sizes)) != x.shape:
+        x = graph.assemble([graph.whole_piece(broadcast(filler, shape)), _placed(x, filled, shape)], shape)
+    return _sliced(x, kept)
 
 
 def _clamped(starts: Starts, shape: Shape, window: Sequence[int]) -> Starts:
@@ -143,7 +146,7 @@ def dynamic_update_slice(x: Node, starts: Starts, update: Node) -> Node:
     if any(start.is_varying for start in starts.values()):
         is_hit, values = _lookup_updates(x.shape, update, starts, {axis: axis for axis in range(x.rank)}, {})
         return where(is_hit, values, x)
-    piece = _placed(update, {}, x.shape)._replace(dynamic_offset=_offset(starts, x.shape))
+    piece = _placed(update, {}, x.shape)._replace(dynamic_offset=broadcast(_offset(starts, x.shape), update.shape))
     return graph.assemble([graph.whole_piece(x), piece], x.shape)
 
 
@@ -164,14 +167,21 @@ def _gather(
     taken = _take(x, broadcast(broadcast(_offset(starts, x.shape), rows), shape, row_axes), result_axes)
     if mode != GatherScatterMode.FILL_OR_DROP:
         return taken
-    fits = _all([graph.equal(starts[axis], graph.convert(start, INT)) for axis, start in requested.items()])
-    return where(broadcast(broadcast(fits, rows), shape, row_axes), taken, fill_value)
+    return where(broadcast(_fits(requested, starts, rows), shape, row_axes), taken, fill_value)
+
+
+def _fits(requested: Starts, clamped: Starts, rows: Shape) -> Node:
+    """Marks the windows that lie inside their array."""
+    return broadcast(_all([graph.equal(clamped[axis], graph.convert(x, INT)) for axis, x in requested.items()]), rows)
 
 
 def _scatter(
     combiner: str, x: Node, indices: Node, updates: Node, dimension_numbers: Any, mode: Any, update_jaxpr: Any, **_: Any
 ) -> Node:
-    """Has every element of `x` search all the updates, and combine those that hit it. With "select", the last wins."""
+    """Has every element of `x` search all the updates, and combine those that hit it. With "select", the last wins.
+
+    Updates to a large table, such as an embedding's gradient, are instead added where they belong.
+    """
     if combiner == "select" and update_jaxpr is not None:
         raise graph.UnsupportedError("there is no rule for `.at[].apply`")
     if not updates.size:
@@ -191,6 +201,15 @@ def _scatter(
     partly_covered = [axis for axis in windowed if window[axis] < x.shape[axis]]
     starts = {axis: constant(0, INT, rows) for axis in (*partly_covered, *dims.inserted_window_dims)}
     starts |= _clamped(requested, x.shape, window)
+    places = math.prod(x.shape[axis] for axis in requested)
+    if combiner == "add" and x.dtype != graph.BOOL and places > _MOST_SEARCHED:
+        update_rows = list(row_axes)
+        advancing = window_axes | {axis: update_rows[row] for row, axis in batch_axes.items()}
+        destination = graph.weighted_sum((variable(by), graph.strides(x.shape)[axis]) for axis, by in advancing.items())
+        offsets = broadcast(broadcast(_offset(starts, x.shape), rows), updates.shape, update_rows)
+        if mode != GatherScatterMode.CLIP:
+            updates = where(broadcast(_fits(requested, starts, rows), updates.shape, update_rows), updates, -0.0)
+        return graph.assemble([graph.whole_piece(x), Piece(updates, destination, offsets, is_added=True)], x.shape)
     if mode != GatherScatterMode.CLIP:
         # A window that does not fit is dropped, by moving it past the end.
         for axis, start in requested.items():
@@ -211,7 +230,7 @@ def _scatter(
 def _lookup_updates(
     shape: Shape, updates: Node, starts: Starts, window_axes: Mapping[int, int], row_axes: Mapping[int, int]
 ) -> tuple[Node, Node]:
-    """Turns a write into a read, since each run may write elsewhere. Gives whether an element is hit, and by what.
+    """Turns a write into a read, since each lane may write elsewhere. Gives whether an element is hit, and by what.
 
     `window_axes` maps the axes along which the window extends to those of `updates`.
     `row_axes` maps the other axes of `updates` to those of the result.

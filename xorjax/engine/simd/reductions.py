@@ -6,14 +6,24 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from xorjax.engine.simd import graph, indexing
 from xorjax.engine.simd.graph import Node, Shape, broadcast, convert, identity, iota, other_axes, reduce, where
+
+# So many independent sums keep a CPU busy, and so many terms of a product stay in its first cache.
+_ENOUGH_SUMS, _CACHED_TERMS = 8, 256
 
 Padding = Sequence[tuple[int, int]]
 
 
 def _reduce(instruction: str, x: Node, axes: Sequence[int], **_: Any) -> Node:
+    long_axes = [axis for axis in axes if x.shape[axis] >= _ENOUGH_SUMS]
+    if len(long_axes) > 1 and math.prod(x.shape[axis] for axis in other_axes(x.rank, axes)) < _ENOUGH_SUMS:
+        # Each step of a sum waits for the one before it, so a few long sums are first cut into many short ones.
+        last, kept = max(long_axes), other_axes(x.rank, axes)
+        x = graph.transpose(x, [*kept, last, *(axis for axis in axes if axis != last)])
+        x, axes = reduce(instruction, [x], range(len(kept) + 1, x.rank)), [len(kept)]
     return reduce(instruction, [x], axes)
 
 
@@ -42,7 +52,27 @@ def _dot(x: Node, y: Node, dimension_numbers: Any, precision: Any, preferred_ele
     dtype = preferred_element_type or x.dtype
     x = graph.transpose(convert(x, dtype), [*x_batch, *x_free, *[None] * len(y_free), *x_summed])
     y = graph.transpose(convert(y, dtype), [*y_batch, *[None] * len(x_free), *y_free, *y_summed])
+    if (
+        len(x_summed) == 1
+        and x.shape[-1] >= 4 * _CACHED_TERMS
+        and x.is_varying != y.is_varying
+        and dtype == graph.FLOAT
+    ):
+        return _product_in_blocks(x, y)
     return reduce("fma", [x, y], range(x.rank - len(x_summed), x.rank))
+
+
+def _product_in_blocks(x: Node, y: Node) -> Node:
+    """Sums the products along a long last axis, such as the vocabulary, a block at a time, which stays in the cache."""
+    *shape, terms = both = np.broadcast_shapes(x.shape, y.shape)
+    zeros, last = graph.whole_piece(graph.constant(0, x.dtype, tuple(shape))), len(both)
+    whole, rest = divmod(terms, _CACHED_TERMS)
+    kept, pieces = [graph.variable(axis) for axis in range(1, last)], [zeros]
+    for start, blocks, size in [(0, whole, _CACHED_TERMS), (terms - rest, 1, rest)]:
+        term = graph.weighted_sum([(graph.variable(0), size), (graph.variable(last), 1)]).plus(start)
+        sides = [graph.view(broadcast(side, both), (blocks, *shape, size), [*kept, term]) for side in (x, y)]
+        pieces += [graph.Piece(reduce("fma", sides, [last]), graph.ravel(kept, shape), is_added=True)] if size else []
+    return graph.assemble(pieces, tuple(shape))
 
 
 def _windows(

@@ -6,16 +6,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from xorjax.engine.simd.fusion import Load, LoopNest, buffer_of
-from xorjax.engine.simd.graph import TOP, Node, Scope, stored_dtype, whole_piece
+from xorjax.engine.simd.graph import TOP, Affine, Node, Scope, stored_dtype, whole_piece
+from xorjax.engine.simd.padding import padded, rows_to_pad
 
 ALIGNMENT = 64
 """Every array starts a line of the cache."""
 
 
 class While(NamedTuple):
-    """Repeats its body while a stored boolean is true."""
+    """Repeats its body while the first of its states is true."""
 
-    condition: Node
+    states: tuple[Node, ...]
     body: list["Step"]
 
 
@@ -31,6 +32,8 @@ class Schedule(NamedTuple):
     offsets: Mapping[Node, int]
     """Where each array lies in the scratch, in bytes. A uniform argument stays where the caller has it."""
     scratch_bytes: int
+    padded_rows: Mapping[Node, int]
+    """The buffers that have a gap after each row, with the number of vectors in a row."""
 
 
 def make_schedule(nests: Mapping[Node, list[LoopNest]], results: list[Node], lanes: int) -> Schedule:
@@ -45,6 +48,9 @@ def make_schedule(nests: Mapping[Node, list[LoopNest]], results: list[Node], lan
         loop = node.attribute
         body = steps.pop(loop.body)
         for state, update in zip(loop.states, loop.updates, strict=True):
+            if state.size and not _can_update_in_place(state, update, body):
+                body = _put_off(update, body)
+        for state, update in zip(loop.states, loop.updates, strict=True):
             if state.size and _can_update_in_place(state, update, body):
                 in_place[update] = state
                 body = [step for step in body if not _only_copies(step, state, update)]
@@ -52,15 +58,18 @@ def make_schedule(nests: Mapping[Node, list[LoopNest]], results: list[Node], lan
                 copy_back = LoopNest(state, whole_piece(update))
                 copy_back.loads.append(Load(update, copy_back.store_offset))
                 body.append(copy_back)
-        steps[node.scope].append(While(loop.states[0], body))
+        steps[node.scope].append(While(loop.states, body))
 
     arguments = [node for node in nests if node.op == "argument"]
     live_ranges = _live_ranges(steps[TOP], arguments, results, in_place)
-    sizes = {buffer: _bytes(buffer, lanes) for buffer in live_ranges if buffer.is_varying or buffer.op != "argument"}
+    unpadded = {*arguments, *map(buffer_of, results), *in_place, *in_place.values()}
+    rows = {x: row for x, row in rows_to_pad(_nests_in(steps[TOP]), lanes).items() if x not in unpadded}
+    owned = (buffer for buffer in live_ranges if buffer.is_varying or buffer.op != "argument")
+    sizes = {buffer: _bytes(buffer, lanes, rows.get(buffer)) for buffer in owned}
     offsets = _allocate(sizes, live_ranges)
     scratch_bytes = max((offsets[buffer] + size for buffer, size in sizes.items()), default=0)
     offsets |= {update: offsets[state] for update, state in in_place.items()}
-    return Schedule(arguments, results, steps[TOP], offsets, scratch_bytes)
+    return Schedule(arguments, results, steps[TOP], offsets, scratch_bytes, rows)
 
 
 def _nests_in(steps: Sequence[Step]) -> Iterator[LoopNest]:
@@ -80,9 +89,16 @@ def _can_update_in_place(state: Node, update: Node, body: Sequence[Step]) -> boo
     )
 
 
+def _put_off(update: Node, body: list[Step]) -> list[Step]:
+    """Moves an update that nothing in the body reads to its end, where the old state is dead."""
+    if any(load.buffer is update for nest in _nests_in(body) for load in nest.loads):
+        return body
+    return sorted(body, key=lambda step: isinstance(step, LoopNest) and step.target is update)
+
+
 def _only_copies(step: Step, state: Node, update: Node) -> bool:
     """Says whether a step copies the old state, as the update of one row starts by doing. In place, it can go."""
-    if not isinstance(step, LoopNest) or step.target is not update:
+    if not isinstance(step, LoopNest) or step.target is not update or step.piece.is_added:
         return False
     value = step.piece.value
     return buffer_of(value.operands[0] if value is update and value.attribute == "copy" else value) is state
@@ -105,9 +121,10 @@ def _live_ranges(
             if isinstance(step, LoopNest):
                 touched += touch([step.target, *(load.buffer for load in step.loads)])
             else:
+                touch(step.states)
                 start, inside = next(clock), walk(step.body)
                 # What was there before a loop is needed again in its next iteration.
-                touched += touch([step.condition, *(buffer for buffer in inside if ranges[buffer][0] < start)])
+                touched += touch([step.states[0], *(buffer for buffer in inside if ranges[buffer][0] < start)])
         return touched
 
     walk(steps)
@@ -115,9 +132,10 @@ def _live_ranges(
     return ranges
 
 
-def _bytes(buffer: Node, lanes: int) -> int:
+def _bytes(buffer: Node, lanes: int, row: int | None) -> int:
     """Gives a buffer's size, rounded up to whole lines of the cache."""
-    exact = stored_dtype(buffer.dtype).itemsize * buffer.size * (lanes if buffer.is_varying else 1)
+    size = padded(Affine(buffer.size), buffer, row, lanes).offset
+    exact = stored_dtype(buffer.dtype).itemsize * size * (lanes if buffer.is_varying else 1)
     return exact + -exact % ALIGNMENT
 
 

@@ -31,13 +31,14 @@ class Span(NamedTuple):
 Region = tuple[Span, ...]
 
 
-def tile(nest: LoopNest, registers: int) -> list[Region]:
-    """Covers a nest with the tiles that cost least."""
-    # Outside any loop, code runs too seldom to matter.
-    is_hot = nest.target.is_varying and nest.target.scope.depth
-    # The sums of a tile stay in registers, and leave some for the operands.
-    largest = registers * 3 // 4 if is_hot else 1
+def tile(nest: LoopNest, registers: int, is_hot: bool) -> list[Region]:
+    """Covers a nest with the tiles that cost least. Code that is not hot runs too seldom to matter."""
     shape, cost = nest.piece.value.shape, _cost_model(nest)
+    if nest.target.op == "swap":
+        return [(*(Span(0, length, 1) for length in shape[:-1]), Span(0, 1, shape[-1]))]
+    has_vectors = (nest.target.is_varying or nest.piece.value.is_varying) and not nest.piece.is_scattered
+    # The sums of a tile stay in registers, and leave some for the operands.
+    largest = registers * 3 // 4 if is_hot and has_vectors else 1
     sizes = [[size for size in _TILE_SIZES if size <= min(length, largest)] for length in shape]
     candidates = (tile_shape for tile_shape in itertools.product(*sizes) if math.prod(tile_shape) <= largest)
     coverings = (list(itertools.product(*map(_spans, shape, tile_shape))) for tile_shape in candidates)

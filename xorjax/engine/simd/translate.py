@@ -4,7 +4,7 @@ Calls are inlined. Loops and branches all become one kind of loop, which every l
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -20,10 +20,25 @@ RULES = elementwise.RULES | indexing.RULES | reductions.RULES
 _WRONG_TYPE = "there are no rules for arrays of type {}"
 
 
-def translate(jaxpr: ClosedJaxpr, is_varying: Sequence[bool]) -> list[Node]:
-    """Gives the results of one run's function. `is_varying` marks the arguments that differ between runs."""
-    arguments = [_argument(aval, position, is_varying[position]) for position, aval in enumerate(jaxpr.in_avals)]
+def translate(jaxpr: ClosedJaxpr, arguments: Sequence[Node]) -> list[Node]:
+    """Gives the results of one lane's function, each of which varies."""
+    if jaxpr.effects:
+        raise UnsupportedError("the code has side effects, such as `jax.debug.print`")
     return [x if x.is_varying else _copy(x, TOP, is_varying=True) for x in _inline(jaxpr, arguments, TOP)]
+
+
+def arguments_like(avals: Sequence[Any], shared: int) -> list[Node]:
+    """Gives the nodes of a function's arguments. All lanes have the same in so many of the first."""
+    return [_argument(aval, position, is_varying=position >= shared) for position, aval in enumerate(avals)]
+
+
+def scan_sizes(params: Mapping[str, Any]) -> tuple[int, int]:
+    """Says how many of a scan's operands are constants, and how many are carried."""
+    if "ft_in" in params:
+        # Newer releases of JAX give the groups of operands in the place of their sizes.
+        num_consts, num_carry, _ = map(len, params["ft_in"].unpack())
+        return num_consts, num_carry
+    return params["num_consts"], params["num_carry"]
 
 
 def _inline(function: Any, arguments: Sequence[Node], scope: Scope) -> list[Node]:
@@ -97,6 +112,8 @@ def _unsupported(aval: Any, reason: str) -> Node:
 
 
 def _copy(x: Node, scope: Scope, is_varying: bool) -> Node:
+    if x.op == "assemble" and not x.attribute:
+        return Node("assemble", (), x.shape, x.dtype, (), is_varying, scope)
     return Node("map", (x,), x.shape, x.dtype, "copy", is_varying, scope)
 
 
@@ -111,7 +128,7 @@ def _loop(body: Callable[[list[Node], Scope], list[Node]], initial: Sequence[Nod
         raise UnsupportedError("a loop carries a random key")
     # The body is translated again until no more states turn out to vary. A float that starts as a constant is
     # nearly always a sum over something that varies, and guessing so saves a translation.
-    varying = [x.is_varying or (x.op == "constant" and x.dtype == FLOAT) for x in initial]
+    varying = [x.is_varying or (x.op in ("constant", "assemble") and x.is_const and x.dtype == FLOAT) for x in initial]
     while True:
         inner = Scope(scope.depth + 1)
         states = [_copy(x, scope, is_varying) for x, is_varying in zip(initial, varying, strict=True)]
@@ -121,7 +138,7 @@ def _loop(body: Callable[[list[Node], Scope], list[Node]], initial: Sequence[Nod
             break
         varying = now_varying
     if varying[0]:
-        raise UnsupportedError("a loop's length differs between runs")
+        raise UnsupportedError("a loop's length differs between runs or examples")
 
     # Each update needs a buffer of its own, written in the body, so that no state's update spoils another's.
     updates: list[Node] = []
@@ -148,14 +165,13 @@ def _while(
 
 
 def _scan(scope: Scope, *operands: Node, jaxpr: Any, length: int, reverse: bool, **params: Any) -> list[Node]:
-    if "ft_in" in params:
-        # Newer releases of JAX give the groups of operands in the place of their sizes.
-        num_consts, num_carry, _ = map(len, params["ft_in"].unpack())
-    else:
-        num_consts, num_carry = params["num_consts"], params["num_carry"]
+    num_consts, num_carry = scan_sizes(params)
     consts, rest = operands[:num_consts], operands[num_consts:]
     initial, xs = rest[:num_carry], rest[num_carry:]
-    empty_ys = [constant(0, aval.dtype, (length, *aval.shape)) for aval in jaxpr.out_avals[num_carry:]]
+    # Every row will be written, so they start as whatever the memory holds.
+    empty_ys = [
+        graph.make("assemble", (), (length, *aval.shape), aval.dtype, ()) for aval in jaxpr.out_avals[num_carry:]
+    ]
 
     def body(states: list[Node], inner: Scope) -> list[Node]:
         step, carry, ys = states[1], states[2 : 2 + num_carry], states[2 + num_carry :]
@@ -172,7 +188,7 @@ def _scan(scope: Scope, *operands: Node, jaxpr: Any, length: int, reverse: bool,
 
 
 def _cond(scope: Scope, which: Node, *operands: Node, branches: Sequence[Any], **_: Any) -> list[Node]:
-    """If the runs may disagree, computes every branch and selects. Otherwise a branch is a loop of 0 or 1 steps."""
+    """If the lanes may disagree, computes every branch and selects. Otherwise a branch is a loop of 0 or 1 steps."""
     if which.is_varying:
         cases = [_inline(branch, operands, scope) for branch in branches]
         return [elementwise.select_n(which, *case) for case in zip(*cases, strict=True)]

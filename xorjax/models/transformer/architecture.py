@@ -100,7 +100,8 @@ class TransformerNetwork(Network):
         """Calls the module, with these changes to the context."""
         context = (self.given_context or plain_context(self.module.config))._replace(**changes)
         if self.in_lanes:
-            context = context._replace(scan_form="forward_only" if context.stream is None else "by_token")
+            trains = context.stream is not None
+            context = context._replace(scan_form="by_token" if trains else "forward_only", trains_in_lanes=trains)
         if self.taps:
             context = context._replace(taps=replace(self.taps, in_a_batch=True))
         variables = {"params": self.params, **dict(state)}

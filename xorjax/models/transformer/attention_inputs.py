@@ -1,7 +1,8 @@
 """Mixes the heads' values, by the softmax or by an attention function, and chooses the way that suits the length."""
 
+import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -22,6 +23,9 @@ from xorjax.parts.noise import Rows
 from xorjax.parts.positions import POSITIONS
 from xorjax.plugins.binding import Bound
 from xorjax.plugins.linen import is_dry_run, param
+
+# Four stairs leave out 3/8 of a causal attention's scores. With few queries, that does not repay their code.
+_STAIRS, _LEAST_IN_STAIRS = 4, 48
 
 
 class AttentionInputs(NamedTuple):
@@ -81,6 +85,13 @@ class AttentionInputs(NamedTuple):
         bias = {n: (targets.of(t[0]), t[1]) if isinstance(t, tuple) else targets.of(t) for n, t in self.bias.items()}
         return self._replace(q=targets.of(self.q), query_positions=targets.positions[..., None], bias=bias)
 
+    def in_stairs(self) -> Iterator["AttentionInputs"]:
+        """Cuts a causal attention's queries into a few parts, each with the keys up to its end."""
+        for start, stop in itertools.pairwise(self.length * stair // _STAIRS for stair in range(_STAIRS + 1)):
+            q, at = self.q[:, :, start:stop], self.query_positions[:, start:stop]
+            k, v, real = self.k[:, :, :stop], self.v[:, :, :stop], self.padding_mask[:, :stop]
+            yield self._replace(q=q, k=k, v=v, query_positions=at, padding_mask=real)
+
 
 def softmax_attention(module: nn.Module, inputs: AttentionInputs) -> Heads:
     """Gives each head's weighted sum of the values. Where the mask `softmax` is off, the scores are the weights."""
@@ -94,6 +105,8 @@ def softmax_attention(module: nn.Module, inputs: AttentionInputs) -> Heads:
             _show(module, inputs, weights)
         return product(_drop_weights(module, weights, inputs), inputs.v)
 
+    if _suits_stairs(inputs):
+        return jnp.concatenate([attend(stair, False) for stair in inputs.in_stairs()], 2)
     if not _suits_blocks(module, inputs):
         return attend(inputs, is_shown=True)
     if context.may_fuse and _suits_cudnn(inputs):
@@ -157,6 +170,14 @@ def _show(module: nn.Module, inputs: AttentionInputs, weights: Array | None, has
         terms.update((name, dense(term)) for name, term in inputs.terms.items())
         arrays = {"q": inputs.q, "k": inputs.k, "v": inputs.v, "visible": inputs.visible}
         module.sow("intermediates", "shown", arrays | {"weights": weights, "terms": terms})
+
+
+def _suits_stairs(inputs: AttentionInputs) -> bool:
+    """Whether generated code gains by leaving out keys that lie in the future, and nothing needs all of them."""
+    context, queries = inputs.context, inputs.q.shape[2]
+    is_whole = inputs.is_causal and queries == inputs.length >= _LEAST_IN_STAIRS and not is_long(queries)
+    # Dropout's draws follow from the number of keys.
+    return context.trains_in_lanes and is_whole and not (inputs.bias or may_be_on(context.masks.attention_dropout))
 
 
 def _suits_blocks(module: nn.Module, inputs: AttentionInputs) -> bool:

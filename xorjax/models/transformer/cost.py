@@ -29,7 +29,7 @@ def transformer_cost(module: Transformer, length: int, platform: str, beam: int,
 
     def numbers_per_token(scores: int) -> float:
         attention = (16 if has_logit_bias else 4) * config.heads * scores
-        return depth * (10 * config.d_model + 2 * config.ff_size + attention + mixers.residuals) + 2 * outputs
+        return depth * (10 * config.d_model + 2 * config.ff_size + attention + mixers.residuals)
 
     held, computed = scores_held(config, length), scores_computed(config, length)
     # On an accelerator, the embedding's gradient reads the tokens as one-hot rows.
@@ -50,4 +50,7 @@ def transformer_cost(module: Transformer, length: int, platform: str, beam: int,
         microbatch_size=max(1, _CACHED_SCORES // (config.heads * length**2)) if is_attention_heavy else None,
         cudnn_head_size=config.key_size if length > LONGEST_PLAIN and config.has_attention else None,
         costly_settings=("mixer.decay", *(f"model.{name}" for name in _COSTLY_MASKS)),
+        table_size=config.d_model * module.vocabulary,
+        logits=outputs,
+        width=config.d_model,
     )
