@@ -21,6 +21,7 @@ STUDIES = {
     "width-8": partial(sweep_of, Size(8, 1, 2, 8, 16, 32, 1000)),
     "width-8-decoder": partial(sweep_of, Size(8, 2, 2, 8, 16, 16, 500), kind="decoder", positions="rope", dropout=0.1),
     "width-32": partial(sweep_of, Size(32, 2, 4, 32, 32, 2, 400)),
+    "width-32-many": partial(sweep_of, Size(32, 2, 4, 32, 32, 16, 200)),
     "width-128": partial(sweep_of, Size(128, 4, 4, 64, 12, 1, 120)),
     "table3": partial(sweep, "attention-table3", "--seeds", 2, "--steps", 20),
     "ascender": partial(sweep, "ascender", "--seeds", 2, "--steps", 30),

@@ -10,7 +10,7 @@ from xorjax.engine.cost import largest_divisor
 from xorjax.engine.simd import graph
 from xorjax.engine.simd.graph import TOP, Affine, Node, Piece, variable, variables, where
 
-# A product adds up so many tokens at a time, whose columns then stay in the cache.
+# A product adds up so many tokens at a time, whose columns then stay in the cache. Under half as many gain nothing.
 _CACHED_TOKENS = 16
 
 
@@ -80,7 +80,8 @@ def _product_over_lanes(term: Piece, is_real: Node, lanes: int, used: int) -> Pi
 
     # The new product's axes are the blocks of tokens, the blocks of columns, all the others, and last the lanes.
     others, tokens = graph.other_axes(vectors.rank, [column]), vectors.rank - 1
-    sizes = [*vectors.shape[:tokens], largest_divisor(vectors.shape[tokens], _CACHED_TOKENS)]
+    block = largest_divisor(vectors.shape[tokens], _CACHED_TOKENS)
+    sizes = [*vectors.shape[:tokens], block if 2 * block >= _CACHED_TOKENS else vectors.shape[tokens]]
     shape = (vectors.shape[tokens] // sizes[tokens], sizes[column] // lanes, *(sizes[axis] for axis in others), used)
     axes = {axis: variable(place) for place, axis in enumerate(others, 2)} | {column: variable(1)}
     lane, index = variable(len(shape) - 1), [axes[axis] for axis in range(vectors.rank)]
