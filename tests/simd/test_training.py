@@ -178,7 +178,7 @@ class Depthwise(nn.Module):
 
 @pytest.mark.slow
 def test_one_run_a_core_of_a_module_with_a_grouped_convolution_gets_generated_code():
-    cells = module_cells(Depthwise, {}, {"steps": 1500, "batch_size": 32}, {"name": "recall"})
+    cells = module_cells(Depthwise, {}, {"steps": 20_000, "batch_size": 32}, {"name": "recall"})
     trainer = cpu_trainer()
     runs = trainer.train(cells, [0, 1], "table")[cells[0].id].runs
     assert list(trainer.backends) == [f"simd: {kernel.this_cpu().lanes} lanes of examples"]
@@ -300,6 +300,8 @@ def test_a_fault_of_the_compiler_itself_only_costs_speed(monkeypatch):
         ({"d_model": 16}, {"batch_size": 8, "steps": 50_000}, 2, 2**32, Lanes(8, hold_examples=True)),
         ({"d_model": 128, "d_ff": 512}, {"batch_size": 64}, 64, 2**32, Lanes(16, hold_examples=True)),
         ({"d_model": 32}, {"batch_size": 1}, 2, 2**32, "too few runs and examples"),
+        ({"d_model": 16}, {"steps": 2000, "batch_size": 64}, 2, 2**32, Lanes(16, hold_examples=True)),
+        (DECODER | {"d_model": 16, "mixer": "mamba2"}, {"steps": 500, "batch_size": 64}, 2, 2**32, "too short"),
         ({}, {"steps": 20}, 64, 2**32, "too short"),
         ({}, {}, 64, 2**24, "--memory"),
     ],

@@ -72,6 +72,8 @@ class PlanHints(NamedTuple):
     """Whether even a few short runs get generated code. Then a run rounds alike, however many there are."""
     evaluates_in_lanes: bool = False
     """Whether the evaluation may be generated code too."""
+    is_always_optimised: bool = False
+    """Whether XLA's optimisations may not be left out, also in the check of generated code."""
     is_timed: bool = False
     """Whether the time of a step is to be measured, after the training."""
     remark: str = ""
@@ -145,8 +147,7 @@ def choose_lanes(
         examples = cost.examples.batch_size / data_parallel_size(hints, runs, cores)
         ways.append(Lanes(holding(examples), hold_examples=True))
     best, on_xla = min(ways, key=seconds), seconds(Lanes(0))
-    xla_with_wait = min(_with_wait(cost, on_xla))
-    generated_with_wait = seconds(best) + _GENERATED_WAIT * cost.compile_seconds
+    xla_with_wait, generated_with_wait = _both_with_waits(cost, hints, on_xla, seconds(best))
     if ready and ready.width and seconds(ready) <= min(xla_with_wait, generated_with_wait):
         return ready
     if seconds(best) > _MUST_TAKE * on_xla:
@@ -156,15 +157,26 @@ def choose_lanes(
     return best
 
 
-def repays_generated_evaluation(cost: Cost, runs: int, cores: int, lanes: Lanes) -> bool:
+def repays_generated_evaluation(cost: Cost, hints: PlanHints, runs: int, cores: int, lanes: Lanes) -> bool:
     """Whether runs that train in these lanes are also evaluated sooner in them, with the wait and the checks."""
     once = generated_evaluation_seconds(cost, lanes)
     # A check of examples in lanes takes only one vector of them.
     check = once + CHECKED_EVALUATIONS * _UNOPTIMISED_SLOWDOWN * cost.evaluation_seconds if lanes.runs else 0
     # The check before the training shares the cores with other work. The one after it does not.
     checks = check / cores + check
-    generated = math.ceil(runs / cores / (lanes.runs or 1)) * once + checks + _GENERATED_WAIT * cost.compile_seconds
-    return generated < min(_with_wait(cost, runs * cost.evaluation_seconds / cores))
+    generated = math.ceil(runs / cores / (lanes.runs or 1)) * once + checks
+    xla_with_wait, generated_with_wait = _both_with_waits(
+        cost, hints, runs * cost.evaluation_seconds / cores, generated
+    )
+    return generated_with_wait < xla_with_wait
+
+
+def _both_with_waits(cost: Cost, hints: PlanHints, on_xla: float, generated: float) -> tuple[float, float]:
+    """Adds to the times of XLA and of generated code what each takes to compile."""
+    generated += _GENERATED_WAIT * cost.compile_seconds
+    if hints.is_always_optimised:
+        return _with_wait(cost, on_xla)[0], _with_wait(cost, generated)[0]
+    return min(_with_wait(cost, on_xla)), generated
 
 
 def is_brief(cost: Cost, seconds: float) -> bool:

@@ -233,7 +233,7 @@ def _program(plan: GroupPlan, hardware: Hardware, free_bytes: int) -> Program:
     plan = replace(plan, lanes=lanes, chunks=chunks, is_long=not chunks_in_time)
 
     if plan.vector.width and plan.group.hints.evaluates_in_lanes:
-        repays = estimates.repays_generated_evaluation(cost, runs, devices, plan.vector)
+        repays = estimates.repays_generated_evaluation(cost, plan.group.hints, runs, devices, plan.vector)
         plan = replace(plan, generates_evaluation=repays)
     plan = _with_brief_stages(_with_slices(plan), runs / devices)
     bytes_per_call = devices * (cost.shared_bytes + lanes * (working_bytes + chunks * kept_bytes))
