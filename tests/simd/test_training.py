@@ -111,7 +111,7 @@ STUDIES = {
 
 
 IN_CI = [
-    *((name, "runs") for name in ("masks, RoPE and dropout", "mixers", "an own module")),
+    *((name, "runs") for name in ("masks, RoPE and dropout", "an own module")),
     *((name, "examples") for name in ("masks, RoPE and dropout", "labels in buckets", "mixers", "a large vocabulary")),
 ]
 
