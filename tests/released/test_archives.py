@@ -78,9 +78,13 @@ def expected(frozen, kind):
     return EXPECTED[frozen.name][kind]
 
 
+# A level is text, even where all of them are "true" and pandas would guess otherwise.
+_LEVELS = {"level": str, "reference": str}
+
+
 def assert_holds(frame, path):
     """Checks that a table has every row and column of a released file. It may have gained columns."""
-    released = with_possible_intervals(pd.read_csv(path))
+    released = with_possible_intervals(pd.read_csv(path, dtype=_LEVELS))
     for name, column in released.items():
         if pd.api.types.is_float_dtype(column):
             values = frame[name].astype(float)

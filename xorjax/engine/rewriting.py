@@ -56,10 +56,10 @@ def depthwise_as_shifted_sums(equation: JaxprEqn) -> Callable[..., Any] | None:
     is_plain = tuple(params["lhs_dilation"]) == (1,) and x.dtype == result.dtype == jnp.float32
     if not (is_depthwise and is_plain and 0 < taps <= _MOST_TAPS and result.size):
         return None
-    (stride,), (gap,), (padding,) = params["window_strides"], params["rhs_dilation"], params["padding"]
+    (stride,), (gap,), ((before, after),) = params["window_strides"], params["rhs_dilation"], params["padding"]
 
     def shifted_sum(x: Any, kernel: Any) -> Any:
-        x = jax.lax.pad(x.transpose(x_axes), np.float32(0), [(0, 0, 0), (0, 0, 0), (*padding, 0)])
+        x = jax.lax.pad(x.transpose(x_axes), np.float32(0), [(0, 0, 0), (0, 0, 0), (before, after, 0)])
         filters, reach = kernel.transpose(kernel_axes).swapaxes(0, 1), x.shape[2] - (taps - 1) * gap
         terms = (filters[..., tap, None] * x[..., tap * gap : tap * gap + reach : stride] for tap in range(taps))
         return functools.reduce(jnp.add, terms).transpose(np.argsort(result_axes))
