@@ -67,7 +67,7 @@ def top_half(x):
 @pytest.mark.slow
 @pytest.mark.usefixtures("no_training")
 def test_a_missing_rule_that_costs_much_time_is_told_before_the_training(capsys):
-    cells = transformer_cells({"activation": top_half, "norm": "none"}, {"steps": 5000})
+    cells = transformer_cells({"activation": top_half, "norm": "none"}, {"steps": 50_000})
     with pytest.raises(AssertionError, match="training started"):
         cpu_trainer().train(cells, range(32), "table")
     assert "slower without generated code" in (said := capsys.readouterr().err)

@@ -194,6 +194,10 @@ class SharedModel(abc.ABC):
     A run's `settings` are its `Architecture.masks`, which turn off what its cell lacks, and its traced "options".
     """
 
+    has_parts: bool = True
+    """Whether any of its code is a plug-in, or a built-in part that is written as one."""
+    has_plug_ins: bool = True
+
     @abc.abstractmethod
     def tensors(self, settings: Mapping[str, Any]) -> dict[str, Tensor]:
         """Gives every tensor that it asks for."""

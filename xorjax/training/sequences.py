@@ -128,8 +128,6 @@ def sequence_group(cells: Sequence[SequenceSpec], platform: str, keeps_step_loss
             optimiser.bound if optimiser else with_options(OPTIMISERS.find(train.optimiser), {}),
             trained_tensors(first, tensors),
         ),
-        has_parts=bool(first.architecture.parts),
-        has_plug_ins=not all(part.is_built_in for part in first.architecture.parts),
     )
     return with_placement(group, uses_cudnn=_why_no_cudnn(group) == "")
 
@@ -167,9 +165,6 @@ class SequenceGroup(Group):
     """It has the first cell's data."""
     optimiser: tuple[Bound, Trained]
     """The optimiser's code, and what it is told of the tensors."""
-    has_parts: bool
-    has_plug_ins: bool
-    """Whether any of its model's parts is the user's."""
 
     @functools.cached_property
     def _estimate(self) -> tuple[Cost, PlanHints]:
@@ -181,7 +176,7 @@ class SequenceGroup(Group):
 
     @property
     def hints(self) -> PlanHints:
-        hints, fault = self._estimate[1]._replace(is_always_optimised=self.has_parts), _why_no_cudnn(self)
+        hints, fault = self._estimate[1]._replace(is_always_optimised=self.model.has_parts), _why_no_cudnn(self)
         if fault:
             return hints._replace(remark=f"Long inputs do without cuDNN's attention: {fault}")
         return hints if fault is None else hints._replace(remark="Long inputs use cuDNN's attention where it applies.")
@@ -320,7 +315,7 @@ class SequenceLearner(Learner):
         """Whether XLA takes the gradient of a user's code on a CPU, with no products that are to be rounded."""
         group = self.group
         is_on_xla = group.placement.platform == "cpu" and not group.placement.in_lanes
-        return group.has_plug_ins and is_on_xla and group.loop.precision != "bfloat16"
+        return group.model.has_plug_ins and is_on_xla and group.loop.precision != "bfloat16"
 
     def observe(self, params: Params, curves: tuple[str, ...]) -> Metrics:
         scoring, evaluation, samples = self.group.scoring, self.evaluation(params), self.data["curves"]

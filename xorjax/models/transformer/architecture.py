@@ -123,6 +123,8 @@ class SharedTransformer(SharedModel):
     module: Transformer
     taps: Mapping[str, Callable[[Array], Array]] = field(default_factory=dict, compare=False)
     """These go into each call's `Context`. Knock-outs set them."""
+    has_parts: bool = False
+    has_plug_ins: bool = False
 
     def tensors(self, settings: Mapping[str, Any]) -> dict[str, Tensor]:
         return declared_tensors(self.module, masked_context(settings))
@@ -145,7 +147,8 @@ class TransformerArchitecture(Architecture):
 
     @property
     def shared_model(self) -> SharedTransformer:
-        return SharedTransformer(self.module)
+        has_plug_ins = not all(part.is_built_in for part in self.parts)
+        return SharedTransformer(self.module, has_parts=bool(self.parts), has_plug_ins=has_plug_ins)
 
     @property
     def masks(self) -> dict[str, Any]:
