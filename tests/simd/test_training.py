@@ -112,7 +112,7 @@ STUDIES = {
 
 IN_CI = [
     *((name, "runs") for name in ("masks, RoPE and dropout", "an own module")),
-    *((name, "examples") for name in ("masks, RoPE and dropout", "labels in buckets", "mixers", "a large vocabulary")),
+    *((name, "examples") for name in ("mixers", "a large vocabulary")),
 ]
 
 
@@ -376,7 +376,7 @@ def test_with_examples_in_lanes_a_run_is_the_same_among_others_after_a_stop_and_
     "case",
     tiered(
         itertools.product(["attention", "gated_deltanet", "mamba2"], [(32, 400), (320, 400), (32, 4000)]),
-        slow=[("attention", (320, 400)), ("mamba2", (32, 4000))],
+        slow=[("mamba2", (32, 4000))],
     ),
     ids=str,
 )
