@@ -42,18 +42,24 @@ def causal_conv(
 
 @jax.custom_jvp
 def _convolved(weights: Array, x: Array) -> Array:
-    taps, padded = len(weights), jnp.pad(x, ((len(weights) - 1, 0), (0, 0)))
-    return reduce(jnp.add, (weights[back][None] * padded[taps - 1 - back :][: len(x)] for back in range(taps)))
+    return _from_padded(weights, jnp.pad(x, ((len(weights) - 1, 0), (0, 0))))
 
 
-def _tangent_of_input(tangent: Array, _: Array, weights: Array, x: Array) -> Array:
-    # This is the same convolution. Its transpose pads the gradient once, where that of the other pads it for each tap.
-    taps = len(weights)
-    shifted = (jnp.pad(weights[back][None] * tangent, ((back, taps - 1 - back), (0, 0))) for back in range(taps))
-    return reduce(jnp.add, shifted)[: len(x)]
+def _from_padded(weights: Array, padded: Array) -> Array:
+    taps, tokens = len(weights), len(padded) - len(weights) + 1
+    return reduce(jnp.add, (weights[back][None] * padded[taps - 1 - back :][:tokens] for back in range(taps)))
 
 
-_convolved.defjvps(lambda tangent, _, weights, x: _convolved.fun(tangent, x), _tangent_of_input)
+@_convolved.defjvp
+def _convolved_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Shifts the products and not the input. So the gradient is padded once, and not for each tap."""
+    (weights, x), (weights_tangent, x_tangent), taps = primals, tangents, len(primals[0])
+    padded = jnp.pad(x, ((taps - 1, 0), (0, 0)))
+    products = (
+        weights[back][None] * x_tangent + weights_tangent[back][None] * padded[taps - 1 :] for back in range(taps)
+    )
+    shifted = (jnp.pad(product, ((back, taps - 1 - back), (0, 0))) for back, product in enumerate(products))
+    return _from_padded(weights, padded), reduce(jnp.add, shifted)[: len(x)]
 
 
 def linear_recurrence(

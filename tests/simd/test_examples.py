@@ -29,6 +29,7 @@ def depthwise(w, x, ids):
 # Each takes a matrix (ROWS, WIDTH), and one example's numbers (TOKENS, WIDTH) and ids, which repeat and overshoot.
 USES = {
     "a product": lambda w, x, ids: x @ w[:WIDTH],
+    "products both ways round": lambda w, x, ids: jnp.tanh(x.reshape(2, -1, WIDTH) @ w[6:] / 8) @ w[:40].T,
     "a tied table": lambda w, x, ids: (w[ids] + x) @ w[3:].T,
     "columns that fill no vector": lambda w, x, ids: x[:, :14] @ w.reshape(-1, 35)[:14],
     "a slice of the columns": lambda w, x, ids: x @ w[:WIDTH, 5:37],
@@ -86,6 +87,7 @@ def generated(function, examples, weights, lanes):
 
 
 CASES = [*((use, 11, 8) for use in USES), *itertools.product(["a tied table"], [1, 16, 21], [4, 16])]
+CASES += [("a product", 3, 4), ("a product", 12, 16)]
 
 
 @pytest.mark.parametrize("case", tiered(CASES, quick=CASES[:2]), ids=str)
@@ -94,6 +96,14 @@ def test_the_gradient_of_a_batch_and_each_examples_result_are_jaxs(case):
     (function, reference), inputs = summed(USES[use]), random_inputs(count)
     for ours, theirs in zip(generated(function, *inputs, lanes), jax.jit(reference)(*inputs), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=2e-5 * (1 + np.abs(theirs).max()))
+
+
+def test_an_examples_result_has_the_same_bits_whether_or_not_lanes_are_spare():
+    function, _ = summed(USES["products both ways round"])
+    examples, weights = random_inputs(8)
+    _, in_a_full_vector = generated(function, examples, weights, 8)
+    _, with_spare_lanes = generated(function, jax.tree.map(lambda array: array[:5], examples), weights, 8)
+    np.testing.assert_array_equal(with_spare_lanes, in_a_full_vector[:, :5])
 
 
 def test_no_lane_holds_a_gradient_of_its_own():

@@ -88,6 +88,7 @@ ARRAYS = {
     ),
     "pads": lambda x, y, _: (
         lax.pad(x, y[0, 0, 0], [(1, 2, 1), (-1, 1, 0), (0, -2, 2)]),
+        lax.pad(x, y[0, 0, 0], [(1, 2, 0), (-1, 1, 0), (3, 0, 0)]),
         jnp.triu(x),
         jnp.eye(4) @ y[0],
     ),
@@ -98,6 +99,12 @@ ARRAYS = {
         x.cumprod(0),
         lax.cummax(x, 2),
         lax.cummin(x),
+    ),
+    "running along a long axis": lambda x, y, _: (
+        x.ravel().cumsum(),
+        lax.cumsum(jnp.tile(y.reshape(30, 2), (20, 1)) / 20, 0, reverse=True),
+        (1 + x.ravel() / 10).cumprod(),
+        lax.cummin(y.reshape(1, 60), 1, reverse=True),
     ),
     "products": lambda x, y, _: (
         x @ y.mT,
@@ -124,6 +131,11 @@ ARRAYS = {
         lax.dynamic_update_slice(x, y[:2, :, :2], (p[1, 0], 0, p[1, 1])),
         lax.dynamic_update_slice(x, y[:1, :2], (5, 1, 0)),
         jax.vmap(lambda row, start: lax.dynamic_slice_in_dim(row, start, 2))(x, p[:, 0]),
+    ),
+    "windows of views and of windows": lambda x, y, p: (
+        lax.dynamic_slice((x * y).T[::-2, 1:], (p[0, 0], 1, p[0, 1]), (2, 2, 2)),
+        lax.dynamic_slice_in_dim(jnp.broadcast_to(y[0, 0], (4, 5)), p[1, 0], 2),
+        lax.scan(lambda _, rows: lax.scan(lambda state, row: (state + row,) * 2, rows[0], rows.T[::-1].T), y[0, 0], x),
     ),
     "extreme scatters": lambda x, y, p: (x.at[p[:, 0]].max(y), jax.ops.segment_min(y, abs(p[:, 1]) % 2, 2).clip(-9, 9)),
     "pools": lambda x, y, _: (

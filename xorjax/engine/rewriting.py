@@ -11,8 +11,8 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
 
 _MOST_TAPS = 16
 
-Rule = Callable[[JaxprEqn], Callable[..., Any] | None]
-"""Gives the function of an equation's operands that takes its place, or None to keep the equation."""
+Rule = Callable[[JaxprEqn], Callable[..., Any] | JaxprEqn | None]
+"""Gives what takes an equation's place: a function of its operands, or another equation. None keeps it."""
 
 
 def call_rewritten(rule: Rule, function: Callable[[], Any]) -> Any:
@@ -34,7 +34,9 @@ def rewritten(code: Any, rule: Rule) -> Any:
 
 
 def _rewritten_equation(equation: JaxprEqn, rule: Rule) -> JaxprEqn:
-    if replacement := rule(equation):
+    if isinstance(replacement := rule(equation), JaxprEqn):
+        return replacement
+    if replacement:
         (call,) = jax.make_jaxpr(jax.jit(replacement))(*operand_types(equation)).eqns
         return call.replace(invars=equation.invars, outvars=equation.outvars)
     return equation.replace(params={name: rewritten(value, rule) for name, value in equation.params.items()})

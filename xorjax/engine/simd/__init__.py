@@ -7,7 +7,8 @@ then vectors. Any other value is *uniform*, and its elements are scalars.
 examples, and leaves the rest to XLA. graph.py defines the intermediate representation, and both run these passes:
 
 1. translate.py inlines the jaxpr into a graph, and hoists invariants out of loops. The rules for the primitives are in
-   elementwise.py (with elementary.py), indexing.py and reductions.py. For examples, summing.py adds up the lanes.
+   elementwise.py (with elementary.py), indexing.py and reductions.py. For examples, summing.py adds up the lanes,
+   and columns.py does without the spare ones.
 2. fusion.py chooses which arrays are stored, and gives each of them loop nests that compute all the others in place.
 3. schedule.py puts the nests in order, and allocates their arrays (with padding.py) in one block of scratch memory.
 4. tiling.py chooses how many elements of a nest are computed together, in registers.

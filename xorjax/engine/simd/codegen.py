@@ -185,8 +185,7 @@ class _ModuleEmitter:
     """Emits the handler, and collects the functions that it calls."""
 
     def __init__(self, schedule: Schedule, lanes: int, registers: int, is_hot: bool) -> None:
-        self._offsets, self._lanes, self._registers = schedule.offsets, lanes, registers
-        self._schedule, self._ir = schedule, IRBuilder()
+        self._schedule, self._lanes, self._registers, self._ir = schedule, lanes, registers, IRBuilder()
         self._function_names: dict[str, str] = {}
         self._answer_version_query()
 
@@ -251,9 +250,9 @@ class _ModuleEmitter:
 
     def _pointer(self, array: Node) -> str:
         buffer = buffer_of(array)
-        if buffer not in self._offsets:
+        if buffer not in self._schedule.offsets:
             return self._arguments[buffer]
-        return self._ir.assign(f"getelementptr i8, i8* {self._scratch}, i64 {self._offsets[buffer]}")
+        return self._ir.assign(f"getelementptr i8, i8* {self._scratch}, i64 {self._schedule.offsets[buffer]}")
 
     def _xla_buffer(self, list_offset: int, position: int) -> str:
         buffers = self._load_pointer("%frame", list_offset)

@@ -15,7 +15,9 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from xorjax.engine.group import OVER_EXAMPLES
+from xorjax.engine.plan import even_size
 from xorjax.engine.rewriting import rewritten
+from xorjax.engine.simd.columns import Filling
 from xorjax.engine.simd.fusion import live_nodes
 from xorjax.engine.simd.kernel import Kernel, MachineCode, Tree
 from xorjax.engine.simd.summing import additions
@@ -27,16 +29,15 @@ class _Loop:
 
     def __init__(self, scan: JaxprEqn, lanes: int) -> None:
         self._scan, self._length = scan, scan.params["length"]
-        self._vectors = math.ceil(self._length / lanes)
         # The vectors are filled evenly, and their spare lanes repeat other examples.
-        self._lanes, self._used = lanes, math.ceil(self._length / self._vectors)
+        self._lanes, self._used = filling = Filling(lanes, even_size(self._length, lanes))
         self._constants, carried = scan_sizes(scan.params)
         self._shared, body = self._constants + carried, scan.params["jaxpr"]
 
         *arguments, is_real = arguments_like([*body.in_avals, jax.ShapeDtypeStruct((), bool)], self._shared)
-        results = translate(body, arguments)
+        results = translate(rewritten(body, functools.partial(_with_filling, filling)), arguments)
         totals = zip(arguments[self._constants : self._shared], results, strict=False)
-        sums = [node for total, new in totals for node in additions(total, new, is_real, lanes, self._used)]
+        sums = [node for total, new in totals for node in additions(total, new, is_real, filling)]
         # Each sum comes straight after its terms, whose operands need then be kept no longer.
         nodes = live_nodes([*results[carried:], *sums], eager_after=max(result.id for result in results))
         self.code = MachineCode(nodes, results[carried:], lanes, is_hot=True)
@@ -58,7 +59,7 @@ class _Loop:
     def _as_if_of_all(self, results: Sequence[Any]) -> list[Any]:
         totals, outputs = results[: self._shared - self._constants], results[self._shared - self._constants :]
         repeated = (jnp.resize(array, (self._length, *array.shape[1:])) for array in outputs)
-        return [*(total * self._vectors for total in totals), *repeated]
+        return [*(total * math.ceil(self._length / self._used) for total in totals), *repeated]
 
     def _in_vectors(self, operands: Sequence[Any], count: int) -> list[Any]:
         constants, examples = operands[: self._constants], operands[self._shared :]
@@ -73,6 +74,12 @@ class _Loop:
         vectors = rows % count, (lane < self._used) & (rows < count)
         totals, outputs = jax.lax.scan(on_vector, list(operands[self._constants : self._shared]), vectors)
         return [*totals, *(jax.lax.collapse(array[:, : self._used], 0, 2)[:count] for array in outputs)]
+
+
+def _with_filling(filling: Filling, equation: JaxprEqn) -> JaxprEqn | None:
+    """Tells the rule for products how many lanes are spare."""
+    is_product = equation.primitive.name == "dot_general"
+    return equation.replace(params=equation.params | {"filling": filling}) if is_product else None
 
 
 class ExamplesInLanes(Kernel):

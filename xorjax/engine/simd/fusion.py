@@ -43,7 +43,7 @@ class LoopNest:
 
     @property
     def loop_index(self) -> Index:
-        return _loop_index("axis", self.piece.value.shape)
+        return graph.loop_index(self.piece.value.shape, "axis")
 
     @property
     def counts(self) -> dict[str, int]:
@@ -139,7 +139,7 @@ def _needs_in_memory(node: Node) -> Sequence[Node]:
 
 
 def _can_fuse(node: Node, uses: list[_Use], chain: int) -> bool:
-    if node.op in _FREE_TO_REPEAT or _is_a_window(node) or not uses:
+    if node.op in _FREE_TO_REPEAT or graph.window_offset(node) or not uses:
         return True
     use, *others = uses
     is_done_once = not others and use.counters <= variables(*use.element) and node.scope is use.nest.target.scope
@@ -147,21 +147,10 @@ def _can_fuse(node: Node, uses: list[_Use], chain: int) -> bool:
     return is_done_once and chain < _LONGEST_CHAIN and not (node.op == "reduce" and use.repeats > 1)
 
 
-def _is_a_window(node: Node) -> bool:
-    """Whether a node reads an array at one computed offset, which all lanes share, and so is as cheap as a view."""
-    offsets = node.operands[1] if node.op == "gather" else None
-    return bool(offsets and offsets.op == "view" and not (offsets.is_varying or offsets.operands[0].shape))
-
-
 def _pieces(node: Node) -> Sequence[Piece]:
     if node.op in ("argument", "loop") or not node.size:
         return []
     return node.attribute if node.op in _MADE_OF_PIECES else [graph.whole_piece(node)]
-
-
-def _loop_index(name: str, shape: Shape) -> Index:
-    """Gives each axis a loop counter. An axis of size 1 needs no loop."""
-    return tuple(graph.variable(f"{name} {axis}") if size > 1 else Affine() for axis, size in enumerate(shape))
 
 
 def _operand_uses(node: Node, use: _Use) -> list[tuple[Node, _Use]]:
@@ -171,7 +160,7 @@ def _operand_uses(node: Node, use: _Use) -> list[tuple[Node, _Use]]:
     if node.op == "view":
         use = use._replace(element=tuple(entry.substitute(use.element) for entry in node.attribute))
     elif node.op == "reduce":
-        inner = _loop_index(f"sum {node.id}", reduced_shape(node))
+        inner = graph.loop_index(reduced_shape(node), f"sum {node.id}")
         repeats = use.repeats * math.prod(reduced_shape(node))
         use = _Use(use.nest, use.element + inner, use.counters | variables(*inner), repeats)
     return [(operand, use) for operand in (node.operands[1:] if node.op == "gather" else node.operands)]

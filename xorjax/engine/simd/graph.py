@@ -16,8 +16,8 @@
 | loop | Nothing, since the node stands for the repeating of a body | The `Loop` |
 | unsupported | Unknown, which is an error only if a result needs it | The reason |
 
-A uniform alias of a varying array has the lanes as one more axis. A varying `add_to` takes a uniform array's adjacent
-elements as vectors.
+A uniform alias of a varying array has the lanes as one more axis. A varying alias or `add_to` takes a uniform array's
+adjacent elements as vectors.
 """
 
 import itertools
@@ -87,6 +87,12 @@ def strides(shape: Sequence[int]) -> list[int]:
 def ravel(index: Iterable[Affine], shape: Sequence[int]) -> Affine:
     """Gives the offset of an element in a row-major array."""
     return weighted_sum(zip(index, strides(shape), strict=True))
+
+
+def loop_index(shape: Shape, name: str = "") -> Index:
+    """Gives each axis a variable: itself, or else a counter of that name. An axis of size 1 needs none."""
+    names = (f"{name} {axis}" if name else axis for axis in range(len(shape)))
+    return tuple(variable(each) if size > 1 else Affine() for each, size in zip(names, shape, strict=True))
 
 
 def other_axes(rank: int, axes: Sequence[int]) -> list[int]:
@@ -252,6 +258,18 @@ def transpose(x: Node, order: Sequence[int | None]) -> Node:
     return broadcast(x, shape, [order.index(axis) for axis in range(x.rank)])
 
 
+def swap(x: Node) -> Node:
+    """Has the lanes change places with the last axis, which is as long."""
+    return make("swap", [x], x.shape, x.dtype)
+
+
+def lanes_as_scalars(x: Node, lane: Affine, lanes: int) -> Node:
+    """Reads a view of a varying array as scalars, where they lie. `lane` says from which lane each element comes."""
+    (source,) = x.operands
+    by_lane = Node("alias", (source,), (*source.shape, lanes), x.dtype, None, False, source.scope)
+    return view(by_lane, x.shape, [*x.attribute, lane])
+
+
 def reduce(instruction: str, operands: Sequence[Node], axes: Sequence[int]) -> Node:
     """Folds the operands along some axes. The instruction gets an element of each, and then the accumulator."""
     kept, dtype = other_axes(operands[0].rank, axes), operands[-1].dtype
@@ -273,6 +291,13 @@ def identity(instruction: str, dtype: DType) -> Any:
 def whole_piece(x: Node) -> Piece:
     """Gives the piece that fills an array of the same shape with `x`."""
     return Piece(x, ravel(map(variable, range(x.rank)), x.shape))
+
+
+def window_offset(x: Node) -> Node | None:
+    """Gives the offset of a window, which is a gather at one offset that all lanes share, and as cheap as a view."""
+    offsets = x.operands[1] if x.op == "gather" else None
+    is_window = offsets and offsets.op == "view" and not (offsets.is_varying or offsets.operands[0].shape)
+    return offsets.operands[0] if offsets and is_window else None
 
 
 def is_zero(x: Node) -> bool:

@@ -32,9 +32,17 @@ def reshape(x: Node, shape: Shape) -> Node:
         while math.prod(shape[first:axis]) < size:
             axis += 1
         if math.prod(shape[first:axis]) != size:
-            return graph.make("alias", [x], shape, x.dtype)
+            return graph.make("alias", [x.operands[0] if _keeps_order(x) else x], shape, x.dtype)
         index.append(graph.ravel(map(variable, range(first, axis)), shape[first:axis]))
     return graph.view(x, shape, index)
+
+
+def _keeps_order(x: Node) -> bool:
+    """Whether an array is a view with all of its operand's elements, in the order in which they lie there."""
+    if x.op != "view" or x.size != x.operands[0].size:
+        return False
+    index = graph.loop_index(x.shape)
+    return graph.ravel(x.attribute, x.operands[0].shape).substitute(index) == graph.ravel(index, x.shape)
 
 
 def _reshape(x: Node, new_sizes: Shape, dimensions: Sequence[int] | None, **_: Any) -> Node:
@@ -63,6 +71,10 @@ def _consecutive_ranges(sizes: Sequence[int]) -> list[range]:
 
 def _slice(x: Node, start_indices: Shape, limit_indices: Shape, strides: Shape | None) -> Node:
     return _sliced(x, dict(enumerate(map(range, start_indices, limit_indices, strides or [1] * x.rank))))
+
+
+def reverse(x: Node, dimensions: Sequence[int]) -> Node:
+    return _sliced(x, {axis: range(x.shape[axis])[::-1] for axis in dimensions})
 
 
 def _split(x: Node, sizes: Sequence[int], axis: int) -> list[Node]:
@@ -106,8 +118,20 @@ def pad(x: Node, filler: Node, padding_config: Sequence[tuple[int, int, int]]) -
         filled[axis], kept[axis] = range(start, stop, between + 1), range(start - before, stop + after)
         sizes.append(int(stop + max(after, 0)))
     if (shape := tuple(sizes)) != x.shape:
-        x = graph.assemble([graph.whole_piece(broadcast(filler, shape)), _placed(x, filled, shape)], shape)
+        margins = [_placed(_sliced(broadcast(filler, shape), part), part, shape) for part in _margins(filled, shape)]
+        x = graph.assemble([*margins, _placed(x, filled, shape)], shape)
     return _sliced(x, kept)
+
+
+def _margins(filled: Ranges, shape: Shape) -> list[Ranges]:
+    """Gives slices that cover all of an array but what is filled. If that has gaps, the one slice is the whole."""
+    if any(part.step > 1 for part in filled.values()):
+        return [{}]
+    return [
+        {earlier: filled[earlier] for earlier in range(axis)} | {axis: margin}
+        for axis, size in enumerate(shape)
+        for margin in (range(filled[axis].start), range(filled[axis].stop, size))
+    ]
 
 
 def _clamped(starts: Starts, shape: Shape, window: Sequence[int]) -> Starts:
@@ -135,8 +159,14 @@ def _take(x: Node, offsets: Node, result_axes: Mapping[int, int]) -> Node:
 
 
 def dynamic_slice(x: Node, starts: Starts, sizes: Shape) -> Node:
-    offset = _offset(_clamped(starts, x.shape, sizes), x.shape)
-    return _take(x, broadcast(offset, sizes), {axis: axis for axis in range(x.rank)})
+    """Reads a window. If `x` is itself a view or a window, it reads the array behind that, which saves a copy."""
+    starts, offset = _clamped(starts, x.shape, sizes), constant(0, INT)
+    x, index = (x.operands[0], x.attribute) if x.op == "view" else (x, list(map(variable, range(x.rank))))
+    advance = graph.ravel(index, x.shape)
+    if shared := graph.window_offset(x):
+        x, offset, advance = x.operands[0], shared, x.attribute.substitute(index)
+    offset = sum((starts[axis] * step for axis, step in advance.terms if axis in starts), offset)
+    return graph.make("gather", [x, broadcast(offset, sizes)], sizes, x.dtype, advance)
 
 
 def dynamic_update_slice(x: Node, starts: Starts, update: Node) -> Node:
@@ -263,7 +293,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "iota": lambda dtype, shape, dimension, **_: graph.convert(graph.iota(shape, dimension), dtype),
     "pad": pad,
     "reshape": _reshape,
-    "rev": lambda x, dimensions: _sliced(x, {axis: range(x.shape[axis])[::-1] for axis in dimensions}),
+    "rev": reverse,
     "scatter": functools.partial(_scatter, "select"),
     "slice": _slice,
     "split": _split,

@@ -9,10 +9,12 @@ import jax
 import numpy as np
 
 from xorjax.engine.simd import graph, indexing
+from xorjax.engine.simd.columns import Filling, product_by_columns
 from xorjax.engine.simd.graph import Node, Shape, broadcast, convert, identity, iota, other_axes, reduce, where
 
 # So many independent sums keep a CPU busy, and so many terms of a product stay in its first cache.
 _ENOUGH_SUMS, _CACHED_TERMS = 8, 256
+_CUMULATED_BLOCK = 16
 
 Padding = Sequence[tuple[int, int]]
 
@@ -35,7 +37,12 @@ def _arg_reduce(instruction: str, x: Node, axes: Sequence[int], **_: Any) -> Nod
 
 
 def _cumulative(instruction: str, x: Node, axis: int, reverse: bool) -> Node:
-    """Reduces anew for every element. That is quadratic, but the axes of tiny models are short."""
+    """Reduces anew for every element, which is quadratic. So a long axis is first cut into blocks."""
+    if x.shape[axis] > 2 * _CUMULATED_BLOCK:
+        order = [*other_axes(x.rank, [axis]), axis]
+        flip = functools.partial(indexing.reverse, dimensions=[x.rank - 1] if reverse else [])
+        results = flip(_cumulative_in_blocks(instruction, flip(graph.transpose(x, order))))
+        return graph.transpose(results, [order.index(each) for each in range(x.rank)])
     shape = (*x.shape, x.shape[axis])
     element, term = iota(shape, axis), iota(shape, x.rank)
     terms = broadcast(x, shape, [x.rank if each == axis else each for each in range(x.rank)])
@@ -43,21 +50,39 @@ def _cumulative(instruction: str, x: Node, axis: int, reverse: bool) -> Node:
     return reduce(instruction, [where(is_included, terms, identity(instruction, x.dtype))], [x.rank])
 
 
-def _dot(x: Node, y: Node, dimension_numbers: Any, precision: Any, preferred_element_type: Any, **_: Any) -> Node:
+def _cumulative_in_blocks(instruction: str, x: Node) -> Node:
+    """Cumulates within each block of the last axis, and combines that with the result of the blocks before it."""
+    *rows, length = x.shape
+
+    def padded(x: Node, before: int, after: int) -> Node:
+        neutral = graph.constant(identity(instruction, x.dtype), x.dtype)
+        return indexing.pad(x, neutral, [*[(0, 0, 0)] * len(rows), (before, after, 0)])
+
+    count, spare, last = math.ceil(length / _CUMULATED_BLOCK), -length % _CUMULATED_BLOCK, x.rank
+    blocks = indexing.reshape(padded(x, 0, spare), (*rows, count, _CUMULATED_BLOCK))
+    earlier = _cumulative(instruction, padded(reduce(instruction, [blocks], [last]), 1, -1), last - 1, reverse=False)
+    within = _cumulative(instruction, blocks, last, reverse=False)
+    results = graph.apply(instruction, broadcast(earlier, blocks.shape), within)
+    return padded(indexing.reshape(results, (*rows, length + spare)), 0, -spare)
+
+
+def _dot(
+    x: Node, y: Node, dimension_numbers: Any, precision: Any, filling: Filling | None = None, **params: Any
+) -> Node:
     """Gives both sides the axes (batch, free of x, free of y, summed), and sums their products."""
     if isinstance(precision, jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
         raise graph.UnsupportedError("there is no rule for `dot_general` with a chosen algorithm")
     (x_summed, y_summed), (x_batch, y_batch) = dimension_numbers
     x_free, y_free = other_axes(x.rank, (*x_summed, *x_batch)), other_axes(y.rank, (*y_summed, *y_batch))
-    dtype = preferred_element_type or x.dtype
-    x = graph.transpose(convert(x, dtype), [*x_batch, *x_free, *[None] * len(y_free), *x_summed])
-    y = graph.transpose(convert(y, dtype), [*y_batch, *[None] * len(x_free), *y_free, *y_summed])
-    if (
-        len(x_summed) == 1
-        and x.shape[-1] >= 4 * _CACHED_TERMS
-        and x.is_varying != y.is_varying
-        and dtype == graph.FLOAT
-    ):
+    x, y = (convert(side, params["preferred_element_type"] or x.dtype) for side in (x, y))
+    has_weights = len(x_summed) == 1 and x.is_varying != y.is_varying and x.dtype == graph.FLOAT
+    is_long = has_weights and x.shape[x_summed[0]] >= 4 * _CACHED_TERMS
+    is_simple = has_weights and not (x_batch or is_long)
+    if filling and is_simple and (product := product_by_columns(x, y, x_summed[0], y_summed[0], filling)):
+        return product
+    x = graph.transpose(x, [*x_batch, *x_free, *[None] * len(y_free), *x_summed])
+    y = graph.transpose(y, [*y_batch, *[None] * len(x_free), *y_free, *y_summed])
+    if is_long:
         return _product_in_blocks(x, y)
     return reduce("fma", [x, y], range(x.rank - len(x_summed), x.rank))
 

@@ -66,7 +66,15 @@ def make_schedule(nests: Mapping[Node, list[LoopNest]], results: list[Node], lan
     rows = {x: row for x, row in rows_to_pad(_nests_in(steps[TOP]), lanes).items() if x not in unpadded}
     owned = (buffer for buffer in live_ranges if buffer.is_varying or buffer.op != "argument")
     sizes = {buffer: _bytes(buffer, lanes, rows.get(buffer)) for buffer in owned}
-    offsets = _allocate(sizes, live_ranges)
+    layouts = {buffer: (buffer.size, buffer.dtype, buffer.is_varying, rows.get(buffer)) for buffer in sizes}
+    overwritten = {
+        nest.target: buffer
+        for nest in _nests_in(steps[TOP])
+        for buffer in _read_where_written(nest)
+        if nest.target in layouts and layouts.get(buffer) == layouts[nest.target]
+        if live_ranges[buffer][1] == live_ranges[nest.target][0]
+    }
+    offsets = _allocate(sizes, live_ranges, overwritten)
     scratch_bytes = max((offsets[buffer] + size for buffer, size in sizes.items()), default=0)
     offsets |= {update: offsets[state] for update, state in in_place.items()}
     return Schedule(arguments, results, steps[TOP], offsets, scratch_bytes, rows)
@@ -82,11 +90,14 @@ def _can_update_in_place(state: Node, update: Node, body: Sequence[Step]) -> boo
     first, *later = itertools.dropwhile(lambda nest: nest.target is not update, _nests_in(body))
     if any(load.buffer is state for nest in later for load in nest.loads):
         return False
-    return all(
-        load.offset == first.store_offset and not load.has_dynamic_offset and not first.piece.dynamic_offset
-        for load in first.loads
-        if load.buffer is state
-    )
+    return state in _read_where_written(first) or all(load.buffer is not state for load in first.loads)
+
+
+def _read_where_written(nest: LoopNest) -> list[Node]:
+    """Lists the buffers of which a nest reads only the element at the place that it writes."""
+    here = (nest.store_offset, nest.target.is_varying, False)
+    others = {x.buffer for x in nest.loads if (x.offset, x.array.is_varying, x.has_dynamic_offset) != here}
+    return [] if nest.piece.dynamic_offset else [load.buffer for load in nest.loads if load.buffer not in others]
 
 
 def _put_off(update: Node, body: list[Step]) -> list[Step]:
@@ -139,8 +150,10 @@ def _bytes(buffer: Node, lanes: int, row: int | None) -> int:
     return exact + -exact % ALIGNMENT
 
 
-def _allocate(sizes: Mapping[Node, int], live_ranges: Mapping[Node, tuple[int, int]]) -> dict[Node, int]:
-    """Gives each buffer the lowest gap that is free when it is first written. Reused memory is still in the cache."""
+def _allocate(
+    sizes: Mapping[Node, int], live_ranges: Mapping[Node, tuple[int, int]], overwritten: Mapping[Node, Node]
+) -> dict[Node, int]:
+    """Puts each buffer over one that it replaces, or in the lowest free gap. Reused memory is still in the cache."""
     offsets: dict[Node, int] = {}
     live: list[Node] = []
     for buffer in sorted(sizes, key=live_ranges.__getitem__):
@@ -151,6 +164,6 @@ def _allocate(sizes: Mapping[Node, int], live_ranges: Mapping[Node, tuple[int, i
             if offset + sizes[buffer] <= offsets[other]:
                 break
             offset = max(offset, offsets[other] + sizes[other])
-        offsets[buffer] = offset
+        offsets[buffer] = offsets[overwritten[buffer]] if buffer in overwritten else offset
         live.append(buffer)
     return offsets

@@ -8,21 +8,19 @@ from collections.abc import Iterator
 
 from xorjax.engine.cost import largest_divisor
 from xorjax.engine.simd import graph
+from xorjax.engine.simd.columns import Filling
 from xorjax.engine.simd.graph import TOP, Affine, Node, Piece, variable, variables, where
 
 # A product adds up so many tokens at a time, whose columns then stay in the cache. Under half as many gain nothing.
 _CACHED_TOKENS = 16
 
 
-def additions(total: Node, new: Node, is_real: Node, lanes: int, used: int) -> Iterator[Node]:
-    """Gives the nodes that add every real lane's terms to the total, where `new` is the total plus one lane's terms.
-
-    Only the first `used` lanes can be real.
-    """
+def additions(total: Node, new: Node, is_real: Node, filling: Filling) -> Iterator[Node]:
+    """Gives the nodes that add every real lane's terms to the total, where `new` is the total plus one lane's terms."""
     for term in _terms(graph.whole_piece(new)):
         if term.value is total or graph.is_zero(term.value):
             continue
-        product = _product_over_lanes(term, is_real, lanes, used)
+        product = _product_over_lanes(term, is_real, *filling)
         piece = product or term._replace(value=where(is_real, term.value, 0))
         added, is_in_vectors = (piece._replace(is_added=True),), product is not None
         yield Node("add_to", (total, *piece.operands), total.shape, total.dtype, added, is_in_vectors, TOP)
@@ -52,7 +50,7 @@ def _before_view(x: Node, destination: Affine) -> Affine | None:
     factors, index = dict(destination.terms), x.attribute
     moves = [(axis, factors.get(name, 0)) for axis, entry in enumerate(index) for name, by in entry.terms if by == 1]
     before = graph.weighted_sum((variable(axis), factor) for axis, factor in moves).plus(destination.offset)
-    real = _index_of(x)
+    real = graph.loop_index(x.shape)
     is_same = before.substitute(index).substitute(real) == destination.substitute(real)
     return before if is_same and x.size == x.operands[0].size else None
 
@@ -89,24 +87,17 @@ def _product_over_lanes(term: Piece, is_real: Node, lanes: int, used: int) -> Pi
     index[column] = graph.weighted_sum([(variable(1), lanes), (lane, 1)])
 
     # One side's lanes are read as scalars where they lie.
-    spread = graph.view(scalars, shape, index)
-    by_lane = Node("alias", spread.operands, (*spread.operands[0].shape, lanes), x.dtype, None, False, TOP)
-    scalars = graph.view(by_lane, shape, [*spread.attribute, lane])
+    scalars = graph.lanes_as_scalars(graph.view(scalars, shape, index), lane, lanes)
 
     # The other side's change places with its columns.
     own_sizes = [sizes[axis] if axis in _moving_axes(vectors) else 1 for axis in others]
     blocks = where(is_real, graph.view(vectors, (*shape[:2], *own_sizes, lanes), index), 0)
-    swapped = graph.make("swap", [blocks], blocks.shape, x.dtype)
-    vectors = graph.view(swapped, shape, _index_of(swapped))
+    swapped = graph.swap(blocks)
+    vectors = graph.view(swapped, shape, graph.loop_index(swapped.shape))
 
     product = graph.reduce("fma", [scalars, vectors], range(x.rank + 1, len(shape)))
     destination = graph.weighted_sum((axes[axis], 1 if axis == column else step // lanes) for axis, step in steps)
     return Piece(product, destination.plus(start // lanes))
-
-
-def _index_of(x: Node) -> list[Affine]:
-    """Gives the index of an array's elements, in which an axis of size 1 has no say."""
-    return [variable(axis) if size > 1 else Affine() for axis, size in enumerate(x.shape)]
 
 
 def _moving_axes(x: Node) -> frozenset[int]:

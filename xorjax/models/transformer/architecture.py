@@ -101,7 +101,7 @@ class TransformerNetwork(Network):
         context = (self.given_context or plain_context(self.module.config))._replace(**changes)
         if self.in_lanes:
             trains = context.stream is not None
-            context = context._replace(scan_form="by_token" if trains else "forward_only", trains_in_lanes=trains)
+            context = context._replace(scan_form="by_token" if trains else "forward_only")
         if self.taps:
             context = context._replace(taps=replace(self.taps, in_a_batch=True))
         variables = {"params": self.params, **dict(state)}

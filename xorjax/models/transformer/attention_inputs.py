@@ -177,7 +177,8 @@ def _suits_stairs(inputs: AttentionInputs) -> bool:
     context, queries = inputs.context, inputs.q.shape[2]
     is_whole = inputs.is_causal and queries == inputs.length >= _LEAST_IN_STAIRS and not is_long(queries)
     # Dropout's draws follow from the number of keys.
-    return context.trains_in_lanes and is_whole and not (inputs.bias or may_be_on(context.masks.attention_dropout))
+    trains_in_lanes = context.scan_form == "by_token"
+    return trains_in_lanes and is_whole and not (inputs.bias or may_be_on(context.masks.attention_dropout))
 
 
 def _suits_blocks(module: nn.Module, inputs: AttentionInputs) -> bool:

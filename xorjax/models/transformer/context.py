@@ -40,8 +40,6 @@ class Context(NamedTuple):
     may_have_gaps: bool = False
     """Whether padding may come before a real token. In xorjax's own data it never does."""
     scan_form: Form = "parallel"
-    trains_in_lanes: bool = False
-    """Whether this is a training step in generated code."""
     may_fuse: bool = False
     """Whether attention to a long input may be cuDNN's. It promises that no real token comes after padding."""
     target_positions: TargetPositions | None = None
