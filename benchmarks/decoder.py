@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.contest import PEER_SECONDS, TRIAL_SECONDS, Result
-from benchmarks.processes import HERE, module, side_by_side, sweep
+from benchmarks.processes import module, side_by_side, sweep
 
 # The forms of each mixer that PyTorch tries. For a recurrence, they are the tokens in a chunk.
 FORMS = {"attention": ("fused", "plain"), "gated_deltanet": (8, 16, 32), "mamba2": (16, 32, 64)}
@@ -68,9 +68,8 @@ def write_study(folder, shape, runs, steps):
 
 
 def _mqar_task(shape):
-    name = json.dumps(f"{HERE / 'mqar.py'}:mqar")
     options = f"length = {shape.length}, pairs = {shape.pairs}, symbols = {shape.symbols}"
-    return f"{{ name = {name}, {options}, train_size = {OCCURRENCES * shape.outputs // shape.pairs}, test_size = 1 }}"
+    return f"{{ name = 'mqar', {options}, train_size = {OCCURRENCES * shape.outputs // shape.pairs}, test_size = 1 }}"
 
 
 def _text_task(shape, folder):

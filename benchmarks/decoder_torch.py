@@ -19,9 +19,9 @@ from torch.nn import functional
 
 from benchmarks.decoder import SetUp, Timing
 from benchmarks.mixers_torch import MIXERS, at
-from benchmarks.mqar import mqar
 from benchmarks.shapes import Shape
 from benchmarks.torch_peer import set_up, steps_a_second
+from xorjax.tasks.generated.mqar import mqar
 
 # xorjax keeps the first ids for padding and the like. The symbols that can be a target come next.
 RESERVED_IDS = 4

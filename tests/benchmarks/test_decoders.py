@@ -1,28 +1,16 @@
 """The decoders that `benchmarks.device` times are the same models, on the same tasks, in xorjax and in PyTorch."""
 
-import random
-
 import jax
 import numpy as np
 import optax
 import pytest
 
 from benchmarks.decoder import write_study
-from benchmarks.mqar import FILLER, mqar
 from benchmarks.shapes import Shape
 from tests.programs import peer_library
 from xorjax.runner.options import load_study
 
 TINY = Shape(width=8, layers=2, heads=2, length=24, batch=3, symbols=12)
-
-
-def test_mqar_asks_once_for_the_value_of_each_key():
-    tokens, targets = mqar(random.Random(0), length=32, pairs=4, symbols=64)
-    pairs = dict(zip(tokens[0:8:2], tokens[1:8:2], strict=True))
-    queries = [(token, target) for token, target in zip(tokens, targets, strict=True) if target is not None]
-    assert sorted(queries) == sorted(pairs.items())
-    assert all(FILLER < key < 32 <= value < 64 for key, value in queries)
-    assert (len(tokens), tokens.count(FILLER)) == (32, 32 - 3 * 4)
 
 
 def mixer_weights(mixer, ours):

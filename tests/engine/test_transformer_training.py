@@ -83,8 +83,8 @@ def test_batches_and_dropout_change_by_step_and_seed_but_not_by_cell(cells):
 
     def batch(cell, seed, step):
         run = jax.tree.map(jnp.asarray, one_run(group, cell, seed))
-        examples, streams, *_ = group.learner(run, group.data()).batch(jnp.int32(step))
-        return str(examples.tokens), str(streams)
+        drawn = group.learner(run, group.data()).batch(jnp.int32(step))
+        return str(drawn.examples.tokens), str(drawn.stream)
 
     assert batch(cells[0], 0, 0) == batch(cells[3], 0, 0)
     for variants in zip(*(batch(cells[0], seed, step) for seed in (0, 1) for step in (0, 1)), strict=True):

@@ -68,7 +68,7 @@ def test_as_many_positions_are_computed_as_any_example_asks_for():
     dataset = cell.data.dataset
     for split, with_tests, count in [("train", False, 4), ("at_18", True, 6)]:
         targets = dataset.splits[split][-1].targets
-        positions = architecture.target_positions(targets, dataset, with_tests)
+        positions = architecture.target_positions(targets, *dataset.asked_within(targets.shape[1], with_tests))
         assert positions.size == count
         assert (np.diff(positions.positions) > 0).all()
         np.testing.assert_array_equal(positions.put_back(positions.of(targets, axis=-1)), targets)
@@ -80,8 +80,10 @@ def test_a_test_that_asks_for_more_has_no_say_in_training():
     everywhere = tuple(bucket._replace(targets=bucket.tokens) for bucket in dataset.splits["test"])
     dataset = dataclasses.replace(dataset, splits=dataset.splits | {"test": everywhere})
     targets = dataset.splits["train"][-1].targets
-    assert architecture.target_positions(targets, dataset).size == 4
-    assert architecture.target_positions(targets, dataset, with_tests=True) is None
+    in_training, in_tests = (dataset.asked_within(targets.shape[1], with_tests) for with_tests in (False, True))
+    assert in_training == dataset.asked_in_training(-1)
+    assert architecture.target_positions(targets, *in_training).size == 4
+    assert architecture.target_positions(targets, *in_tests) is None
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from xorjax.runner.options import load_study
 from xorjax.study import describing
 from xorjax.tasks import encoding
 from xorjax.tasks.tokeniser import Tokeniser
-from xorjax.training.batches import batch_shapes, bucket_at, draw_batch
+from xorjax.training.batches import batch_shapes, bucket_at, draw_examples
 
 TEXTS = ["Ein Mädchen springt über  den Zaun.", "결과 =1+1 <b>", "springt und springt", "x"]
 
@@ -113,7 +113,7 @@ def test_running_text_trains_on_windows_of_its_start_and_is_tested_on_all_of_its
         return "".join(data.layout.names(i for i in np.ravel(ids).tolist() if i))
 
     assert [spelt(data.splits[name][0].targets) for name in ("validation", "test")] == [text[801:900], text[901:]]
-    _, tokens, targets = draw_batch(data.splits["train"][0], 50, 8, 1, np.uint32(1)).examples
+    _, tokens, targets = draw_examples(data.splits["train"][0], 50, 8, np.uint32(1))
     assert all(spelt(x) + spelt(y[-1]) in text[:800] for x, y in zip(tokens, targets, strict=True))
     np.testing.assert_array_equal(tokens[:, 1:], targets[:, :-1])
 

@@ -11,10 +11,11 @@ from tests.helpers import transformer_cells
 from xorjax import InputError
 from xorjax.tasks.encoding import encode_corpus, layout_for
 from xorjax.tasks.examples import Corpus
-from xorjax.tasks.generated import TASKS, _below
+from xorjax.tasks.generated import TASKS
+from xorjax.tasks.generated.basic import FUNCTIONS, _below
 from xorjax.tasks.kinds import kind_of
 
-SAMPLED = [name for name in TASKS.built_in if name not in ("scan", "modular_addition")]
+SAMPLED = [task.__name__ for task in FUNCTIONS if task.__name__ not in ("scan", "modular_addition")]
 
 
 def is_balanced(word):

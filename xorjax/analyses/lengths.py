@@ -1,4 +1,4 @@
-"""How a score changes with the length of the test examples."""
+"""How a score changes with the length of the test examples, and from one test set to another."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -10,6 +10,7 @@ from xorjax.core.formatting import DIVERGED_NOTE, sentences, span
 from xorjax.metrics import SOLVED, SOLVED_STEP
 from xorjax.report.canvas import MUTED, Canvas, count_axis
 from xorjax.report.contents import Analysis
+from xorjax.report.data import ReportData
 from xorjax.report.document import Plot, Section
 from xorjax.report.lines import BAND, Line, line_plots
 from xorjax.report.task_view import TaskView, for_each_task, subject
@@ -18,41 +19,58 @@ from xorjax.stats.paired import MIN_SEEDS, mean_interval
 _MAX_CELLS = 24
 
 
+def _plain_metric(task: TaskView) -> str:
+    return (task.notes.metric if task.metric in (SOLVED, SOLVED_STEP) else task.metric).partition("_at_")[0]
+
+
+def _further_tests(task: TaskView, metric: str) -> dict[str, str]:
+    """Gives the metric's column for each further test, by what follows "at_" in its name."""
+    prefix = f"{metric}_at_"
+    return {name.removeprefix(prefix): name for name in task.data.runs.values if name.startswith(prefix)}
+
+
+def _mean_and_interval(task: TaskView, column: str, row: int) -> tuple[float, ...]:
+    """Gives a cell's mean with its 95% interval, or nothing if it has no values."""
+    values = task.data.shown(column)[row]
+    values = values[~np.isnan(values)]
+    return (values.mean(), *np.clip(mean_interval(values), *task.data.runs.value_range(column))) if len(values) else ()
+
+
+def _notes(task: TaskView, intervals: str) -> str:
+    return sentences(
+        f"{intervals} are 95% intervals over the seeds." if task.data.seeds >= MIN_SEEDS else "",
+        DIVERGED_NOTE if task.cells["diverged_seeds"].any() else "",
+        f"Capped at the first {_MAX_CELLS} of {len(task.rows):,} cells." if len(task.rows) > _MAX_CELLS else "",
+    )
+
+
 def length_plots(task: TaskView) -> Iterator[Plot]:
-    metric = (task.notes.metric if task.metric in (SOLVED, SOLVED_STEP) else task.metric).partition("_at_")[0]
+    metric = _plain_metric(task)
     scores, trained = _scores(task, metric), set(task.notes.trained_lengths)
     if scores.empty:
         return
     caption = sentences(
         subject(task, f"Mean {metric} against the length of the test examples,"),
-        "Bands are 95% intervals over the seeds." if task.data.seeds >= MIN_SEEDS else "",
-        DIVERGED_NOTE if task.cells["diverged_seeds"].any() else "",
+        _notes(task, "Bands"),
         f"The shading marks what was trained on: {span(*min(trained))}." if len(trained) == 1 else "",
         "The cells trained on different lengths: the shading is darker where those ranges overlap."
         if len(trained) > 1
         else "",
-        f"Capped at the first {_MAX_CELLS} of {len(task.rows):,} cells." if len(task.rows) > _MAX_CELLS else "",
     )
     yield from line_plots(task, "lengths", caption, scores, partial(_draw, task, metric, scores))
 
 
 def _scores(task: TaskView, metric: str) -> pd.DataFrame:
     """Gives a row for each cell and test length. A cell that trains at one length has its main test as a point too."""
-    runs, prefix = task.data.runs, f"{metric}_at_"
-    suffixes = (name.removeprefix(prefix) for name in runs.values if name.startswith(prefix))
-    at_length = {int(suffix): prefix + suffix for suffix in suffixes if suffix.isdecimal()}
-    shown = {name: task.data.shown(name) for name in (metric, *at_length.values())}
+    at_length = {int(test): column for test, column in _further_tests(task, metric).items() if test.isdecimal()}
     trained, points = dict(zip(task.rows, task.notes.trained_lengths, strict=False)), []
     for row in task.rows[:_MAX_CELLS]:
-        tests = {length: name for length, name in at_length.items() if not np.isnan(shown[name][row]).all()}
+        tests = {length: score for length, name in at_length.items() if (score := _mean_and_interval(task, name, row))}
         shortest, longest = trained.get(row, (0, -1))
-        if tests and shortest == longest:
-            tests.setdefault(longest, metric)
-        for length, name in sorted(tests.items()):
-            if len(values := shown[name][row][~np.isnan(shown[name][row])]):
-                low, high = np.clip(mean_interval(values), *runs.value_range(name))
-                is_trained = shortest <= length <= longest if trained else None
-                points.append((row, length, is_trained, values.mean(), low, high))
+        if tests and shortest == longest and (score := _mean_and_interval(task, metric, row)):
+            tests.setdefault(longest, score)
+        for length, score in sorted(tests.items()):
+            points.append((row, length, shortest <= length <= longest if trained else None, *score))
     scores = pd.DataFrame(points, columns=["row", "length", "trained", "mean", "low", "high"]).set_index("row")
     return scores.dropna(axis="columns", how="all")
 
@@ -77,4 +95,39 @@ def _draw(task: TaskView, metric: str, scores: pd.DataFrame, canvas: Canvas, lin
     axes.grid(axis="y")
 
 
-LENGTHS = Analysis(sections=lambda data, tasks: [Section("Score against length", for_each_task(tasks, length_plots))])
+def set_plots(task: TaskView) -> Iterator[Plot]:
+    """Plots the test sets that differ in more than a length."""
+    metric = _plain_metric(task)
+    columns = {test: column for test, column in _further_tests(task, metric).items() if not test.isdecimal()}
+    points = [
+        (row, test.replace("_", " "), *score)
+        for row in task.rows[:_MAX_CELLS]
+        for test, column in columns.items()
+        if (score := _mean_and_interval(task, column, row))
+    ]
+    if points:
+        scores = pd.DataFrame(points, columns=["row", "test_set", "mean", "low", "high"]).set_index("row")
+        caption = sentences(subject(task, f"Mean {metric} of each test set"), _notes(task, "Bars"))
+        draw = partial(_draw_sets, task, metric, scores["test_set"].unique().tolist())
+        yield from line_plots(task, "test-sets", caption, scores.dropna(axis="columns", how="all"), draw)
+
+
+def _draw_sets(task: TaskView, metric: str, sets: list[str], canvas: Canvas, lines: Sequence[Line]) -> None:
+    axes, middles = canvas.rows(sets, metric)
+    for shift, (_, points, style) in zip(np.linspace(-0.05, 0.05, len(lines) + 2)[1:-1], lines, strict=True):
+        heights = middles[list(map(sets.index, points["test_set"]))] + shift
+        if "low" in points:
+            axes.hlines(heights, points["low"], points["high"], color=style["color"], alpha=0.4)
+        axes.plot(points["mean"], heights, **(style | {"marker": style.get("marker", ".")}))
+    if task.data.runs.is_share(metric) and axes.dataLim.x1 <= 1:
+        axes.set_xlim(-0.04, 1.04)
+
+
+def _sections(data: ReportData, tasks: Sequence[TaskView]) -> list[Section]:
+    return [
+        Section("Score against length", for_each_task(tasks, length_plots)),
+        Section("Score on each test set", for_each_task(tasks, set_plots)),
+    ]
+
+
+LENGTHS = Analysis(sections=_sections)

@@ -73,8 +73,22 @@ def digest(content: Any) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:24]
 
 
+class FrozenTable(dict[str, Any]):
+    """A table within a config. It is never changed, and so can be hashed."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+    def __str__(self) -> str:
+        return ",".join(
+            f"{key}={str(value).lower() if isinstance(value, bool) else value}" for key, value in self.items()
+        )
+
+
 def with_tuples(value: Any) -> Any:
-    """Turns the lists that TOML and JSON give into tuples, which can be hashed."""
+    """Turns the lists and tables that TOML and JSON give into values that can be hashed."""
+    if isinstance(value, dict):
+        return FrozenTable({key: with_tuples(item) for key, item in value.items()})
     return tuple(map(with_tuples, value)) if isinstance(value, list) else value
 
 

@@ -87,5 +87,15 @@ def meets(values: ArrayLike, threshold: float, sign: int) -> NDArray[np.bool_]:
     A value may fall short by the last bits of its own type, so that a float32 share such as 495/500 meets 0.99.
     """
     values = np.asarray(values)
-    allowance = 2 * float(np.finfo(values.dtype).eps) * abs(threshold)
-    return np.isfinite(values) & (sign * values.astype(np.float64) >= sign * threshold - allowance)
+    return np.isfinite(values) & (sign * values.astype(np.float64) >= _least(threshold, sign, values.dtype))
+
+
+def least_that_meets(threshold: float, sign: int) -> np.float32:
+    """Gives the least float32 that `sign` times a value may be, if the value `meets` the threshold."""
+    exact = _least(threshold, sign, np.dtype(np.float32))
+    rounded = np.float32(exact)
+    return rounded if float(rounded) >= exact else np.nextafter(rounded, np.float32(np.inf))
+
+
+def _least(threshold: float, sign: int, dtype: np.dtype[Any]) -> float:
+    return sign * threshold - 2 * float(np.finfo(dtype).eps) * abs(threshold)

@@ -208,6 +208,8 @@ def _under_way(state: TrainState, step: Any) -> TrainState:
         return jnp.where(array == 0, _MOMENT if array.dtype == jnp.float32 else step, array)
 
     history = state.history if state.history.average is None else state.history._replace(average=state.params)
+    # At the threshold, a rounding would decide whether a run stops. So it counts as one that has.
+    history = history._replace(stop=history.stop and history.stop._replace(point=0 * history.stop.point))
     return state._replace(opt_state=jax.tree.map(moved, state.opt_state), history=history)
 
 

@@ -104,6 +104,11 @@ def largest_divisor(number: int, limit: int) -> int:
     return max(divisor for divisor in range(1, max(limit, 1) + 1) if number % divisor == 0)
 
 
+def even_size(count: int, limit: int) -> int:
+    """Gives the size of the fewest equal parts, each of at most `limit`, that hold so many things."""
+    return math.ceil(count / math.ceil(count / max(limit, 1)))
+
+
 def generated_seconds(cost: Cost, lanes: Lanes, sharing: int = 1) -> float:
     """Gives the time in which generated code trains a vector of runs, or one run on so many `sharing` cores."""
     # A narrower vector takes as many instructions, and only moves less memory.

@@ -121,6 +121,8 @@ class LoopConfig:
     """The trained model is the mean of the parameters at this many last checkpoints."""
     best_by: str | None = None
     """If this names a curve, the trained model is instead the checkpoint at which that is lowest."""
+    stops_when_solved: bool = False
+    """Whether a run ends at the first point for which `Learner.is_solved` holds."""
 
     @cached_property
     def points(self) -> NDArray[np.int64]:
@@ -184,6 +186,10 @@ class Learner(abc.ABC):
     @abc.abstractmethod
     def observe(self, params: Params, curves: tuple[str, ...]) -> Metrics:
         """Gives one point of these learning curves."""
+
+    def is_solved(self, point: Metrics) -> Array:
+        """Says whether a point of the curves meets the run's goal. Only a loop that `stops_when_solved` asks."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def evaluate(self, params: Params, index: Array | None) -> Tree:

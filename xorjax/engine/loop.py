@@ -27,6 +27,14 @@ Stage = Callable[[Tree, Tree], Tree]
 """A function of `(data, arguments)`, which all runs share, and of a run's own `(run, state)`."""
 
 
+class Stop(NamedTuple):
+    """Where a run ends. It may take further steps beside runs that go on, but nothing of those is kept."""
+
+    point: Array
+    """The first point at which it was solved, or until then the last."""
+    params: Array
+
+
 class History(NamedTuple):
     """What a run keeps from the points of its curves. What its group does not ask for is None."""
 
@@ -35,6 +43,7 @@ class History(NamedTuple):
     average: Array | None
     best: tuple[Array, Array] | None
     """The lowest validation loss so far, and the parameters that had it."""
+    stop: Stop | None = None
 
 
 class TrainState(NamedTuple):
@@ -120,6 +129,7 @@ class _Training:
             curves=jnp.zeros((len(loop.points), len(loop.curves)), initial.dtype),
             average=jnp.zeros_like(initial) if loop.average_shares[-1] < 1 else None,
             best=(jnp.full((), jnp.inf, initial.dtype), initial) if loop.best_by else None,
+            stop=Stop(jnp.int32(len(loop.points) - 1), initial) if loop.stops_when_solved else None,
         )
         losses = jnp.zeros(loop.steps + 1, initial.dtype) if loop.keeps_step_losses else None
         watched = jnp.zeros((len(loop.points), len(loop.watched)), initial.dtype) if loop.watched else None
@@ -144,21 +154,31 @@ class _Training:
         return self.learner.evaluate(self.layout.split(self._trained_params(state)), index)
 
     def finish(self, state: TrainState) -> Outputs:
-        params = self._trained_params(state)
+        params, state = self._trained_params(state), self._as_it_stopped(state)
         curves = dict(zip(self.loop.curves, state.history.curves.T, strict=True))
         curves |= {} if state.watched is None else dict(zip(self.loop.watched, state.watched.T, strict=True))
         curves |= {} if state.losses is None else {STEP_LOSS: state.losses[:-1]}
         scores = state.slices if self.placement.slices > 1 else self.learner.evaluate(self.layout.split(params), None)
         return Outputs(params, curves, self.learner.summarise(scores))
 
+    def _as_it_stopped(self, state: TrainState) -> TrainState:
+        """Holds a run's curves at their values where it stopped. The steps after that have no loss."""
+        if (stop := state.history.stop) is None:
+            return state
+        rows = jnp.minimum(jnp.arange(len(self.loop.points)), stop.point)
+        curves, watched = jax.tree.map(lambda curves: curves[rows], (state.history.curves, state.watched))
+        steps = jnp.asarray(self.loop.points, jnp.int32)[stop.point]
+        losses = jax.tree.map(lambda losses: jnp.where(jnp.arange(len(losses)) < steps, losses, jnp.nan), state.losses)
+        return state._replace(history=state.history._replace(curves=curves), watched=watched, losses=losses)
+
     def _trained_params(self, state: TrainState) -> Array:
         """Gives the last, the best or the averaged parameters."""
-        _, average, best = state.history
-        params = state.params if best is None else best[1]
+        _, average, best, stop = state.history
+        params = stop.params if stop else best[1] if best else state.params
         return params if average is None else jnp.where(self.run.trains, average, params)
 
     def _observe(self, point: Array, params: Array, history: History) -> History:
-        loop, (curves, average, best) = self.loop, history
+        loop, (curves, average, best, stop) = self.loop, history
         values = self.learner.observe(self.layout.split(params), loop.curves)
         curves = _with_row(curves, point, jnp.stack([values[name] for name in loop.curves]))
         if average is not None:
@@ -166,7 +186,10 @@ class _Training:
         if best is not None and loop.best_by:
             is_best = jnp.asarray(loop.is_checkpoint)[point] & (values[loop.best_by] < best[0])
             best = jax.tree.map(partial(jnp.where, is_best), (values[loop.best_by], params), best)
-        return History(curves, average, best)
+        if stop is not None:
+            now = Stop(jnp.where(self.learner.is_solved(values), point, stop.point), params)
+            stop = jax.tree.map(partial(jnp.where, point <= stop.point), now, stop)
+        return History(curves, average, best, stop)
 
     def _steps(self, start: Array, stop: Array, state: TrainState) -> TrainState:
         """Takes these steps. An accelerator takes them in bursts of a fixed length, and drops any that are spare.

@@ -19,11 +19,11 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from xorjax.core.interrupts import interruptibly, result_of
 from xorjax.engine.cluster import to_host
 from xorjax.engine.compiler import compiler_options, in_background
-from xorjax.engine.cost import is_brief
+from xorjax.engine.cost import even_size, is_brief
 from xorjax.engine.devices import Hardware
 from xorjax.engine.group import DATA_AXIS, Group, Tree, with_placement
 from xorjax.engine.loop import Stage, example_arguments, stage_of_run, with_watching
-from xorjax.engine.plan import GroupPlan, even_size
+from xorjax.engine.plan import GroupPlan
 from xorjax.engine.precision import FULL
 from xorjax.engine.simd.kernel import Kernel
 

@@ -13,7 +13,7 @@ from xorjax.core.errors import InputError
 from xorjax.engine import cost as estimates
 from xorjax.engine.cluster import is_joined
 from xorjax.engine.compiler import is_plain
-from xorjax.engine.cost import Lanes, largest_divisor
+from xorjax.engine.cost import Lanes, even_size, largest_divisor
 from xorjax.engine.devices import Hardware
 from xorjax.engine.group import Group, with_placement
 from xorjax.study.spec import CellSpec
@@ -238,11 +238,6 @@ def _program(plan: GroupPlan, hardware: Hardware, free_bytes: int) -> Program:
     plan = _with_brief_stages(_with_slices(plan), runs / devices)
     bytes_per_call = devices * (cost.shared_bytes + lanes * (working_bytes + chunks * kept_bytes))
     return Program((plan,), mesh_rows, math.ceil(runs / (mesh_rows * lanes * chunks)), bytes_per_call)
-
-
-def even_size(count: int, limit: int) -> int:
-    """Gives the size of the fewest equal parts, each of at most `limit`, that hold so many things."""
-    return math.ceil(count / math.ceil(count / max(limit, 1)))
 
 
 def _with_slices(plan: GroupPlan) -> GroupPlan:

@@ -22,7 +22,7 @@ from xorjax.engine.cluster import from_leader, is_joined, to_host
 from xorjax.engine.compiler import drop_waiting_work, thread_count
 from xorjax.engine.cost import Lanes
 from xorjax.engine.devices import Hardware
-from xorjax.engine.group import Group, Outputs, Run, Tree
+from xorjax.engine.group import Group, LoopConfig, Outputs, Run, Tree
 from xorjax.engine.loop import burst_steps
 from xorjax.engine.mapping import (
     REPLICATED,
@@ -223,19 +223,20 @@ class CompiledProgram:
 
     def _train(self, data: Tree, chunk: Tree, saved: SavedWork, name: str, report: ReportProgress) -> tuple[Tree, int]:
         """Trains a chunk, from any state saved under that name. Gives the last state, and the step it went on from."""
-        chunk, end = placed(chunk, self._mesh), self.program.plans[0].group.loop.steps
+        chunk, loop = placed(chunk, self._mesh), self.program.plans[0].group.loop
         first, state = 0, self._run("start", data, chunk)
         if name in saved:
             step, arrays = saved.get(name, like=(first, state))
             first, state = int(step), jax.tree.map(self._restored, state, arrays)
         done = first
-        while done < end:
-            start, stop = time.monotonic(), min(done + self._stretch_steps, end)
+        while done < _last_needed_step(loop, state):
+            pause = int(loop.points[loop.points > done][0]) if loop.stops_when_solved else loop.steps
+            start, stop = time.monotonic(), min(done + self._stretch_steps, pause)
             state = self._run("advance", data, chunk, state, (np.int32(done), np.int32(stop)))
             fitting = int((stop - done) * _STRETCH_SECONDS / max(time.monotonic() - start, 1e-6))
             self._stretch_steps, done = from_leader(max(1, min(fitting, 10 * self._stretch_steps))), stop
             saved.keep(name, (np.array(done), state))
-            report((done - first) / (end - first))
+            report((done - first) / (loop.steps - first))
         return state, first
 
     def _restored(self, like: Any, array: Any) -> Any:
@@ -324,6 +325,12 @@ def call_arrays(program: Program, index: int) -> tuple[Tree, Tree]:
         for plan, jobs in zip(program.plans, program.jobs_of_call(index), strict=True)
     )
     return tuple(plan.group.data() for plan in program.plans), runs
+
+
+def _last_needed_step(loop: LoopConfig, state: Tree) -> int:
+    """Gives the step up to which a chunk must train. It comes sooner once all of its runs have stopped."""
+    stop = state[0].history.stop
+    return loop.steps if stop is None else int(loop.points[to_host(stop.point).max()])
 
 
 def _with_trained_weights(runs: Run, outputs: Outputs, jobs: Sequence[Job]) -> Run:

@@ -17,7 +17,7 @@ from jax import Array
 from xorjax.core.tensors import Tensor
 from xorjax.models.taps import Taps
 from xorjax.plugins.binding import Numbers, PartSpec
-from xorjax.tasks.encoding import PAD, Dataset
+from xorjax.tasks.encoding import PAD
 from xorjax.tasks.kind import DataSpec
 
 # Picking rows has its own cost, so a few are not worth leaving out.
@@ -56,13 +56,12 @@ class TargetPositions(NamedTuple):
         return jnp.where(is_there, values[:, None], 0).sum(2)
 
 
-def target_positions(targets: Array, dataset: Dataset, with_tests: bool = False) -> TargetPositions | None:
+def target_positions(targets: Array, span: range, count: int) -> TargetPositions | None:
     """Gives positions that cover all that a batch asks for, or None if those are nearly all.
 
-    The batch is of training or validation data, unless `with_tests`. So the tests have no say in how training rounds.
+    Each of its examples asks for at most `count` answers, within the `span`.
     """
     length = targets.shape[1]
-    span, count = dataset.asked_within(length, with_tests)
     if count > _LARGEST_SHARE * length:
         return None
     if len(span) == count:

@@ -8,11 +8,14 @@ import math
 import zlib
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from xorjax.parts import may_be_on
+
+_SHUFFLE_ROUNDS = 32
 
 
 def _mix(x: Array) -> Array:
@@ -56,6 +59,21 @@ def random_bits(stream: Array, shape: tuple[int, ...], part: Any = 0, rows: Rows
 
 def _counted(shape: tuple[int, ...]) -> Array:
     return jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+
+
+def shuffled(stream: Array, places: Array, count: int) -> Array:
+    """Gives what a random order of `range(count)` has at these places, without making the rest of it.
+
+    This is the swap-or-not shuffle (Hoang et al. 2012). Each round pairs all numbers up, and swaps half of the pairs.
+    """
+
+    def one_round(number: Array, places: Array) -> Array:
+        key = substream(stream, number)
+        partners = (key % np.uint32(count) + np.uint32(count) - places) % np.uint32(count)
+        return jnp.where(substream(key, jnp.maximum(places, partners)) & 1 == 1, partners, places)
+
+    result: Array = jax.lax.fori_loop(jnp.int32(0), _SHUFFLE_ROUNDS, one_round, jnp.asarray(places).astype(jnp.uint32))
+    return result.astype(jnp.int32)
 
 
 def dropout(x: Array, rate: Any, stream: Array | None, site: str, part: Any = 0, rows: Rows | None = None) -> Array:

@@ -28,12 +28,12 @@ from xorjax.study.sequences import SequenceSpec
 from xorjax.study.spec import CellSpec
 from xorjax.study.study import Study
 from xorjax.study.train_config import SequenceTrain
-from xorjax.tasks.settings import SCORING
+from xorjax.tasks.settings import SCORING, SequenceTask
 
 _CATALOGUE = f"{STORE}/cells.jsonl.gz"
 _CELLS_COPY = f"{STORE}/cells.copy"
 """This is `cells.csv` as it was written. Its rows name the cells, so they must not move when someone sorts that."""
-_CONFIGS: dict[str, type[Config]] = {"model": TransformerConfig, "train": SequenceTrain}
+_CONFIGS: dict[str, type[Config]] = {"task": SequenceTask, "model": TransformerConfig, "train": SequenceTrain}
 _environment = lazy("xorjax.plugins.probing:environment")
 
 

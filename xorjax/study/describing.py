@@ -151,6 +151,8 @@ def idle_keys(cell: CellSpec) -> set[str]:
     train = [*task_text.idle_train_keys(cell.data), *(key for key in OPTAX_NAMES if not uses(cell, key))]
     if cell.train.beam == 1:
         train.append("length_penalty")
+    if cell.task.threshold is None:
+        train.append("stop_when_solved")
     if not cell.train.weight_decay:
         train.append("no_decay")
     sections = {"task": task_text.idle_task_keys(cell.task, cell.data.dataset), "model": model, "train": train}

@@ -138,7 +138,10 @@ class Settings:
         return _values(self.places, dotted)
 
     def replaced(self, dotted: str) -> list[Any]:
-        return self.written(dotted) if _values([self.overrides], dotted) else []
+        return self.written(dotted) if self.is_overridden(dotted) else []
+
+    def is_overridden(self, dotted: str) -> bool:
+        return bool(_values([self.overrides], dotted))
 
     @property
     def has_own_data(self) -> bool:

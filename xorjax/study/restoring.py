@@ -16,7 +16,7 @@ from xorjax.tasks.encoding import Dataset, encode_corpus, layout_for
 from xorjax.tasks.files.regression import scaled_as
 from xorjax.tasks.files.settings import FILE_KEYS, OWN_TASKS
 from xorjax.tasks.generated import TASKS
-from xorjax.tasks.settings import SCORING
+from xorjax.tasks.settings import SCORING, SequenceTask
 from xorjax.tasks.source import find_task
 from xorjax.tasks.truth_table import is_table_name
 
@@ -111,7 +111,9 @@ def task_settings(spec: SequenceSpec) -> Settings:
     settings = spec.task.model_dump(mode="json", exclude_unset=True)
     if spec.task.name in OWN_TASKS:
         return settings
-    return {key: value for key, value in settings.items() if key == "test_lengths" or not isinstance(value, list)}
+    return {
+        key: value for key, value in settings.items() if key in SequenceTask.model_fields or not isinstance(value, list)
+    }
 
 
 def is_from_python(spec: SequenceSpec) -> bool:

@@ -21,12 +21,13 @@ from xorjax.study.document import Settings
 from xorjax.study.keys import Keys, key_types, values_of
 from xorjax.study.sequences import SequenceSpec, metric_name, trained_tensors
 from xorjax.study.spec import TASK
-from xorjax.study.stated import check_goal, check_metric_names, check_stated, optax_options
+from xorjax.study.stated import check_goal, check_metric_names, check_stated, check_stopping, optax_options
 from xorjax.study.train_config import OPTIMISERS, OWN_METRICS, SequenceTrain, fitted_warmup
 from xorjax.tasks.answers import check_bleu
-from xorjax.tasks.encoding import encode_corpus, layout_for
+from xorjax.tasks.encoding import Dataset, batches_in_an_epoch, encode_corpus, layout_for
 from xorjax.tasks.files.regression import binned, scaled_as
 from xorjax.tasks.files.settings import OWN_TASKS, RegressionTask
+from xorjax.tasks.generated import ANSWERED_BY_THE_NEXT_TOKEN
 from xorjax.tasks.kind import DataSpec, data_spec
 from xorjax.tasks.kinds import kind_of
 from xorjax.tasks.lengths import check_curriculum, scored_spans
@@ -36,6 +37,7 @@ from xorjax.tasks.source import TaskSource, files_read, find_task
 _TRAIN_PARTS = {"optimiser": OPTIMISERS, "metrics": OWN_METRICS}
 PART_KINDS = transformer.PART_KINDS | custom.PART_KINDS | _TRAIN_PARTS
 """Every key that holds a part, with where its kind of part lies."""
+_DURATIONS = {"train.steps", "train.epochs"}
 _NAMESAKES = {
     f"kind.{key}" for key in transformer.TransformerConfig.model_fields if key not in custom.CustomConfig.model_fields
 }
@@ -87,8 +89,8 @@ class SequenceBuilder:
         parts = [(key, part) for key in keys for part in self._parts(key, values.get(_full_name(key)))]
         options = [(key, part, _options(key, part, values)) for key, part in parts]
 
-        stated, recipe = values_of("train", values), {} if is_custom else _preset_recipe(values)
-        train = _with_names(validated(SequenceTrain, recipe | stated, "train"), parts)
+        values = self._with_one_duration(values)
+        stated, train = values_of("train", values), _train_config(values, parts)
         model = _custom_config(values, parts[0][1]) if is_custom else _transformer_config(values, parts)
         # A metric of the user's own has no threshold unless the study states one.
         is_own = values.get("task.metric") in [metric_name(name) for name, _ in train.metrics]
@@ -96,11 +98,14 @@ class SequenceBuilder:
         task_config = _of_its_keys(source.config_class, task, "task")
 
         data = self._data(source, task_config, model, train)
+        if train.epochs:
+            train = _train_config(values | {"train.steps": _steps_of_epochs(train, data.dataset)}, parts)
         if data.kind.metrics and "metric" not in task:
             task_config = task_config.model_copy(update={"metric": data.kind.metrics[0].name})
         spec = SequenceSpec(task_config, _with_names(model, parts), _for_kind(train, stated, data, source.name), data)
         check_metric_names(spec, self.keys.types)
         check_goal(spec)
+        check_stopping(spec)
         spec = self._with_parts(spec, [part for part in options if part[0] not in _TRAIN_PARTS])
         if any(key in ("mixer", "attention") for key, _ in parts):
             # A built-in one refuses what it cannot do only when it is called.
@@ -116,6 +121,12 @@ class SequenceBuilder:
         if not any(cell.family == "transformer" and "attention" in cell.model.mixers for cell in cells):
             for model in self._with_idle_attention:
                 _of_its_keys(transformer.TransformerConfig, model, "model")
+
+    def _with_one_duration(self, values: Values) -> dict[str, Any]:
+        """Lets an override of `steps` replace the study's `epochs`, and the other way round."""
+        overridden = set(filter(self._settings.is_overridden, _DURATIONS))
+        replaced = _DURATIONS - overridden if overridden else set()
+        return {key: value for key, value in values.items() if key not in replaced}
 
     def _with_parts(self, spec: SequenceSpec, parts: Iterable[tuple[str, Part, Values]]) -> SequenceSpec:
         """Checks each part with its options, and adds it. The sizes of one may depend on those before it."""
@@ -148,7 +159,15 @@ class SequenceBuilder:
 
         def encoded() -> DataSpec:
             trained_layout, scaling = self._settings.encoding or (None, None)
+            if source.name in ANSWERED_BY_THE_NEXT_TOKEN and model_kind != "decoder":
+                raise InputError(
+                    "each answer is the next token of its input, so it needs a decoder: set kind = 'decoder'"
+                )
             corpus = once(examples, lambda: source.make(task))
+            if corpus.set_sizes and train.batch_size == "full":
+                raise InputError(
+                    'batch_size = "full" does not apply to train_sets, since a step reads only one of them'
+                )
             if corpus.window and train.batch_size == "full":
                 raise InputError('batch_size = "full" does not apply to running text, whose windows start anywhere')
             # A module of the user's own reads only token ids, so it gets numbers in bins.
@@ -280,9 +299,24 @@ def _custom_config(values: Values, module: Part) -> custom.CustomConfig:
     return _of_its_keys(custom.CustomConfig, defaults | values_of("model", values), "model")
 
 
+def _train_config(values: Values, parts: NamedParts) -> SequenceTrain:
+    return _with_names(validated(SequenceTrain, _preset_recipe(values) | values_of("train", values), "train"), parts)
+
+
+def _steps_of_epochs(train: SequenceTrain, dataset: Dataset) -> int:
+    """Counts the steps of a cell's epochs. It may state its steps too, as a manifest does, if they agree."""
+    batch_size = dataset.count("train") if train.batch_size == "full" else train.batch_size
+    steps = (train.epochs or 0) * sum(batches_in_an_epoch(dataset, batch_size))
+    if "steps" in train.model_fields_set and train.steps != steps:
+        raise InputError(
+            f"train: epochs = {train.epochs} makes {steps:,} steps, but steps = {train.steps:,}. Set only one"
+        )
+    return steps
+
+
 def _preset_recipe(values: Values) -> dict[str, Any]:
     """Gives the values of `[train]` that a Transformer's preset brings with it."""
-    if str(values.get("model.preset")) not in presets.PAPER_PRESETS:
+    if is_plug_in(values.get("model.kind")) or str(values.get("model.preset")) not in presets.PAPER_PRESETS:
         return {}
     sizes = {key: value for key, value in values_of("model", values).items() if key in ("preset", "d_model")}
     d_model = validated(transformer.TransformerConfig, sizes | {"heads": 1}, "model").d_model

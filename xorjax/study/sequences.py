@@ -20,7 +20,7 @@ from xorjax.plugins.revisions import revised
 from xorjax.study.spec import CellSpec, Goal, flat_settings, part_of
 from xorjax.study.train_config import DIRECTIONS, SequenceTrain
 from xorjax.tasks.describing import examples_key
-from xorjax.tasks.encoding import inputs_key
+from xorjax.tasks.encoding import Dataset, inputs_key
 from xorjax.tasks.kind import DataSpec
 from xorjax.tasks.settings import Scored
 
@@ -65,7 +65,8 @@ class SequenceSpec(CellSpec):
         optimiser = part_of(self, "optimiser")
         tensors = tuple(self.tensors) if optimiser and not optimiser.is_built_in else ()
         parts = tuple(part.bound for part in self.parts if part.section == "train")
-        return inputs_key(self.data.dataset), self.architecture.module, self.train.static_values(), parts, tensors
+        train = self.train.static_values(), self.task.metric if self.train.stop_when_solved else None
+        return inputs_key(self.data.dataset), self.architecture.module, train, parts, tensors
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -167,10 +168,15 @@ def goal_on_validation(spec: Any, scores: Runs) -> NDArray[np.float32]:
     """Gives the goal's metric on validation data, from runs' metrics or curves. It must be a validated one."""
     metric = spec.goal.metric
     source = validated_metrics(spec)[metric.column]
-    if source.name == metric.name or metric.convert is None:
-        return scores[source.column]
     with np.errstate(over="ignore"):
-        return np.asarray(metric.convert(scores[source.column], spec.data.dataset.units("validation")))
+        return np.asarray(as_goal_metric(metric, source, scores[source.column], spec.data.dataset))
+
+
+def as_goal_metric(metric: Metric, source: Metric, values: Any, dataset: Dataset) -> Any:
+    """Turns values of a metric on validation data into those of the goal's metric, which follows from it."""
+    if source.name == metric.name or metric.convert is None:
+        return values
+    return metric.convert(values, dataset.units("validation"))
 
 
 def solved_steps(spec: CellSpec, runs: Runs) -> NDArray[np.float64] | None:

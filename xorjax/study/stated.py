@@ -8,7 +8,7 @@ from xorjax.core.tensors import TENSOR_KINDS, is_chosen
 from xorjax.metrics import DIAGNOSTICS, METRICS
 from xorjax.metrics.metric import Metric
 from xorjax.plugins.finding import Part
-from xorjax.study.sequences import SequenceSpec, plug_in_metrics
+from xorjax.study.sequences import SequenceSpec, plug_in_metrics, validated_metrics
 from xorjax.study.spec import part_of
 
 _OTHER_COLUMNS = (
@@ -47,6 +47,20 @@ def check_goal(cell: SequenceSpec) -> None:
     if not lowest <= threshold <= highest:
         limit = f"at least {lowest}" if threshold < lowest else f"at most {highest}"
         raise InputError(f"task: threshold = {threshold}: {name} is {limit}")
+
+
+def check_stopping(cell: SequenceSpec) -> None:
+    """Refuses `stop_when_solved` where the training cannot tell whether a run has solved its task."""
+    if not cell.train.stop_when_solved:
+        return
+    if cell.task.threshold is None:
+        raise InputError("train.stop_when_solved needs task.threshold, which says what counts as solved")
+    usable = [column for column, source in validated_metrics(cell).items() if source in cell.data.kind.curves]
+    if cell.task.metric not in usable:
+        raise InputError(
+            f"train.stop_when_solved reads the built-in curves on validation data, which lack {cell.task.metric}. "
+            f"Set task.metric to one of {', '.join(usable)}"
+        )
 
 
 def check_metric_names(cell: SequenceSpec, keys: Iterable[str]) -> None:

@@ -75,8 +75,11 @@ class SequenceTrain(Config):
 
     steps: Steps = 1000
     """Updates of the weights."""
+    epochs: Steps | None = None
+    """Passes through the training examples, each in a new random order, in place of `steps`."""
     batch_size: Annotated[int | Literal["full"], _count_or("full")] = 32
-    """Batches are drawn with replacement. A training set that is no larger is used whole, as it is with `"full"`."""
+    """Without `epochs`, batches are drawn with replacement. A training set that is no larger is used whole, as it is
+    with `"full"`."""
     curriculum: Annotated[Stages, Field(max_length=64), BeforeValidator(_as_stages)] = ()
     """Pairs of a first step and a longest length. `[[0, 3], [2000, 6]]` trains on lengths up to 3, and from step
     2,000 on those up to 6. The validation and test data keep all their lengths."""
@@ -110,6 +113,8 @@ class SequenceTrain(Config):
     """Evaluates the mean of the weights at this many last checkpoints, of 20 evenly spaced."""
     checkpoint: Literal["last", "best"] = "last"
     """`best` evaluates the checkpoint with the lowest NLL on all the validation data. `best_step` says which."""
+    stop_when_solved: bool = False
+    """A run stops at the first point of its curves at which all the validation data meet the threshold."""
     curve_points: Annotated[int, Field(ge=2, le=10_001)] = CURVE_POINTS
     """The points of the learning curves, from step 0 to the last. There is at most one for each step."""
     curve_spacing: Literal["linear", "log"] = "linear"
@@ -135,6 +140,16 @@ class SequenceTrain(Config):
     def _one_way_to_choose_weights(self) -> Self:
         if self.checkpoint == "best" and self.average_last > 1:
             raise ValueError("checkpoint = 'best' takes one checkpoint, so it needs average_last = 1")
+        if self.stop_when_solved and (self.checkpoint == "best" or self.average_last > 1):
+            raise ValueError(
+                "stop_when_solved keeps a run's last weights, so it needs checkpoint = 'last' and average_last = 1"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _one_way_to_choose_batches(self) -> Self:
+        if self.epochs and self.curriculum:
+            raise ValueError("an epoch takes every example, and a curriculum only some; set steps in place of epochs")
         return self
 
     @property

@@ -13,19 +13,19 @@ from xorjax.tasks.encoding import Dataset
 from xorjax.tasks.files.settings import OwnTask
 from xorjax.tasks.kind import DataSpec
 from xorjax.tasks.lengths import Stages, lengths_reached
-from xorjax.tasks.settings import SCORING, Scored
+from xorjax.tasks.settings import SCORING, Scored, SequenceTask
 
-_KEEP_THE_TEST_DATA = {*SCORING, "train_size", "test_lengths", "buckets"}
+_KEEP_THE_TEST_DATA = {*SCORING, "train_size", "test_lengths", "test_sets", "buckets"}
 
 
-def tested_lengths(dataset: Dataset) -> list[str]:
+def further_tests(dataset: Dataset) -> list[str]:
     """Names the further test sets, as in "at_100"."""
     return [split for split in dataset.splits if split not in ("train", "validation", "test")]
 
 
 def trained_lengths(dataset: Dataset, stages: Stages, steps: int) -> tuple[int, int] | None:
     """Gives the shortest and the longest length that is trained on, if the task has lengths."""
-    if not (dataset.is_drawn_by_length or tested_lengths(dataset)):
+    if not (dataset.is_drawn_by_length or any(name.removeprefix("at_").isdecimal() for name in further_tests(dataset))):
         return None
     lengths = _used_lengths(dataset, stages, steps)
     return int(lengths.min()), int(lengths.max())
@@ -42,8 +42,8 @@ def examples_sentence(dataset: Dataset, stages: Stages, steps: int) -> str:
         trained += f" of length {span(*lengths)}"
     held_out = f"{count('validation'):,} for validation and {count('test'):,} for the test"
     text = f"The data hold {trained} for training, {held_out}."
-    if further := [f"{count(split):,} {split.replace('_', ' ')}" for split in tested_lengths(dataset)]:
-        text += f" Further tests, by length: {', '.join(further)}."
+    if further := [f"{count(split):,} {split.replace('_', ' ')}" for split in further_tests(dataset)]:
+        text += f" Further tests: {', '.join(further)}."
     if allowed := [f"up to {longest} from step {first:,}" for first, longest in stages]:
         text += f" A curriculum allows lengths {', and '.join(allowed)}."
     return text
@@ -51,7 +51,8 @@ def examples_sentence(dataset: Dataset, stages: Stages, steps: int) -> str:
 
 def idle_task_keys(task: Any, dataset: Dataset) -> Iterator[str]:
     """Yields the keys of `[task]` whose values made no difference."""
-    if all(len(split) == 1 for split in dataset.splits.values()):
+    has_sets = isinstance(task, SequenceTask) and task.train_sets
+    if has_sets or all(len(split) == 1 for split in dataset.splits.values()):
         yield "buckets"
     if isinstance(task, OwnTask):
         has_files = bool(task.validation_file and task.test_file)
@@ -66,7 +67,7 @@ def idle_task_keys(task: Any, dataset: Dataset) -> Iterator[str]:
     elif dataset.table_inputs:
         yield from ("test_size", "held_out", "data_seed")
     else:
-        if all(dataset.count(split) != task.test_size for split in dataset.splits.keys() - {"train"}):
+        if not has_sets and all(dataset.count(split) != task.test_size for split in dataset.splits.keys() - {"train"}):
             yield "test_size"
         if task.train_fraction is not None:
             yield "held_out"

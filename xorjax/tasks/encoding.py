@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache, cached_property
 from itertools import chain, compress
@@ -206,6 +207,11 @@ class Dataset:
         firsts, stops, counts = zip(*fitting, strict=True)
         return range(min(firsts), max(stops)), max(counts)
 
+    def asked_in_training(self, bucket: int) -> tuple[range, int]:
+        """Gives the same for one bucket of the training data."""
+        _, first, stop, count = self._asked["train"][bucket]
+        return (range(self.window), self.window) if self.window else (range(first, stop), count)
+
     @cached_property
     def _asked(self) -> dict[str, list[tuple[int, int, int, int]]]:
         """Gives for each bucket its width, where it starts and stops asking, and the most that an example asks for."""
@@ -230,6 +236,15 @@ def inputs_key(dataset: Dataset) -> Hashable:
     return dataset.layout, dataset.table_inputs, source.tobytes(), tokens.tobytes()
 
 
+def training_rows(dataset: Dataset) -> list[int]:
+    """Counts the examples in each bucket of the training data. Those of running text are its whole windows."""
+    return [dataset.count("train")] if dataset.window else [len(bucket.tokens) for bucket in dataset.splits["train"]]
+
+
+def batches_in_an_epoch(dataset: Dataset, batch_size: int) -> list[int]:
+    return [math.ceil(rows / batch_size) for rows in training_rows(dataset)]
+
+
 def spread_sample(dataset: Dataset, split: str, count: int) -> Arrays:
     """Takes examples from all through a split, since a file may be sorted."""
     buckets, rows = dataset.splits[split], np.arange(count) * dataset.count(split) // count
@@ -243,7 +258,7 @@ def spread_sample(dataset: Dataset, split: str, count: int) -> Arrays:
 
 
 def encode_corpus(corpus: Corpus, layout: Layout, encode: Encoder, buckets: int) -> Dataset:
-    """Encodes every example, and sorts those of each split into at most so many buckets by their length."""
+    """Encodes every example. Each training set is a bucket, or else a split has at most so many, by length."""
     splits, orders = {}, {}
     for name, examples in corpus.splits.items():
         # The garbage collector would search lists again and again, but soon stops looking at tuples of numbers.
@@ -251,7 +266,10 @@ def encode_corpus(corpus: Corpus, layout: Layout, encode: Encoder, buckets: int)
         columns = parts[0::3], parts[1::3], parts[2::3]
         lengths = np.transpose([list(map(len, column)) for column in columns[:2]])
         saving = _TRAINING_SAVING if name == "train" else _EVALUATION_SAVING
-        homes = bucket_of_each(lengths.max(1), lengths, buckets, saving)
+        if sizes := corpus.set_sizes.get(name):
+            homes = np.repeat(np.arange(len(sizes)), sizes)
+        else:
+            homes = bucket_of_each(lengths.max(1), lengths, buckets, saving)
         members = ((homes == home).tolist() for home in range(homes.max() + 1))
         splits[name] = tuple(Arrays(*(padded(list(compress(column, own))) for column in columns)) for own in members)
         if corpus.numbers:

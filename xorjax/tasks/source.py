@@ -1,21 +1,23 @@
 """Finds the task that a study on sequences names, and makes its examples."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from xorjax.core.errors import InputError
+from xorjax.core.config import validated
+from xorjax.core.errors import InputError, suggestion
 from xorjax.plugins.finding import Part
 from xorjax.plugins.python_file import describe_error, split_file_name
-from xorjax.tasks.examples import Corpus, Example, Origin, listed_splits, sampled_splits
+from xorjax.tasks.examples import Corpus, Example, Origin, length_of
 from xorjax.tasks.files.examples import SPLITS, own_corpus
 from xorjax.tasks.files.in_memory import InMemory
 from xorjax.tasks.files.regression import regression_corpus
 from xorjax.tasks.files.settings import FILE_KEYS, OWN_TASK_CONFIGS, OWN_TASKS, OwnTask
 from xorjax.tasks.generated import TASKS
-from xorjax.tasks.settings import MAX_LENGTH, Scored, SequenceTask
+from xorjax.tasks.sampling import ExampleSet, distinct_examples, further_tests, listed_splits, sampled_corpus
+from xorjax.tasks.settings import MAX_LENGTH, Scored, SequenceTask, set_name
 from xorjax.tasks.truth_table import TableFormat, is_table_name, load_table, names_a_file
 
 _SAMPLED_TRAIN_SIZE = 20_000
@@ -72,8 +74,8 @@ def _names_a_table(name: str, folder: Path) -> bool:
 
 def _table_corpus(folder: Path, task: _TableAsSequences) -> Corpus:
     """Without a `train_fraction`, trains and tests on every row: a truth table asks what a model can represent."""
-    if task.length or task.min_length or task.test_lengths or task.train_size:
-        raise InputError("a truth table takes no lengths and no train_size")
+    if task.length or task.min_length or task.further_tests or task.train_size or task.train_sets:
+        raise InputError("a truth table takes no lengths, no sets and no train_size")
     table = load_table(task.name, task.label, folder, task)
     rows: list[Example] = list(zip(table.rows, table.labels, strict=True))
     origin = Origin(notes=table.notes, read_as=table.read_as)
@@ -94,6 +96,11 @@ def _filled(corpus: Corpus, fraction: float | None) -> Corpus:
         if not split:
             hint = f"Change length, test_lengths or {'train_fraction' if fraction else 'held_out'}"
             raise InputError(f"it has too few different inputs: its split {name!r} is empty. {hint}")
+    for name, sizes in corpus.set_sizes.items():
+        if 0 in sizes:
+            raise InputError(
+                f"training set {sizes.index(0) + 1} has too few new inputs to give any to the split {name!r}"
+            )
     return corpus
 
 
@@ -110,9 +117,46 @@ def _generated_corpus(part: Part, task: SequenceTask) -> Corpus:
 
 
 def _generated(part: Part, task: SequenceTask, fraction: float | None) -> Corpus:
-    options = {name: getattr(task, name) for name in part.options}
-    takes_length = part.parameters.get("length")
-    length = task.length
+    test_sets = [_example_set(part, task, table, "test_sets") for table in task.test_sets]
+    is_sampled = "rng" in part.parameters
+    if not (is_sampled or task.train_sets):
+        call, lengths = _with_settings(part, task)
+        splits = listed_splits(call(), lengths, task, fraction)
+        return Corpus(splits | further_tests(test_sets, splits, task))
+    if fraction is not None:
+        raise InputError("it draws its inputs and does not list them, so it takes no train_fraction. Set train_size")
+
+    train_sets = [_example_set(part, task, table, "train_sets") for table in task.train_sets]
+    train_sets = train_sets or [ExampleSet("", *_with_settings(part, task), task.train_size or _SAMPLED_TRAIN_SIZE)]
+    at_lengths = [{"length": length, "size": task.test_size} for length in task.test_lengths]
+    test_sets[:0] = [_example_set(part, task, table, "test_lengths") for table in at_lengths]
+    corpus = sampled_corpus(train_sets, test_sets, task)
+    return corpus if is_sampled and part.takes("length") else replace(corpus, drawn_at=())
+
+
+def _example_set(part: Part, task: SequenceTask, table: Mapping[str, Any], key: str) -> ExampleSet:
+    """Makes a set of the task with these keys changed. One that has a `length` of its own inherits no `min_length`."""
+    changes, known = dict(table), ["length", "min_length", *part.options]
+    size = changes.pop("size")
+    for unknown in changes.keys() - known:
+        raise InputError(f"a set of {key} takes no {unknown!r}. {suggestion(unknown, known)}")
+    inherited = dict(iter(task)) | ({"min_length": None} if "length" in changes else {})
+    # Only what was stated is checked, as it was for the task itself.
+    stated = {name: value for name, value in inherited.items() if name in task.model_fields_set}
+    changed = validated(type(task), stated | changes, f"task.{key}")
+    call, lengths = _with_settings(part, changed)
+    if "rng" in part.parameters:
+        return ExampleSet(set_name(table), call, lengths, size)
+
+    lengths = range(changed.min_length or changes.get("length", 0), changes.get("length", lengths[-1]) + 1)
+    if not (examples := [example for example in distinct_examples(call()) if length_of(example) in lengths]):
+        raise InputError(f"it lists no example for the set {table} of {key}")
+    return ExampleSet(set_name(table), lambda rng, length: rng.choice(examples), [1], size)
+
+
+def _with_settings(part: Part, task: SequenceTask) -> tuple[Callable[..., Any], range]:
+    """Gives the task's function with its options, and the lengths to draw at, or else to keep of those it lists."""
+    takes_length, length = part.parameters.get("length"), task.length
     if takes_length and not length:
         if takes_length.default in (takes_length.empty, None):
             raise InputError("it needs task.length")
@@ -120,17 +164,12 @@ def _generated(part: Part, task: SequenceTask, fraction: float | None) -> Corpus
     if length and (task.min_length or 1) > length:
         raise InputError(f"min_length = {task.min_length} is above length = {length}")
 
-    function = partial(part.function, **options)
-    call = function if takes_length else lambda length, **rng: function(**rng)
-
+    function = partial(part.function, **{name: getattr(task, name) for name in part.options})
     if "rng" not in part.parameters:
         longest = MAX_LENGTH if takes_length or not length else length
-        return Corpus(listed_splits(call(length=length), range(task.min_length or 0, longest + 1), task, fraction))
-    if fraction is not None:
-        raise InputError("it draws its inputs and does not list them, so it takes no train_fraction. Set train_size")
-    if not takes_length and (task.length or task.min_length or task.test_lengths):
+        return partial(function, length=length) if takes_length else function, range(task.min_length or 0, longest + 1)
+    if takes_length:
+        return function, range(task.min_length or length or 1, (length or 1) + 1)
+    if task.length or task.min_length:
         raise InputError("lengths are set, but its function has no parameter `length`")
-    lengths = range(task.min_length or length or 1, (length or 1) + 1)
-    size = task.train_size or _SAMPLED_TRAIN_SIZE
-    splits, drawn_at = sampled_splits(call, lengths, task, size)
-    return Corpus(splits, drawn_at=drawn_at if takes_length else ())
+    return lambda length, rng: function(rng=rng), range(1, 2)

@@ -33,8 +33,9 @@ class Sampling(NamedTuple):
     batch_size: int
     curriculum: Stages
     curve_examples: int | str
-    keeps_best: bool
-    """Whether a checkpoint is to be chosen, which takes all the validation data."""
+    in_epochs: bool
+    reads_all_validation: bool
+    """Whether the curves choose a checkpoint or stop a run, which takes all the validation data."""
     labels_vary: bool
     """Whether the cells are truth tables that differ in their labels. Then each run brings its own targets."""
 
@@ -43,14 +44,16 @@ class Sampling(NamedTuple):
         train, dataset = cells[0].train, cells[0].data.dataset
         batch_size = dataset.count("train") if train.batch_size == "full" else train.batch_size
         labels_vary = any(cell.data.dataset != dataset for cell in cells)
-        return cls(batch_size, train.curriculum, train.curve_examples, train.checkpoint == "best", labels_vary)
+        reads_all = train.checkpoint == "best" or train.stop_when_solved
+        return cls(batch_size, train.curriculum, train.curve_examples, bool(train.epochs), reads_all, labels_vary)
 
     def arrays(self, dataset: Dataset) -> Tree:
         """Gives all that compiled code reads of a data set."""
         lengths = dataset.train_lengths if self.curriculum else ()
+        sizes = curve_sample_sizes(dataset, self.curve_examples, self.reads_all_validation)
         return {
             "splits": dataset.splits,
-            "curves": _curve_samples(dataset, curve_sample_sizes(dataset, self.curve_examples, self.keeps_best)),
+            "curves": _curve_samples(dataset, sizes),
             "open_rows": [open_rows(of_bucket, self.curriculum) for of_bucket in lengths],
         }
 
@@ -73,13 +76,13 @@ def _is_examples(node: Any) -> bool:
     return isinstance(node, Arrays)
 
 
-def curve_sample_sizes(dataset: Dataset, wanted: int | str, keeps_best: bool) -> dict[str, int]:
+def curve_sample_sizes(dataset: Dataset, wanted: int | str, reads_all_validation: bool) -> dict[str, int]:
     """Says on how many examples of each split a point of the curves is measured."""
     whole = {name: dataset.count(name) for name in ("train", "validation")}
     if wanted == CURVE_EXAMPLES:
         wanted = min(CURVE_EXAMPLES, *whole.values())
     sizes = whole if isinstance(wanted, str) else {name: min(wanted, count) for name, count in whole.items()}
-    return sizes | ({"validation": whole["validation"]} if keeps_best else {})
+    return sizes | ({"validation": whole["validation"]} if reads_all_validation else {})
 
 
 def _curve_samples(dataset: Dataset, sizes: dict[str, int]) -> dict[str, Arrays]:
@@ -97,8 +100,14 @@ def _stacked(*arrays: NDArray[np.int32]) -> NDArray[np.int32]:
     return np.stack([np.pad(array, ((0, 0), (0, width - array.shape[1]))) for array in arrays])
 
 
+@jax.tree_util.register_static
+class BucketNumber(int):
+    """It stays a Python number where the batch that holds it is traced."""
+
+
 class Batch(NamedTuple):
     examples: Any
+    bucket: BucketNumber
     stream: Array
     """Dropout's random stream."""
     num_targets: Array
@@ -130,18 +139,14 @@ def bucket_at(dataset: Dataset, batch_size: int, step: Array, stages: Stages = (
     return (step.astype(jnp.uint32) * _GOLDEN_RATIO >= ends_of_stage).sum()
 
 
-def draw_batch(
-    train: Arrays, batch_size: int, window: int | None, devices: int, stream: Array, allowed: OpenRows | None = None
-) -> Batch:
-    """Draws a batch from one bucket, and gives this device's part of it, where so many `devices` share it.
-
-    Under a curriculum, it draws from the rows that the step's stage has `allowed`.
-    """
+def draw_examples(
+    train: Arrays, batch_size: int, window: int | None, stream: Array, allowed: OpenRows | None = None
+) -> Arrays:
+    """Draws a batch from one bucket. Under a curriculum, it draws from the rows that the step's stage has `allowed`."""
     draws = noise.random_bits(noise.substream(stream, "rows"), (batch_size,))
     examples: Any = jax.tree.map(jnp.asarray, train)
     if window:
-        at = (draws % np.uint32(train.tokens.shape[1] - window + 1)).astype(int)[:, None] + jnp.arange(window)[None]
-        examples = Arrays(np.zeros((batch_size, 0), np.int32), examples.tokens[0][at], examples.targets[0][at])
+        examples = take_windows(examples, (draws % np.uint32(train.tokens.shape[1] - window + 1)).astype(int), window)
     elif allowed and batch_size < len(train.tokens):
         examples = take_rows(examples, allowed.order[draws % allowed.size.clip(1).astype(jnp.uint32)])
     elif allowed:
@@ -150,26 +155,38 @@ def draw_batch(
         examples = examples._replace(targets=jnp.where(is_open[:, None], examples.targets, PAD))
     elif batch_size < len(train.tokens):
         examples = jax.tree.map(lambda x: x[draws % np.uint32(len(x))], examples)
-    num_targets = (examples.targets != PAD).sum()
+    return cast(Arrays, examples)
+
+
+def own_part(examples: Arrays, bucket: int, stream: Array, devices: int) -> Batch:
+    """Gives this device's part of a batch, where so many `devices` share it."""
+    whole = Batch(examples, BucketNumber(bucket), stream, jnp.sum(examples.targets != PAD), 0)
     if devices == 1:
-        return Batch(examples, stream, num_targets, 0)
+        return whole
 
     part, count = jax.lax.axis_index(DATA_AXIS), len(examples.tokens)
     size = -(-count // devices)
     rows = part * size + jnp.arange(size)
     source, tokens, targets = (jnp.asarray(x)[rows % count] for x in examples)
-    return Batch((source, tokens, jnp.where(rows[:, None] < count, targets, PAD)), stream, num_targets, part)
+    return whole._replace(examples=(source, tokens, jnp.where(rows[:, None] < count, targets, PAD)), part=part)
 
 
 def split_batch(batch: Batch, count: int) -> Batch:
     """Splits a batch into equal parts, stacked on a new first axis. Each draws the dropout that it has in the whole."""
     examples = tuple(array.reshape(count, len(array) // count, array.shape[1]) for array in batch.examples)
     stream, num_targets = (jnp.broadcast_to(value, count) for value in (batch.stream, batch.num_targets))
-    return Batch(examples, stream, num_targets, batch.part * count + jnp.arange(count))
+    return Batch(examples, batch.bucket, stream, num_targets, batch.part * count + jnp.arange(count))
 
 
 def take_rows(examples: Arrays, rows: Array) -> Arrays:
     return jax.tree.map(lambda array: jnp.asarray(array)[rows], examples)
+
+
+def take_windows(text: Arrays, starts: Array, window: int) -> Arrays:
+    """Cuts running text, which is one long example, into the windows that start at these places."""
+    at = starts[:, None] + jnp.arange(window)[None]
+    tokens, targets = jax.tree.map(lambda array: jnp.asarray(array)[0][at], text[1:])
+    return Arrays(np.zeros((len(starts), 0), np.int32), tokens, targets)
 
 
 def joined(trees: Sequence[T]) -> T:

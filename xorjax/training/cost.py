@@ -40,17 +40,17 @@ def estimate(group: Group, model: SharedModel, sampling: Sampling, scoring: Scor
     cost_at = partial(model.cost, platform=placement.platform, beam=scoring.beam, shows_attention=scoring.diagnoses)
     longest = cost_at(dataset.longest)
 
-    def of_example(length: int, columns: int) -> tuple[float, float, float]:
+    def of_example(length: int, bucket: int) -> tuple[float, float, float]:
         """Gives the numbers that an example's gradient holds and computes, and the terms of its weights' products."""
         cost = cost_at(length)
-        logits = dataset.asked_within(columns, with_tests=False)[1] * cost.logits
+        logits = dataset.asked_in_training(bucket)[1] * cost.logits
         products = length * (size - cost.table_size) + logits * cost.width
         return length * cost.activations + 2 * logits, length * cost.work + 2 * logits, products
 
     optimiser_seconds, vector_step_seconds = 5e-9 * size, 0.0
     step_seconds, activations, example_activations, batch_size = optimiser_seconds, 1, 1, 1
-    for rows, source, tokens, share in batch_shapes(dataset, sampling.batch_size):
-        held, work, products = of_example(max(source, tokens), tokens)
+    for bucket, (rows, source, tokens, share) in enumerate(batch_shapes(dataset, sampling.batch_size)):
+        held, work, products = of_example(max(source, tokens), bucket)
         activations, example_activations = max(activations, int(rows * held)), max(example_activations, int(held))
         step_seconds += share * rows * (2e-9 * work + 8e-11 * products)
         vector_step_seconds += share * (8e-9 * work / longest.lane_gain + 6e-10 * products)
@@ -63,7 +63,7 @@ def estimate(group: Group, model: SharedModel, sampling: Sampling, scoring: Scor
         elements = examples * dataset.longest * (longest.activations + 2 * longest.logits)
         return math.ceil(elements / max(longest.depth, 1) / longest.evaluation_elements)
 
-    sample_sizes = curve_sample_sizes(dataset, CURVE_EXAMPLES, sampling.keeps_best)
+    sample_sizes = curve_sample_sizes(dataset, CURVE_EXAMPLES, sampling.reads_all_validation)
     observed = len(checkpoint_steps(loop.steps)) * sum(sample_sizes.values())
     tested = sum(dataset.count(split) for split in dataset.splits.keys() - {"train", "validation"})
     decoded = scoring.beam * sum(map(dataset.count, scoring.decoded_splits))

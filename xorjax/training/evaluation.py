@@ -18,7 +18,7 @@ from xorjax.metrics import DIAGNOSTICS, plug_in
 from xorjax.metrics.metric import Metric, Prediction
 from xorjax.models.architecture import Network, TargetPositions, target_positions
 from xorjax.plugins.binding import Bound, numbers_of
-from xorjax.study.sequences import SequenceSpec, metric_name
+from xorjax.study.sequences import SequenceSpec, metric_name, validated_metrics
 from xorjax.tasks.answers import answers_shape, text_scores
 from xorjax.tasks.encoding import FIRST_TOKEN, PAD, Arrays, Buckets, Dataset, spread_sample
 from xorjax.tasks.kind import TaskKind
@@ -51,6 +51,8 @@ class Scoring:
     """The code of the user's own metrics."""
     beam: int = 1
     diagnoses: bool = False
+    goal: tuple[Metric, Metric] | None = None
+    """If runs stop when they are solved: the task's metric, and the curve that it follows from."""
 
     @classmethod
     def of(cls, spec: SequenceSpec) -> Self:
@@ -58,7 +60,8 @@ class Scoring:
         names = [metric_name(bound.name) for bound in plug_ins]
         final = (metric for metric in spec.metrics.values() if metric.split != "train")
         metrics = tuple(metric for metric in final if metric.measure or metric.name in names)
-        return cls(spec.data.dataset, spec.data.kind, metrics, plug_ins, spec.train.beam, spec.train.diagnostics)
+        goal = (spec.goal.metric, validated_metrics(spec)[spec.task.metric]) if spec.train.stop_when_solved else None
+        return cls(spec.data.dataset, spec.data.kind, metrics, plug_ins, spec.train.beam, spec.train.diagnostics, goal)
 
     @property
     def decoded_splits(self) -> list[str]:
@@ -136,7 +139,8 @@ class Evaluation:
         dataset, batch = self.scoring.dataset, jax.tree.map(lambda array: jnp.asarray(array)[None], example)
         # A metric of the user's own is given every position.
         is_built_in = all(metric.measure for metric in metrics)
-        positions = target_positions(batch.targets, dataset, with_tests) if is_built_in else None
+        asked = dataset.asked_within(len(example.targets), with_tests)
+        positions = target_positions(batch.targets, *asked) if is_built_in else None
         ((logits,), (targets,)), (tokens,) = logits_and_targets(self.network, batch, positions), batch.tokens
 
         # On a truth table, two lucky roundings solve the task. On other data, the wider margin of half precision

@@ -14,7 +14,7 @@ import optax
 from jax import Array
 from numpy.typing import NDArray
 
-from xorjax.core.runs import Runs, make_runs
+from xorjax.core.runs import Runs, least_that_meets, make_runs
 from xorjax.core.tensors import Tensor
 from xorjax.engine.compiler import compiler_options
 from xorjax.engine.cost import Cost, PlanHints, largest_divisor
@@ -38,15 +38,17 @@ from xorjax.parts import noise
 from xorjax.parts.attention.fused import why_not_fused
 from xorjax.parts.optimisers import OPTIMISERS, Trained, make_optimiser
 from xorjax.plugins.binding import Bound, numbers_of, with_options
-from xorjax.study.sequences import SequenceSpec, curve_names, plug_in_metrics, trained_tensors
+from xorjax.study.sequences import SequenceSpec, as_goal_metric, curve_names, plug_in_metrics, trained_tensors
 from xorjax.study.spec import part_of
 from xorjax.tasks.encoding import Arrays
 from xorjax.tasks.lengths import stage_at
+from xorjax.training import epochs
 from xorjax.training.batches import (
     Batch,
     Sampling,
     bucket_at,
-    draw_batch,
+    draw_examples,
+    own_part,
     split_batch,
     take_rows,
     targets_of,
@@ -112,6 +114,7 @@ def sequence_group(cells: Sequence[SequenceSpec], platform: str, keeps_step_loss
         keeps_step_losses=keeps_step_losses,
         average_last=train.average_last,
         best_by=curves[1].column if keeps_best else None,
+        stops_when_solved=train.stop_when_solved,
     )
     scoring, optimiser = Scoring.of(first), part_of(first, "optimiser")
     # The best checkpoint's usual scores on validation data are in the curves already.
@@ -193,6 +196,8 @@ class SequenceGroup(Group):
                 for name, values in params.items():
                     row[self.layout.place(name, cell.tensors[name])] = np.ravel(values)
         settings = self.variation.traced(cell) | {name: float(getattr(cell.train, name)) for name in _TRAIN_NUMBERS}
+        if self.scoring.goal and cell.goal.threshold is not None:
+            settings["least_solved"] = least_that_meets(cell.goal.threshold, cell.goal.metric.direction)
         targets = targets_of(self.sampling.arrays(cell.data.dataset)) if self.sampling.labels_vary else None
         return self.layout.runs(cell, seeds, initial, settings | {"options": options, "targets": targets})
 
@@ -201,7 +206,8 @@ class SequenceGroup(Group):
         return SequenceLearner(self, run, data)
 
     def for_training(self) -> Self:
-        loop, scoring = dataclasses.replace(self.loop, watched=()), Scoring(self.scoring.dataset, self.scoring.kind)
+        loop = dataclasses.replace(self.loop, watched=())
+        scoring = Scoring(self.scoring.dataset, self.scoring.kind, goal=self.scoring.goal)
         return dataclasses.replace(with_placement(self, slices=1), loop=loop, scoring=scoring)
 
     def records(self, cell: SequenceSpec, seeds: NDArray[np.uint32], outputs: Outputs) -> Runs:
@@ -283,16 +289,22 @@ class SequenceLearner(Learner):
         return optax.chain(optimiser, optax.stateless(rounded)) if halves else optimiser
 
     def bucket(self, step: Array) -> Array:
-        sampling = self.group.sampling
-        return bucket_at(self.group.scoring.dataset, sampling.batch_size, step, sampling.curriculum)
+        dataset, sampling = self.group.scoring.dataset, self.group.sampling
+        if sampling.in_epochs:
+            return epochs.bucket_at(dataset, sampling.batch_size, step)
+        return bucket_at(dataset, sampling.batch_size, step, sampling.curriculum)
 
     def batch(self, step: Array, bucket: int = 0) -> Batch:
-        group, sampling, stream, allowed = self.group, self.group.sampling, noise.substream(self.run.seed, step), None
+        dataset, sampling = self.group.scoring.dataset, self.group.sampling
+        train, stream, allowed = self.data["splits"]["train"][bucket], noise.substream(self.run.seed, step), None
         if sampling.curriculum:
             stage = stage_at(sampling.curriculum, step)
             allowed = jax.tree.map(lambda array: jnp.asarray(array)[stage], self.data["open_rows"][bucket])
-        train, window = self.data["splits"]["train"][bucket], group.scoring.dataset.window
-        return draw_batch(train, sampling.batch_size, window, group.placement.data_parallel_size, stream, allowed)
+        if sampling.in_epochs:
+            examples = epochs.examples_at(dataset, train, bucket, sampling.batch_size, step, self.run.seed)
+        else:
+            examples = draw_examples(train, sampling.batch_size, dataset.window, stream, allowed)
+        return own_part(examples, bucket, stream, self.group.placement.data_parallel_size)
 
     def microbatches(self, batch: Batch) -> Batch | None:
         rows, length = len(batch.examples[1]), max(array.shape[1] for array in batch.examples)
@@ -303,7 +315,7 @@ class SequenceLearner(Learner):
 
     def loss(self, params: Params, batch: Batch) -> Array:
         dataset, kind = self.group.scoring.dataset, self.group.scoring.kind
-        positions = target_positions(batch.examples[2], dataset)
+        positions = target_positions(batch.examples[2], *dataset.asked_in_training(batch.bucket))
         forward = functools.partial(logits_and_targets, self.network(params, batch), batch.examples, positions)
         logits, targets = call_rewritten(depthwise_as_shifted_sums, forward) if self._is_users_on_xla else forward()
         smoothing = self._settings["label_smoothing"]
@@ -334,6 +346,13 @@ class SequenceLearner(Learner):
         if _WEIGHT_NORM in curves:
             point[_WEIGHT_NORM] = jnp.linalg.norm(jnp.where(self.run.trains, self.group.layout.join(params), 0))
         return point
+
+    def is_solved(self, point: Metrics) -> Array:
+        assert self.group.scoring.goal
+        metric, curve = self.group.scoring.goal
+        value = as_goal_metric(metric, curve, point[curve.column], self.group.scoring.dataset)
+        # The answers of a model whose weights are NaN are still some token, which may be the right one.
+        return jnp.isfinite(point["loss"]) & (metric.direction * value >= self.run.settings["least_solved"])
 
     def evaluate(self, params: Params, index: Any) -> ExampleScores:
         def sliced(bucket: Arrays) -> Arrays:

@@ -47,7 +47,9 @@ ALLOWED: dict[str, tuple[Any, ...]] = {
     # Sizes. `is_covered` counts the layers.
     **dict.fromkeys(("preset", "layers", "decoder_layers", "d_model", "heads", "d_k", "d_v"), ANY),
     # These act in training only, or in a part that is off.
-    **dict.fromkeys(("dropout", "attention_dropout", "frozen", "init_scale", "weight_init", "d_ff"), ANY),
+    **dict.fromkeys(
+        ("dropout", "embedding_dropout", "attention_dropout", "frozen", "init_scale", "weight_init", "d_ff"), ANY
+    ),
     "norm_type": ("layer", "rms"),
     "activation": ANY,
 }

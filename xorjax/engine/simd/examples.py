@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
+from xorjax.engine.cost import even_size
 from xorjax.engine.group import OVER_EXAMPLES
-from xorjax.engine.plan import even_size
 from xorjax.engine.rewriting import rewritten
 from xorjax.engine.simd.columns import Filling
 from xorjax.engine.simd.fusion import live_nodes

@@ -97,7 +97,9 @@ class TransformerConfig(Config):
     tie_embeddings: Annotated[bool, TRACED] = True
     """One table for input and output. Encoder and decoder always share theirs."""
     dropout: Annotated[Rate, TRACED, NO_TENSORS] = 0.0
-    """On embeddings and the outputs of sublayers."""
+    """On the outputs of sublayers, and unless they are set apart, on embeddings and attention weights."""
+    embedding_dropout: Annotated[Rate | None, TRACED, NO_TENSORS] = None
+    """On embeddings with their positions. Unset: `dropout`."""
     attention_dropout: Annotated[Rate | None, TRACED, NO_TENSORS, OF_ATTENTION] = None
     """On attention weights. Unset: `dropout`."""
     frozen: Annotated[tuple[str, ...], TRACED, NO_MASK, names_from(FREEZABLE, "part")] = ()

@@ -62,8 +62,7 @@ class Context(NamedTuple):
 def mask_values(config: TransformerConfig) -> dict[str, Any]:
     """Gives the value of each of the `Masks` in one model."""
     values = {name: getattr(config, name) for name in MASK_NAMES}
-    if config.attention_dropout is None:
-        values["attention_dropout"] = config.dropout
+    values |= {key: config.dropout for key in ("embedding_dropout", "attention_dropout") if values[key] is None}
     if config.rope_base == USUAL_ROPE_BASE:
         values["rope_base"] = 0.0
     # A plug-in is no mask. The module calls it in the place of these.

@@ -95,7 +95,7 @@ class Transformer(nn.Module):
         if self.is_mutable_collection("params"):
             for name, tensor in declared_tensors(self.clone(parent=None, name=None), context, batch, sources).items():
                 param(self, name, tensor)
-        if train and (self.config.dropout or self.config.attention_dropout):
+        if train and (self.config.dropout or self.config.embedding_dropout or self.config.attention_dropout):
             context = context._replace(stream=jax.random.bits(self.make_rng("dropout"), dtype=jnp.uint32))
         logits = nn.map_variables(Transformer._logits, "params", _nested)(self, batch, sources, context)
         return logits if tokens.ndim == 2 else logits[0]
@@ -157,7 +157,7 @@ class Stack(nn.Module):
     @nn.compact
     def __call__(self, x: States, padding_mask: PaddingMask, memory: Memory | None, context: Context) -> States:
         x = self._with_positions(x, context)
-        x = dropout(self, x, context.masks.dropout, context)
+        x = dropout(self, x, context.masks.embedding_dropout, context)
         for index in range(self.layers):
             of_layer = context if index == self.layers - 1 else context._replace(target_positions=None)
             x = Layer(self.config, self.is_causal, index, name=str(index))(x, padding_mask, memory, of_layer)

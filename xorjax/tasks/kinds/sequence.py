@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from xorjax.tasks.encoding import END, PAD, Layout, Row
-from xorjax.tasks.examples import Corpus, Input, Output
+from xorjax.tasks.examples import Corpus, Input, Output, PerToken
 from xorjax.tasks.kinds.tokens import examples_of, question, token_kind
 from xorjax.tasks.prompts import Prompter
 from xorjax.tasks.tokeniser import RARE
@@ -12,7 +12,9 @@ from xorjax.tasks.tokeniser import RARE
 
 def _fits(corpus: Corpus, task: Any, model_kind: str) -> bool:
     def can_write(output: Output) -> bool:
-        return isinstance(output, tuple) and (model_kind == "encoder_decoder" or None not in output)
+        if not isinstance(output, tuple):
+            return False
+        return model_kind == "encoder_decoder" or not (None in output or isinstance(output, PerToken))
 
     return model_kind != "encoder" and all(can_write(output) for _, output in examples_of(corpus))
 

@@ -1,11 +1,9 @@
-"""The built-in tasks. Each is a function like a user's own: it samples one example, or lists them all."""
+"""The classic small tasks: on bits, brackets, copies and sums, with ListOps and SCAN."""
 
 import itertools
 from collections.abc import Callable, Iterator
 from random import Random
 from statistics import median
-
-from xorjax.plugins.finding import PartKind
 
 _CLOSERS = {"(": ")", "[": "]", "{": "}", "<": ">"}
 _BRACKETS = tuple(_CLOSERS.items())
@@ -173,11 +171,4 @@ def _scan_phrases() -> Iterator[tuple[list[str], list[str]]]:
             yield [verb, "around", side], (turn + act) * 4
 
 
-_FUNCTIONS = (parity, first, majority, dyck, copy, reverse, sort, recall, modular_addition, addition, listops, scan)
-TASKS = PartKind(
-    "task",
-    {function.__name__: function for function in _FUNCTIONS},
-    given=("rng", "length"),
-    takes_plug_ins=True,
-    other_names=("classification", "pairs", "text", "xor"),
-)
+FUNCTIONS = (parity, first, majority, dyck, copy, reverse, sort, recall, modular_addition, addition, listops, scan)
