@@ -5,16 +5,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import xorjax
 from tests.helpers import cpu_trainer, transformer_cells
 from tests.simd.lanes import needs_generated_code
 from tests.simd.test_training import put_in_lanes
 from tests.tiers import tiered
 from xorjax import InputError
 from xorjax.core.progress import Progress
-from xorjax.core.runs import STEP_LOSS, least_that_meets, meets
+from xorjax.core.runs import STEP_LOSS, least_that_meets, make_runs, meets
 from xorjax.engine import running
+from xorjax.stats.tuning import choose_values
+from xorjax.stats.verdicts import TrainedCell
 from xorjax.store.files import ArrayFile
 from xorjax.study.sequences import solved_steps
+from xorjax.study.spec import Variant
 from xorjax.training.trainer import Trainer
 
 MODEL = {"positions": "learned", "feed_forward": False}
@@ -65,6 +69,7 @@ def test_a_run_ends_as_it_was_when_it_first_met_the_threshold_and_the_other_step
     assert len(set(ends)) > 1
     assert last_step == max(ends) < 300
     np.testing.assert_array_equal(solved_steps(stopping, stopped), ends)
+    np.testing.assert_array_equal(stopped["metrics"]["final_step"], ends)
 
     for run, theirs, end in zip(stopped, whole, ends, strict=True):
         held = np.minimum(np.arange(41), end // 10)
@@ -110,6 +115,30 @@ def test_cells_of_one_group_have_their_own_thresholds_and_one_that_is_never_met_
     assert 0.3 < early["metrics"]["validation_nll"] <= 1
     assert never["metrics"]["validation_nll"] == pytest.approx(never["curves"]["validation_nll"][-1], rel=1e-3)
     assert len(set(never["curves"]["weight_norm"])) == 41
+
+
+@pytest.mark.slow
+def test_a_model_that_stopped_says_where_and_can_be_scored_and_trained_further():
+    config = {"kind": "encoder", "layers": 1, "d_model": 8, "heads": 1, "train_size": 100, "test_size": 50}
+    model = xorjax.minimal.fit("first", seeds=1, steps=400, config=config | {"stop_when_solved": True})
+    assert len(model.losses) == len(model.loss_steps) == model.metrics["final_step"] < 400
+    assert np.isfinite(model.losses).all()
+    assert model.evaluate([[1, 0] * 6], [1])["accuracy"] == 1
+    assert len(xorjax.minimal.fit(init=model, steps=40).losses) == 40
+
+
+def test_tuning_prefers_runs_that_all_stop_to_those_that_overshoot_further():
+    fast, slow = transformer_cells(MODEL, TRAIN | {"stop_when_solved": True}, TASK, learning_rate=[0.03, 0.003])
+
+    def planted(cell, final_steps, nll):
+        fields = {"seed": np.arange(3), "diverged": np.zeros(3, bool), "score": -np.array(nll)}
+        runs = make_runs(fields | {"metrics": {"final_step": np.array(final_steps)}})
+        return TrainedCell(cell, runs, runs[:1])
+
+    runs = {fast.id: planted(fast, [50, 50, 400], [0.1, 0.1, 0.3]), slow.id: planted(slow, [120] * 3, [0.2] * 3)}
+    variants = [Variant({"learning_rate": cell.train.learning_rate}, cell) for cell in (fast, slow)]
+    (choice,) = choose_values(variants, ["learning_rate"], runs, runs)
+    assert choice.chosen.variant.cell is slow
 
 
 @pytest.mark.parametrize(

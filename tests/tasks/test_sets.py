@@ -10,12 +10,14 @@ import xorjax
 from tests.helpers import transformer_cells
 from tests.tasks.test_batches import drawn, inputs_of
 from xorjax import InputError
+from xorjax.study.describing import warnings_of
 from xorjax.study.document import parse_assignment
 
 SHAPES = [{"length": 8, "pairs": 1}, {"length": 16, "pairs": 2}, {"length": 16, "pairs": 4}]
 MIXTURE = {
     "name": "mqar",
     "symbols": 40,
+    "pairs": 4,
     "test_size": 20,
     "train_sets": [shape | {"size": size} for shape, size in zip(SHAPES, (200, 100, 100), strict=True)],
     "test_sets": [shape | {"size": 30} for shape in (SHAPES[1], {"length": 32, "pairs": 8}, {"length": 24})],
@@ -92,16 +94,18 @@ def test_a_test_set_leaves_the_other_examples_as_they_were():
         ({"train_sets": [{"length": 8}]}, "each set needs a size"),
         ({"test_sets": [{"length": 8, "size": True}]}, "each set needs a size"),
         ({"train_sets": [{"pair": 2, "size": 9}]}, "a set of train_sets takes no 'pair'. Did you mean 'pairs'"),
-        ({"test_sets": [{"data_seed": 2, "size": 9}]}, "takes no 'data_seed'"),
-        ({"test_sets": [{"pairs": "two", "size": 9}]}, "task.test_sets.pairs = 'two'"),
+        ({"test_sets": [{"length": 16, "data_seed": 2, "size": 9}]}, "takes no 'data_seed'"),
+        ({"length": 16, "test_sets": [{"pairs": "two", "size": 9}]}, "task.test_sets.pairs = 'two'"),
         ({"test_sets": [{"length": 8, "size": 9}]}, "4 pairs and their queries need a length of at least 16, not 8"),
         ({"test_sets": [{"size": 9}]}, "needs one beside its size"),
         ({"test_lengths": [24]}, "two test sets are the same, at_24"),
-        ({"train_sets": [{"size": 9}, {"size": 8}]}, "two training sets are the same"),
+        ({"train_sets": [{"size": 9}, {"size": 8}]}, "two training sets have the same keys"),
         ({"train_sets": [{"length": 16 + n, "size": 9} for n in range(17)]}, "past the limit of 16"),
         ({"train_sets": [{"size": 900}, {"length": 4096, "size": 20_000}]}, "past the limit of 50,000,000"),
-        ({"train_size": 100}, "take no train_size"),
-        ({"buckets": 2}, "take no train_size, train_fraction or buckets"),
+        ({"train_size": 100}, "do not go with train_sets"),
+        ({"buckets": 2}, "do not go with train_sets"),
+        ({"pairs": 2, "test_sets": []}, "pairs = 2 would have no effect, since every set replaces it"),
+        ({"min_length": 16}, "min_length = 16 would have no effect"),
     ],
 )
 def test_sets_that_cannot_be_made_are_refused(changes, message):
@@ -115,6 +119,20 @@ def test_a_set_with_no_input_of_its_own_and_a_full_batch_are_refused():
         cells({"name": "parity", "train_sets": sets})
     with pytest.raises(InputError, match="a step reads only one of them"):
         cells(train={"batch_size": "full"})
+
+
+def test_a_test_set_never_takes_a_default_in_which_the_training_sets_differ():
+    with pytest.raises(InputError, match="every training set has its own pairs, so the test at_24 needs one too"):
+        cells({key: value for key, value in MIXTURE.items() if key != "pairs"})
+
+
+def test_a_set_that_contradicts_another_is_named_and_one_with_untrained_answers_is_warned_of():
+    with pytest.raises(InputError, match=r"has two outputs: .* in the set at_group_Z6"):
+        cells({"name": "word_problem", "length": 3, "test_sets": [{"group": "Z6", "size": 50}]})
+    (cell,) = cells(MIXTURE | {"test_sets": [{"length": 16, "symbols": symbols, "size": 9} for symbols in (40, 80)]})
+    assert list(warnings_of(cell)) == [
+        "100% of the answers in the test set at_length_16_symbols_80 are tokens that are never an answer in training"
+    ]
 
 
 def test_settings_that_belong_together_are_one_axis():

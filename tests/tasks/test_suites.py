@@ -142,7 +142,7 @@ def test_noise_lies_only_between_the_pairs_and_fills_every_example_alike():
     ("task", "message"),
     [
         ({"name": "mqar", "length": 15}, "4 pairs and their queries need a length of at least 16, not 15"),
-        ({"name": "mqar", "symbols": 9}, "4 pairs need at least 10 symbols"),
+        ({"name": "mqar", "symbols": 9}, "task 'mqar': 4 pairs need at least 10 symbols, not 9$"),
         ({"name": "mqar", "pairs": 0}, "task.pairs = 0: should be greater than or equal to 1"),
         ({"name": "mqar", "filler": "ones"}, "should be 'zeros' or 'random'"),
         *(({"name": "word_problem", "group": group}, "should be cyclic") for group in ("Z1", "S7", "A2", "D4", "s3")),
@@ -192,7 +192,7 @@ def test_a_decoder_answers_at_every_position_only_if_the_task_asks(wrap, kind, f
         np.testing.assert_array_equal(bits.cumsum(1), sums)
 
 
-@pytest.mark.parametrize("output", [[], [1], [None, None]])
+@pytest.mark.parametrize("output", [[], [1], [1, 2, 3]])
 def test_an_output_per_token_needs_an_entry_for_each(output):
-    with pytest.raises(InputError, match="PerToken needs an entry for each input token"):
+    with pytest.raises(InputError, match=f"each of the 2 input tokens, and has {len(output)}"):
         transformer_cells(DECODER, task={"name": lambda rng, length: ([1, 2], xorjax.PerToken(output))})

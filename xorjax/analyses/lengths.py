@@ -107,7 +107,7 @@ def set_plots(task: TaskView) -> Iterator[Plot]:
     ]
     if points:
         scores = pd.DataFrame(points, columns=["row", "test_set", "mean", "low", "high"]).set_index("row")
-        caption = sentences(subject(task, f"Mean {metric} of each test set"), _notes(task, "Bars"))
+        caption = sentences(subject(task, f"Mean {metric}"), "Each row is a test set.", _notes(task, "Bars"))
         draw = partial(_draw_sets, task, metric, scores["test_set"].unique().tolist())
         yield from line_plots(task, "test-sets", caption, scores.dropna(axis="columns", how="all"), draw)
 
@@ -118,7 +118,7 @@ def _draw_sets(task: TaskView, metric: str, sets: list[str], canvas: Canvas, lin
         heights = middles[list(map(sets.index, points["test_set"]))] + shift
         if "low" in points:
             axes.hlines(heights, points["low"], points["high"], color=style["color"], alpha=0.4)
-        axes.plot(points["mean"], heights, **(style | {"marker": style.get("marker", ".")}))
+        axes.plot(points["mean"], heights, color=style["color"], marker=style.get("marker", "."), linestyle="none")
     if task.data.runs.is_share(metric) and axes.dataLim.x1 <= 1:
         axes.set_xlim(-0.04, 1.04)
 

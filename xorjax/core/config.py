@@ -10,11 +10,13 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from xorjax.core.errors import InputError, suggestion
+from xorjax.core.formatting import label_text
 
 TRACED = "traced"
 """In a field's `Annotated`: cells that differ only here share a compiled program. Other fields are static."""
 Rate = Annotated[float, Field(ge=0, lt=1)]
-Steps = Annotated[int, Field(ge=1, le=10_000_000)]
+MAX_STEPS = 10_000_000
+Steps = Annotated[int, Field(ge=1, le=MAX_STEPS)]
 Precision = Literal["highest", "high", "bfloat16"]
 
 
@@ -80,9 +82,7 @@ class FrozenTable(dict[str, Any]):
         return hash(frozenset(self.items()))
 
     def __str__(self) -> str:
-        return ",".join(
-            f"{key}={str(value).lower() if isinstance(value, bool) else value}" for key, value in self.items()
-        )
+        return "(" + ", ".join(f"{key}={label_text(value)}" for key, value in self.items()) + ")"
 
 
 def with_tuples(value: Any) -> Any:

@@ -15,6 +15,8 @@ CURVE_INTERVALS = 20
 CURVE_POINTS = CURVE_INTERVALS + 1
 STEP_LOSS = "step_loss"
 """The one curve with a point for every step, which only `fit` asks for."""
+FINAL_STEP = "final_step"
+"""The metric that says where a run ended, if it was to stop when solved."""
 TIE_MARGIN = 1e-4
 """Logits this close are a tie. It is about 800 roundings of float32; docs/reference/proofs.md says why."""
 HALF_PRECISION_TIE_MARGIN = 2**-5

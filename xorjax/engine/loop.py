@@ -15,7 +15,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from xorjax.core.runs import CURVE_INTERVALS, STEP_LOSS
+from xorjax.core.runs import CURVE_INTERVALS, FINAL_STEP, STEP_LOSS
 from xorjax.engine.cost import accelerator_seconds
 from xorjax.engine.group import DATA_AXIS, OVER_EXAMPLES, Group, LoopConfig, Outputs, Run, Tree
 from xorjax.engine.precision import in_precision, rounded, scatter_add_as_product
@@ -31,7 +31,7 @@ class Stop(NamedTuple):
     """Where a run ends. It may take further steps beside runs that go on, but nothing of those is kept."""
 
     point: Array
-    """The first point at which it was solved, or until then the last."""
+    """The first point after the start at which it was solved, or until then the last."""
     params: Array
 
 
@@ -159,7 +159,12 @@ class _Training:
         curves |= {} if state.watched is None else dict(zip(self.loop.watched, state.watched.T, strict=True))
         curves |= {} if state.losses is None else {STEP_LOSS: state.losses[:-1]}
         scores = state.slices if self.placement.slices > 1 else self.learner.evaluate(self.layout.split(params), None)
-        return Outputs(params, curves, self.learner.summarise(scores))
+        stop = state.history.stop
+        ending = {FINAL_STEP: self._step_of(stop).astype(jnp.float32)} if stop else {}
+        return Outputs(params, curves, self.learner.summarise(scores) | ending)
+
+    def _step_of(self, stop: Stop) -> Array:
+        return jnp.asarray(self.loop.points, jnp.int32)[stop.point]
 
     def _as_it_stopped(self, state: TrainState) -> TrainState:
         """Holds a run's curves at their values where it stopped. The steps after that have no loss."""
@@ -167,7 +172,7 @@ class _Training:
             return state
         rows = jnp.minimum(jnp.arange(len(self.loop.points)), stop.point)
         curves, watched = jax.tree.map(lambda curves: curves[rows], (state.history.curves, state.watched))
-        steps = jnp.asarray(self.loop.points, jnp.int32)[stop.point]
+        steps = self._step_of(stop)
         losses = jax.tree.map(lambda losses: jnp.where(jnp.arange(len(losses)) < steps, losses, jnp.nan), state.losses)
         return state._replace(history=state.history._replace(curves=curves), watched=watched, losses=losses)
 
@@ -187,7 +192,7 @@ class _Training:
             is_best = jnp.asarray(loop.is_checkpoint)[point] & (values[loop.best_by] < best[0])
             best = jax.tree.map(partial(jnp.where, is_best), (values[loop.best_by], params), best)
         if stop is not None:
-            now = Stop(jnp.where(self.learner.is_solved(values), point, stop.point), params)
+            now = Stop(jnp.where(self.learner.is_solved(values) & (point > 0), point, stop.point), params)
             stop = jax.tree.map(partial(jnp.where, point <= stop.point), now, stop)
         return History(curves, average, best, stop)
 

@@ -17,7 +17,7 @@ from xorjax.report.outcome import Outcome
 from xorjax.report.task_view import task_views
 from xorjax.stats.design import ABSENT, Design, Measurements, numbered
 from xorjax.stats.minimality import Minimality
-from xorjax.stats.tuning import Tuned
+from xorjax.stats.tuning import Tuned, stops_when_solved
 from xorjax.stats.verdicts import JudgedCell, TrainedCell
 from xorjax.study import describing
 from xorjax.study.describing import model_text, task_name
@@ -210,9 +210,14 @@ def _loss_name(cell: CellSpec) -> str:
     return "mean " + cell.goal.chosen_by.replace("_nll", "_NLL").replace("_", " ")
 
 
+def _tuned_by(choice: Tuned) -> str:
+    tuning = choice.chosen.tuning
+    return "how soon its runs met the threshold" if stops_when_solved(tuning) else _loss_name(tuning.cell)
+
+
 def _tuning_sentences(study: Study, choices: Sequence[Tuned]) -> Iterator[str]:
     keys = " and ".join(study.tuned)
-    by = "success rate" if study.is_of_block else " or ".join(dict.fromkeys(map(_loss_name, study.cells)))
+    by = "success rate" if study.is_of_block else " or ".join(dict.fromkeys(map(_tuned_by, choices)))
     seeds = counted(len(study.tuning_seeds), "separate seed") if study.tuning_seeds else "the study's seeds"
     overruled = sum(choice.is_overruled for choice in choices)
     but = f", or for {overruled:,} of them over those and the study's seeds together" if overruled else ""

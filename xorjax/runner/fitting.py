@@ -190,11 +190,10 @@ def _sequence_study(model: Any, task: Any, stated: Mapping[str, Any]) -> Documen
 
 
 def _inherited_training(spec: SequenceSpec, stated: Mapping[str, Any]) -> dict[str, Any]:
-    """Gives `[train]` without the curriculum, which is over, and without the plug-ins that are not at hand."""
+    """Gives `[train]` without the curriculum and the stopping, which are over, or the plug-ins that are not at hand."""
     before, named = spec.train.optimiser, stated.get("optimiser", stated.get("optimizer"))
-    train = spec.train.model_dump(
-        mode="json", exclude={"curriculum", "metrics", "steps" if spec.train.epochs else "epochs"}
-    )
+    unused = "steps" if spec.train.epochs else "epochs"
+    train = spec.train.model_dump(mode="json", exclude={"curriculum", "stop_when_solved", "metrics", unused})
     if before not in OPTIMISERS.built_in:
         if named is None:
             raise InputError(

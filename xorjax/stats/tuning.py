@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from xorjax.core.runs import FINAL_STEP, columns_of
 from xorjax.stats.paired import ALPHA, EXACT_SEEDS, Floats, paired_tests, sign_test
 from xorjax.stats.verdicts import TrainedCell
 from xorjax.study.spec import Variant
@@ -102,7 +103,14 @@ def _groups(variants: Sequence[Variant], tuned: Sequence[str]) -> list[list[Vari
     return list(groups.values())
 
 
+def stops_when_solved(trained: TrainedCell) -> bool:
+    return FINAL_STEP in columns_of(trained.runs["metrics"])
+
+
 def _first_choice(runs: Sequence[TrainedCell]) -> int:
+    if stops_when_solved(runs[0]):
+        return _lowest(np.array(list(map(_run_losses, runs))))
+
     def merit(trained: TrainedCell) -> tuple[float, ...]:
         # Where there is validation data, `solved` comes from test data. Elsewhere the tuning seeds are held out.
         return (0 if trained.cell.goal.chosen_by else trained.solved_seeds, *trained.standing)
@@ -113,6 +121,10 @@ def _first_choice(runs: Sequence[TrainedCell]) -> int:
 def _run_losses(trained: TrainedCell) -> Floats:
     """Gives a number for each run, which is lower for a better one."""
     losses = trained.losses
+    if stops_when_solved(trained):
+        # The loss of a run that stopped says only how far it overshot. So stopping comes first, and then how soon.
+        share = trained.runs["metrics"][FINAL_STEP] / trained.cell.train.steps
+        return np.where(np.isfinite(losses), np.where(share < 1, share, 2 - 1 / (1 - trained.runs["score"])), np.inf)
     if trained.cell.goal.chosen_by:
         return losses
     # Solving comes first, and the loss, squeezed below 1, ranks the runs that agree on it.

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from xorjax.core.runs import STEP_LOSS, Runs
+from xorjax.core.runs import FINAL_STEP, STEP_LOSS, Runs
 from xorjax.core.tensors import Tensor, unflatten, unpacked
 from xorjax.store.catalogue import Entry
 from xorjax.store.checkpoint import load_checkpoint, save_checkpoint
@@ -42,12 +42,15 @@ def run_fields(entry: Entry, run: Runs) -> Fields:
     tensors = unflatten({name: Tensor(tuple(shape)) for name, shape in entry.shapes.items()}, record["params"])
     has_every_step = STEP_LOSS in record["curves"].dtype.names
     loss_steps = np.arange(entry.curve_steps[-1]) if has_every_step else np.array(entry.curve_steps[:-1], np.int64)
+    metrics = {name: float(record["metrics"][name]) for name in record["metrics"].dtype.names}
+    losses = record["curves"][STEP_LOSS] if has_every_step else record["curves"]["loss"][:-1]
+    is_past_the_end = loss_steps >= metrics.get(FINAL_STEP, np.inf)
     return {
         "seed": int(record["seed"]),
         "solved": bool(record["solved"]),
-        "metrics": {name: float(record["metrics"][name]) for name in record["metrics"].dtype.names},
-        "losses": (record["curves"][STEP_LOSS] if has_every_step else record["curves"]["loss"][:-1]).copy(),
-        "loss_steps": loss_steps,
+        "metrics": metrics,
+        "losses": losses[~is_past_the_end],
+        "loss_steps": loss_steps[~is_past_the_end],
         **_described(json.loads(json.dumps(entry.description)), {name: x.copy() for name, x in tensors.items()}),
     }
 

@@ -62,6 +62,7 @@ def warnings_of(cell: CellSpec) -> Iterator[str]:
         return
     train, dataset = cell.train, cell.data.dataset
     yield from dataset.origin.notes
+    yield from task_text.untrained_answers(cell.task, dataset)
     if train.warmup > train.steps:
         yield (
             f"warmup = {train.warmup:,} is longer than steps = {train.steps:,}, so the learning rate only reaches "
@@ -119,7 +120,13 @@ def comparison(cells: Sequence[Any]) -> tuple[str, list[str]]:
     if isinstance(cells[0], BlockSpec):
         return SOLVED, []
     tasks, datasets = [cell.task for cell in cells], [cell.data.dataset for cell in cells]
-    return task_text.comparison(cells[0].goal.metric, tasks, datasets)
+    column, cautions = task_text.comparison(cells[0].goal.metric, tasks, datasets)
+    if any(cell.train.stop_when_solved for cell in cells):
+        cautions.append(
+            "A run stopped once it met the threshold on validation data, at its final_step. "
+            "So scores past the threshold do not say which cell is better."
+        )
+    return column, cautions
 
 
 def unit_of(cell: CellSpec, column: str) -> Hashable:

@@ -137,8 +137,8 @@ def _quoted(key: str) -> str:
 def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Gives back the dotted keys, such as `model.d_k`, that TOML has read as nested tables."""
     for key, value in table.items():
-        # Only `metrics` has a table as its value.
-        if isinstance(value, Mapping) and (key in SECTIONS or (value and not prefix and _short(key) != "metrics")):
+        is_a_value = _short(key) in ("metrics", "train_sets", "test_sets")
+        if isinstance(value, Mapping) and (key in SECTIONS or (value and not prefix and not is_a_value)):
             yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value

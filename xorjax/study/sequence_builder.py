@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from xorjax.core.config import C, lazy, validated
+from xorjax.core.config import MAX_STEPS, C, lazy, validated
 from xorjax.core.errors import InputError
 from xorjax.core.platforms import use_every_core
 from xorjax.models import custom
@@ -307,6 +307,8 @@ def _steps_of_epochs(train: SequenceTrain, dataset: Dataset) -> int:
     """Counts the steps of a cell's epochs. It may state its steps too, as a manifest does, if they agree."""
     batch_size = dataset.count("train") if train.batch_size == "full" else train.batch_size
     steps = (train.epochs or 0) * sum(batches_in_an_epoch(dataset, batch_size))
+    if steps > MAX_STEPS:
+        raise InputError(f"train: epochs = {train.epochs:,} makes {steps:,} steps, past the limit of {MAX_STEPS:,}")
     if "steps" in train.model_fields_set and train.steps != steps:
         raise InputError(
             f"train: epochs = {train.epochs} makes {steps:,} steps, but steps = {train.steps:,}. Set only one"

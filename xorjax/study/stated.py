@@ -12,7 +12,7 @@ from xorjax.study.sequences import SequenceSpec, plug_in_metrics, validated_metr
 from xorjax.study.spec import part_of
 
 _OTHER_COLUMNS = (
-    *("case", "cell", "task", "seed", "solved", "diverged", "parameters", "loss", "best_step"),
+    *("case", "cell", "task", "seed", "solved", "diverged", "parameters", "loss", "best_step", "final_step"),
     *("macro_f1", "bleu", "bits_per_character", "asked", "answers", "reliability"),
 )
 

@@ -180,6 +180,11 @@ class Dataset:
         """How many answers the validation data asks for. A truth table holds nothing out."""
         return 0 if self.table_inputs else self.count_targets("validation")
 
+    @cached_property
+    def trained_answers(self) -> NDArray[np.int32]:
+        """The ids that are a target anywhere in the training data."""
+        return np.unique(np.concatenate([bucket.targets[bucket.targets != PAD] for bucket in self.splits["train"]]))
+
     def units(self, split: str) -> Units:
         """Gives what turns a score on this split into the user's units."""
         truths = self.origin.truths.get(split)

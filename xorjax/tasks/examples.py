@@ -52,9 +52,10 @@ def checked_example(item: Any) -> Example:
     if not types <= {int, str, NoneType}:
         outputs = tuple(None if token is None else _token(token) for token in output)
     is_per_token = isinstance(output, PerToken)
-    if (is_per_token or NoneType in types) and (len(outputs) != len(tokens) or types <= {NoneType}):
-        form = "that is PerToken" if is_per_token else "with None"
-        raise InputError(f"an output {form} needs an entry for each input token, not all None: {repr(item)[:200]}")
+    if is_per_token and len(outputs) != len(tokens):
+        raise InputError(f"PerToken needs an entry for each of the {len(tokens)} input tokens, and has {len(outputs)}")
+    if NoneType in types and (len(outputs) != len(tokens) or types == {NoneType}):
+        raise InputError(f"an output with None needs an entry for each input token, not all None: {repr(item)[:200]}")
     _check_length(outputs)
     return tokens, PerToken(outputs) if is_per_token else outputs
 

@@ -91,7 +91,7 @@ def _drawn(
         example = checked_example(source.sample(rng=rng, length=length))
         name = split_of(example[0])
         has_room = len(splits[name]) < wanted[name]
-        if not (has_room and seen.add(example)):
+        if not (has_room and seen.add(example, source.name)):
             stale, repeats = stale + 1, repeats + has_room
             continue
         stale, missing = 0, missing - 1
@@ -151,12 +151,13 @@ class _Seen:
         self.outputs: dict[Input, Output] = {}
         self._token_count = token_count
 
-    def add(self, example: Example) -> bool:
+    def add(self, example: Example, set_name: str = "") -> bool:
         """Says whether the input is new."""
         tokens, output = example
         is_new = tokens not in self.outputs
         if self.outputs.setdefault(tokens, output) != output:
-            raise InputError(f"the input {list(tokens)} has two outputs: {self.outputs[tokens]!r} and {output!r}")
+            second = f"{output!r} in the set {set_name}" if set_name else repr(output)
+            raise InputError(f"the input {list(tokens)} has two outputs: {self.outputs[tokens]!r} and {second}")
         self._token_count += len(tokens) if is_new else 0
         check_token_count(self._token_count)
         return is_new

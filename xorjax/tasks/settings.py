@@ -107,13 +107,14 @@ class SequenceTask(Scored):
     def _sets_are_clear(self) -> Self:
         if self.train_sets and (self.train_size or self.train_fraction or self.buckets > 1):
             raise ValueError(
-                "train_sets have their own sizes and batches, and take no train_size, train_fraction or buckets"
+                "train_size, train_fraction and buckets do not go with train_sets. Drop them, or set train_sets = []"
             )
         if any(len(table) == 1 for table in self.test_sets):
             raise ValueError("a test set is named after its keys, so it needs one beside its size, such as a length")
-        for kind, names in (("training", list(map(set_name, self.train_sets))), ("test", self.further_tests)):
-            if twice := [name for name in names if names.count(name) > 1]:
-                raise ValueError(f"two {kind} sets are the same, {twice[0]}; give it once")
+        if len(set(map(set_name, self.train_sets))) < len(self.train_sets):
+            raise ValueError("two training sets have the same keys; give them as one")
+        if twice := [name for name in self.further_tests if self.further_tests.count(name) > 1]:
+            raise ValueError(f"two test sets are the same, {twice[0]}; give it once")
         return self
 
     @property

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from xorjax.core.config import validated
+from xorjax.core.config import shown, validated
 from xorjax.core.errors import InputError, suggestion
 from xorjax.plugins.finding import Part
 from xorjax.plugins.python_file import describe_error, split_file_name
@@ -113,10 +113,13 @@ def _generated_corpus(part: Part, task: SequenceTask) -> Corpus:
     except InputError:
         raise
     except Exception as error:
+        if part.is_built_in and isinstance(error, ValueError):
+            raise InputError(str(error)) from None
         raise InputError(f"it failed with {describe_error(error, part.function)}") from error
 
 
 def _generated(part: Part, task: SequenceTask, fraction: float | None) -> Corpus:
+    _check_inherited_keys(part, task)
     test_sets = [_example_set(part, task, table, "test_sets") for table in task.test_sets]
     is_sampled = "rng" in part.parameters
     if not (is_sampled or task.train_sets):
@@ -132,6 +135,20 @@ def _generated(part: Part, task: SequenceTask, fraction: float | None) -> Corpus
     test_sets[:0] = [_example_set(part, task, table, "test_lengths") for table in at_lengths]
     corpus = sampled_corpus(train_sets, test_sets, task)
     return corpus if is_sampled and part.takes("length") else replace(corpus, drawn_at=())
+
+
+def _check_inherited_keys(part: Part, task: SequenceTask) -> None:
+    """Checks the keys that every training set has, and that only the further tests could take from `[task]`."""
+    tests = [*task.test_sets, *({"length": length} for length in task.test_lengths)]
+    for key in ("length", "min_length", *part.options) if task.train_sets else ():
+        replacing = {key, "length"} if key == "min_length" else {key}
+        if any(replacing.isdisjoint(table) for table in task.train_sets):
+            continue
+        heirs = [table for table in tests if replacing.isdisjoint(table)]
+        if not heirs and getattr(task, key) != type(task).model_fields[key].default:
+            raise InputError(f"{key} = {shown(getattr(task, key))} would have no effect, since every set replaces it")
+        if heirs and key != "min_length" and key not in task.model_fields_set:
+            raise InputError(f"every training set has its own {key}, so the test {set_name(heirs[0])} needs one too")
 
 
 def _example_set(part: Part, task: SequenceTask, table: Mapping[str, Any], key: str) -> ExampleSet:

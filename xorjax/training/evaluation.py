@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from xorjax.core.runs import HALF_PRECISION_TIE_MARGIN, TIE_MARGIN
+from xorjax.core.runs import FINAL_STEP, HALF_PRECISION_TIE_MARGIN, TIE_MARGIN
 from xorjax.engine.compiler import is_plain, jitted
 from xorjax.engine.group import Metrics, Placement, Tree
 from xorjax.engine.precision import FULL
@@ -60,7 +60,8 @@ class Scoring:
         names = [metric_name(bound.name) for bound in plug_ins]
         final = (metric for metric in spec.metrics.values() if metric.split != "train")
         metrics = tuple(metric for metric in final if metric.measure or metric.name in names)
-        goal = (spec.goal.metric, validated_metrics(spec)[spec.task.metric]) if spec.train.stop_when_solved else None
+        judged_by = spec.task.metric
+        goal = (spec.metrics[judged_by], validated_metrics(spec)[judged_by]) if spec.train.stop_when_solved else None
         return cls(spec.data.dataset, spec.data.kind, metrics, plug_ins, spec.train.beam, spec.train.diagnostics, goal)
 
     @property
@@ -198,7 +199,7 @@ def final_metrics(spec: SequenceSpec, found: Mapping[str, Any]) -> dict[str, Any
     Each value has the runs on its first axis.
     """
     scores = {**found, **text_scores(spec.data.dataset, spec.task, spec.metrics.values(), found.get("answers"))}
-    columns = (*spec.metrics, *(metric.name for metric in DIAGNOSTICS), "best_step")
+    columns = (*spec.metrics, *(metric.name for metric in DIAGNOSTICS), "best_step", FINAL_STEP)
     return {column: scores[column] for column in columns if column in scores}
 
 
