@@ -78,6 +78,14 @@ def test_a_run_alone_on_one_device_has_the_same_early_losses(cells, results):
     assert best["curves"]["loss"][-1] < best["curves"]["loss"][0] - 0.3
 
 
+def test_the_dropout_of_embeddings_is_the_usual_one_unless_it_is_set():
+    cells = transformer_cells(dropout=[0.0, 0.3], embedding_dropout=[None, 0.0, 0.3])
+    group = make_group(cells)
+    loss = {(c.model.dropout, c.model.embedding_dropout): float(loss_and_gradient(group, c)[0]) for c in cells}
+    assert (loss[0.0, None], loss[0.3, None]) == (loss[0.0, 0.0], loss[0.3, 0.3])
+    assert len(set(loss.values())) == 4
+
+
 def test_batches_and_dropout_change_by_step_and_seed_but_not_by_cell(cells):
     group = make_group(cells)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -118,7 +119,8 @@ def _draw_sets(task: TaskView, metric: str, sets: list[str], canvas: Canvas, lin
         heights = middles[list(map(sets.index, points["test_set"]))] + shift
         if "low" in points:
             axes.hlines(heights, points["low"], points["high"], color=style["color"], alpha=0.4)
-        axes.plot(points["mean"], heights, color=style["color"], marker=style.get("marker", "."), linestyle="none")
+        thin: dict[str, Any] = {"marker": style.get("marker", "."), "linewidth": 0.4}
+        axes.plot(points["mean"], heights, **(style | thin))
     if task.data.runs.is_share(metric) and axes.dataLim.x1 <= 1:
         axes.set_xlim(-0.04, 1.04)
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from xorjax.core.runs import FINAL_STEP, columns_of
+from xorjax.core.runs import FINAL_STEP
 from xorjax.stats.paired import ALPHA, EXACT_SEEDS, Floats, paired_tests, sign_test
 from xorjax.stats.verdicts import TrainedCell
 from xorjax.study.spec import Variant
@@ -104,7 +104,7 @@ def _groups(variants: Sequence[Variant], tuned: Sequence[str]) -> list[list[Vari
 
 
 def stops_when_solved(trained: TrainedCell) -> bool:
-    return FINAL_STEP in columns_of(trained.runs["metrics"])
+    return bool(trained.cell.settings.get("train.stop_when_solved"))
 
 
 def _first_choice(runs: Sequence[TrainedCell]) -> int:

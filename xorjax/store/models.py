@@ -44,7 +44,9 @@ def run_fields(entry: Entry, run: Runs) -> Fields:
     loss_steps = np.arange(entry.curve_steps[-1]) if has_every_step else np.array(entry.curve_steps[:-1], np.int64)
     metrics = {name: float(record["metrics"][name]) for name in record["metrics"].dtype.names}
     losses = record["curves"][STEP_LOSS] if has_every_step else record["curves"]["loss"][:-1]
-    is_past_the_end = loss_steps >= metrics.get(FINAL_STEP, np.inf)
+    is_past_the_end = loss_steps >= (
+        metrics[FINAL_STEP] if entry.description["train"].get("stop_when_solved") else np.inf
+    )
     return {
         "seed": int(record["seed"]),
         "solved": bool(record["solved"]),

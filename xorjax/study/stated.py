@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from xorjax.core.errors import InputError, suggestion
+from xorjax.core.runs import FINAL_STEP
 from xorjax.core.tensors import TENSOR_KINDS, is_chosen
 from xorjax.metrics import DIAGNOSTICS, METRICS
 from xorjax.metrics.metric import Metric
@@ -12,7 +13,7 @@ from xorjax.study.sequences import SequenceSpec, plug_in_metrics, validated_metr
 from xorjax.study.spec import part_of
 
 _OTHER_COLUMNS = (
-    *("case", "cell", "task", "seed", "solved", "diverged", "parameters", "loss", "best_step", "final_step"),
+    *("case", "cell", "task", "seed", "solved", "diverged", "parameters", "loss", "best_step"),
     *("macro_f1", "bleu", "bits_per_character", "asked", "answers", "reliability"),
 )
 
@@ -71,6 +72,7 @@ def check_metric_names(cell: SequenceSpec, keys: Iterable[str]) -> None:
     built_in = (metric.name for metrics in (METRICS["generated"], cell.task.metrics, DIAGNOSTICS) for metric in metrics)
     taken = {Metric(name, 0).on(split).column for name in (*built_in, *_OTHER_COLUMNS) for split in splits}
     taken |= {key.partition(".")[2] for key in keys}
+    taken |= {FINAL_STEP} if cell.train.stop_when_solved else set()
     for metric in plug_in_metrics(cell.train):
         columns = [metric.on(split).column for split in splits]
         if not metric.name.isidentifier() or taken.intersection(columns):

@@ -79,7 +79,8 @@ class SequenceModel(Model):
             if dataset.digest != spec.data.digest:
                 warn_caller(f"these scores correct those of the run's own row, since {legacy.UNKNOWN_TARGETS}")
             # These tell of the training. Averaged weights are not the ones whose loss was noted.
-            of_training = ["best_step", "final_step", *(["loss"] if spec.train.average_last > 1 else [])]
+            of_training = ["best_step", "loss"] if spec.train.average_last > 1 else ["best_step"]
+            of_training += ["final_step"] if spec.train.stop_when_solved else []
             found |= {name: self.metrics[name] for name in of_training if name in self.metrics}
         # The answers of a model that has diverged are still some token, which may be the right one.
         return {name: math.nan if self._has_diverged else found[name] for name in self.metrics if name in found}
