@@ -16,7 +16,7 @@ WORDS = {"one": "eins", "two": "zwei", "three": "drei", "four": "vier", "five": 
 
 @pytest.mark.slow
 def test_pairs_give_predictions_whose_bleu_is_sacrebleus_and_a_model_that_reads_raw_text(tmp_path, monkeypatch):
-    monkeypatch.setattr("xorjax.tasks.encoding._LEAST_SAVED_TOKENS", 1)
+    monkeypatch.setattr("xorjax.tasks.buckets._LEAST_SAVED_TOKENS", 1)
     monkeypatch.setattr("xorjax.tasks.encoding._EVALUATION_SAVING", 0.1)
     rng = random.Random(0)
     rows = [rng.choices(list(WORDS), k=rng.choice([2, 3, 6])) for _ in range(400)]

@@ -11,7 +11,7 @@ from xorjax import InputError
 from xorjax.metrics.tokens import MACRO_F1
 from xorjax.runner.options import load_study
 from xorjax.study import describing
-from xorjax.tasks import encoding
+from xorjax.tasks.buckets import bucket_of_each
 from xorjax.tasks.tokeniser import Tokeniser
 from xorjax.training.batches import batch_shapes, bucket_at, draw_examples
 
@@ -126,8 +126,8 @@ def test_buckets_pad_as_little_as_any_cut(lengths, most):
         return sum((homes == home).sum() * lengths[homes == home].max() for home in set(homes))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(encoding, "_LEAST_SAVED_TOKENS", 1)
-        ours = encoding.bucket_of_each(lengths, lengths[:, None], most, saving=0)
+        patch.setattr("xorjax.tasks.buckets._LEAST_SAVED_TOKENS", 1)
+        ours = bucket_of_each(lengths, lengths[:, None], most, saving=0)
     cuts = itertools.combinations(range(13), most - 1)
     assert padded(ours) == min(padded(np.searchsorted(cut, lengths)) for cut in cuts)
 

@@ -134,7 +134,7 @@ def signed_error(logits, targets):
 
 @pytest.mark.slow
 def test_text_in_several_buckets_gets_its_own_predictions_and_plug_in_metrics(tmp_path, monkeypatch):
-    monkeypatch.setattr("xorjax.tasks.encoding._LEAST_SAVED_TOKENS", 1)
+    monkeypatch.setattr("xorjax.tasks.buckets._LEAST_SAVED_TOKENS", 1)
     monkeypatch.setattr("xorjax.tasks.encoding._EVALUATION_SAVING", 0.1)
     rng = np.random.default_rng(0)
     texts = [" ".join(rng.choice(["good", "bad", "so"], rng.choice([5, 12]))) for _ in range(300)]

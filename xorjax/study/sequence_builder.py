@@ -305,8 +305,7 @@ def _train_config(values: Values, parts: NamedParts) -> SequenceTrain:
 
 def _steps_of_epochs(train: SequenceTrain, dataset: Dataset) -> int:
     """Counts the steps of a cell's epochs. It may state its steps too, as a manifest does, if they agree."""
-    batch_size = dataset.count("train") if train.batch_size == "full" else train.batch_size
-    steps = (train.epochs or 0) * sum(batches_in_an_epoch(dataset, batch_size))
+    steps = (train.epochs or 0) * sum(batches_in_an_epoch(dataset, train.batch_size_on(dataset)))
     if steps > MAX_STEPS:
         raise InputError(f"train: epochs = {train.epochs:,} makes {steps:,} steps, past the limit of {MAX_STEPS:,}")
     if "steps" in train.model_fields_set and train.steps != steps:

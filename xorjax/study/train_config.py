@@ -12,6 +12,7 @@ from xorjax.core.config import TRACED, Config, Precision, Rate, Steps
 from xorjax.core.runs import CURVE_INTERVALS, CURVE_POINTS, curve_steps
 from xorjax.core.tensors import TENSOR_KINDS
 from xorjax.plugins.finding import PartName, name_for, name_of, with_tuples
+from xorjax.tasks.encoding import Dataset
 from xorjax.tasks.lengths import Stages
 from xorjax.tasks.settings import MAX_LENGTH, MAX_LISTED
 
@@ -151,6 +152,10 @@ class SequenceTrain(Config):
         if self.epochs and self.curriculum:
             raise ValueError("an epoch takes every example, and a curriculum only some; set steps in place of epochs")
         return self
+
+    def batch_size_on(self, dataset: Dataset) -> int:
+        """Gives `batch_size` as a number."""
+        return dataset.count("train") if self.batch_size == "full" else self.batch_size
 
     @property
     def curve_steps(self) -> NDArray[np.int64]:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from xorjax.core.formatting import aligned, amount, counted, listed, span
 from xorjax.metrics import BITS
 from xorjax.metrics.metric import Metric
-from xorjax.tasks.encoding import PAD, Dataset
+from xorjax.tasks.encoding import Dataset
 from xorjax.tasks.files.settings import OwnTask
 from xorjax.tasks.kind import DataSpec
 from xorjax.tasks.lengths import Stages, lengths_reached
@@ -53,8 +53,7 @@ def examples_sentence(dataset: Dataset, stages: Stages, steps: int) -> str:
 def untrained_answers(task: Scored, dataset: Dataset) -> Iterator[str]:
     """Warns of each of the `test_sets` that often asks for tokens which are never an answer in training."""
     for name in map(set_name, task.test_sets) if isinstance(task, SequenceTask) else ():
-        asked = np.concatenate([bucket.targets[bucket.targets != PAD] for bucket in dataset.splits[name]])
-        if (share := 1 - np.isin(asked, dataset.trained_answers).mean()) > _NOTICED_SHARE:
+        if (share := 1 - np.isin(dataset.answers(name), dataset.trained_answers).mean()) > _NOTICED_SHARE:
             yield f"{share:.0%} of the answers in the test set {name} are tokens that are never an answer in training"
 
 

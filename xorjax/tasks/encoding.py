@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from xorjax.core.errors import InputError
 from xorjax.core.formatting import counted, listed
 from xorjax.metrics.metric import Units
+from xorjax.tasks.buckets import bucket_of_each
 from xorjax.tasks.examples import Corpus, Input, Origin, Output, Token, length_of
 from xorjax.tasks.scaling import Numbers, Scaling
 from xorjax.tasks.tokeniser import RARE
@@ -29,9 +30,6 @@ Prompt = tuple[Any, list[int]]
 # The share of the padded tokens that a further bucket must save. Evaluation happens seldom, so it asks more.
 _TRAINING_SAVING, _EVALUATION_SAVING = 0.04, 0.45
 _ALMOST_ZERO = 1e-15
-# Each bucket compiles the model once more, which a small data set never repays.
-_LEAST_SAVED_TOKENS = 20_000
-_CANDIDATES = 64
 
 
 class Arrays(NamedTuple):
@@ -183,7 +181,11 @@ class Dataset:
     @cached_property
     def trained_answers(self) -> NDArray[np.int32]:
         """The ids that are a target anywhere in the training data."""
-        return np.unique(np.concatenate([bucket.targets[bucket.targets != PAD] for bucket in self.splits["train"]]))
+        return np.unique(self.answers("train"))
+
+    def answers(self, split: str) -> NDArray[np.int32]:
+        """Lists all the targets of a split."""
+        return np.concatenate([bucket.targets[bucket.targets != PAD] for bucket in self.splits[split]])
 
     def units(self, split: str) -> Units:
         """Gives what turns a score on this split into the user's units."""
@@ -204,7 +206,10 @@ class Dataset:
         return not (self.value_positions or all(array.all() for array in arrays))
 
     def asked_within(self, width: int, with_tests: bool) -> tuple[range, int]:
-        """Gives the span in which the examples of up to this width ask for answers, and the most that one asks for."""
+        """Gives the span in which the examples of up to this width ask for answers, and the most that one asks for.
+
+        The tests count only `with_tests`, so that they have no say in how training rounds.
+        """
         if self.window:
             return range(width), width
         names = self.splits if with_tests else self.splits.keys() & {"train", "validation"}
@@ -356,35 +361,3 @@ def layout_for(corpus: Corpus, form: Form, kind: str, mark_first: bool) -> Layou
 
 def _vocabulary(tokens: Iterable[Token]) -> dict[str, Token]:
     return {str(token): token for token in sorted(set(tokens), key=lambda token: (isinstance(token, str), token))}
-
-
-def bucket_of_each(keys: NDArray[np.int64], lengths: NDArray[np.int64], most: int, saving: float) -> NDArray[np.int64]:
-    """Cuts the range of `keys` so that the padded size is least. `lengths` has a column for each padded array.
-
-    A further bucket is added only while it saves that share of the padded tokens.
-    """
-    if most == 1:
-        return np.zeros(len(keys), np.int64)
-    edges = np.unique(keys)
-    if len(edges) > _CANDIDATES:
-        edges = np.unique(np.geomspace(max(edges[0], 1), edges[-1], _CANDIDATES).round())
-    _, group = np.unique(np.searchsorted(edges, keys), return_inverse=True)
-    counts = np.bincount(group)
-    widths = np.zeros((len(counts), lengths.shape[1]), np.int64)
-    np.maximum.at(widths, group, lengths)
-
-    def padded(start: int, stop: int) -> int:
-        return int(counts[start:stop].sum() * widths[start:stop].max(0).sum())
-
-    # For each number of leading groups: their least padded size in the buckets so far, and where those are cut.
-    best: dict[int, tuple[int, tuple[int, ...]]] = {n: (padded(0, n), ()) for n in range(1, len(counts) + 1)}
-    for _ in range(most - 1):
-        finer = {
-            n: min([best[n], *((best[cut][0] + padded(cut, n), (*best[cut][1], cut)) for cut in range(1, n))])
-            for n in best
-        }
-        size = best[len(counts)][0]
-        if size - finer[len(counts)][0] < max(saving * size, _LEAST_SAVED_TOKENS):
-            break
-        best = finer
-    return np.searchsorted(best[len(counts)][1], group, side="right")

@@ -56,13 +56,13 @@ def sampled_corpus(train_sets: Sequence[ExampleSet], test_sets: Sequence[Example
         of_sets.append(_drawn(each, wanted, split_of, rng, seen, None if of_sets else later_tokens))
     splits = {name: [example for drawn, _ in of_sets for example in drawn[name]] for name in of_sets[0][0]}
     return Corpus(
-        splits | further_tests(test_sets, splits, task),
+        splits | sampled_tests(test_sets, splits, task),
         drawn_at=[length for _, lengths in of_sets for length in lengths],
         set_sizes={name: [len(drawn[name]) for drawn, _ in of_sets] for name in splits} if task.train_sets else {},
     )
 
 
-def further_tests(test_sets: Sequence[ExampleSet], splits: Splits, task: SequenceTask) -> Splits:
+def sampled_tests(test_sets: Sequence[ExampleSet], splits: Splits, task: SequenceTask) -> Splits:
     """Draws test sets that have none of the training or validation inputs of these splits."""
     seen, tests = _Seen(sum(len(tokens) for split in splits.values() for tokens, _ in split)), Splits()
     for each in test_sets:

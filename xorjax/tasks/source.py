@@ -16,7 +16,7 @@ from xorjax.tasks.files.in_memory import InMemory
 from xorjax.tasks.files.regression import regression_corpus
 from xorjax.tasks.files.settings import FILE_KEYS, OWN_TASK_CONFIGS, OWN_TASKS, OwnTask
 from xorjax.tasks.generated import TASKS
-from xorjax.tasks.sampling import ExampleSet, distinct_examples, further_tests, listed_splits, sampled_corpus
+from xorjax.tasks.sampling import ExampleSet, distinct_examples, listed_splits, sampled_corpus, sampled_tests
 from xorjax.tasks.settings import MAX_LENGTH, Scored, SequenceTask, set_name
 from xorjax.tasks.truth_table import TableFormat, is_table_name, load_table, names_a_file
 
@@ -125,7 +125,7 @@ def _generated(part: Part, task: SequenceTask, fraction: float | None) -> Corpus
     if not (is_sampled or task.train_sets):
         call, lengths = _with_settings(part, task)
         splits = listed_splits(call(), lengths, task, fraction)
-        return Corpus(splits | further_tests(test_sets, splits, task))
+        return Corpus(splits | sampled_tests(test_sets, splits, task))
     if fraction is not None:
         raise InputError("it draws its inputs and does not list them, so it takes no train_fraction. Set train_size")
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from xorjax.core.errors import CheckpointError, InputError, warn_caller
 from xorjax.core.formatting import aligned, counted, label_text
 from xorjax.core.platforms import computing_on
+from xorjax.core.runs import FINAL_STEP
 from xorjax.core.tensors import unpacked
 from xorjax.models.architecture import Network
 from xorjax.models.taps import Taps
@@ -80,7 +81,7 @@ class SequenceModel(Model):
                 warn_caller(f"these scores correct those of the run's own row, since {legacy.UNKNOWN_TARGETS}")
             # These tell of the training. Averaged weights are not the ones whose loss was noted.
             of_training = ["best_step", "loss"] if spec.train.average_last > 1 else ["best_step"]
-            of_training += ["final_step"] if spec.train.stop_when_solved else []
+            of_training += [FINAL_STEP] if spec.train.stop_when_solved else []
             found |= {name: self.metrics[name] for name in of_training if name in self.metrics}
         # The answers of a model that has diverged are still some token, which may be the right one.
         return {name: math.nan if self._has_diverged else found[name] for name in self.metrics if name in found}

@@ -42,7 +42,7 @@ class Sampling(NamedTuple):
     @classmethod
     def of(cls, cells: Sequence[SequenceSpec]) -> Self:
         train, dataset = cells[0].train, cells[0].data.dataset
-        batch_size = dataset.count("train") if train.batch_size == "full" else train.batch_size
+        batch_size = train.batch_size_on(dataset)
         labels_vary = any(cell.data.dataset != dataset for cell in cells)
         reads_all = train.checkpoint == "best" or train.stop_when_solved
         return cls(batch_size, train.curriculum, train.curve_examples, bool(train.epochs), reads_all, labels_vary)
